@@ -1,0 +1,3 @@
+from codemods.findings import Code
+
+CODES: dict[str, Code] = {}

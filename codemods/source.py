@@ -1,0 +1,59 @@
+"""One file of the project: its bytes, its text and its syntax tree."""
+
+from __future__ import annotations
+
+import ast
+import importlib.util
+import re
+import warnings
+from functools import cached_property
+
+MAX_BYTES = 5_000_000
+# `async` became a keyword in Python 3.7; torch had renamed the argument in 0.4.
+_ASYNC_ARGUMENT = re.compile(r"(\.(?:cuda|to|copy_|type)\((?:[^()]|\([^()]*\))*?)\basync(\s*=)")
+
+
+class Source:
+    """`text` has Unix line ends and no BOM. Positions in `tree` refer to it."""
+
+    def __init__(self, path: str, data: bytes) -> None:
+        """Raises SyntaxError, whatever the reason that the file cannot be read."""
+        self.path, self.data = path, data
+        self.async_lines: list[int] = []
+        if len(data) > MAX_BYTES:
+            raise SyntaxError(f"larger than {MAX_BYTES:,} bytes")
+        try:
+            self.text = importlib.util.decode_source(data)
+            self.tree = self._parse()
+        except (ValueError, LookupError) as error:
+            raise SyntaxError(str(error)) from error
+        except (RecursionError, MemoryError) as error:
+            raise SyntaxError("nested too deeply") from error
+
+    def _parse(self) -> ast.Module:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
+                return ast.parse(self.text)
+            except SyntaxError:
+                self.async_lines = [self.text.count("\n", 0, m.end()) + 1 for m in _ASYNC_ARGUMENT.finditer(self.text)]
+                if not self.async_lines:
+                    raise
+                self.text = without_async(self.text)
+                return ast.parse(self.text)
+
+    @cached_property
+    def lines(self) -> list[str]:
+        return self.text.split("\n")
+
+    @cached_property
+    def parents(self) -> dict[ast.AST, ast.AST]:
+        return {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+
+    def column(self, node: ast.expr | ast.stmt) -> int:
+        """The column of `node` in characters, from 0. `ast` counts bytes."""
+        return len(self.lines[node.lineno - 1].encode()[: node.col_offset].decode())
+
+
+def without_async(text: str) -> str:
+    return _ASYNC_ARGUMENT.sub(r"\1non_blocking\2", text)
