@@ -1,0 +1,86 @@
+"""Writes the new bytes of one file, in one libcst pass."""
+
+from __future__ import annotations
+
+import io
+import tokenize
+from collections.abc import Callable, Collection, Mapping, Sequence
+from difflib import SequenceMatcher
+
+import libcst as cst
+
+from codemods.edits import Edit
+from codemods.rewrite import EditError
+from codemods.rewrite.additions import Additions
+from codemods.rewrite.expressions import Expressions, Style
+from codemods.rewrite.locate import Locator
+from codemods.rewrite.placeholders import usual_quote
+from codemods.rewrite.statements import Statements
+from codemods.rewrite.survey import Survey
+from codemods.source import Source, without_async
+
+_NEW_MODULE = b'"""Helpers for distributed and mixed-precision training."""\n'
+
+
+def apply_edits(
+    source: Source,
+    edits: Sequence[Edit],
+    names: Mapping[str, str],
+    helper_module: str | None,
+    exported: Collection[str] = (),
+) -> bytes:
+    """`names` spells `%fresh` names and helpers, which are imported from `helper_module` or else defined here.
+
+    `exported` are names that other files take from this one: their imports stay.
+    """
+    if not edits:
+        return source.data
+    return _rewrite(source, edits, names, exported, lambda additions: additions.provide_helpers(helper_module))
+
+
+def helper_module_bytes(helpers: Collection[str], names: Mapping[str, str], existing: Source | None) -> bytes:
+    """The shared module, with `helpers` and those that they use."""
+    source = existing or Source("helpers", _NEW_MODULE)
+    data = _rewrite(source, [], names, (), lambda additions: additions.define(helpers, len(source.tree.body)))
+    return data if existing else data.replace(_NEW_MODULE, _NEW_MODULE + b"\n", data.count(_NEW_MODULE + b"import"))
+
+
+def _rewrite(
+    source: Source,
+    edits: Sequence[Edit],
+    names: Mapping[str, str],
+    exported: Collection[str],
+    add_helpers: Callable[[Additions], None],
+) -> bytes:
+    encoding, _ = tokenize.detect_encoding(io.BytesIO(source.data).readline)
+    text = source.data.decode(encoding)
+    if source.async_lines:
+        text = without_async(text)
+    try:
+        module = cst.parse_module(text)
+        module = module.with_changes(has_trailing_newline=text.endswith(("\n", "\r")))
+        style = Style(module.default_indent, module.default_newline, usual_quote(source.text))
+        survey = Survey(source, edits)
+        additions = Additions(survey, style, names, exported)
+        add_helpers(additions)
+        additions.imports.drop_orphans()
+        locator = Locator(source, module)
+        expressions = Expressions(survey, locator, style, additions.spellings)
+        statements = Statements(survey, locator, expressions, style.indent, additions.imports.extended)
+        new = statements.module(module, additions.top_level()).code
+        return _with_quirks_of(text, module.code, new).encode(encoding, "backslashreplace")
+    except cst.ParserSyntaxError as error:
+        raise EditError(f"{source.path}:{error.raw_line}: libcst cannot read this file: {error.message}") from error
+    except (cst.CSTValidationError, RecursionError) as error:
+        raise EditError(f"{source.path}:1: libcst cannot write this file: {error}") from error
+
+
+def _with_quirks_of(original: str, reprinted: str, new: str) -> str:
+    """libcst loses a few oddities, such as the space in `except E :`. Untouched lines get them back."""
+    if original == reprinted:
+        return new
+    originals, reprints, lines = (io.StringIO(text, newline="").readlines() for text in (original, reprinted, new))
+    if len(originals) == len(reprints):
+        for old_start, new_start, size in SequenceMatcher(None, reprints, lines).get_matching_blocks():
+            lines[new_start : new_start + size] = originals[old_start : old_start + size]
+    return "".join(lines)

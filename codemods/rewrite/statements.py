@@ -1,0 +1,267 @@
+"""Rewrites statements and blocks. Those with no edit inside are not visited."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import libcst as cst
+
+from codemods import edits as e
+from codemods.rewrite import EditError, layout
+from codemods.rewrite.commas import with_aliases
+from codemods.rewrite.expressions import HOLE, Expressions
+from codemods.rewrite.graft import text_of
+from codemods.rewrite.layout import Gap, Item, Statement
+from codemods.rewrite.locate import Locator
+from codemods.rewrite.survey import Survey, meaning, uses_it
+
+
+@dataclass(frozen=True)
+class _Span:
+    first: int
+    last: int
+    edit: e.Enclose
+
+
+@dataclass
+class _Piece:
+    """One statement, or one enclosure, with what is inserted around it."""
+
+    items: list[Item]
+    before: list[Item] = field(default_factory=list)
+    after: list[Item] = field(default_factory=list)
+    enclose: e.Enclose | None = None
+
+
+class Statements:
+    def __init__(
+        self,
+        survey: Survey,
+        locator: Locator,
+        expressions: Expressions,
+        indent: str,
+        extended: Mapping[ast.stmt, Sequence[str]],
+    ) -> None:
+        """`extended` has the names to add to `from` imports."""
+        self._survey, self._locator, self._expressions = survey, locator, expressions
+        self._indent, self._extended = indent, extended
+        self._touched = expressions.touched
+        for node in extended:
+            expressions.touch(node)
+
+    def module(self, module: cst.Module, added: Mapping[int, Sequence[Item]]) -> cst.Module:
+        """`added` has new top-level code, by the number of the file's statements that precede it."""
+        items = self._block(self._survey.source.tree.body, layout.statements_of(module), added)
+        statements, rest = layout.fold(items)
+        return module.with_changes(body=statements, footer=[*rest, *module.footer])
+
+    def _block(
+        self, nodes: Sequence[ast.stmt], lines: Sequence[Statement], added: Mapping[int, Sequence[Item]]
+    ) -> list[Item]:
+        spans = self._spans(nodes)
+        edges = {nodes[span.last] for span in spans} | {nodes[index - 1] for index in added if index}
+        pieces: list[_Piece] = []
+        for line in lines:
+            count = len(line.body) if isinstance(line, cst.SimpleStatementLine) else 1
+            here = nodes[len(pieces) : len(pieces) + count]
+            if not isinstance(line, cst.SimpleStatementLine) or count == 1:
+                pieces.append(self._piece(here[0], line))
+            elif any(node in edges or self._is_edited(node) for node in here):
+                pieces += map(self._piece, here, layout.one_per_line(line))
+            else:
+                pieces += [_Piece(self._simple(here, line)), *(_Piece([]) for _ in here[1:])]
+        for index, items in added.items():
+            if index:
+                pieces[index - 1].after[:0] = items
+        return [*added.get(0, ()), *self._flattened(self._nested(pieces, 0, spans))]
+
+    def _is_edited(self, node: ast.stmt) -> bool:
+        return node in self._survey.by_node or node in self._extended
+
+    def _spans(self, nodes: Sequence[ast.stmt]) -> list[_Span]:
+        """Outermost first. Overlapping spans with one header are joined."""
+        spans: list[_Span] = []
+        for first, node in enumerate(nodes):
+            for edit in self._survey.on(node, e.Enclose):
+                if edit.last not in nodes[first:]:
+                    raise EditError.at(self._survey.source, node, f"`{edit.header}` does not end in the same block")
+                last = nodes.index(edit.last)
+                for index, other in enumerate(spans):
+                    if other.last >= first and meaning(other.edit) == meaning(edit):
+                        spans[index] = replace(other, last=max(last, other.last))
+                        break
+                else:
+                    spans.append(_Span(first, last, edit))
+        return sorted(reversed(spans), key=lambda span: (span.first, -span.last))
+
+    def _nested(self, pieces: list[_Piece], offset: int, spans: list[_Span]) -> list[_Piece]:
+        """Fold `pieces`, of which the first is statement `offset`, into their outermost spans."""
+        result: list[_Piece] = []
+        position = offset
+        while spans:
+            outer = spans[0]
+            inner = [span for span in spans[1:] if span.first <= outer.last]
+            spans = spans[1 + len(inner) :]
+            for span in inner:
+                if span.last > outer.last:
+                    problem = f"`{span.edit.header}` and `{outer.edit.header}` overlap"
+                    raise EditError.at(self._survey.source, span.edit.node, problem)
+            result += pieces[position - offset : outer.first - offset]
+            members = pieces[outer.first - offset : outer.last + 1 - offset]
+            piece = _Piece([], members[0].before, members[-1].after, outer.edit)
+            members[0].before, members[-1].after = [], []
+            piece.items = self._flattened(self._nested(members, outer.first, inner))
+            if result and _continues(result[-1], piece):
+                result[-1].items += piece.items
+                result[-1].after = piece.after
+            else:
+                result.append(piece)
+            position = outer.last + 1
+        return result + pieces[position - offset :]
+
+    def _flattened(self, pieces: list[_Piece]) -> list[Item]:
+        flat: list[Item] = []
+        for piece in pieces:
+            items = piece.items
+            if piece.enclose and layout.fold(items)[0]:
+                header = self._expressions.parse(piece.enclose, piece.enclose.header + " pass").body[0]
+                assert isinstance(header, cst.BaseCompoundStatement)
+                items = layout.enclosed(header, items, self._indent)
+            flat += [*layout.insert_before(piece.before, items), *piece.after]
+        return flat
+
+    def _piece(self, node: ast.stmt, line: Statement) -> _Piece:
+        if node not in self._touched:
+            return _Piece([line])
+        piece = _Piece(self._substituted(node, line))
+        present = {empty.comment.value for empty in line.leading_lines if empty.comment}
+        comments = [f"# {' '.join(edit.text.splitlines())}" for edit in self._survey.on(node, e.Comment)]
+        piece.items = layout.below_comments([layout.comment_line(c) for c in comments if c not in present], piece.items)
+        for edit in sorted(self._survey.on(node, e.Insert), key=lambda edit: edit.order):
+            side = piece.after if edit.after or self._is_docstring(node) else piece.before
+            side += self._code(edit, self._own(node, line) if uses_it(edit) else [])
+        return piece
+
+    def _is_docstring(self, node: ast.stmt) -> bool:
+        owner = self._survey.source.parents[node]
+        return (
+            isinstance(owner, ast.Module | ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
+            and owner.body[0] is node
+            and ast.get_docstring(owner, clean=False) is not None
+        )
+
+    def _substituted(self, node: ast.stmt, line: Statement) -> list[Item]:
+        edits = self._survey.nested(self._survey.on(node, e.ReplaceStatement))
+        if not edits:
+            return self._own(node, line)
+        bare = line.with_changes(leading_lines=())
+        items = self._own(node, bare) if uses_it(edits[0]) else []
+        for edit in edits:
+            items = self._code(edit, items)
+        if isinstance(line, cst.SimpleStatementLine) and not uses_it(edits[0]):
+            for index, item in enumerate(items):
+                if isinstance(item, cst.SimpleStatementLine) and not item.trailing_whitespace.comment:
+                    items[index] = item.with_changes(trailing_whitespace=line.trailing_whitespace)
+                    break
+        return layout.with_comments_of(line, [Gap(line.leading_lines), *items])
+
+    def _code(self, edit: e.Insert | e.ReplaceStatement, it: list[Item]) -> list[Item]:
+        if not edit.code.strip():
+            return []
+        module = self._expressions.parse(edit, edit.code)
+        if uses_it(edit):
+            module = module.visit(_FillStatement(layout.fold(it)[0]))
+            if HOLE in module.code:
+                raise EditError.at(self._survey.source, edit.node, "`$it` is a statement here, and needs its own line")
+        statements = layout.statements_of(module)
+        if statements and module.header:
+            statements[0] = statements[0].with_changes(leading_lines=module.header)
+        rest = module.footer if statements else module.header
+        return [*statements, Gap(rest)] if rest else [*statements]
+
+    def _own(self, node: ast.stmt, line: Statement) -> list[Item]:
+        if isinstance(line, cst.SimpleStatementLine):
+            return self._simple([node], line)
+        if block := self._survey.kept_block(node):
+            kept = self._kept(getattr(node, block), getattr(line, block, None))
+            return layout.with_comments_of(line, [Gap(line.leading_lines), *kept])
+        header = self._expressions.with_operands(node, line)
+        new = header.with_changes(**dict(self._blocks(node, header)))
+        lost_else = getattr(line, "orelse", None) is not None and getattr(new, "orelse", None) is None
+        return layout.with_comments_of(line, [new]) if header is not line or lost_else else [new]
+
+    def _kept(self, nodes: list[ast.stmt], clause: cst.CSTNode | None) -> list[Item]:
+        if clause is None:
+            return []
+        if isinstance(clause, cst.If):
+            return self._block(nodes, [clause], {})
+        suite = clause.body if isinstance(clause, cst.Else) else clause
+        assert isinstance(suite, cst.BaseSuite)
+        block = layout.indented(suite)
+        statements, rest = layout.fold(self._block(nodes, layout.statements_of(block), {}))
+        return layout.lifted(block.with_changes(body=statements, footer=[*rest, *block.footer]), self._indent)
+
+    def _simple(self, nodes: Sequence[ast.stmt], line: cst.SimpleStatementLine) -> list[Item]:
+        if not any(node in self._touched for node in nodes):
+            return [line]
+        body = [small for small in map(self._small, nodes, line.body) if small]
+        return layout.with_comments_of(line, [line.with_changes(body=body) if body else Gap(line.leading_lines)])
+
+    def _small(self, node: ast.stmt, small: cst.BaseSmallStatement) -> cst.BaseSmallStatement | None:
+        if isinstance(node, ast.Import | ast.ImportFrom) and isinstance(small, cst.Import | cst.ImportFrom):
+            dropped = {node.names.index(edit.alias) for edit in self._survey.on(node, e.DropImport)}
+            added = self._extended.get(node, ())
+            return with_aliases(small, dropped, added) if dropped or added else small
+        return self._expressions.with_operands(node, small)
+
+    def _blocks(self, node: ast.AST, twin: cst.CSTNode) -> Iterator[tuple[str, object]]:
+        """The new value of each field of `twin` that holds statements."""
+        if hasattr(node, "body"):
+            yield "body", self._suite(node.body, twin.body)  # type: ignore[attr-defined]
+        for name in ("handlers", "cases"):
+            if hasattr(node, name):
+                clauses = zip(getattr(node, name), getattr(twin, name), strict=True)
+                yield name, [clause.with_changes(body=self._suite(n.body, clause.body)) for n, clause in clauses]
+        if final := getattr(twin, "finalbody", None):
+            yield "finalbody", final.with_changes(body=self._suite(getattr(node, "finalbody", []), final.body))
+        if orelse := getattr(twin, "orelse", None):
+            yield "orelse", self._else(getattr(node, "orelse", []), orelse)
+
+    def _else(self, nodes: list[ast.stmt], clause: cst.If | cst.Else) -> cst.If | cst.Else | None:
+        if isinstance(clause, cst.Else):
+            suite = self._suite(nodes, clause.body)
+            return clause.with_changes(body=suite) if suite.body else None
+        statements, rest = layout.fold(self._block(nodes, [clause], {}))
+        if len(statements) == 1 and isinstance(statements[0], cst.If) and not rest:
+            return statements[0]
+        return cst.Else(cst.IndentedBlock(statements, footer=rest)) if statements else None
+
+    def _suite(self, nodes: list[ast.stmt], suite: cst.BaseSuite) -> cst.BaseSuite:
+        """libcst writes `pass` for a block that is left empty."""
+        if not any(node in self._touched for node in nodes):
+            return suite
+        block = layout.indented(suite)
+        statements, rest = layout.fold(self._block(nodes, layout.statements_of(block), {}))
+        match suite, statements:
+            case cst.SimpleStatementSuite(), [cst.SimpleStatementLine() as line] if not (line.leading_lines or rest):
+                return suite.with_changes(body=line.body, trailing_whitespace=line.trailing_whitespace)
+        return block.with_changes(body=statements, footer=[*rest, *block.footer])
+
+
+def _continues(previous: _Piece, piece: _Piece) -> bool:
+    if not (previous.enclose and piece.enclose) or previous.after or piece.before:
+        return False
+    return meaning(previous.enclose) == meaning(piece.enclose)
+
+
+class _FillStatement(cst.CSTTransformer):
+    def __init__(self, statements: list[Statement]) -> None:
+        self._statements = statements
+
+    def leave_SimpleStatementLine(
+        self, original_node: cst.SimpleStatementLine, updated_node: cst.SimpleStatementLine
+    ) -> cst.BaseStatement | cst.FlattenSentinel[cst.BaseStatement]:
+        is_hole = text_of(updated_node.body[0]) == HOLE + "it"
+        return cst.FlattenSentinel(self._statements) if is_hole else updated_node
