@@ -62,7 +62,8 @@ class _List(Generic[_Item]):
             for item, space in zip(self.items, self.spaces[1:], strict=True)
         ]
         if items and not self.trailing_comma:
-            return [*items[:-1], self.items[-1]], self.spaces[-1]
+            items[-1] = self.items[-1]
+            return items, self.spaces[-1]
         return items, _NO_SPACE
 
 
