@@ -119,5 +119,14 @@ class Respell(_Edit):
 
 
 Edit: TypeAlias = (
-    Replace | SetArgument | DropArgument | Insert | ReplaceStatement | Enclose | KeepBlock | DropImport | Comment | Respell
+    Replace
+    | SetArgument
+    | DropArgument
+    | Insert
+    | ReplaceStatement
+    | Enclose
+    | KeepBlock
+    | DropImport
+    | Comment
+    | Respell
 )

@@ -1,29 +1,146 @@
+"""Index, model, rules, plan: the steps from sources to a migration."""
+
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import shlex
+import sys
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from codemods.findings import Finding, ProgramReport
+from codemods.index.follow import follow
+from codemods.index.modules import Project
+from codemods.model.launch import dormant_branches
+from codemods.model.program import Program
 from codemods.options import Options
+from codemods.plan import ProgramPlan, accepted, settle_shared_code
+from codemods.rules import RULES
+from codemods.rules.project import UNREADABLE
+from codemods.source import Source
+
+_RECURSION_LIMIT = 8000
+_OF_INTEREST = (
+    "apex.*",
+    "torch.distributed.*",
+    "torch.utils.data.DistributedSampler",
+    "torch.cuda.amp.*",
+    "torch.amp.*",
+)
 
 
 class RenderError(Exception):
-    """Our own output failed its check. The message names the file."""
+    """We failed on a file, or our output failed its own check. The message names the file."""
 
 
 @dataclass
 class Migration:
     programs: list[ProgramReport] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    _files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    _options: Options = field(default_factory=Options, repr=False)
+    _plans: list[ProgramPlan] = field(default_factory=list, repr=False)
 
     def render(self) -> dict[str, bytes]:
         """The new bytes of every changed or added file."""
-        raise NotImplementedError
+        plans = [plan for plan in self._plans if plan.edits(self._options)]
+        if not plans:
+            return {}
+        from codemods.rewrite import EditError  # libcst is slow to import
+        from codemods.rewrite.project import render_plans
+
+        try:
+            with _deep_recursion():
+                changed = render_plans(plans, self._files, self._options)
+        except EditError as error:
+            raise RenderError(str(error)) from error
+        for path, data in changed.items():
+            try:
+                Source(path, data)
+            except SyntaxError as error:
+                raise RenderError(f"{path}: our rewrite of it does not parse ({error})") from error
+        return changed
 
 
 def plan_migration(files: Mapping[str, bytes], options: Options, targets: Collection[str] | None = None) -> Migration:
     """`files` maps POSIX paths, relative to the project's root, to the bytes of its Python files.
 
-    Only programs that contain one of `targets` (default: all) are planned.
+    Only programs that contain one of `targets` (default: all) are planned, and those that share edits with them.
     """
-    raise NotImplementedError
+    with _deep_recursion():
+        project = Project(files)
+        plans = [ProgramPlan(program) for program in _programs(project, options, targets)]
+        for plan in plans:
+            with _blaming(plan.program.entry.path):
+                if _is_of_interest(plan.program):
+                    plan.proposals = accepted([each for rule in RULES for each in rule(plan.program)], options)
+        settle_shared_code(plans)
+    plans = _concerned([plan for plan in plans if _is_of_interest(plan.program)], targets)
+    findings = {finding for plan in plans for finding in plan.findings(options)}
+    for path, error in project.errors.items():
+        if (targets is None or path in targets) and options.reports(UNREADABLE.id):
+            severity = "warning" if path in project.relevant else UNREADABLE.severity
+            message = f"does not parse: {error.msg}"
+            findings.add(Finding(path, error.lineno or 1, 1, UNREADABLE.id, severity, message, UNREADABLE.remedy))
+    return Migration([_report(plan) for plan in plans], sorted(findings), files, options, plans)
+
+
+def _programs(project: Project, options: Options, targets: Collection[str] | None) -> list[Program]:
+    closures = {entry: project.closure(entry) for entry in project.entries()}
+    if targets is not None:
+        reach = {path for closure in closures.values() if not closure.isdisjoint(targets) for path in closure}
+        closures = {entry: closure for entry, closure in closures.items() if not closure.isdisjoint(reach)}
+    runners: Counter[object] = Counter()
+    programs = []
+    for source in filter(None, map(project.source, closures)):
+        with _blaming(source.path):
+            program = Program(follow(project, source), options, lambda statement: runners[statement] > 1)
+            if assumptions := dormant_branches(program):
+                program = Program(follow(project, source, assumptions), options, program.is_shared)
+        runners.update(program.trace.runs.keys())
+        programs.append(program)
+    return programs
+
+
+def _is_of_interest(program: Program) -> bool:
+    trace = program.trace
+    imports_apex = any(each.name.partition(".")[0] == "apex" for each in trace.imports)
+    return bool(program.all_wraps or imports_apex or trace.gave_up or trace.named(*_OF_INTEREST, dormant=True))
+
+
+def _concerned(plans: list[ProgramPlan], targets: Collection[str] | None) -> list[ProgramPlan]:
+    """The programs that were asked for, and those that run a file which is edited for them."""
+    chosen = [plan for plan in plans if targets is None or not plan.program.trace.modules.keys().isdisjoint(targets)]
+    for plan in chosen:
+        edited = {edit.source.path for edit in plan.wanted}
+        chosen += [other for other in plans if other not in chosen and edited & {e.source.path for e in other.wanted}]
+    return sorted(chosen, key=lambda plan: plan.program.entry.path)
+
+
+def _report(plan: ProgramPlan) -> ProgramReport:
+    program = plan.program
+    needs_torchrun = program.runs_on_ranks and not program.trace.named("torch.multiprocessing.*")
+    needs_torchrun = needs_torchrun or (program.leaves_data_parallel and not program.is_distributed)
+    launcher = "torchrun --standalone --nproc_per_node=gpu" if needs_torchrun else "python"
+    return ProgramReport(
+        program.entry.path, plan.status, f"{launcher} {shlex.quote(program.entry.path)}", needs_torchrun
+    )
+
+
+@contextmanager
+def _deep_recursion() -> Iterator[None]:
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
+
+
+@contextmanager
+def _blaming(path: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise RenderError(f"{path}: we failed to analyse it ({type(error).__name__}: {error})") from error

@@ -1,0 +1,1 @@
+"""What a trace means: wraps, loaders, losses, steps and side effects."""

@@ -1,3 +1,10 @@
-from codemods.findings import Code
+"""Every rule, and every code that the rules can report."""
 
-CODES: dict[str, Code] = {}
+from codemods.findings import Code
+from codemods.rules import project
+from codemods.rules.base import Rule
+
+RULES: tuple[Rule, ...] = (project.whole_program,)
+
+_MODULES = (project,)
+CODES: dict[str, Code] = dict(sorted((code.id, code) for module in _MODULES for code in module.CODES))

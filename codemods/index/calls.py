@@ -1,0 +1,226 @@
+"""Calls: of project functions and classes, of modules, and of methods."""
+
+from __future__ import annotations
+
+import ast
+from abc import abstractmethod
+from functools import partial
+
+from codemods.index.builtins import Builtins
+from codemods.index.memory import NONE, TooComplex
+from codemods.index.names import FUNCTIONAL_PARALLEL, SAME_VALUE_METHODS, SEQUENTIAL, WRAPPERS
+from codemods.index.objects import is_module
+from codemods.index.values import (
+    Arguments,
+    Bound,
+    Choice,
+    Class,
+    Const,
+    Frame,
+    Function,
+    Keywords,
+    Lib,
+    Object,
+    Op,
+    Package,
+    Value,
+    Within,
+    key_of,
+    options,
+)
+
+MAX_DEPTH = 200
+_MAX_CALLEES = 40
+
+
+def is_optimizer_class(name: str) -> bool:
+    return name.startswith(("torch.optim.", "apex.optimizers.")) and "lr_scheduler" not in name and "swa_" not in name
+
+
+class Calls(Builtins):
+    running: list[ast.AST]
+
+    @abstractmethod
+    def run_function(self, function: Function, frame: Frame) -> Value: ...
+
+    def call(self, callee: Value, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
+        if isinstance(callee, Lib):
+            return self.call_library(callee.name, args, kwargs, node)
+        if isinstance(callee, Bound):
+            return self.call(callee.callee, (*callee.args, *args), {**callee.kwargs, **kwargs}, node)
+        if isinstance(callee, Function):
+            return self._call_function(callee, args, kwargs, node)
+        if isinstance(callee, Class):
+            return self._construct(callee, args, kwargs, node)
+        if isinstance(callee, Choice):
+            candidates = [each for each in options(callee) if not isinstance(each, Const)][:_MAX_CALLEES]
+            if len(candidates) == 1:
+                return self.call(candidates[0], args, kwargs, node)
+            if candidates:
+                arms = [partial(self.call, each, args, kwargs, node) for each in candidates]
+                return self.alternatives(node, arms, callee.conditions)
+        if isinstance(callee, Op) and callee.name == "attr" and not is_module(callee.args[0]):
+            return self.op(f".{key_of(callee)}", (callee.args[0], *args), node, kwargs)
+        if method := self.special(callee, "__call__"):
+            return self.call(method, args, kwargs, node)
+        return self._call_module(callee, args, kwargs, node)
+
+    def _call_module(self, module: Value, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
+        op = self.op("call", (module, *args), node, kwargs)
+        if not isinstance(module, Object):
+            return op
+        with self.inside(Within(node, op, self.place)):
+            if module.kind in WRAPPERS or module.kind == FUNCTIONAL_PARALLEL:
+                op.result = self._outputs(self.call(module.slots.get("module", NONE), args, kwargs, node), op)
+            elif forward := self.special(module, "forward"):
+                op.result = self.call(forward, args, kwargs, node)
+            elif module.kind == SEQUENTIAL:
+                op.result = args[0] if args else NONE
+                for layer in list(module.items):
+                    op.result = self.call(layer, (op.result,), {}, node)
+        return op.result or op
+
+    def _outputs(self, value: Value, call: Op, depth: int = 0) -> Value:
+        """Mark each tensor that leaves a wrapper, keeping the containers around them."""
+        if isinstance(value, Const):
+            return value
+        if depth < 6 and isinstance(value, Choice) and any(isinstance(each, Object) for each in options(value)):
+            return self.either([self._outputs(each, call, depth + 1) for each in options(value)])
+        if depth < 6 and isinstance(value, Object) and value.cls is None:
+            items = [self._outputs(each, call, depth + 1) for each in value.items]
+            made = self.container(value.kind, items, call.node, value.exact)
+            made.slots = {key: self._outputs(each, call, depth + 1) for key, each in value.slots.items()}
+            return made
+        return self.op("output", (value, call), call.node)
+
+    def call_method(self, owner: Value, name: str, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
+        if isinstance(owner, Choice):
+            candidates = [each for each in options(owner) if not isinstance(each, Const)][:_MAX_CALLEES]
+            if any(self._has_own(each, name) for each in candidates):
+                arms = [partial(self.call_method, each, name, args, kwargs, node) for each in candidates]
+                return arms[0]() if len(arms) == 1 else self.alternatives(node, arms, owner.conditions)
+        if isinstance(owner, Object):
+            if self._has_own(owner, name) and (found := self._call_own(owner, name, args, kwargs, node)):
+                return found
+        elif isinstance(owner, Class) and name == "apply" and isinstance(owner.member("forward"), Function):
+            return self._call_autograd_function(owner, args, node)
+        elif isinstance(owner, (Lib, Package, Class)) or name in owner.slots:
+            return self.call(self.attribute(owner, name, node), args, kwargs, node)
+        if name == "forward":
+            return self._call_module(owner, args, kwargs, node)
+        op = self.op(f".{name}", (owner, *args), node, kwargs)
+        if op.name in SAME_VALUE_METHODS:
+            op.result = owner
+        return op.result or op
+
+    def _call_autograd_function(self, cls: Class, args: Arguments, node: ast.AST) -> Value:
+        op = self.op("autograd", (cls, *args), node)
+        with self.inside(Within(node, op, self.place)):
+            op.result = self.call(cls.member("forward") or NONE, (self.op("unknown", (), node), *args), {}, node)
+        return op.result
+
+    def _has_own(self, owner: Value, name: str) -> bool:
+        """Whether the call may be more than a library method of a value that we cannot look into."""
+        if isinstance(owner, Object):
+            return not (is_optimizer_class(owner.kind) and name in ("step", "zero_grad"))
+        return isinstance(owner, (Lib, Package, Class)) or name in owner.slots
+
+    def _call_own(self, owner: Object, name: str, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value | None:
+        if name == "forward" and is_module(owner) and owner not in self._receivers():
+            return self._call_module(owner, args, kwargs, node)
+        stored = owner.slots.get(name)
+        is_stored = stored is not None and not (
+            isinstance(stored, Op) and stored.name == "attr" and stored.args[0] is owner
+        )
+        if is_stored or (owner.cls and owner.cls.member(name)):
+            if f".{name}" in SAME_VALUE_METHODS and is_module(owner):
+                self.call(self.attribute(owner, name, node), args, kwargs, node)
+                return None
+            return self.call(self.attribute(owner, name, node), args, kwargs, node)
+        inner = options(owner.slots.get("module")) if owner.kind in WRAPPERS else []
+        if (
+            any(self.special(each, name) or name in each.slots for each in inner)
+            and f".{name}" not in SAME_VALUE_METHODS
+        ):
+            return self.call_method(owner.slots["module"], name, args, kwargs, node)
+        return self.container_method(owner, name, args, kwargs, node)
+
+    def _receivers(self) -> list[Value]:
+        return [
+            each.value.args[0]
+            for each in self.context
+            if isinstance(each, Within) and isinstance(each.value, Op) and each.value.name == "call"
+        ]
+
+    def call_super(self, name: str, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
+        frame = self.place.frame
+        receiver, owner = frame.receiver, frame.function.owner if frame.function else None
+        if not isinstance(receiver, Object) or receiver.cls is None or owner not in receiver.cls.lineage:
+            return self.op("unknown", args, node)
+        for ancestor in receiver.cls.lineage[receiver.cls.lineage.index(owner) + 1 :]:
+            if name in ancestor.slots:
+                return self.call(ancestor.slots[name], (receiver, *args), kwargs, node)
+        if name == "__init__":
+            self.initialise(receiver, args, kwargs, node)
+            return NONE
+        if name == "forward" and receiver.kind == SEQUENTIAL:
+            plain = self.container(SEQUENTIAL, receiver.items, node)
+            return self._call_module(plain, args, kwargs, node)
+        if name == "forward":
+            return self.op("call", (receiver, *args), node, kwargs)
+        return self.op(f".{name}", (receiver, *args), node, kwargs)
+
+    def _construct(self, cls: Class, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
+        made = self.container(cls.base, (), node)
+        made.cls = cls
+        self.trace.objects.append(made)
+        if (constructor := cls.member("__init__")) is not None:
+            self.call(constructor, (made, *args), kwargs, node)
+        elif cls.fields:
+            for name, value in (*zip(cls.fields, args, strict=False), *kwargs.items()):
+                self.write(made, name, value, node)
+        else:
+            self.initialise(made, args, kwargs, node)
+        return made
+
+    def _call_function(self, function: Function, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
+        if function.helper is not None:
+            return self.call_library(f"helper.{function.helper}", args, kwargs, node)
+        if len(self.running) > MAX_DEPTH:
+            raise TooComplex(f"its calls nest more than {MAX_DEPTH} deep")
+        frame = Frame(function.scope.source, function.scope, self.place)
+        frame.function, frame.call, frame.start = function, node, self.tick()
+        frame.receiver = args[0] if args and function.owner else None
+        # A module may hold others of its own class, so only a second call on one receiver is recursion.
+        callers = [place.frame for place in self.place.stack()] if function.node in self.running else []
+        again = [each for each in callers if each.function and each.function.node is function.node]
+        if len(again) > 4 or any(each.receiver is frame.receiver for each in again):
+            return self.op("unknown", args, node, kwargs)
+        self._bind_arguments(function, frame, list(args), dict(kwargs), node)
+        self.trace.frames.append(frame)
+        self.running.append(function.node)
+        saved = self.context, self.place, self.scope, self.facts, self.dormant
+        self.context = (*self.context, *(Within(function.node, each, self.place) for each in function.decorators))
+        frame.result = self.run_function(function, frame)
+        self.context, self.place, self.scope, self.facts, self.dormant = saved
+        self.running.pop()
+        frame.end = self.tick()
+        return frame.result
+
+    def _bind_arguments(
+        self, function: Function, frame: Frame, args: list[Value], kwargs: Keywords, node: ast.AST
+    ) -> None:
+        signature = function.node.args
+        unlisted = kwargs.get("**")
+        for parameter in (*signature.posonlyargs, *signature.args, *signature.kwonlyargs):
+            name = parameter.arg
+            value = args.pop(0) if args and parameter not in signature.kwonlyargs else kwargs.pop(name, None)
+            if value is None and unlisted is not None:
+                value = self.item(unlisted, Const(name), node)
+            self.write(frame, name, value or function.defaults.get(name) or self.op("unknown", (), parameter))
+        if signature.vararg:
+            self.write(frame, signature.vararg.arg, self.container("tuple", args, node))
+        if signature.kwarg:
+            rest = self.container("dict", [kwargs.pop("**")] if unlisted else [], node)
+            rest.slots = {("[]", name): value for name, value in kwargs.items()}
+            self.write(frame, signature.kwarg.arg, rest)

@@ -1,0 +1,344 @@
+"""Expressions, and assignment to targets."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+from codemods.index.calls import Calls
+from codemods.index.expectations import COMPARISONS, truth
+from codemods.index.memory import NONE, Arm
+from codemods.index.objects import SEQUENCES, is_module
+from codemods.index.syntax import holder
+from codemods.index.values import (
+    Const,
+    Frame,
+    Function,
+    FunctionNode,
+    Keywords,
+    Lib,
+    Loop,
+    Object,
+    Op,
+    Value,
+    constant,
+    options,
+)
+
+OPERATORS: dict[type[ast.AST], str] = {
+    **{ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "//", ast.Mod: "%", ast.Pow: "**"},
+    **{ast.MatMult: "@", ast.BitAnd: "&", ast.BitOr: "|", ast.BitXor: "^", ast.LShift: "<<", ast.RShift: ">>"},
+    **{ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="},
+    **{ast.Is: "is", ast.IsNot: "is not", ast.In: "in", ast.NotIn: "not in"},
+    **{ast.Not: "not", ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "~", ast.And: "and", ast.Or: "or"},
+}
+_BUILTINS = frozenset(vars(builtins))
+_MAX_UNROLLED = 8
+_MAX_UNROLLED_PRODUCT = 32
+
+
+class Expressions(Calls):
+    yielded: list[Value]
+    unrolled = 1
+
+    @cached_property
+    def _evaluators(self) -> dict[type[ast.AST], Callable[[Any], Value]]:
+        found = {kind: getattr(self, f"_{kind.__name__}", None) for kind in ast.expr.__subclasses__()}
+        return {kind: method for kind, method in found.items() if method}
+
+    def evaluate(self, node: ast.expr) -> Value:
+        method = self._evaluators.get(type(node))
+        if method is not None:
+            return method(node)
+        children = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
+        return self.op("unknown", [self.evaluate(child) for child in children], node)
+
+    def _Constant(self, node: ast.Constant) -> Value:
+        if node.value is None:
+            return NONE
+        if isinstance(node.value, str) and node.value.startswith("cuda:"):
+            self.trace.device_texts.append((node, self.place))
+        return Const(node.value)
+
+    def _Name(self, node: ast.Name) -> Value:
+        frame: Frame | None = self.scope.redirected.get(node.id, self.scope)
+        while frame is not None:
+            if node.id in frame.slots:
+                return self.read(frame, node.id) or NONE
+            frame = frame.outer
+        return self.library(f"builtins.{node.id}" if node.id in _BUILTINS else f"undefined.{node.id}")
+
+    def _Attribute(self, node: ast.Attribute) -> Value:
+        return self.attribute(self.evaluate(node.value), node.attr, node)
+
+    def _Subscript(self, node: ast.Subscript) -> Value:
+        return self.item(self.evaluate(node.value), self.evaluate(node.slice), node)
+
+    def _Slice(self, node: ast.Slice) -> Value:
+        return self.op("slice", [self.evaluate(p) if p else NONE for p in (node.lower, node.upper, node.step)], node)
+
+    def _JoinedStr(self, node: ast.JoinedStr) -> Value:
+        pieces = [part.value if isinstance(part, ast.FormattedValue) else part for part in node.values]
+        return self.op(
+            "format", [Const(p.value) if isinstance(p, ast.Constant) else self.evaluate(p) for p in pieces], node
+        )
+
+    def _BinOp(self, node: ast.BinOp) -> Value:
+        return self.operate(OPERATORS[type(node.op)], self.evaluate(node.left), self.evaluate(node.right), node)
+
+    def operate(self, name: str, left: Value, right: Value, node: ast.AST) -> Value:
+        sides = [*options(left), *options(right)] if name in ("+", "*") else []
+        lists = [each for each in sides if isinstance(each, Object) and each.kind in SEQUENCES]
+        if not lists:
+            return self.op(name, (left, right), node)
+        if name == "*":
+            repeated = self.container(lists[0].kind, lists[0].items, node, exact=False)
+            repeated.init = self.op(name, (left, right), node)
+            return repeated
+        (first, first_exact), (second, second_exact) = self.elements(left, node), self.elements(right, node)
+        return self.container(lists[0].kind, first + second, node, first_exact and second_exact)
+
+    def _UnaryOp(self, node: ast.UnaryOp) -> Value:
+        name, operand = OPERATORS[type(node.op)], self.evaluate(node.operand)
+        if isinstance(operand, Const) and name == "not":
+            return Const(not operand.value)
+        if isinstance(operand, Const) and name == "neg" and isinstance(operand.value, (int, float)):
+            return Const(-operand.value)
+        return self.op(name, (operand,), node)
+
+    def _Compare(self, node: ast.Compare) -> Value:
+        values = [self.evaluate(each) for each in (node.left, *node.comparators)]
+        name = OPERATORS[type(node.ops[0])]
+        if len(values) == 2 and (known := _compare(name, *values)) is not None:
+            return Const(known)
+        return self.op(name if len(values) == 2 else "compare", values, node)
+
+    def _BoolOp(self, node: ast.BoolOp) -> Value:
+        name = OPERATORS[type(node.op)]
+        values: list[Value] = []
+        for operand in node.values:
+            value = self.evaluate(operand)
+            known = truth(value, self.facts)
+            if known is None or known == (name == "or") or operand is node.values[-1]:
+                values.append(value)
+            if known == (name == "or"):
+                break
+        if len(values) == 1:
+            return values[0]
+        if any(isinstance(each, (Object, Function)) or is_module(each) for v in values for each in options(v)):
+            return self.either(values, values[:-1])
+        made = self.op(name, values, node)
+        if known == (name == "or"):
+            self.facts = {**self.facts, made: known}
+        return made
+
+    def _IfExp(self, node: ast.IfExp) -> Value:
+        def arm(chosen: ast.expr) -> Arm:
+            return Arm(self.evaluate(chosen))
+
+        return (
+            self.branch(node, self.evaluate(node.test), [partial(arm, node.body), partial(arm, node.orelse)]).value
+            or NONE
+        )
+
+    def _spread(self, nodes: list[ast.expr]) -> tuple[list[Value], bool]:
+        values: list[Value] = []
+        exact = True
+        for node in nodes:
+            if isinstance(node, ast.Starred):
+                items, is_exact = self.elements(self.evaluate(node.value), node.value)
+                values, exact = values + items, exact and is_exact
+            else:
+                values.append(self.evaluate(node))
+        return values, exact
+
+    def _Tuple(self, node: ast.Tuple | ast.List | ast.Set) -> Value:
+        items, exact = self._spread(node.elts)
+        made = self.container("tuple" if isinstance(node, ast.Tuple) else "list", items, node, exact)
+        if exact and len(items) == len(node.elts):
+            made.written = list(zip(items, node.elts, strict=True))
+        return made
+
+    _List = _Set = _Tuple
+
+    def _Dict(self, node: ast.Dict) -> Value:
+        made = self.container("dict", (), node)
+        for key, written in zip(node.keys, node.values, strict=True):
+            value = self.evaluate(written)
+            if key is None:
+                self.update(made, [value], {}, node)
+            else:
+                self.store_item(made, self.evaluate(key), value, node)
+                made.written.append((value, written))
+        return made
+
+    def _ListComp(self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp) -> Value:
+        made = self.container("dict" if isinstance(node, ast.DictComp) else "list", (), node)
+
+        def produce(generators: list[ast.comprehension]) -> None:
+            if generators:
+                for each in generators[0].ifs:
+                    made.exact = False
+                    self.evaluate(each)
+                self.each_of(generators[0], generators[0].iter, generators[0].target, lambda: produce(generators[1:]))
+            elif isinstance(node, ast.DictComp):
+                self.store_item(made, self.evaluate(node.key), self.evaluate(node.value), node)
+            else:
+                self.extend(made, [self.evaluate(node.elt)])
+
+        outer = self.scope
+        self.scope = Frame(outer.source, outer)
+        self.scope.start = self.tick()
+        produce(node.generators)
+        self.scope = outer
+        return made
+
+    _SetComp = _GeneratorExp = _DictComp = _ListComp
+
+    def each_of(
+        self, node: ast.AST, iterable: ast.expr, target: ast.expr, body: Callable[[], object], names: Any = ()
+    ) -> None:
+        """Run `body` for each of a few known elements, or else once, as a loop."""
+        start = self.tick()
+        over = self.evaluate(iterable)
+        items, exact = self.elements(over, iterable)
+        is_short = len(items) <= _MAX_UNROLLED and self.unrolled * len(items) <= _MAX_UNROLLED_PRODUCT
+        if exact and is_short and (items or not isinstance(over, Object) or over.kind == "tuple"):
+            self.unroll(items, target, body)
+            return
+        loop = Loop(node, self.place, start, over)
+
+        def once() -> None:
+            for item in items if all(map(is_module, items)) and items else [self._joined(items, iterable)]:
+                loop.element = item
+                self.assign(target, item)
+                body()
+
+        self.repeat(loop, self.scope, names, once)
+
+    def _joined(self, items: list[Value], node: ast.AST) -> Value:
+        return self.either(items) if items else self.op("unknown", (), node)
+
+    def unroll(self, items: list[Value], target: ast.expr, body: Callable[[], object]) -> None:
+        outer, self.unrolled = self.unrolled, self.unrolled * max(len(items), 1)
+        for item in items:
+            saved = self.context, self.facts, self.dormant, self.place
+            self._jumps.append({})
+            self.assign(target, item)
+            body()
+            self.context, self.facts, self.dormant, self.place = saved
+            for (owner, key), value in self._jumps.pop().items():
+                self.write(owner, key, self.either([owner.slots.get(key), value]))
+        self.unrolled = outer
+
+    def _Lambda(self, node: FunctionNode) -> Function:
+        signature = node.args
+        positional = [*signature.posonlyargs, *signature.args][::-1]
+        pairs = [
+            *zip(positional, signature.defaults[::-1], strict=False),
+            *zip(signature.kwonlyargs, signature.kw_defaults, strict=True),
+        ]
+        defaults = {parameter.arg: self.evaluate(default) for parameter, default in pairs if default}
+        return Function(node, self.scope, defaults)
+
+    def _NamedExpr(self, node: ast.NamedExpr) -> Value:
+        value = self.evaluate(node.value)
+        self.assign(node.target, value)
+        return value
+
+    def _Yield(self, node: ast.Yield) -> Value:
+        self.yielded.append(self.evaluate(node.value) if node.value else NONE)
+        return NONE
+
+    def _YieldFrom(self, node: ast.YieldFrom) -> Value:
+        self.yielded.append(self.element(self.evaluate(node.value), node.value))
+        return NONE
+
+    def _Call(self, node: ast.Call) -> Value:
+        function = node.func
+        if not isinstance(function, ast.Attribute):
+            return self.call(self.evaluate(function), *self._arguments(node), node)
+        inner = function.value
+        if isinstance(inner, ast.Call) and isinstance(inner.func, ast.Name) and inner.func.id == "super":
+            return self.call_super(function.attr, *self._arguments(node), node)
+        owner = self.evaluate(inner)
+        args, kwargs = self._arguments(node)
+        if function.attr == "__init__" and args and isinstance(args[0], Object) and isinstance(owner, Lib):
+            self.initialise(args[0], args[1:], kwargs, node)  # `DataLoader.__init__(self, ...)`
+            return NONE
+        return self.call_method(owner, function.attr, args, kwargs, node)
+
+    def _arguments(self, node: ast.Call) -> tuple[list[Value], Keywords]:
+        """Keywords that are known only at run time come under the name `**`."""
+        args, _ = self._spread(node.args)
+        kwargs: Keywords = {}
+        for keyword in node.keywords:
+            value = self.evaluate(keyword.value)
+            if keyword.arg is not None:
+                kwargs[keyword.arg] = value
+                continue
+            for each in options(value):
+                is_dict = isinstance(each, Object) and each.kind == "dict"
+                for key, item in each.slots.items() if is_dict else ():
+                    if isinstance(key, tuple) and isinstance(key[1], str):
+                        kwargs[key[1]] = self.either([kwargs.get(key[1]), item])
+                if not isinstance(each, Object) or not is_dict or each.items:
+                    kwargs["**"] = each
+        return args, kwargs
+
+    def assign(self, target: ast.expr, value: Value) -> None:
+        if isinstance(target, ast.Name):
+            self.write(self.scope.redirected.get(target.id, self.scope), target.id, value, target)
+        elif isinstance(target, (ast.Tuple, ast.List)):
+            for each, item in zip(target.elts, self.unpack(value, len(target.elts), target), strict=True):
+                self.assign(each, item)
+        elif isinstance(target, ast.Starred):
+            self.assign(target.value, self.container("list", [value], target, exact=False))
+        elif isinstance(target, ast.Attribute):
+            owner = self.evaluate(target.value)
+            for each in options(owner):
+                if not isinstance(each, Const):
+                    self.write(getattr(each, "frame", None) or each, target.attr, value, target)
+            if target.attr == "data":
+                self.change(target.value, self.op("setitem", (owner, NONE, value), target))
+        elif isinstance(target, ast.Subscript):
+            owner, key = self.evaluate(target.value), self.evaluate(target.slice)
+            if not self.store_item(owner, key, value, target):
+                self.change(target.value, self.op("setitem", (owner, key, value), target))
+
+    def change(self, written: ast.expr, result: Value) -> None:
+        """A tensor was changed in place: from now on its variable holds `result`."""
+        target = holder(written)
+        if not isinstance(target, (ast.Name, ast.Attribute, ast.Subscript)):
+            return
+        current = self.evaluate(target)
+        # Parameters keep their identity, which is how optimizers and wrappers are matched with them.
+        if any(not isinstance(each, Op) or each.name == "torch.nn.Parameter" for each in options(current)):
+            return
+        if not (isinstance(current, Op) and current.name == "attr" and is_module(current.args[0])):
+            self.assign(target, result)
+
+
+def _compare(name: str, left: Value, right: Value) -> bool | None:
+    first, second = constant(left), constant(right)
+    if name in ("is", "is not") and NONE in (left, right) and not (first and second):
+        others = options(right if left is NONE else left)
+        is_something = all(isinstance(each, (Object, Function)) or is_module(each) for each in others)
+        return name == "is not" if is_something else None
+    if first is None:
+        return None
+    if second is not None:
+        against = second.value
+    elif isinstance(right, Object) and right.kind in ("list", "tuple") and right.exact and right.items:
+        against = [known.value for item in right.items if (known := constant(item))]
+        if len(against) < len(right.items):
+            return None
+    else:
+        return None
+    try:
+        return bool(COMPARISONS[name](first.value, against))
+    except TypeError:
+        return None

@@ -1,0 +1,128 @@
+"""Follows one entry script, and the project files that it imports."""
+
+from __future__ import annotations
+
+import ast
+import posixpath
+from collections.abc import Mapping
+
+from codemods.index.memory import TooComplex
+from codemods.index.modules import Located, Project, does_something
+from codemods.index.names import STAR_NAMES
+from codemods.index.statements import Statements
+from codemods.index.syntax import mutable_keys
+from codemods.index.trace import Import, Trace
+from codemods.index.values import Class, Const, Frame, Function, Package, Place, Value
+from codemods.source import Source
+
+
+def follow(project: Project, entry: Source, assumptions: Mapping[ast.AST, bool] | None = None) -> Trace:
+    """`assumptions` say how some `if` statements go. Their other arm is followed as dormant."""
+    follower = _Follower(project, entry, assumptions or {})
+    try:
+        frame = follower.run_module(entry, "__main__")
+        if not does_something(entry.tree):
+            follower.call_everything(frame)
+    except TooComplex as error:
+        follower.trace.gave_up = (str(error), follower.place)
+    except RecursionError:
+        follower.trace.gave_up = ("it is nested too deeply", follower.place)
+    return follower.trace
+
+
+class _Follower(Statements):
+    def __init__(self, project: Project, entry: Source, assumptions: Mapping[ast.AST, bool]) -> None:
+        super().__init__(Trace(entry), assumptions)
+        self.project, self.home = project, posixpath.dirname(entry.path)
+        self._libraries, self.running, self.returned, self.yielded = {}, [], [], []
+        self._packages: dict[Located, Package] = {}
+        self.frame = self.scope = Frame(entry)
+        self.place = Place(ast.Pass(lineno=1, col_offset=0), self.frame, (), 0)
+
+    def run_module(self, source: Source, name: str, package: Package | None = None) -> Frame:
+        frame = Frame(source, caller=self.place if package else None)
+        frame.slots.update({"__name__": Const(name), "__file__": Const(source.path)})
+        self.trace.modules[source.path] = frame
+        self.mutable |= mutable_keys(source.tree)
+        if package is not None:
+            package.frame = frame
+        saved = self.frame, self.scope, self.place, self.context, self.facts, self.dormant
+        self.frame = self.scope = frame
+        self.run_block(source.tree.body)
+        self.frame, self.scope, self.place, self.context, self.facts, self.dormant = saved
+        return frame
+
+    def call_everything(self, module: Frame) -> None:
+        """A file that only defines things is used by code that we do not have: play that part."""
+        self.trace.is_open = True
+        mentioned = {
+            node.id
+            for node in ast.walk(module.source.tree)
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
+        }
+        defined = [s for s in module.source.tree.body if isinstance(s, (ast.FunctionDef, ast.ClassDef))]
+        for node in sorted(defined, key=lambda each: each.name in mentioned):
+            value = module.slots.get(node.name)
+            self.frame = self.scope = module
+            self.place = Place(node, module, (), self.tick())
+            if isinstance(value, Function) and not self._was_called(value):
+                self.call(value, (), {}, node)
+            elif isinstance(value, Class) and not any(each.cls is value for each in self.trace.objects):
+                instance = self.call(value, (), {}, node)
+                methods = [each for each in value.slots.values() if isinstance(each, Function)]
+                for method in methods:
+                    if isinstance(method.node, ast.FunctionDef) and not self._was_called(method):
+                        self.call(method, (instance,), {}, node)
+
+    def _was_called(self, function: Function) -> bool:
+        return any(frame.function is function for frame in self.trace.frames)
+
+    def _load(self, located: Located) -> Package:
+        key = Located(located.file, located.folder, "")
+        if key not in self._packages:
+            package = self._packages[key] = Package(None, located.folder)
+            package.slots["<root>"] = Const(located.root)
+            if located.file is not None and (source := self.project.source(located.file)) is not None:
+                self.trace.roots[located.file] = located.root
+                self.run_module(source, located.file, package)
+            elif located.file is not None:
+                self.trace.unreadable.append((located.file, self.place))
+        return self._packages[key]
+
+    def submodule(self, package: Package, name: str) -> Value | None:
+        root = package.slots["<root>"]
+        if package.folder is None or not isinstance(root, Const):
+            return None
+        located = self.project.inside(package.folder, name, root.value)
+        return self._load(located) if located else None
+
+    def _import(self, dotted: str, level: int = 0) -> list[Package] | None:
+        chain = self.project.locate(dotted, level, self.frame.source.path, self.home)
+        return None if chain is None else [self._load(located) for located in chain]
+
+    def _Import(self, node: ast.Import) -> None:
+        for alias in node.names:
+            top = alias.name.partition(".")[0]
+            if chain := self._import(alias.name):
+                value: Value = chain[-1 if alias.asname else 0]
+            else:
+                value = self.library(alias.name if alias.asname else top)
+                self.trace.imports.append(Import(node, alias, alias.name, self.place))
+            self.write(self.scope, alias.asname or top, value, node)
+
+    def _ImportFrom(self, node: ast.ImportFrom) -> None:
+        module = node.module or ""
+        chain = self._import(module, node.level)
+        for alias in node.names:
+            found: dict[str, Value] = {}
+            if chain is None:
+                self.trace.imports.append(Import(node, alias, f"{module}.{alias.name}", self.place))
+                for name in STAR_NAMES.get(module, ()) if alias.name == "*" else [alias.name]:
+                    found[name] = self.library(f"{module or 'missing'}.{name}")
+            elif alias.name == "*":
+                members = chain[-1].frame.slots if chain[-1].frame else {}
+                found = {str(name): value for name, value in members.items() if not str(name).startswith("_")}
+            else:
+                found[alias.name] = self.find(chain[-1], alias.name, node) or self.library(f"missing.{alias.name}")
+            for name, value in found.items():
+                self.write(self.scope, alias.asname or name, value, node)

@@ -1,0 +1,256 @@
+"""The state of a program while we follow it: slots, and how they merge after branches and loops."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from codemods.index.expectations import expected, truth
+from codemods.index.names import WRAPPERS
+from codemods.index.trace import Trace, Write
+from codemods.index.values import (
+    Arguments,
+    Choice,
+    Const,
+    Context,
+    Frame,
+    Guard,
+    Keywords,
+    Loop,
+    Object,
+    Op,
+    Place,
+    Value,
+    Within,
+    options,
+)
+
+MAX_STEPS = 1_500_000
+NONE = Const(None)
+Slot: TypeAlias = tuple[Value, Hashable]
+Changes: TypeAlias = dict[Slot, Value | None]
+
+
+class TooComplex(Exception):
+    pass
+
+
+@dataclass
+class Arm:
+    """How one way through a branch ended. `left` is `return`, `jump`, `raise`, or '' if it ran to its end."""
+
+    value: Value | None = None
+    left: str = ""
+    changes: Changes = field(default_factory=dict)
+
+
+class Memory:
+    place: Place
+
+    def __init__(self, trace: Trace, assumptions: Mapping[ast.AST, bool]) -> None:
+        self.trace = trace
+        self.time = 0
+        self.context: Context = ()
+        self.dormant = False
+        self.facts: dict[Value, bool] = {}
+        self.assumptions = assumptions
+        self.assumed: dict[Value, bool] = {}
+        self.mutable: set[str] = set()
+        self._carried: dict[Slot, Choice] = {}
+        self._jumps: list[Changes] = []
+        self._loops: list[Loop] = []
+
+    def tick(self) -> int:
+        self.time += 1
+        if self.time > MAX_STEPS:
+            raise TooComplex(f"following it takes more than {MAX_STEPS:,} steps")
+        return self.time
+
+    def op(self, name: str, args: Arguments, node: ast.AST, kwargs: Keywords | None = None) -> Op:
+        made = Op(name, args, kwargs or {}, node, self.place, self.tick())
+        self.trace.ops.append(made)
+        return made
+
+    def container(self, kind: str, items: Iterable[Value], node: ast.AST, exact: bool = True) -> Object:
+        made = Object(kind, node, self.place, self.tick())
+        made.items, made.exact = list(items), exact
+        return made
+
+    def either(self, values: Iterable[Value | None], conditions: Arguments = ()) -> Value:
+        distinct = [value for value in dict.fromkeys(values) if value is not None]
+        if len(distinct) == 1:
+            return distinct[0]
+        if not distinct:
+            return self.op("unknown", (), self.place.statement)
+        return Choice(distinct, conditions, self.place, self.tick())
+
+    def write(self, owner: Value, key: Hashable, value: Value | None, node: ast.AST | None = None) -> None:
+        self.trace.writes.append(Write(owner, key, owner.slots.get(key), value, self.tick(), self.place, node))
+        if value is None:
+            owner.slots.pop(key, None)
+            return
+        owner.slots[key] = value
+        if self._carried and (carried := self._carried.get((owner, key))) and value is not carried:
+            carried.options.append(value)
+            carried.conditions = [*carried.conditions, *self._tests_since(carried.time)] if node else carried.conditions
+
+    def _tests_since(self, time: int) -> list[Value]:
+        return [entry.test for entry in self.context if isinstance(entry, Guard) and entry.place.time > time]
+
+    def read(self, owner: Value, key: Hashable) -> Value | None:
+        """In a loop, a slot that anything may assign also holds whatever is assigned later in that loop."""
+        value = owner.slots.get(key)
+        name = key[1] if isinstance(key, tuple) else key
+        if value is not None and self._loops and name in self.mutable and (owner, key) not in self._carried:
+            value = self._carry(owner, key, value)
+        while self.facts and isinstance(value, Choice) and value.test in self.facts:
+            value = value.options[0 if self.facts[value.test] else 1]
+        return value
+
+    def _carry(self, owner: Value, key: Hashable, value: Value) -> Value:
+        if getattr(owner, "time", getattr(owner, "start", 0)) > self._loops[-1].start:
+            return value
+        # Models and loaders are replaced too rarely to be worth blurring.
+        if isinstance(value, Object) and (value.cls is not None or value.kind in WRAPPERS):
+            return value
+        owner.slots[key] = self._carried[owner, key] = Choice([value], (), self.place, self.tick())
+        return owner.slots[key]
+
+    def branch(self, node: ast.AST, test: Value, arms: Sequence[Callable[[], Arm]], expect: bool | None = None) -> Arm:
+        """Follow the true and the false arm from the same state, and merge what they leave behind."""
+        known = truth(test, self.facts)
+        if known is not None:
+            return arms[0 if known else 1]()
+        if node in self.assumptions:
+            self.assumed[test] = self.assumptions[node]
+        expect = expected(test, self.assumed) if expect is None else expect
+        start = self.time
+        guards = [Guard(node, test, taken, self.place, expect == (not taken)) for taken in (True, False)]
+        self.trace.guards.append(guards[0])
+        results = [self._follow(arm, guard) for arm, guard in zip(arms, guards, strict=True)]
+        live = [arm for arm, guard in zip(results, guards, strict=True) if not guard.dormant and arm.left != "raise"]
+        merged = self._merge(live or results, test, start)
+        if not merged.left and bool(results[0].left) != bool(results[1].left):
+            staying = guards[bool(results[0].left)]
+            self._assume(Guard(node, test, staying.taken, self.place, early=True))
+        elif merged.left and len(live) == 1 and not all(arm.left for arm in results):
+            # What follows is not reached under torchrun, but still is under plain python.
+            self.dormant, merged.left = True, ""
+        return merged
+
+    def alternatives(self, node: ast.AST, arms: Sequence[Callable[[], Value]], tests: Arguments) -> Value:
+        """Follow several things of which one happens, such as the classes that a name may stand for."""
+        test = self.op("unknown", tests, node)
+        start = self.time
+        results = [self._follow(lambda a=arm: Arm(a()), Guard(node, test, True, self.place)) for arm in arms]  # type: ignore[misc]
+        return self._merge(results, test, start).value or NONE
+
+    def _assume(self, guard: Guard) -> None:
+        self.context = (*self.context, guard)
+        self.dormant = self.dormant or guard.dormant
+        self.facts = dict(self.facts)
+        pending = [(guard.test, guard.taken)]
+        while pending:
+            test, taken = pending.pop()
+            self.facts[test] = taken
+            if isinstance(test, Op) and (test.name == "not" or test.name == ("and" if taken else "or")):
+                pending += [(each, taken != (test.name == "not")) for each in test.args]
+
+    def _follow(self, run: Callable[[], Arm], guard: Guard) -> Arm:
+        saved = self.context, self.dormant, self.facts, self.place
+        mark, start = len(self.trace.writes), self.time
+        self._assume(guard)
+        self._renew_place()
+        arm = run()
+        self.context, self.dormant, self.facts, self.place = saved
+        for (owner, key), old in self._overwritten(mark, start).items():
+            arm.changes[owner, key] = owner.slots.get(key)
+            self.write(owner, key, old)
+        return arm
+
+    def _renew_place(self) -> None:
+        self.place = Place(self.place.statement, self.place.frame, self.context, self.place.time, self.dormant)
+
+    @contextmanager
+    def inside(self, *entries: Loop | Within) -> Iterator[None]:
+        saved = self.context, self.place
+        self.context = (*self.context, *entries)
+        self._renew_place()
+        yield
+        # An early exit in a `with` still guards what follows it.
+        early = [entry for entry in self.context[len(saved[0]) :] if isinstance(entry, Guard)]
+        self.context, self.place = (*saved[0], *early), saved[1]
+
+    def _overwritten(self, mark: int, start: int) -> Changes:
+        """What was in the slots, of things that existed at `start`, that have changed since."""
+        old: Changes = {}
+        for write in self.trace.writes[mark:]:
+            owner = write.owner
+            is_older = owner.start <= start if isinstance(owner, Frame) else getattr(owner, "time", 0) <= start
+            if is_older or (isinstance(owner, Frame) and owner.outer is None):
+                old.setdefault((owner, write.key), write.old)
+        return {slot: value for slot, value in old.items() if slot[0].slots.get(slot[1]) is not value}
+
+    def _merge(self, arms: list[Arm], test: Value, start: int) -> Arm:
+        staying = [arm for arm in arms if not arm.left] or arms
+        for slot in dict.fromkeys(slot for arm in arms for slot in arm.changes):
+            owner, key = slot
+            relevant = staying if owner is self.place.frame else arms
+            values = [arm.changes.get(slot, owner.slots.get(key)) for arm in relevant]
+            if any(value is not None for value in values):
+                self.write(owner, key, self._join(values, test, start))
+        for arm in arms:
+            if arm.left == "jump" and self._jumps and arm not in staying:
+                for slot, value in arm.changes.items():
+                    self._jumps[-1][slot] = self.either(
+                        [self._jumps[-1].get(slot), value, slot[0].slots.get(slot[1])], [test]
+                    )
+        lefts = [arm.left for arm in arms]
+        left = "" if "" in lefts else next((each for each in ("jump", "return") if each in lefts), "raise")
+        values = [arm.value for arm in arms]
+        return Arm(self._join(values, test, start) if any(values) else None, left)
+
+    def _join(self, values: list[Value | None], test: Value, start: int) -> Value:
+        values = list(without_wrapped(values, start))
+        joined = self.either(values, [test])
+        if isinstance(joined, Choice) and joined not in values and len(values) == 2:
+            joined.test = test
+        return joined
+
+    def repeat(self, loop: Loop, frame: Frame, names: Iterable[str], body: Callable[[], object]) -> None:
+        """Follow a loop's body once, with each variable that it assigns standing for all its values."""
+        saved = self.context, self.dormant, self.facts, self.place
+        mark = len(self.trace.writes)
+        self.trace.loops.append(loop)
+        heads = {
+            name: Choice([frame.slots[name]], (), self.place, self.tick()) for name in names if name in frame.slots
+        }
+        for name, head in heads.items():
+            self.write(frame, name, head)
+        self.context = (*self.context, loop)
+        self._renew_place()
+        self._jumps.append({})
+        self._loops.append(loop)
+        body()
+        self._loops.pop()
+        jumped = self._jumps.pop()
+        self.context, self.dormant, self.facts, self.place = saved
+        before = self._overwritten(mark, loop.start)
+        for slot in {**before, **jumped}:
+            owner, key = slot
+            now = self.either([owner.slots.get(key), jumped.get(slot)])
+            if owner is frame and key in heads:
+                heads[str(key)].options.append(now)
+            self.write(owner, key, now)
+        if not self._loops:
+            self._carried.clear()
+        loop.end = self.tick()
+
+
+def without_wrapped(values: Sequence[Value | None], start: int) -> list[Value | None]:
+    """A wrap that one path made since `start` is taken as made on all: the rules see to that under torchrun."""
+    fresh = [o for v in values for o in options(v) if isinstance(o, Object) and o.kind in WRAPPERS and o.time > start]
+    return [value for value in values if not any(value is wrapper.slots.get("module") for wrapper in fresh)]

@@ -1,0 +1,179 @@
+"""The files of a project, and which of them an import means."""
+
+from __future__ import annotations
+
+import ast
+import posixpath
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from codemods.index.names import KNOWN_LIBRARIES
+from codemods.index.syntax import statements
+from codemods.source import Source
+
+# A program that mentions none of these has nothing to migrate or check.
+_RELEVANT = re.compile(rb"DataParallel|data_parallel|apex|DistributedSampler|init_process_group|GradScaler")
+_PASSIVE = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+@dataclass(frozen=True)
+class Located:
+    """`file` is None for a folder with no `__init__.py`. `root` is the folder on `sys.path`."""
+
+    file: str | None
+    folder: str | None
+    root: str
+
+
+@dataclass(frozen=True)
+class _Summary:
+    imports: tuple[tuple[int, str], ...]  # relative level and dotted name
+    has_main_guard: bool
+
+
+def is_main_guard(statement: ast.AST) -> bool:
+    test = statement.test if isinstance(statement, ast.If) else None
+    return isinstance(test, ast.Compare) and any(
+        isinstance(side, ast.Name) and side.id == "__name__" for side in (test.left, *test.comparators)
+    )
+
+
+class Project:
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        self.files = files
+        self.errors: dict[str, SyntaxError] = {}
+        self.relevant = {path for path, data in files.items() if _RELEVANT.search(data)}
+        self._sources: dict[str, Source] = {}
+        self._summaries: dict[str, _Summary] = {}
+        self._folders: set[str] = set()
+        self._roots_of: dict[str, set[str]] = defaultdict(set)
+        self._imported: dict[tuple[str, str], list[str]] = {}
+        for path in files:
+            self._register(path)
+            if (source := self.source(path)) is not None:
+                self._summaries[path] = _summarise(source.tree)
+                # Trees are large, and most are never looked at again.
+                if path not in self.relevant:
+                    del self._sources[path]
+
+    def _register(self, path: str) -> None:
+        folder, name = posixpath.split(path.removesuffix(".py"))
+        self._roots_of[name].add(folder)
+        while folder and folder not in self._folders:
+            self._folders.add(folder)
+            folder, name = posixpath.split(folder)
+            self._roots_of[name].add(folder)
+
+    def source(self, path: str) -> Source | None:
+        if path not in self._sources and path not in self.errors:
+            try:
+                self._sources[path] = Source(path, self.files[path])
+            except SyntaxError as error:
+                self.errors[path] = error
+        return self._sources.get(path)
+
+    def inside(self, folder: str, name: str, root: str) -> Located | None:
+        stem = posixpath.join(folder, name)
+        if f"{stem}/__init__.py" in self.files:
+            return Located(f"{stem}/__init__.py", stem, root)
+        if f"{stem}.py" in self.files:
+            return Located(f"{stem}.py", None, root)
+        return Located(None, stem, root) if stem in self._folders else None
+
+    def locate(self, dotted: str, level: int, importer: str, home: str) -> list[Located] | None:
+        """Each package on the way to a module, and the module. `home` is the entry script's folder."""
+        first, *rest = dotted.split(".")
+        if level:
+            folder = importer
+            for _ in range(level):
+                folder = posixpath.dirname(folder)
+            init = posixpath.join(folder, "__init__.py")
+            start = Located(init if init in self.files else None, folder, home)
+            return self._descend(start, dotted.split(".") if dotted else [])
+        if first in KNOWN_LIBRARIES or first in sys.builtin_module_names:
+            return None
+        namespace = None
+        for root in self._search_path(first, importer, home):
+            top = self.inside(root, first, root)
+            if top is not None and (chain := self._descend(top, rest)) is not None:
+                if chain[-1].file is not None:
+                    return chain
+                namespace = namespace or chain
+        return namespace
+
+    def _search_path(self, name: str, importer: str, home: str) -> list[str]:
+        """Scripts extend `sys.path` in too many ways to follow, so the nearest folder that has the name wins."""
+        roots = self._roots_of.get(name, set())
+        if name in sys.stdlib_module_names:
+            return [home] if home in roots else []
+
+        def distance(root: str) -> tuple[bool, bool, int, int, str]:
+            is_package = posixpath.join(root, "__init__.py") in self.files
+            shared = len(posixpath.commonprefix([root + "/", home + "/"]).split("/"))
+            return root != home, is_package and root != posixpath.dirname(importer), -shared, root.count("/"), root
+
+        return sorted(roots, key=distance)
+
+    def _descend(self, start: Located, names: list[str]) -> list[Located] | None:
+        chain = [start]
+        for name in names:
+            folder = chain[-1].folder
+            if folder is None or (found := self.inside(folder, name, start.root)) is None:
+                return None
+            chain.append(found)
+        return chain
+
+    def imports_of(self, path: str, home: str) -> list[str]:
+        if (path, home) not in self._imported:
+            summary = self._summaries.get(path)
+            chains = [self.locate(name, level, path, home) for level, name in summary.imports] if summary else []
+            self._imported[path, home] = [each.file for chain in chains for each in chain or () if each.file]
+        return self._imported[path, home]
+
+    def closure(self, entry: str) -> set[str]:
+        """The entry script and every project file that it may import."""
+        found, pending = {entry}, [entry]
+        while pending:
+            fresh = set(self.imports_of(pending.pop(), posixpath.dirname(entry))) - found
+            found |= fresh
+            pending.extend(fresh)
+        return found
+
+    def entries(self) -> Iterator[str]:
+        """Files that have a main guard or that nothing imports, and that can reach something of interest."""
+        if not self.relevant:
+            return
+        importers: dict[str, set[str]] = defaultdict(set)
+        for path in self._summaries:
+            for imported in self.imports_of(path, posixpath.dirname(path)):
+                importers[imported].add(path)
+        reaching, pending = set(self.relevant), list(self.relevant)
+        while pending:
+            fresh = importers[pending.pop()] - reaching
+            reaching |= fresh
+            pending.extend(fresh)
+        for path in sorted(reaching & self._summaries.keys()):
+            is_library = importers[path] - {path} or posixpath.basename(path) == "__init__.py"
+            if self._summaries[path].has_main_guard or not is_library:
+                yield path
+
+
+def does_something(tree: ast.Module) -> bool:
+    """Whether running the file calls anything at all."""
+    active = (statement for statement in tree.body if not isinstance(statement, _PASSIVE))
+    return any(isinstance(node, ast.Call) for statement in active for node in ast.walk(statement))
+
+
+def _summarise(tree: ast.Module) -> _Summary:
+    imports: list[tuple[int, str]] = []
+    for statement in statements(tree.body):
+        if isinstance(statement, ast.Import):
+            imports += [(0, alias.name) for alias in statement.names]
+        elif isinstance(statement, ast.ImportFrom):
+            prefix = f"{statement.module}." if statement.module else ""
+            imports.append((statement.level, statement.module or ""))
+            imports += [(statement.level, prefix + alias.name) for alias in statement.names]
+    return _Summary(tuple(dict.fromkeys(imports)), any(map(is_main_guard, tree.body)))

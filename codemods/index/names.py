@@ -1,0 +1,94 @@
+"""The library names that decide how a value is followed, and their many spellings."""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+
+# Never looked for in the project, even where it carries a copy.
+KNOWN_LIBRARIES = frozenset({"torch", "torchvision", "apex", "numpy", "tqdm", "horovod"})
+
+DATA_PARALLEL = "torch.nn.DataParallel"
+FUNCTIONAL_PARALLEL = "torch.nn.parallel.data_parallel"
+DDP = "torch.nn.parallel.DistributedDataParallel"
+APEX_DDP = "apex.parallel.DistributedDataParallel"
+OUR_WRAPPERS = ("helper.Replica", "helper.WholeBatchDDP", "helper.WholeBatchReplica", "helper.distribute")
+WRAPPERS = frozenset({DATA_PARALLEL, DDP, APEX_DDP, *OUR_WRAPPERS})
+LOADER = "torch.utils.data.DataLoader"
+DISTRIBUTED_SAMPLER = "torch.utils.data.DistributedSampler"
+MODULE = "torch.nn.Module"
+SEQUENTIAL = "torch.nn.Sequential"
+MODULE_LISTS = frozenset({SEQUENTIAL, "torch.nn.ModuleList", "torch.nn.ParameterList"})
+MODULE_DICTS = frozenset({"torch.nn.ModuleDict", "torch.nn.ParameterDict"})
+INIT_GROUP = "torch.distributed.init_process_group"
+PROGRESS_BARS = ("tqdm.tqdm", "tqdm.trange")
+
+# Methods that give back the same module, or the same numbers on another device or in another type.
+MOVES = frozenset({".to", ".cuda", ".cpu"})
+SAME_VALUE_METHODS = MOVES | {
+    *(".train", ".eval", ".half", ".float", ".double", ".bfloat16", ".contiguous", ".pin_memory"),
+    *(".apply", ".requires_grad_", ".share_memory"),
+}
+# Functions that give back their first argument, as far as we care.
+SAME_VALUE_FUNCTIONS = frozenset(
+    {
+        "torch.compile",
+        "torch.jit.script",
+        "torch.nn.SyncBatchNorm.convert_sync_batchnorm",
+        "torch.nn.utils.spectral_norm",
+        "torch.nn.utils.weight_norm",
+        "torch.nn.utils.parametrizations.spectral_norm",
+        "torch.nn.utils.parametrizations.weight_norm",
+        "apex.parallel.convert_syncbn_model",
+        "apex.fp16_utils.network_to_half",
+        "helper.main_only",
+    }
+)
+
+_SPELLINGS = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"^torch\.nn\.parallel(\.data_parallel)?\.DataParallel\b", DATA_PARALLEL),
+        (r"^torch\.nn\.parallel\.data_parallel\.data_parallel$", FUNCTIONAL_PARALLEL),
+        (r"^torch\.nn\.parallel\.distributed\.", "torch.nn.parallel."),
+        (r"^torch\.nn\.modules(\.[a-z]\w*)?\.(?=[A-Z_])", "torch.nn."),
+        (r"^torch\.nn\.parameter\.", "torch.nn."),
+        (r"^torch\.nn\.utils\.clip_grad\.", "torch.nn.utils."),
+        (r"^torch\.utils\.data\.(dataloader|dataset|sampler|distributed)\.", "torch.utils.data."),
+        (r"^torch\.optim\.(?!lr_scheduler|swa_utils)[a-z]\w*\.(?=[A-Z])", "torch.optim."),
+        (r"^torch\.(cuda\.)?amp\.(grad_scaler|autocast_mode)\.", r"torch.\1amp."),
+        (r"^torch\.distributed\.distributed_c10d\.", "torch.distributed."),
+        (r"^torch\.utils\.tensorboard\.writer\.", "torch.utils.tensorboard."),
+        (r"^apex\.(parallel|optimizers|normalization|fp16_utils)\.[a-z]\w*\.(?=[A-Z])", r"apex.\1."),
+        (r"^apex\.parallel\.LARC\.LARC$", "apex.parallel.LARC"),
+        (r"^tqdm\.(auto|autonotebook|notebook|std)\.", "tqdm."),
+        (r"^(pickle5|cPickle|_pickle)\b", "pickle"),
+    )
+]
+
+# What `from library import *` gives, where that matters.
+STAR_NAMES = {
+    "apex": ("amp", "parallel", "optimizers", "normalization", "fp16_utils"),
+    "apex.amp": ("initialize", "scale_loss", "master_params", "state_dict", "load_state_dict"),
+    "apex.parallel": ("DistributedDataParallel", "SyncBatchNorm", "convert_syncbn_model", "Reducer"),
+    "apex.fp16_utils": (
+        *("FP16_Optimizer", "FP16Model", "network_to_half", "prep_param_lists", "to_python_float", "tofp16"),
+        *("model_grads_to_master_grads", "master_params_to_model_params", "BN_convert_float", "convert_network"),
+    ),
+    "torch.nn": ("DataParallel", "Module", "Parameter", "Sequential", "ModuleList"),
+    "torch.utils.data": ("DataLoader", "DistributedSampler", "random_split"),
+}
+
+
+@cache
+def canonical(name: str) -> str:
+    for pattern, replacement in _SPELLINGS:
+        name = pattern.sub(replacement, name)
+    return name
+
+
+def is_torch_module(name: str) -> bool:
+    """Whether calling this library name builds an `nn.Module`."""
+    package, _, last = name.rpartition(".")
+    is_layer = package in ("torch.nn", "apex.normalization", "apex.parallel") and last.lstrip("_")[:1].isupper()
+    return (is_layer and last != "Parameter") or name.startswith("torchvision.models.") or name in WRAPPERS

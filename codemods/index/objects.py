@@ -1,0 +1,243 @@
+"""Attributes, items and iteration."""
+
+from __future__ import annotations
+
+import ast
+from abc import ABC, abstractmethod
+
+from codemods.index.memory import NONE, Memory
+from codemods.index.names import LOADER, MODULE, MODULE_DICTS, MODULE_LISTS, WRAPPERS, canonical, is_torch_module
+from codemods.index.values import (
+    Arguments,
+    Bound,
+    Choice,
+    Class,
+    Const,
+    Frame,
+    Function,
+    Keywords,
+    Lib,
+    Object,
+    Op,
+    Package,
+    Value,
+    constant,
+    options,
+)
+
+SEQUENCES = frozenset({"list", "tuple", "iterator", *MODULE_LISTS})
+MAPPINGS = frozenset({"dict", *MODULE_DICTS})
+_MAX_OPTIONS = 60
+
+
+def is_loader(value: Value) -> bool:
+    if isinstance(value, Op):
+        return value.name in (LOADER, "helper.shard", "helper.whole_batches")
+    return isinstance(value, Object) and value.kind == LOADER
+
+
+def is_module(value: Value) -> bool:
+    if isinstance(value, Object):
+        return is_torch_module(value.kind) or value.kind == MODULE
+    return isinstance(value, Op) and is_torch_module(value.name)
+
+
+def decorated_with(function: Function, *names: str) -> bool:
+    return any(isinstance(each, Lib) and each.name in names for each in function.decorators)
+
+
+class Objects(Memory, ABC):
+    scope: Frame
+    _libraries: dict[str, Lib]
+
+    @abstractmethod
+    def call(self, callee: Value, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value: ...
+
+    @abstractmethod
+    def submodule(self, package: Package, name: str) -> Value | None: ...
+
+    def library(self, name: str) -> Lib:
+        name = canonical(name)
+        if name not in self._libraries:
+            self._libraries[name] = Lib(name)
+        return self._libraries[name]
+
+    def attribute(self, owner: Value, name: str, node: ast.AST) -> Value:
+        if isinstance(owner, Choice) and name not in owner.slots:
+            found = [self.find(each, name, node) for each in options(owner)[:_MAX_OPTIONS]]
+            if any(found):
+                return self.either(found, owner.conditions)
+        return self.find(owner, name, node) or self.op("attr", (owner, Const(name)), node)
+
+    def find(self, owner: Value, name: str, node: ast.AST) -> Value | None:
+        """The attribute, or None if `owner` is known not to have it."""
+        if isinstance(owner, Lib):
+            return owner.slots.get(name) or self.library(f"{owner.name}.{name}")
+        if isinstance(owner, Package):
+            if name == "__dict__":
+                return owner
+            return (owner.frame and self.read(owner.frame, name)) or self.submodule(owner, name)
+        if isinstance(owner, Class):
+            return self._bind(owner.member(name), None, owner, node)
+        if (stored := self.read(owner, name)) is not None:
+            return stored
+        if isinstance(owner, Object):
+            return self._find_on_object(owner, name, node)
+        if isinstance(owner, Const) or (name == "module" and is_module(owner)):
+            return None
+        made = self.op("attr", (owner, Const(name)), node)
+        if not is_tensor_fact(name):
+            owner.slots[name] = made  # so that two reads of one option are one value
+        return made
+
+    def _find_on_object(self, owner: Object, name: str, node: ast.AST) -> Value | None:
+        if owner.cls is not None and (member := owner.cls.member(name)) is not None:
+            return self._bind(member, owner, owner.cls, node)
+        if name == "__class__":
+            return owner.cls
+        if owner.kind in WRAPPERS and "module" in owner.slots:
+            return self.attribute(owner.slots["module"], name, node)
+        if owner.kind == "dict" and ("[]", name) in owner.slots:
+            return self.read(owner, ("[]", name))
+        if name == "module" and is_module(owner):
+            return None
+        owner.slots[name] = self.op("attr", (owner, Const(name)), node)
+        return owner.slots[name]
+
+    def _bind(self, member: Value | None, instance: Value | None, cls: Class, node: ast.AST) -> Value | None:
+        if not isinstance(member, Function) or decorated_with(member, "builtins.staticmethod"):
+            return member
+        if decorated_with(member, "builtins.classmethod"):
+            return Bound(member, (cls,))
+        if instance is None:
+            return member
+        if decorated_with(member, "builtins.property", "functools.cached_property"):
+            return self.call(member, (instance,), {}, node)
+        return Bound(member, (instance,))
+
+    def special(self, owner: Value, name: str) -> Value | None:
+        """A method that the project defines for this instance."""
+        member = owner.cls.member(name) if isinstance(owner, Object) and owner.cls else None
+        return Bound(member, (owner,)) if isinstance(member, Function) else None
+
+    def item(self, owner: Value, key: Value, node: ast.AST) -> Value:
+        if isinstance(owner, Choice) and any(not isinstance(each, (Op, Const)) for each in options(owner)):
+            found = [self.item(each, key, node) for each in options(owner)[:_MAX_OPTIONS] if each is not NONE]
+            return self.either(found, owner.conditions)
+        if isinstance(owner, Package):
+            return self.member_named(owner, key, node)
+        if isinstance(owner, Lib) and owner.name.endswith(".__dict__"):
+            return self.member_named(self.library(owner.name.removesuffix(".__dict__")), key, node)
+        known = constant(key)
+        if known is not None and (stored := self.read(owner, ("[]", known.value))) is not None:
+            return stored
+        if method := self.special(owner, "__getitem__"):
+            return self.call(method, (key,), {}, node)
+        if isinstance(owner, Object) and owner.kind in SEQUENCES and owner.items:
+            return self._element(owner, key, node)
+        is_unlisted = isinstance(owner, Object) and owner.kind in MAPPINGS and owner.contents()
+        if isinstance(owner, Object) and is_unlisted and (known is None or owner.items):
+            return self.either(owner.items if known else owner.contents(), [key])
+        made = self.op("item", (owner, key), node)
+        if known is not None and isinstance(known.value, str) and not isinstance(owner, (Const, Lib)):
+            owner.slots["[]", known.value] = made
+        return made
+
+    def _element(self, owner: Object, key: Value, node: ast.AST) -> Value:
+        if isinstance(key, Op) and key.name == "slice":
+            bounds = [constant(each) for each in key.args]
+            numbers = [each.value for each in bounds if each and isinstance(each.value, (int, type(None)))]
+            if owner.exact and len(numbers) == 3 and numbers[2] != 0:
+                return self.container(owner.kind, owner.items[slice(*numbers)], node)
+            return self.container(owner.kind, owner.items, node, exact=False)
+        index = known.value if (known := constant(key)) else None
+        if owner.exact and isinstance(index, int) and -len(owner.items) <= index < len(owner.items):
+            return owner.items[index]
+        return self.either(owner.items, [key])
+
+    def member_named(self, owner: Value, name: Value, node: ast.AST) -> Value:
+        """`getattr`, with a name that may be known only at run time."""
+        known = constant(name)
+        if known is not None and isinstance(known.value, str):
+            return self.attribute(owner, known.value, node)
+        if isinstance(owner, Lib):
+            return self.library(f"{owner.name}.Any")
+        if isinstance(owner, Package) and owner.frame is not None:
+            members = [each for each in owner.frame.slots.values() if isinstance(each, (Class, Function))]
+            return self.either(members[:_MAX_OPTIONS], [name])
+        return self.op("builtins.getattr", (owner, name), node)
+
+    def store_item(self, owner: Value, key: Value, value: Value, node: ast.AST) -> bool:
+        """False if `owner` is no container that we know."""
+        known = constant(key)
+        containers = [each for each in options(owner) if isinstance(each, (Object, Lib))]
+        if known is not None and isinstance(known.value, str):
+            containers = [each for each in options(owner) if not isinstance(each, Const)]
+        for each in containers:
+            if isinstance(each, Object) and each.kind in SEQUENCES:
+                if each.exact and known and known.value in range(len(each.items)) and self.is_beside(each):
+                    each.items[known.value] = value
+                else:
+                    each.items.append(value)
+                    each.exact = False
+            elif known is not None:
+                self.write(each, ("[]", known.value), value, node)
+            elif isinstance(each, Object):
+                each.items.append(value)
+        return bool(containers)
+
+    def is_beside(self, container: Object) -> bool:
+        """Whether we are in no branch or loop that the container was not made in."""
+        return len(self.context) <= len(container.place.context)
+
+    def extend(self, target: Object, items: Arguments, exact: bool = True) -> None:
+        target.items.extend(items)
+        target.exact = target.exact and exact and self.is_beside(target)
+
+    def elements(self, value: Value, node: ast.AST) -> tuple[list[Value], bool]:
+        """What iterating gives, and whether that is all of it, in order. `node` is where `value` is written."""
+        if isinstance(value, Choice):
+            candidates = [each for each in options(value) if each is not NONE][:_MAX_OPTIONS]
+            if len(candidates) == 1:
+                return self.elements(candidates[0], node)
+            if any(isinstance(each, Object) or is_loader(each) for each in candidates):
+                return [item for each in candidates for item in self.elements(each, node)[0]], False
+        if isinstance(value, Object) and not is_loader(value):
+            if method := self.special(value, "__iter__"):
+                iterator = self.call(method, (), {}, node)
+                return ([self.next_of(value, node)], False) if iterator is value else self.elements(iterator, node)
+            if value.kind in SEQUENCES:
+                return list(value.items), value.exact
+            if value.kind in MAPPINGS:
+                keys: list[Value] = [Const(key[1]) for key in value.slots if isinstance(key, tuple)]
+                return ([*keys, self.op("unknown", (), node)], False) if value.items else (keys, True)
+        return [self.op("each", (value,), node)], False
+
+    def element(self, value: Value, node: ast.AST) -> Value:
+        return self.either(self.elements(value, node)[0])
+
+    def next_of(self, iterator: Value, node: ast.AST) -> Value:
+        methods = [self.special(each, "__next__") for each in options(iterator)]
+        if methods and all(methods):
+            return self.either([self.call(method, (), {}, node) for method in methods if method])
+        return self.element(iterator, node)
+
+    def unpack(self, value: Value, count: int, node: ast.AST) -> list[Value]:
+        if isinstance(value, Object) and value.kind in SEQUENCES and value.items:
+            is_whole = value.exact and len(value.items) == count
+            return list(value.items) if is_whole else [self.either(value.items)] * count
+        if isinstance(value, Choice) and any(isinstance(each, Object) for each in options(value)):
+            fitting = [
+                each
+                for each in options(value)
+                if each is not NONE and not (isinstance(each, Object) and each.exact and len(each.items) != count)
+            ]
+            rows = [self.unpack(each, count, node) for each in fitting]
+            if rows:
+                return [self.either(column, value.conditions) for column in zip(*rows, strict=True)]
+        return [self.op("item", (value, Const(index)), node, {"unpacked": Const(count)}) for index in range(count)]
+
+
+def is_tensor_fact(name: str) -> bool:
+    """These are read afresh each time, so that each read has its own node."""
+    return name in ("shape", "data", "grad", "T")

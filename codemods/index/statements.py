@@ -1,0 +1,243 @@
+"""Statements and the flow of control."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+from codemods.helpers import recognise
+from codemods.index.expressions import OPERATORS, Expressions
+from codemods.index.memory import NONE, Arm, without_wrapped
+from codemods.index.names import WRAPPERS
+from codemods.index.objects import SEQUENCES
+from codemods.index.syntax import assigned_names, changed_in_place, statement_of
+from codemods.index.trace import Exit
+from codemods.index.values import (
+    Class,
+    Frame,
+    Function,
+    Guard,
+    Lib,
+    Loop,
+    Object,
+    Op,
+    Place,
+    Value,
+    Within,
+    options,
+)
+
+_PLAIN_BASES = ("builtins.object", "abc.ABC", "typing.")
+_CONTAINER_BASES = {"builtins.dict": "dict", "builtins.list": "list", "collections.OrderedDict": "dict"}
+
+
+class Statements(Expressions):
+    """Each statement answers with how it left its block: `return`, `jump`, `raise`, or not at all."""
+
+    returned: list[tuple[Value, list[Value], bool]]
+    frame: Frame
+
+    @cached_property
+    def _runners(self) -> dict[type[ast.AST], Callable[[Any], str | None]]:
+        found = {kind: getattr(self, f"_{kind.__name__}", None) for kind in ast.stmt.__subclasses__()}
+        return {kind: method for kind, method in found.items() if method}
+
+    def run_block(self, body: list[ast.stmt]) -> str:
+        for statement in body:
+            runner = self._runners.get(type(statement))
+            if runner is None:
+                continue
+            place = self.place = Place(statement, self.frame, self.context, self.tick(), self.dormant)
+            self.trace.places.append(place)
+            left = runner(statement)
+            self.trace.ends[place.time] = self.time
+            if left:
+                return left
+        return ""
+
+    def run_function(self, function: Function, frame: Frame) -> Value:
+        saved = self.frame, self.returned, self.yielded
+        self.frame = self.scope = frame
+        self.returned, self.yielded = [], []
+        if isinstance(function.node, ast.Lambda):
+            self.frame = saved[0]  # a lambda has no statements, so its place stays its caller's
+            if frame.source is not self.place.source:
+                self.place = Place(
+                    statement_of(frame.source, function.node), frame, self.context, self.tick(), self.dormant
+                )
+            result = self.evaluate(function.node.body)
+        else:
+            if not self.run_block(function.node.body):
+                self.returned.append((NONE, [], self.dormant))
+            live = [each for each in self.returned if not each[2]] or self.returned
+            tests = [test for _, guards, _ in live for test in guards]
+            values = [value for value, _, _ in live]
+            result = self.either(without_wrapped(values, frame.start), tests) if values else NONE
+            if self.yielded:
+                result = self.container("iterator", self.yielded, function.node, exact=False)
+        self.frame, self.returned, self.yielded = saved
+        return result
+
+    def _Expr(self, node: ast.Expr) -> None:
+        value = self.evaluate(node.value)
+        if isinstance(value, Op) and value.name.endswith("_") and (receiver := changed_in_place(node)):
+            self.change(receiver, value)
+
+    def _Assign(self, node: ast.Assign) -> None:
+        value = self.evaluate(node.value)
+        for target in node.targets:
+            self.assign(target, value)
+
+    def _AnnAssign(self, node: ast.AnnAssign) -> None:
+        if node.value is not None:
+            self.assign(node.target, self.evaluate(node.value))
+
+    def _AugAssign(self, node: ast.AugAssign) -> None:
+        current, change = self.evaluate(node.target), self.evaluate(node.value)
+        if isinstance(current, Object) and current.kind in SEQUENCES and isinstance(node.op, ast.Add):
+            self.extend(current, *self.elements(change, node.value))
+        else:
+            self.assign(node.target, self.operate(OPERATORS[type(node.op)], current, change, node))
+
+    def _Assert(self, node: ast.Assert) -> None:
+        self.op("assert", (self.evaluate(node.test),), node)
+
+    def _Return(self, node: ast.Return) -> str:
+        value = self.evaluate(node.value) if node.value else NONE
+        tests = [each.test for each in self.context if isinstance(each, Guard) and each.place.frame is self.frame]
+        self.returned.append((value, tests, self.dormant))
+        self.trace.exits.append(Exit(node, self.place))
+        return "return"
+
+    def _Raise(self, node: ast.Raise) -> str:
+        self.trace.exits.append(Exit(node, self.place))
+        return "raise"
+
+    def _Break(self, node: ast.Break | ast.Continue) -> str:
+        self.trace.exits.append(Exit(node, self.place))
+        return "jump"
+
+    _Continue = _Break
+
+    def _arm(self, body: list[ast.stmt]) -> Arm:
+        return Arm(left=self.run_block(body))
+
+    def _If(self, node: ast.If) -> str:
+        arms = [partial(self._arm, node.body), partial(self._arm, node.orelse)]
+        return self.branch(node, self.evaluate(node.test), arms).left
+
+    def _Match(self, node: ast.Match) -> None:
+        subject = self.evaluate(node.subject)
+        for case in node.cases:
+            self.branch(case, self.op("unknown", (subject,), node), [partial(self._arm, case.body), Arm])
+
+    def _For(self, node: ast.For) -> str:
+        self.each_of(node, node.iter, node.target, partial(self.run_block, node.body), assigned_names(node.body))
+        self.run_block(node.orelse)
+        return ""
+
+    def _While(self, node: ast.While) -> None:
+        loop = Loop(node, self.place, self.tick())
+
+        def once() -> None:
+            loop.over = self.evaluate(node.test)
+            self.run_block(node.body)
+
+        self.repeat(loop, self.scope, assigned_names(node.body), once)
+        self.run_block(node.orelse)
+
+    def _With(self, node: ast.With) -> str:
+        entries = []
+        for item in node.items:
+            manager = self.evaluate(item.context_expr)
+            entries.append(Within(node, manager, self.place))
+            if item.optional_vars is not None:
+                self.assign(item.optional_vars, self._entered(manager, item.context_expr))
+        with self.inside(*entries):
+            return self.run_block(node.body)
+
+    def _entered(self, manager: Value, node: ast.AST) -> Value:
+        if method := self.special(manager, "__enter__"):
+            return self.call(method, (), {}, node)
+        is_generator = isinstance(manager, Object) and manager.kind == "iterator" and manager.init is None
+        return self.element(manager, node) if is_generator else manager
+
+    def _Try(self, node: ast.Try) -> str:
+        place = self.place
+        only_imports = any(isinstance(each, (ast.Import, ast.ImportFrom)) for each in node.body)
+
+        def attempt() -> Arm:
+            with self.inside(Within(node, None, place)):
+                left = self.run_block(node.body)
+            return Arm(left=left or self.run_block(node.orelse))
+
+        left = attempt().left
+        for handler in node.handlers:
+            self.place = place
+            raised = self.op("raised", (), handler)
+            if handler.name:
+                self.write(self.scope, handler.name, raised)
+            saved = self.context, self.facts
+            self.branch(handler, raised, [partial(self._arm, handler.body), Arm], False if only_imports else None)
+            self.context, self.facts = saved
+        return self.run_block(node.finalbody) or ("" if left == "raise" and node.handlers else left)
+
+    _TryStar = _Try
+
+    def _Global(self, node: ast.Global | ast.Nonlocal) -> None:
+        for name in node.names:
+            frame = self.scope.outer or self.scope
+            while frame.outer is not None and (isinstance(node, ast.Global) or name not in frame.slots):
+                frame = frame.outer
+            self.scope.redirected[name] = frame
+
+    _Nonlocal = _Global
+
+    def _FunctionDef(self, node: ast.FunctionDef) -> None:
+        function = self._Lambda(node)
+        function.helper = recognise(node)
+        if self.scope is not self.frame:
+            function.scope = self.scope.outer or self.scope  # a method does not see its class's variables
+        self.trace.functions.append(function)
+        value: Value = function
+        for written in reversed(node.decorator_list):
+            if isinstance(written, ast.Attribute) and written.attr in ("setter", "deleter"):
+                return
+            decorator = self.evaluate(written)
+            if isinstance(decorator, Function) and isinstance(
+                result := self.call(decorator, (value,), {}, written), Function
+            ):
+                value = result
+            else:
+                function.decorators.append(decorator)
+        self.write(self.scope, node.name, value, node)
+
+    def _ClassDef(self, node: ast.ClassDef) -> None:
+        if (helper := recognise(node)) is not None:
+            self.write(self.scope, node.name, self.library(f"helper.{helper}"), node)
+            return
+        cls = Class(node, self.scope.source)
+        for base in (each for written in node.bases for each in options(self.evaluate(written))):
+            if isinstance(base, Class):
+                cls.lineage = [each for each in cls.lineage if each not in base.lineage] + base.lineage
+                cls.base, cls.fields = cls.base or base.base, cls.fields + base.fields
+            elif isinstance(base, Lib) and not base.name.startswith(_PLAIN_BASES):
+                cls.base = (
+                    base.name if base.name in WRAPPERS else cls.base or _CONTAINER_BASES.get(base.name, base.name)
+                )
+        cls.fields += [
+            s.target.id for s in node.body if isinstance(s, ast.AnnAssign) and isinstance(s.target, ast.Name)
+        ]
+        outer, place, defined = self.scope, self.place, len(self.trace.functions)
+        self.scope = Frame(outer.source, outer)
+        self.scope.start = self.tick()
+        self.run_block(node.body)
+        cls.slots, self.scope, self.place = self.scope.slots, outer, place
+        for function in self.trace.functions[defined:]:
+            function.owner = function.owner or cls
+        for written in node.decorator_list:
+            if isinstance(decorator := self.evaluate(written), Function):
+                self.call(decorator, (cls,), {}, written)
+        self.write(outer, node.name, cls, node)

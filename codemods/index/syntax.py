@@ -1,0 +1,133 @@
+"""Questions about a syntax tree that need no values."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Iterator
+
+from codemods.source import Source
+
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_BLOCKS = ("body", "orelse", "finalbody")
+_SIMPLE = frozenset({ast.Assign, ast.Expr, ast.Return, ast.AugAssign, ast.Import, ast.ImportFrom, ast.Assert})
+
+
+def blocks(statement: ast.AST) -> list[list[ast.stmt]]:
+    clauses = [*getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
+    return [block for node in (statement, *clauses) for name in _BLOCKS if (block := getattr(node, name, None))]
+
+
+def statements(body: Iterable[ast.stmt], into_scopes: bool = True) -> Iterator[ast.stmt]:
+    """Every statement in `body`, in no special order. Much quicker than `ast.walk`."""
+    pending = list(body)
+    while pending:
+        statement = pending.pop()
+        yield statement
+        if type(statement) not in _SIMPLE and (into_scopes or not isinstance(statement, _SCOPES)):
+            for block in blocks(statement):
+                pending.extend(block)
+
+
+def changed_in_place(statement: ast.stmt) -> ast.expr | None:
+    """The `x` of a statement like `x.add_(1).mul_(2)` or `x.data[i].copy_(y)`."""
+    call = statement.value if isinstance(statement, ast.Expr) else None
+    receiver = None
+    while isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute):
+        if not call.func.attr.endswith("_") or call.func.attr.endswith("__"):
+            break
+        call = receiver = call.func.value
+    return None if receiver is None else holder(receiver)
+
+
+def holder(node: ast.expr) -> ast.expr:
+    """The variable or attribute whose tensor changes when `node` is written to."""
+    while True:
+        is_view = isinstance(node, ast.Subscript) and _text_key(node) is None
+        if not (is_view or (isinstance(node, ast.Attribute) and node.attr == "data")):
+            return node
+        node = node.value  # type: ignore[attr-defined]
+
+
+def _text_key(node: ast.Subscript) -> str | None:
+    key = node.slice
+    return key.value if isinstance(key, ast.Constant) and isinstance(key.value, str) else None
+
+
+def targets(statement: ast.stmt) -> Iterator[ast.expr]:
+    """The names, attributes and items that one statement changes."""
+    if isinstance(statement, ast.Assign):
+        pending = list(statement.targets)
+    elif isinstance(statement, (ast.AugAssign, ast.AnnAssign, ast.For)):
+        pending = [statement.target]
+    elif isinstance(statement, ast.With):
+        pending = [item.optional_vars for item in statement.items if item.optional_vars]
+    else:
+        pending = [receiver] if (receiver := changed_in_place(statement)) else []
+    while pending:
+        target = pending.pop()
+        if isinstance(target, (ast.Tuple, ast.List)):
+            pending.extend(target.elts)
+        elif isinstance(target, ast.Starred):
+            pending.append(target.value)
+        else:
+            yield holder(target)
+
+
+def assigned_names(body: list[ast.stmt]) -> set[str]:
+    changed = (target for statement in statements(body, into_scopes=False) for target in targets(statement))
+    return {target.id for target in changed if isinstance(target, ast.Name)}
+
+
+def mutable_keys(tree: ast.Module) -> set[str]:
+    """Attributes, text keys and globals that something other than a constructor assigns."""
+    found: set[str] = set()
+    pending: list[ast.stmt] = list(tree.body)
+    while pending:
+        statement = pending.pop()
+        if isinstance(statement, (ast.Global, ast.Nonlocal)):
+            found.update(statement.names)
+        for target in targets(statement):
+            if isinstance(target, ast.Attribute):
+                found.add(target.attr)
+            elif isinstance(target, ast.Subscript):
+                found.add(_text_key(target) or "")
+        if type(statement) not in _SIMPLE and getattr(statement, "name", "") != "__init__":
+            for block in blocks(statement):
+                pending.extend(block)
+    return found
+
+
+def block_of(source: Source, statement: ast.stmt) -> list[ast.stmt]:
+    """The list of statements that `statement` is one of."""
+    return next(block for block in blocks(source.parents[statement]) if statement in block)
+
+
+def enclosing(source: Source, node: ast.AST) -> Iterator[ast.AST]:
+    """`node` and everything around it in its file, innermost first."""
+    current: ast.AST | None = node
+    while current is not None:
+        yield current
+        current = source.parents.get(current)
+
+
+def statement_of(source: Source, node: ast.AST) -> ast.stmt:
+    return next(each for each in enclosing(source, node) if isinstance(each, ast.stmt))
+
+
+def argument_node(call: ast.AST, position: int | None, keyword: str = "") -> ast.expr | None:
+    """An argument as it is written in the call itself, not through `*` or `**`."""
+    if not isinstance(call, ast.Call):
+        return None
+    if position is not None and position < len(call.args):
+        starred = any(isinstance(argument, ast.Starred) for argument in call.args[: position + 1])
+        return None if starred else call.args[position]
+    return next((each.value for each in call.keywords if each.arg == keyword), None)
+
+
+def has_unpacking(call: ast.Call) -> bool:
+    return any(isinstance(a, ast.Starred) for a in call.args) or any(k.arg is None for k in call.keywords)
+
+
+def is_repeatable(node: ast.expr) -> bool:
+    """Whether writing the expression a second time gives the same object and does nothing else."""
+    return not any(isinstance(each, (ast.Call, ast.NamedExpr, ast.List, ast.ListComp)) for each in ast.walk(node))

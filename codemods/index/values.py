@@ -1,0 +1,313 @@
+"""What an expression can evaluate to, and where in the program that happened.
+
+Values form a graph: each `Op` points at the values that it was computed from. A function that is
+called twice is followed twice, so one syntax node can have several values, each with its `Place`.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from codemods.source import Source
+
+FunctionNode: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+Arguments: TypeAlias = Sequence["Value"]
+Keywords: TypeAlias = dict[str, "Value"]
+
+
+class Value:
+    """`slots` holds attributes under their names, and items under `("[]", key)`."""
+
+    __slots__ = ("slots",)
+
+    def __init__(self) -> None:
+        self.slots: dict[Hashable, Value] = {}
+
+
+class Const(Value):
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.slots, self.value = {}, value
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class Lib(Value):
+    """A name outside the project, in its canonical spelling: `torch.nn.DataParallel`, `builtins.len`."""
+
+    __slots__ = ("name",)
+
+    def __init__(self, name: str) -> None:
+        self.slots, self.name = {}, name
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Made(Value):
+    """A value that the program makes at `node`. `time` orders everything that it does."""
+
+    __slots__ = ("node", "place", "time")
+    node: ast.AST
+    place: Place
+    time: int
+
+
+class Op(Made):
+    """The result of something that we do not look into.
+
+    `name` is a library function (`torch.cat`), a method (`.sum`, with the receiver first in `args`),
+    an operator (`+`, `<`, `not`), or one of: `attr` and `item` (base, key), `setitem`, `slice`,
+    `call` (callee first), `each` (an element of what is iterated), `count` (a position in a loop),
+    `format`, `output` (what a wrapper returned, and that call), `unknown`, `helper.<one of ours>`.
+    `result` is set where the call was followed all the same: on modules and wrappers.
+    """
+
+    __slots__ = ("args", "kwargs", "name", "result")
+
+    def __init__(self, name: str, args: Arguments, kwargs: Keywords, node: ast.AST, place: Place, time: int) -> None:
+        self.slots, self.name, self.args, self.kwargs = {}, name, args, kwargs
+        self.node, self.place, self.time = node, place, time
+        self.result: Value | None = None
+
+    def argument(self, position: int | None, keyword: str = "") -> Value | None:
+        if position is not None and position < len(self.args):
+            return self.args[position]
+        return self.kwargs.get(keyword)
+
+    def __repr__(self) -> str:
+        return f"<{self.name} {self.place}>"
+
+
+class Choice(Made):
+    """One of `options`, as `conditions` decide. With a `test`, they are its true and its false outcome."""
+
+    __slots__ = ("conditions", "options", "test")
+
+    def __init__(self, options: list[Value], conditions: Arguments, place: Place, time: int) -> None:
+        self.slots, self.options, self.conditions = {}, options, conditions
+        self.node, self.place, self.time = place.statement, place, time
+        self.test: Value | None = None
+
+
+class Object(Made):
+    """An instance of a project class, a container, or a wrapper.
+
+    `kind` is `list`, `tuple`, `dict`, `iterator`, or the library class that it is or derives from.
+    `items` are a sequence's elements (complete and in order if `exact`), or a dict's values under unknown keys.
+    `init` is the call of the library class's constructor. `written` has the nodes of a literal's elements.
+    """
+
+    __slots__ = ("cls", "exact", "init", "items", "kind", "written")
+
+    def __init__(self, kind: str, node: ast.AST, place: Place, time: int) -> None:
+        self.slots, self.kind, self.node, self.place, self.time = {}, kind, node, place, time
+        self.cls: Class | None = None
+        self.items: list[Value] = []
+        self.exact = True
+        self.init: Op | None = None
+        self.written: list[tuple[Value, ast.expr]] = []
+
+    def contents(self) -> list[Value]:
+        return [*self.items, *self.slots.values()]
+
+    def __repr__(self) -> str:
+        return f"<{self.cls.node.name if self.cls else self.kind} {self.place}>"
+
+
+class Frame(Value):
+    """The variables of one module, class body, comprehension or call. `start` and `end` are times."""
+
+    __slots__ = ("call", "caller", "end", "function", "outer", "receiver", "redirected", "result", "source", "start")
+
+    def __init__(self, source: Source, outer: Frame | None = None, caller: Place | None = None) -> None:
+        self.slots, self.source, self.outer, self.caller = {}, source, outer, caller
+        self.function: Function | None = None
+        self.call: ast.AST | None = None
+        self.receiver: Value | None = None
+        self.result: Value | None = None
+        self.redirected: dict[str, Frame] = {}  # by `global` and `nonlocal`
+        self.start = self.end = 0
+
+
+class Package(Value):
+    """A project module or folder, as `import` gives it."""
+
+    __slots__ = ("folder", "frame")
+
+    def __init__(self, frame: Frame | None, folder: str | None) -> None:
+        self.slots, self.frame, self.folder = {}, frame, folder
+
+
+class Function(Value):
+    """`decorators` are the library ones. `helper` names the helper of ours that this is a copy of."""
+
+    __slots__ = ("decorators", "defaults", "helper", "node", "owner", "scope")
+
+    def __init__(self, node: FunctionNode, scope: Frame, defaults: Keywords) -> None:
+        self.slots, self.node, self.scope, self.defaults = {}, node, scope, defaults
+        self.owner: Class | None = None
+        self.decorators: list[Value] = []
+        self.helper: str | None = None
+
+
+class Bound(Value):
+    """A method with its receiver, or a `functools.partial`."""
+
+    __slots__ = ("args", "callee", "kwargs")
+
+    def __init__(self, callee: Value, args: Arguments, kwargs: Keywords | None = None) -> None:
+        self.slots, self.callee, self.args, self.kwargs = {}, callee, args, kwargs or {}
+
+
+class Class(Value):
+    """`lineage` is the class and its project ancestors; `base` the nearest library ancestor, or ''."""
+
+    __slots__ = ("base", "fields", "lineage", "node", "source")
+
+    def __init__(self, node: ast.ClassDef, source: Source) -> None:
+        self.slots, self.node, self.source = {}, node, source
+        self.lineage = [self]
+        self.base = ""
+        self.fields: list[str] = []
+
+    def member(self, name: str) -> Value | None:
+        return next((cls.slots[name] for cls in self.lineage if name in cls.slots), None)
+
+
+@dataclass(eq=False, slots=True)
+class Guard:
+    """Code runs only if `test` is `taken`. `dormant`: not under torchrun, or not with its imports in place.
+
+    `node` is an `If`, `IfExp`, `BoolOp`, `ExceptHandler` or the like. `early`: its other arm left the block.
+    """
+
+    node: ast.AST
+    test: Value
+    taken: bool
+    place: Place
+    dormant: bool = False
+    early: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Loop:
+    """`over` is the iterable of a `for`, or the test of a `while`. The body is followed once."""
+
+    node: ast.AST
+    place: Place
+    start: int
+    over: Value | None = None
+    element: Value | None = None
+    end: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Within:
+    """Inside a `with`, a library decorator, a `try` (no `value`), or the call of a module (`value` is that call)."""
+
+    node: ast.AST
+    value: Value | None
+    place: Place
+
+
+Context: TypeAlias = tuple[Guard | Loop | Within, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Place:
+    """One run of one statement, known by its `time`.
+
+    `context` is everything around it, through all calls, outermost first. Parts of one statement that
+    have more around them, like the arms of a conditional expression, get places with the same `time`.
+    """
+
+    statement: ast.stmt
+    frame: Frame
+    context: Context
+    time: int
+    dormant: bool = False
+    source: Source = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.source = self.frame.source
+
+    def stack(self) -> list[Place]:
+        """The statements that are running, from the entry script down to this one."""
+        places = [self]
+        while (caller := places[-1].frame.caller) is not None:
+            places.append(caller)
+        return places[::-1]
+
+    @property
+    def guards(self) -> list[Guard]:
+        return [entry for entry in self.context if isinstance(entry, Guard)]
+
+    @property
+    def loops(self) -> list[Loop]:
+        return [entry for entry in self.context if isinstance(entry, Loop)]
+
+    def __repr__(self) -> str:
+        return f"{self.source.path}:{self.statement.lineno}"
+
+
+def options(value: Value | None) -> list[Value]:
+    """Everything that `value` can be, with no `Choice` left."""
+    if not isinstance(value, Choice):
+        return [] if value is None else [value]
+    found: dict[Value, None] = {}
+    pending: list[Value] = [value]
+    while pending:
+        current = pending.pop()
+        if current not in found:
+            found[current] = None
+            if isinstance(current, Choice):
+                pending.extend(reversed(current.options))
+    return [each for each in found if not isinstance(each, Choice)]
+
+
+def constant(value: Value | None) -> Const | None:
+    """The one constant that `value` is on every path."""
+    first, *others = options(value) or [None]
+    if isinstance(first, Const) and all(isinstance(o, Const) and o.value == first.value for o in others):
+        return first
+    return None
+
+
+def inputs(value: Value) -> Iterable[Value]:
+    """The values that this one holds or is computed from."""
+    if isinstance(value, Op):
+        return (*value.args, *value.kwargs.values()) if value.kwargs else value.args
+    if isinstance(value, Choice):
+        return value.options
+    if isinstance(value, Object) and value.cls is None:
+        return value.contents()
+    return ()
+
+
+def origins(*values: Value, stop: Any = None) -> Iterator[Value]:
+    """`values` and all that flows into them, not looking behind those for which `stop` is true."""
+    seen, pending = set(values), list(values)
+    while pending:
+        current = pending.pop()
+        yield current
+        if stop is None or not stop(current):
+            for each in inputs(current):
+                if each not in seen:
+                    seen.add(each)
+                    pending.append(each)
+
+
+def is_op(value: Value | None, *names: str) -> bool:
+    return isinstance(value, Op) and value.name in names
+
+
+def key_of(op: Op) -> Any:
+    """The constant name or key that an `attr` or `item` reads, or None."""
+    key = op.args[1] if op.name in ("attr", "item") else None
+    return key.value if isinstance(key, Const) else None

@@ -1,0 +1,111 @@
+"""The things in a training program that rules talk about."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+
+from codemods.index.names import DATA_PARALLEL, FUNCTIONAL_PARALLEL, WRAPPERS
+from codemods.index.syntax import argument_node
+from codemods.index.values import Object, Op, Place, Value, Within, options
+
+_LOADER_ARGUMENTS = (
+    *("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "num_workers", "collate_fn", "pin_memory"),
+    "drop_last",
+)
+
+
+@dataclass(eq=False, frozen=True)
+class Wrap:
+    """A module put into `DataParallel` or one of its successors."""
+
+    value: Object
+    init: Op  # for a subclass, its call of the base constructor
+    module: Value
+
+    @property
+    def kind(self) -> str:
+        return self.value.kind
+
+    @property
+    def is_data_parallel(self) -> bool:
+        return self.kind in (DATA_PARALLEL, FUNCTIONAL_PARALLEL)
+
+    @property
+    def node(self) -> ast.AST:
+        return self.value.node
+
+    @property
+    def place(self) -> Place:
+        return self.value.place
+
+
+@dataclass(eq=False, frozen=True)
+class Optimizer:
+    value: Value
+    init: Op
+    weights: frozenset[Value]
+
+
+@dataclass(eq=False, frozen=True)
+class Backward:
+    """`loss` is as the script computed it. `scaled_by` is the `scale_loss` or `scaler.scale` around it."""
+
+    op: Op
+    loss: Value
+    scaled_by: Op | None
+    path: frozenset[Value]
+
+
+@dataclass(eq=False, frozen=True)
+class Step:
+    """`optimizer.step()`, or `scaler.step(optimizer)`. `receiver` is how the optimizer is written there."""
+
+    op: Op
+    optimizers: tuple[Optimizer, ...]
+    receiver: ast.expr | None
+    scaler: Value | None
+
+
+@dataclass(eq=False, frozen=True)
+class Loader:
+    value: Value
+    init: Op
+
+    def argument(self, name: str) -> Value | None:
+        return self.init.argument(self.position(name), name)
+
+    def written(self, name: str) -> ast.expr | None:
+        return argument_node(self.init.node, self.position(name), name)
+
+    @staticmethod
+    def position(name: str) -> int | None:
+        return _LOADER_ARGUMENTS.index(name) if name in _LOADER_ARGUMENTS else None
+
+
+@dataclass(eq=False, frozen=True)
+class Pass:
+    """One walk over a loader. `op` stands for each batch, and its node is where the loader is written."""
+
+    op: Op
+    loader: Loader
+    through: str = ""  # the helper of ours that shards it
+
+
+def module_calls(place: Place) -> list[Op]:
+    """The calls of modules that are running at `place`, outermost first."""
+    managers = (entry.value for entry in place.context if isinstance(entry, Within))
+    return [each for each in managers if isinstance(each, Op) and each.name == "call"]
+
+
+def is_wrapper(value: Value) -> bool:
+    return isinstance(value, Object) and (value.kind in WRAPPERS or value.kind == FUNCTIONAL_PARALLEL)
+
+
+def wrapper_call(place: Place) -> Op | None:
+    """The call of a wrapper that `place` is inside of."""
+    return next((call for call in module_calls(place) if is_wrapper(call.args[0])), None)
+
+
+def may_be(value: Value | None, wanted: Value) -> bool:
+    return value is wanted or wanted in options(value)

@@ -1,0 +1,195 @@
+"""One entry script and all that it runs."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from codemods.index.calls import is_optimizer_class
+from codemods.index.names import APEX_DDP, DDP, INIT_GROUP, LOADER, OUR_WRAPPERS
+from codemods.index.syntax import argument_node
+from codemods.index.trace import Trace
+from codemods.index.values import Made, Object, Op, Value, is_op, options, origins
+from codemods.model.facts import Backward, Loader, Optimizer, Pass, Step, Wrap, is_wrapper, wrapper_call
+from codemods.model.parameters import gradient_path, is_opaque, weights_listed
+from codemods.options import Options
+from codemods.source import Source
+
+T = TypeVar("T")
+SCALERS = ("torch.cuda.amp.GradScaler", "torch.amp.GradScaler", "torch.GradScaler")
+_SHARDING_HELPERS = ("helper.shard", "helper.whole_batches")
+
+
+@dataclass(eq=False)
+class Program:
+    """Lists are in running order, and leave out what is dormant unless they say otherwise."""
+
+    trace: Trace
+    options: Options
+    is_shared: Callable[[ast.stmt], bool]  # whether another program runs this statement too
+
+    @property
+    def entry(self) -> Source:
+        return self.trace.entry
+
+    @cached_property
+    def _derived(self) -> dict[object, Any]:
+        return {}
+
+    def derive(self, analysis: Callable[[Program], T]) -> T:
+        """Run a further analysis once, however many rules ask for it."""
+        if analysis not in self._derived:
+            self._derived[analysis] = analysis(self)
+        return self._derived[analysis]  # type: ignore[no-any-return]
+
+    @cached_property
+    def all_wraps(self) -> list[Wrap]:
+        """Dormant ones too."""
+        wrappers = (each for each in self.trace.objects if is_wrapper(each) and "module" in each.slots)
+        return [Wrap(each, each.init, each.slots["module"]) for each in wrappers if each.init]
+
+    @cached_property
+    def wraps(self) -> list[Wrap]:
+        return [wrap for wrap in self.all_wraps if not wrap.place.dormant]
+
+    @cached_property
+    def forwards(self) -> list[Op]:
+        """Calls of wrappers. The wrapper is `args[0]`."""
+        return [op for op in self.trace.named("call") if is_wrapper(op.args[0]) and wrapper_call(op.place) is None]
+
+    @cached_property
+    def optimizers(self) -> list[Optimizer]:
+        found = []
+        stepped = {each for op in self.trace.named(".step", ".zero_grad") for each in options(op.args[0])}
+        candidates = [op for op in self.trace.named("torch.optim.*", "apex.*") if _is_optimizer(op.name)]
+        unseen = [each for each in stepped if isinstance(each, Op) and is_opaque(each) and each not in candidates]
+        for op in sorted([*candidates, *unseen], key=lambda each: each.time):
+            value = op.result or op
+            listings = [*op.args, *op.kwargs.values()] if op in unseen else options(op.argument(0, "params"))
+            listings += [
+                call.args[1]
+                for call in self.trace.named(".add_param_group")
+                if value in options(call.args[0]) and call.args[1:]
+            ]
+            if op not in unseen or any(is_op(each, ".parameters", ".named_parameters") for each in origins(*listings)):
+                found.append(
+                    Optimizer(value, op, frozenset(w for listing in listings for w in weights_listed(listing)))
+                )
+        return [each for each in found if each.init not in unseen or not self._optimizers_in(each.init.args, found)]
+
+    def optimizers_of(self, value: Value | None) -> tuple[Optimizer, ...]:
+        """The optimizers that `value` is, or that apex's `LARC` and `FP16_Optimizer` wrap in it."""
+        return self._optimizers_in(options(value), self.optimizers)
+
+    def _optimizers_in(self, values: Iterable[Value], known: list[Optimizer]) -> tuple[Optimizer, ...]:
+        found: list[Optimizer] = []
+        for each in (option for value in values for option in options(value)):
+            if isinstance(each, Op) and each.name.startswith("apex.") and not _is_optimizer(each.name):
+                found += self._optimizers_in([*each.args[:1], *each.kwargs.values()], known)
+            found += [optimizer for optimizer in known if optimizer.value is each]
+        return tuple(dict.fromkeys(found))
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        found = []
+        for op in self.trace.named(".step"):
+            function = op.node.func if isinstance(op.node, ast.Call) else None
+            if any(is_op(each, *SCALERS) for each in options(op.args[0])):
+                stepped = self.optimizers_of(op.argument(1, "optimizer"))
+                found.append(Step(op, stepped, argument_node(op.node, 0, "optimizer"), op.args[0]))
+            elif stepped := self.optimizers_of(op.args[0]):
+                found.append(Step(op, stepped, function.value if isinstance(function, ast.Attribute) else None, None))
+        return found
+
+    @cached_property
+    def backwards(self) -> list[Backward]:
+        found = []
+        for op in self.trace.named(".backward", "torch.autograd.backward"):
+            loss = op.argument(0, "tensors")
+            if op.name == ".backward" and op.args[1:] and self.optimizers_of(op.args[0]):
+                loss = op.args[1]  # FP16_Optimizer.backward(loss)
+            scaled_by = (
+                loss if isinstance(loss, Op) and loss.name in ("apex.amp.scale_loss", ".scale_loss", ".scale") else None
+            )
+            if scaled_by is not None:
+                loss = scaled_by.argument(int(scaled_by.name.startswith(".")), "loss")
+            if loss is not None:
+                found.append(Backward(op, loss, scaled_by, frozenset(gradient_path(loss))))
+        return found
+
+    @cached_property
+    def gradient_path(self) -> frozenset[Value]:
+        return frozenset().union(*(backward.path for backward in self.backwards))
+
+    @cached_property
+    def trained_weights(self) -> frozenset[Value]:
+        return frozenset().union(*(optimizer.weights for step in self.steps for optimizer in step.optimizers))
+
+    @cached_property
+    def training_forwards(self) -> list[Op]:
+        """The calls of wrappers that a backward pass goes through."""
+        reached = {value.args[1] for value in self.gradient_path if isinstance(value, Op) and value.name == "output"}
+        return [op for op in self.forwards if op in reached]
+
+    @cached_property
+    def loaders(self) -> list[Loader]:
+        return [Loader(op.result or op, op) for op in self.trace.named(LOADER, dormant=True)]
+
+    @cached_property
+    def passes(self) -> list[Pass]:
+        by_value = {loader.value: loader for loader in self.loaders}
+        found = []
+        for op in self.trace.named("each"):
+            for each in options(op.args[0]):
+                through = each.name if isinstance(each, Op) and each.name in _SHARDING_HELPERS else ""
+                for value in options(each.args[0]) if isinstance(each, Op) and through else [each]:
+                    if value in by_value:
+                        found.append(Pass(op, by_value[value], through))
+        return found
+
+    @cached_property
+    def training_inputs(self) -> frozenset[Value]:
+        """Everything that a training loss is computed from, back to the batches."""
+        batches = {each.op for each in self.passes}
+        losses = [backward.loss for backward in self.backwards]
+        return frozenset(
+            origins(*losses, stop=lambda value: value in batches or isinstance(value, Object) and value.cls)
+        )
+
+    @cached_property
+    def training_passes(self) -> list[Pass]:
+        return [each for each in self.passes if each.op in self.training_inputs]
+
+    @cached_property
+    def group_starts(self) -> list[Op]:
+        return self.trace.named(INIT_GROUP, "helper.init_distributed")
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.backwards and self.steps)
+
+    @cached_property
+    def leaves_data_parallel(self) -> bool:
+        """Whether this is a training program that used DataParallel, and so must now train the same under DDP."""
+        return self.trains and any(wrap.is_data_parallel for wrap in self.all_wraps)
+
+    @cached_property
+    def is_distributed(self) -> bool:
+        """Whether it already runs one process for each GPU."""
+        return bool(self.group_starts) or any(wrap.kind in (DDP, APEX_DDP, *OUR_WRAPPERS) for wrap in self.wraps)
+
+    @property
+    def runs_on_ranks(self) -> bool:
+        return self.leaves_data_parallel or self.is_distributed
+
+    def is_within(self, value: Made, outer: Made) -> bool:
+        """Whether `value` is made while the statement that makes `outer` is running."""
+        return outer.place.time <= value.time <= self.trace.end_of(outer.place)
+
+
+def _is_optimizer(name: str) -> bool:
+    is_contrib = name.startswith("apex.contrib.optimizers.") and "FP16" not in name
+    return (is_optimizer_class(name) and "FP16" not in name) or is_contrib

@@ -1,0 +1,131 @@
+"""Decides, from the rules' proposals, which programs are migrated and with which edits."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from codemods.edits import Comment, Edit
+from codemods.findings import Finding, Status
+from codemods.index.syntax import statement_of
+from codemods.model.program import Program
+from codemods.options import Options
+from codemods.rules.base import Proposal
+from codemods.rules.project import SHARED_CODE
+
+_SUPPRESSION = re.compile(r"#\s*ddpmigrate:\s*ignore\[([^\]]*)\]")
+TODO = "TODO(ddpmigrate):"
+
+
+@dataclass(eq=False)
+class ProgramPlan:
+    program: Program
+    proposals: list[Proposal] = field(default_factory=list)
+    is_target: bool = True
+
+    @property
+    def blockers(self) -> list[Proposal]:
+        return [each for each in self.proposals if each.code.severity == "blocker"]
+
+    @property
+    def wanted(self) -> list[Edit]:
+        return [edit for each in self.proposals for edit in each.edits]
+
+    @property
+    def status(self) -> Status:
+        return "needs-person" if self.blockers else "migrated" if self.wanted else "unchanged"
+
+    def edits(self, options: Options) -> list[Edit]:
+        if not self.blockers:
+            return self.wanted
+        return [*self.wanted, *_todos(self.blockers)] if options.partial else []
+
+    def findings(self, options: Options) -> Iterator[Finding]:
+        for each in self.proposals:
+            if options.reports(each.code.id) or each.code.severity == "blocker":
+                line, column = _position(each)
+                fixed = bool(each.edits) and each.code.severity != "blocker"
+                code = each.code
+                yield Finding(
+                    each.source.path, line, column + 1, code.id, code.severity, each.message, code.remedy, fixed
+                )
+
+
+def _position(proposal: Proposal) -> tuple[int, int]:
+    node = proposal.node
+    located = node if isinstance(node, (ast.expr, ast.stmt)) else statement_of(proposal.source, node)
+    return located.lineno, proposal.source.column(located)
+
+
+def _is_silenced(proposal: Proposal, options: Options) -> bool:
+    """`--select` hides a finding, but only naming it lifts a blocker."""
+    if proposal.code.id.startswith(options.ignore):
+        return True
+    if "ddpmigrate:" not in proposal.source.text:
+        return False
+    first = _position(proposal)[0]
+    is_compound = hasattr(proposal.node, "body") and isinstance(proposal.node, ast.stmt)
+    last = first if is_compound else getattr(proposal.node, "end_lineno", None) or first
+    if proposal.node in proposal.source.parents:
+        first = min(first, statement_of(proposal.source, proposal.node).lineno)
+    comments = (_SUPPRESSION.search(line) for line in proposal.source.lines[first - 1 : last])
+    return any(proposal.code.id in re.split(r"[,\s]+", comment[1]) for comment in comments if comment)
+
+
+def accepted(proposals: list[Proposal], options: Options) -> list[Proposal]:
+    proposals = list(dict.fromkeys(proposals))
+    silenced = [each for each in proposals if _is_silenced(each, options)]
+    unwanted = silenced + [each for each in proposals if not options.reports(each.code.id)]
+    broken = {each.group for each in unwanted if each.edits and each.group}
+    return [
+        replace(each, edits=()) if each in unwanted or each.group in broken else each
+        for each in proposals
+        if each not in silenced
+    ]
+
+
+def settle_shared_code(plans: list[ProgramPlan]) -> None:
+    """Block each program whose edits would change another one."""
+    changed = True
+    while changed:
+        changed = False
+        for plan in (each for each in plans if each.status == "migrated"):
+            if blocker := next(_clashes(plan, plans), None):
+                plan.proposals.append(blocker)
+                changed = True
+
+
+def _clashes(plan: ProgramPlan, plans: list[ProgramPlan]) -> Iterator[Proposal]:
+    for proposal in plan.proposals:
+        for edit in proposal.edits:
+            node = getattr(edit, "node", None)
+            if (
+                node is None
+                or edit.source is plan.program.entry
+                and not plan.program.is_shared(edit.source.tree.body[-1])
+            ):
+                continue
+            statement = statement_of(edit.source, node)
+            for other in plans if plan.program.is_shared(statement) else ():
+                if other is plan or statement not in other.program.trace.runs:
+                    continue
+                name = other.program.entry.path
+                if other.blockers:
+                    message = f"{name} runs this line too, and needs a person"
+                elif proposal.exclusive and other.program.runs_on_ranks and edit not in other.wanted:
+                    message = f"{name} runs this line too, and needs it to be different"
+                else:
+                    continue
+                yield Proposal(SHARED_CODE, edit.source, node, message)
+
+
+def _todos(blockers: list[Proposal]) -> Iterator[Edit]:
+    for blocker in blockers:
+        if blocker.node not in blocker.source.parents:
+            continue
+        statement = statement_of(blocker.source, blocker.node)
+        above = blocker.source.lines[max(statement.lineno - 6, 0) : statement.lineno - 1]
+        if not any(f"{TODO} {blocker.code.id}" in line for line in above):
+            yield Comment(blocker.source, statement, f"{TODO} {blocker.code.id} {blocker.message}")
