@@ -60,6 +60,14 @@ class DropArgument(_Edit):
 
 
 @dataclass(frozen=True)
+class AddParameter(_Edit):
+    """Give a function one more required parameter: the last positional one if it can be, else keyword-only."""
+
+    node: ast.FunctionDef
+    code: str
+
+
+@dataclass(frozen=True)
 class Insert(_Edit):
     """Add statements beside one, outside any `Enclose` that starts or ends there. Lower `order` comes first."""
 
@@ -91,7 +99,10 @@ class Enclose(_Edit):
 
 @dataclass(frozen=True)
 class KeepBlock(_Edit):
-    """Replace an `if`, `with` or `try` by the statements of its `body` or `orelse`, which may be none."""
+    """Replace an `if`, `with` or `try` by the statements of its `body` or `orelse`, which may be none.
+
+    The `body` of a `try` is followed by its `else` and `finally`.
+    """
 
     node: ast.stmt
     block: str = "body"
@@ -122,6 +133,7 @@ Edit: TypeAlias = (
     Replace
     | SetArgument
     | DropArgument
+    | AddParameter
     | Insert
     | ReplaceStatement
     | Enclose

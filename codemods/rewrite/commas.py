@@ -10,7 +10,7 @@ import libcst as cst
 
 from codemods.rewrite.graft import parenthesised, text_of
 
-_Item = TypeVar("_Item", cst.Arg, cst.ImportAlias)
+_Item = TypeVar("_Item", cst.Arg, cst.ImportAlias, cst.Param)
 _Space = cst.BaseParenthesizableWhitespace
 _NO_SPACE, _ONE_SPACE = cst.SimpleWhitespace(""), cst.SimpleWhitespace(" ")
 _LONG_LINE = 90  # counted from the statement's own indentation
@@ -103,6 +103,24 @@ def with_arguments(
         new[0] = new[0].with_changes(value=parenthesised(new[0].value))
     new[-1] = new[-1].with_changes(whitespace_after_arg=closing)
     return call.with_changes(args=new, whitespace_before_args=arguments.spaces[0])
+
+
+def with_parameter(function: cst.FunctionDef, name: str) -> cst.FunctionDef:
+    """Add a required parameter, as keyword-only if it cannot follow the positional ones."""
+    signature = function.params
+    is_starred = not isinstance(signature.star_arg, cst.MaybeSentinel)
+    has_default = any(each.default for each in (*signature.posonly_params, *signature.params))
+    field = "kwonly_params" if is_starred or has_default else "params"
+    listed: Sequence[cst.Param] = getattr(signature, field)
+    if signature.star_kwarg or not listed:
+        return function.with_changes(params=signature.with_changes(**{field: [*listed, cst.Param(cst.Name(name))]}))
+    bare = [each.with_changes(whitespace_after_param=_NO_SPACE) for each in listed]
+    opening = function.whitespace_before_params if field == "params" else _ONE_SPACE
+    parameters = _split(opening, bare, listed[-1].whitespace_after_param)
+    parameters.insert(len(bare), cst.Param(cst.Name(name)))
+    new, closing = parameters.joined()
+    new[-1] = new[-1].with_changes(whitespace_after_param=closing)
+    return function.with_changes(params=signature.with_changes(**{field: new}))
 
 
 def with_aliases(

@@ -10,12 +10,12 @@ import libcst as cst
 
 from codemods import edits as e
 from codemods.rewrite import EditError, layout
-from codemods.rewrite.commas import with_aliases
+from codemods.rewrite.commas import with_aliases, with_parameter
 from codemods.rewrite.expressions import HOLE, Expressions
 from codemods.rewrite.graft import text_of
 from codemods.rewrite.layout import Gap, Item, Statement
 from codemods.rewrite.locate import Locator
-from codemods.rewrite.survey import Survey, meaning, uses_it
+from codemods.rewrite.survey import Survey, kept_fields, meaning, uses_it
 
 
 @dataclass(frozen=True)
@@ -185,9 +185,13 @@ class Statements:
         if isinstance(line, cst.SimpleStatementLine):
             return self._simple([node], line)
         if block := self._survey.kept_block(node):
-            kept = self._kept(getattr(node, block), getattr(line, block, None))
+            fields = kept_fields(node, block)
+            kept = [item for name in fields for item in self._kept(getattr(node, name), getattr(line, name, None))]
             return layout.with_comments_of(line, [Gap(line.leading_lines), *kept])
         header = self._expressions.with_operands(node, line)
+        for edit in self._survey.on(node, e.AddParameter):
+            name = self._expressions.parse(edit, edit.code).code.strip()
+            header = with_parameter(cst.ensure_type(header, cst.FunctionDef), name)
         new = header.with_changes(**dict(self._blocks(node, header)))
         lost_else = getattr(line, "orelse", None) is not None and getattr(new, "orelse", None) is None
         return layout.with_comments_of(line, [new]) if header is not line or lost_else else [new]
@@ -197,7 +201,7 @@ class Statements:
             return []
         if isinstance(clause, cst.If):
             return self._block(nodes, [clause], {})
-        suite = clause.body if isinstance(clause, cst.Else) else clause
+        suite = clause.body if isinstance(clause, cst.Else | cst.Finally) else clause
         assert isinstance(suite, cst.BaseSuite)
         block = layout.indented(suite)
         statements, rest = layout.fold(self._block(nodes, layout.statements_of(block), {}))

@@ -13,7 +13,7 @@ from codemods.rewrite import EditError
 from codemods.rewrite.placeholders import fill, placeholders
 from codemods.source import Source
 
-CodeEdit: TypeAlias = e.Replace | e.SetArgument | e.Insert | e.ReplaceStatement | e.Enclose
+CodeEdit: TypeAlias = e.Replace | e.SetArgument | e.Insert | e.ReplaceStatement | e.Enclose | e.AddParameter
 NodeEdit: TypeAlias = CodeEdit | e.DropArgument | e.KeepBlock | e.DropImport | e.Comment
 _Kind = TypeVar("_Kind", bound=NodeEdit)
 _Substitute = TypeVar("_Substitute", e.Replace, e.SetArgument, e.ReplaceStatement)
@@ -40,6 +40,10 @@ def existing_argument(edit: e.SetArgument) -> ast.expr | None:
             raise EditError.at(edit.source, call, f"`*` hides which argument is `{edit.name}`")
         return call.args[position]
     return next((keyword.value for keyword in call.keywords if keyword.arg == edit.name), None)
+
+
+def kept_fields(node: ast.AST, block: str) -> tuple[str, ...]:
+    return ("body", "orelse", "finalbody") if isinstance(node, ast.Try) and block == "body" else (block,)
 
 
 class Survey:
@@ -108,14 +112,15 @@ class Survey:
         substitutes: list[CodeEdit] = [*self.on(node, e.Replace), *self.on(node, e.ReplaceStatement)]
         removed = any(not code_of(edit).strip() for edit in substitutes)
         enclosures = [edit for edit in self.on(node, e.Enclose) if not (removed and edit.last is node)]
-        for edit in (*substitutes, *enclosures, *self.on(node, e.Insert)):
+        for edit in (*substitutes, *enclosures, *self.on(node, e.Insert), *self.on(node, e.AddParameter)):
             yield from self._write(edit)
         if not all(map(uses_it, substitutes)):
             if self.kept_block(node):
                 raise EditError.at(self.source, node, "one edit replaces this statement and another keeps its block")
             return
         if block := self.kept_block(node):
-            yield from getattr(node, block)
+            for name in kept_fields(node, block):
+                yield from getattr(node, name)
             return
         self.kept.add(node)
         gone: set[ast.AST | None] = {edit.argument for edit in self.on(node, e.DropArgument)}

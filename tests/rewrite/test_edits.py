@@ -139,6 +139,25 @@ def test_an_argument_that_is_dropped_and_set_becomes_a_keyword():
     File("f(a, x)").drop("f", "x").set("f", "k", "$it", 1).becomes("f(a, k=x)")
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("", "s"),
+        ("a, b", "a, b, s"),
+        ("a, b=1", "a, b=1, *, s"),
+        ("a, *rest, **kw", "a, *rest, s, **kw"),
+        ("\n    a,\n    b,\n", "\n    a,\n    b,\n    s,\n"),
+    ],
+)
+def test_add_parameter(before, after):
+    file = File(f"def f({before}): pass")
+    file.add(e.AddParameter, file.source.tree.body[0], "%s").becomes(f"def f({after}): pass")
+
+
+def test_the_body_of_a_try_is_kept_with_its_else_and_finally():
+    File("try: a\nexcept E: b\nelse: c\nfinally: d\n").keep("try").becomes("a\nc\nd\n")
+
+
 def test_many_edits_on_one_statement():
     file = File("""
         def f():
