@@ -1,0 +1,66 @@
+"""Where a project begins."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from pathlib import Path
+
+from ddpmigrate.project.imports import imported_paths
+
+_VERSION_CONTROL = (".git", ".hg")
+_PACKAGING = ("pyproject.toml", "setup.py", "setup.cfg")
+_LOOSE_LEVELS = 3  # how far above a folder of loose scripts we look
+_REACHES_UP = re.compile(rb"""["']\.\.["'/]|dirname\([\w.]*dirname\(|\.parent\.parent|\.parents\[|\bpardir\b""")
+
+
+def find_root(folder: Path) -> Path:
+    """The checkout around `folder`. Without one, the nearest packaged project, widened as far as its imports ask."""
+    ladder = _folder_and_private_parents(folder)
+    checkout = next((step for step in ladder if _holds(step, _VERSION_CONTROL)), None)
+    if checkout:
+        return checkout
+    root = next((step for step in ladder if _holds(step, _PACKAGING)), folder)
+    while (wider := _wider(root, ladder[ladder.index(root) + 1 :])) is not None:
+        root = wider
+    return root
+
+
+def _folder_and_private_parents(folder: Path) -> list[Path]:
+    """Stops below the folders that hold everybody's things, even if dotfiles have made one of them a checkout."""
+    shared = {Path(os.path.realpath(path)) for path in (os.path.expanduser("~"), tempfile.gettempdir(), "/tmp")}
+    shared |= {parent for path in shared for parent in path.parents}
+    return [folder, *(parent for parent in folder.parents if parent not in shared and parent != parent.parent)]
+
+
+def _holds(folder: Path, names: tuple[str, ...]) -> bool:
+    return any(os.path.exists(folder / name) for name in names)
+
+
+def _wider(root: Path, parents: list[Path]) -> Path | None:
+    if not parents:
+        return None
+    sources = _scripts_in(root)
+    if _holds(root, ("__init__.py",)) or any(b"sys.path" in text and _REACHES_UP.search(text) for text in sources):
+        return parents[0]
+    names = {path.partition(".")[0] for source in sources for path in imported_paths(source)}
+    missing = [name for name in names if name and not _supplies(root, name)]
+    for parent in parents[:_LOOSE_LEVELS]:
+        prefix = ".".join(root.relative_to(parent).parts) + "."
+        uses_root = any(path.startswith(prefix) for text in _scripts_in(parent) for path in imported_paths(text))
+        if uses_root or any(_supplies(parent, name) for name in missing):
+            return parent
+    return None
+
+
+def _scripts_in(folder: Path) -> list[bytes]:
+    return [path.read_bytes() for path in folder.glob("*.py") if path.is_file() and os.access(path, os.R_OK)]
+
+
+def _supplies(folder: Path, name: str) -> bool:
+    """A neighbouring checkout that happens to be called `apex` is no package."""
+    package = folder / name
+    if _holds(folder, (f"{name}.py",)):
+        return True
+    return os.path.isdir(package) and not _holds(package, _VERSION_CONTROL + _PACKAGING) and any(package.rglob("*.py"))

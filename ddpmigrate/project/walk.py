@@ -1,0 +1,148 @@
+"""Reads a project's files.
+
+Ignored, excluded and linked paths are set aside. They are read after all if the project imports them: a program is
+migrated whole, and many a `.gitignore` lists a `data/` or `models/` that holds code.
+"""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from codemods.source import MAX_BYTES
+from ddpmigrate.project.config import Config
+from ddpmigrate.project.files import Kind, Project, kind_of
+from ddpmigrate.project.imports import imported_paths
+
+_NEVER_SOURCE = {"__pycache__", "node_modules", "site-packages"}
+
+Ignores = tuple[tuple[str, GitIgnoreSpec], ...]  # each .gitignore in force, with its folder; the innermost first
+
+
+def read_project(root: Path, paths: list[Path], config: Config) -> Project:
+    walk = _Walk(Project(root, paths, config))
+    walk.enter("", (), is_target=root in paths)
+    walk.read_what_is_imported()
+    return walk.project
+
+
+def is_clutter(folder: os.DirEntry[str]) -> bool:
+    """Hidden folders, caches and environments."""
+    return (
+        folder.name.startswith(".")
+        or folder.name in _NEVER_SOURCE
+        or any(os.path.exists(os.path.join(folder.path, mark)) for mark in ("pyvenv.cfg", "conda-meta"))
+    )
+
+
+@dataclass
+class _Aside:
+    entry: os.DirEntry[str]
+    path: str
+    excluded: bool
+
+
+class _Walk:
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        named = [path.relative_to(project.root) for path in project.paths]
+        self.named = {path.as_posix() for path in named}
+        self.on_the_way = self.named | {parent.as_posix() for path in named for parent in path.parents}
+        self.aside: list[_Aside] = []
+
+    def enter(self, prefix: str, ignores: Ignores, is_target: bool) -> None:
+        folder = self.project.root / prefix
+        if not os.access(folder, os.R_OK | os.X_OK):
+            self.project.skipped.append(f"{prefix} cannot be read.")
+            return
+        entries = [entry for entry in os.scandir(folder) if self._matters(entry, prefix + entry.name)]
+        if (folder / ".gitignore").is_file():
+            lines = (folder / ".gitignore").read_text("utf-8-sig", "replace").splitlines()
+            ignores = ((prefix, GitIgnoreSpec.from_lines(lines)), *ignores)
+        for entry in sorted(entries, key=lambda entry: entry.name):
+            path = prefix + entry.name
+            slash = "/" if entry.is_dir() else ""
+            ignored = _is_ignored(path + slash, ignores)
+            excluded = self.project.config.excludes(entry.path + slash)
+            if excluded or entry.is_symlink() or (ignored and path not in self.on_the_way):
+                self.aside.append(_Aside(entry, path, excluded))
+            elif slash:
+                self.enter(path + slash, () if ignored else ignores, is_target or path in self.named)
+            else:
+                self._read(entry, path, is_target or path in self.named)
+
+    def _matters(self, entry: os.DirEntry[str], path: str) -> bool:
+        if path in self.on_the_way:
+            return True
+        if entry.is_symlink() and not os.path.exists(entry.path):
+            return False
+        return not is_clutter(entry) if entry.is_dir() else kind_of(entry.name) is not None and entry.is_file()
+
+    def _read(self, entry: os.DirEntry[str], path: str, is_target: bool) -> None:
+        kind = kind_of(entry.name) or _kind_by_shebang(entry)
+        if kind is None:
+            self.project.skipped.append(f"{path} is not a Python file.")
+        elif kind != "notebook" or is_target:
+            with open(entry.path, "rb") as file:
+                # One byte past the limit is enough for the engine to refuse the file.
+                cut = kind != "notebook" and entry.stat().st_size > MAX_BYTES
+                data = file.read(MAX_BYTES + 1 if cut else -1)
+            if kind == "python" or not cut:
+                self.project.files[kind][path] = data
+            if is_target and kind in ("python", "notebook"):
+                self.project.targets.add(path)
+
+    def read_what_is_imported(self) -> None:
+        sources = self.project.files["python"]
+        scanned: set[str] = set()
+        names: set[str] = set()
+        while self.aside:
+            for path in sources.keys() - scanned:
+                scanned.add(path)
+                names.update(part for dotted in imported_paths(sources[path]) for part in dotted.split("."))
+            wanted = [item for item in self.aside if item.entry.name.removesuffix(".py") in names]
+            if not wanted:
+                break
+            self.aside = [item for item in self.aside if item.entry.name.removesuffix(".py") not in names]
+            for item in wanted:
+                self._read_aside(item)
+
+    def _read_aside(self, item: _Aside) -> None:
+        real = Path(item.entry.path).resolve()
+        if not real.is_relative_to(self.project.root):
+            self.project.skipped.append(f"{item.path} is a link that leads out of the project, and was not followed.")
+        elif item.entry.is_file():
+            self._read(item.entry, item.path, is_target=False)
+            if item.excluded:
+                self.project.excluded.add(item.path)
+        elif not any(real == parent.resolve() for parent in Path(item.entry.path).parents):  # a link in a circle
+            self._set_contents_aside(item)
+
+    def _set_contents_aside(self, folder: _Aside) -> None:
+        """Only what is imported by name is read, so a dataset below an imported package is never walked."""
+        if not os.access(folder.entry.path, os.R_OK | os.X_OK):
+            return
+        for entry in os.scandir(folder.entry.path):
+            item = _Aside(entry, f"{folder.path}/{entry.name}", folder.excluded)
+            if not self._matters(entry, item.path):
+                continue
+            if entry.name.endswith(".py"):
+                self._read_aside(item)
+            else:
+                self.aside.append(item)
+
+
+def _is_ignored(path: str, ignores: Ignores) -> bool:
+    verdicts = (spec.check_file(path[len(prefix) :]).include for prefix, spec in ignores)
+    return next((verdict for verdict in verdicts if verdict is not None), False)
+
+
+def _kind_by_shebang(entry: os.DirEntry[str]) -> Kind | None:
+    if not entry.is_file():
+        return None
+    with open(entry.path, "rb") as file:
+        first = file.readline(200)
+    return "python" if first.startswith(b"#!") and b"python" in first else None
