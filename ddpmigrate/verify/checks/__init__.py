@@ -1,0 +1,66 @@
+"""Turns the traces of OLD and NEW into a verdict. Each check sees behaviour only, never source."""
+
+from typing import Any
+
+from ddpmigrate.verify.checks import checkpoints, devices, evaluation, execution, files, precision, sampling, training
+from ddpmigrate.verify.checks.evidence import Evidence, counted
+from ddpmigrate.verify.trace import Run
+from ddpmigrate.verify.verdict import Finding, Verdict, Weight, note, obstacle
+
+CHECKS = (execution, devices, sampling, training, precision, files, checkpoints, evaluation)
+NUMERIC = ("gradients", "checkpoint-values", "evaluation-results", "plateau", "initial-weights")
+
+
+FOLLOW_FROM_BATCHES = ("not-split", "step-count", "checkpoint-missing", "evaluation-missing", "printed")
+
+
+def judge(evidence: Evidence, facts: dict[str, Any]) -> Verdict:
+    first: dict[tuple[str, Weight], Finding] = {}
+    for check in CHECKS:
+        for finding in check.check(evidence):
+            first.setdefault((finding.check, finding.weight), finding)
+    findings = _without_consequences(list(first.values()), evidence)
+    old, new = evidence.old, evidence.new
+    return Verdict(
+        findings + _unguarded(facts),
+        training.table(evidence),
+        evidence.compared,
+        _replaced(old, new),
+        evidence.unreached,
+        f"OLD ran as {_how(old)}, NEW as {_how(new)} (torch {facts['torch']}, Python {facts['python']}).",
+    )
+
+
+def summarise_failure(scout: Run, facts: dict[str, Any]) -> Verdict:
+    return Verdict([execution.old_failure(scout), *_unguarded(facts)], replaced=_replaced(scout))
+
+
+def _without_consequences(findings: list[Finding], evidence: Evidence) -> list[Finding]:
+    """Numbers that differ add nothing where the batches do, and prove nothing where OLD had other GPUs."""
+    if any(finding.check in ("batch-size", "shards") for finding in findings):
+        findings = [each for each in findings if each.check not in (*NUMERIC, *FOLLOW_FROM_BATCHES)]
+    gpus, ranks = evidence.old.gpus, len(evidence.new.ranks)
+    if ranks == 1 or gpus == ranks or not evidence.old["wrapper"]:
+        return findings
+    kept = [finding for finding in findings if finding.check not in (*NUMERIC, "batch-size")]
+    if len(kept) < len(findings):
+        advice = f"Pass --world-size {gpus}." if gpus > 1 else f"Pass the script arguments that give it {ranks} GPUs."
+        kept.append(obstacle("world-size", f"OLD used {counted(gpus, 'GPU')} and NEW {ranks}", advice=advice))
+    return kept
+
+
+def _how(run: Run) -> str:
+    kind = "GPU" if run.job.device == "cuda" else "pretend GPU"
+    return f"{counted(len(run.ranks), 'process')} on {counted(run.gpus, kind)}"
+
+
+def _replaced(*runs: Run) -> list[str]:
+    return list(dict.fromkeys(event["what"] for run in runs for event in run["replaced"]))
+
+
+def _unguarded(facts: dict[str, Any]) -> list[Finding]:
+    gaps = ["writing to your files by absolute path"] * (not facts["read_only"]) + ["the network"] * (
+        not facts["offline"]
+    )
+    message = f"this system could not keep native code and shell commands from {' or '.join(gaps)}"
+    return [note("guards", message)] if gaps else []

@@ -1,0 +1,107 @@
+"""Pretend GPUs: remembers for each storage which device the script believes it is on."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from .patching import torch
+from .state import here, run, site
+
+CPU = -1
+ANYWHERE = -2  # made inside torch, which is told the truth and so could not ask for the right device
+
+real_count = 0  # above 0, pretend GPUs are backed by real ones
+current = 0
+default = CPU
+_places: dict[int, tuple[int, int]] = {}  # storage address: (place, weak reference that keeps the address taken)
+_sweep_at = 10_000
+_used: set[str] = set()
+_Storage = getattr(torch, "UntypedStorage", None) or torch._UntypedStorage
+
+
+def untyped(storage: Any) -> Any:
+    return (
+        getattr(storage, "_untyped_storage", None)
+        if hasattr(storage, "_untyped_storage")
+        else (getattr(storage, "_storage", storage))
+    )
+
+
+def storage_of(tensor: Any) -> Any:
+    """None for sparse and other tensors without one."""
+    try:
+        return tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else untyped(tensor.storage())
+    except (RuntimeError, NotImplementedError, ValueError):
+        return None
+
+
+def place_of_storage(storage: Any) -> int:
+    if storage is None:
+        return ANYWHERE
+    entry = _places.get(storage._cdata)
+    return entry[0] if entry else ANYWHERE if here.in_backward else CPU
+
+
+def place(tensor: Any) -> int:
+    return place_of_storage(storage_of(tensor))
+
+
+def put_storage(storage: Any, where: int) -> None:
+    global _sweep_at
+    if storage is None:
+        return
+    entry = _places.get(storage._cdata)
+    _places[storage._cdata] = (where, entry[1] if entry else storage._weak_ref())
+    if len(_places) > _sweep_at:
+        for address, (_, reference) in list(_places.items()):
+            if _Storage._expired(reference) and _places.pop(address, None):
+                _Storage._free_weak_ref(reference)
+        _sweep_at = 2 * len(_places) + 10_000
+
+
+def put(tensor: Any, where: int) -> Any:
+    put_storage(storage_of(tensor), where)
+    return tensor
+
+
+def _only_visible() -> str | None:
+    """A script may narrow its view to one GPU. Any longer list stands for all of the pretend ones."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").strip()
+    return visible if visible.isdigit() and not real_count else None
+
+
+def count() -> int:
+    return 1 if _only_visible() else run.job.gpus
+
+
+def use(index: int) -> int:
+    name = _only_visible() if index == 0 and _only_visible() else str(index)
+    if name not in _used:
+        _used.add(str(name))
+        run.emit("gpu", gpu=name, site=site())
+    return index
+
+
+def parse(device: Any) -> int | None:
+    """None for a device that is neither the CPU nor a GPU."""
+    if isinstance(device, int):
+        return device
+    kind, _, index = str(device).partition(":")
+    if kind == "cuda":
+        return int(index) if index else current
+    return CPU if kind == "cpu" else None
+
+
+def index_of(device: Any) -> int:
+    where = None if device is None else parse(device)
+    return current if where is None else where
+
+
+def backing(where: int) -> Any:
+    """All that a process holds is on one real device."""
+    return torch.device(f"cuda:{run.rank % real_count}" if real_count and where >= 0 else "cpu")
+
+
+def shown(where: int) -> Any:
+    return torch.device("cpu" if where == CPU else f"cuda:{current if where == ANYWHERE else where}")

@@ -1,0 +1,38 @@
+"""What the parent asks of one run. Both sides import this file."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Size:
+    """How a run is made small. Both scripts get the same."""
+
+    steps: int = 8  # optimizer steps, after which the script is stopped
+    batches: int | None = None  # in each pass over a loader
+    samples: int | None = None  # in each rank's batch
+    image_side: int | None = None
+    narrow: bool = False  # layers compute a few channels only
+    skip_after: int | None = None  # optimizer steps, after which `range` loops jump to their last round
+    batches_per_step: int = 1
+
+
+@dataclass(frozen=True)
+class Job:
+    script: str
+    top: str  # the folder that the script starts in
+    args: tuple[str, ...]
+    gpus: int
+    purpose: str  # scout, record, replay, perturb, overflow or free
+    launcher: str = "python"  # or torchrun, or legacy: torchrun's variables and --local_rank
+    apex: str = "full"  # or current (the parts that apex still ships), or absent
+    device: str = "cpu"
+    size: Size = field(default_factory=Size)
+    seed: int = 1000
+    work_limit: float | None = None
+    setup: str | None = None
+    model: str | None = None
+    leader: str | None = None  # the folder of the recorded run that this one follows
+    timeout: float = 600.0
+    folder: str = ""

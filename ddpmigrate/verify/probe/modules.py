@@ -1,0 +1,59 @@
+"""Follows calls of modules: which one is running, what its parameters are called, and when the script evaluates."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from . import gpus, loaders, precision, printing, steps
+from .patching import Hook, around, map_tensors, torch
+from .state import here, run
+
+_named: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _call(real: Hook, module: Any, *args: Any, **kwargs: Any) -> Any:
+    if module._parameters and args and isinstance(args[0], torch.Tensor) and torch.is_grad_enabled():
+        run.layer_inputs += args[0].numel()
+    outermost = not here.modules
+    here.modules.append(module)
+    try:
+        if not outermost or here.in_loader or here.in_backward:
+            return real(module, *args, **kwargs)
+        return _call_outermost(real, module, args, kwargs)
+    finally:
+        here.modules.pop()
+
+
+def _call_outermost(real: Hook, module: Any, args: Any, kwargs: Any) -> Any:
+    first = next(module.parameters(), None)
+    if first is None:
+        return real(module, *args, **kwargs)
+    run.started = True
+    if module not in _named:
+        _named.add(module)
+        steps.learn_names(module)
+    loaders.note_forward()
+    inner = getattr(module, "module", module)
+    resting = not getattr(inner, "training", True) or not torch.is_grad_enabled()
+    evaluating = resting and (loaders.in_evaluation() or (not module.training and steps.is_trained(module)))
+    if evaluating:
+        printing.evaluated = True
+        run.emit_once("evaluation")
+    if precision.apex_casts and gpus.real_count:
+        with torch.autocast("cuda"):
+            result = real(module, *args, **kwargs)
+    else:
+        result = real(module, *args, **kwargs)
+    return map_tensors(_spoil, result) if evaluating and run.job.purpose == "perturb" else result
+
+
+def _spoil(output: Any) -> Any:
+    """Changes every score and prediction, but not their range: what changes with them is a result of evaluation."""
+    if not output.is_floating_point():
+        return output
+    return 0.7 * (output.roll(1, 0).roll(1, min(1, output.dim() - 1)) if output.dim() else output)
+
+
+def install() -> None:
+    around(torch.nn.Module, "__call__")(_call)

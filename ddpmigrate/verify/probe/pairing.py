@@ -1,0 +1,98 @@
+"""Finds the passes of NEW's ranks that stand for one of OLD's, and makes OLD's batches of their samples."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from . import tape
+
+
+@dataclass
+class Pass:
+    """One iteration over a DataLoader. Indices are those of the dataset beneath any Subsets."""
+
+    rank: int
+    number: int
+    step: int
+    site: str
+    dataset: str  # its class and length
+    order: list[list[Any]]  # every batch that the sampler yields
+    complete: bool  # or the sampler has more than was listed
+    length: int | None
+    chosen: list[list[Any]]  # the batches that are really loaded
+    taken: bool = False
+
+    @property
+    def total(self) -> float:
+        listed = sum(map(len, self.order))
+        return listed if self.complete or not self.length else listed * self.length / len(self.order)
+
+
+class Pick(NamedTuple):
+    """A sample to load, and the pass in which NEW loaded it."""
+
+    item: Any
+    source: Pass | None = None
+
+
+@functools.lru_cache(maxsize=None)
+def _training(rank: int) -> set[int]:
+    return set(tape.read("trains", rank))
+
+
+def trains(recorded: Pass) -> bool:
+    return recorded.number in _training(recorded.rank)
+
+
+@functools.lru_cache(maxsize=None)
+def recorded_samples(rank: int) -> dict[tuple[int, str], tuple[str, bytes | None]]:
+    return dict(tape.read("sample", rank))
+
+
+def partners(own: Pass) -> list[Pass]:
+    ranks = tape.followed_ranks()
+
+    def waiting(rank: int) -> list[Pass]:
+        return [each for each in tape.read("pass", rank) if each.step == own.step and not each.taken]
+
+    def misfit(other: Pass) -> tuple[bool, bool]:
+        gap = min(abs(other.total - own.total), abs(other.total * len(ranks) - own.total))
+        return other.dataset != own.dataset, gap > max(len(ranks), own.total / 10)
+
+    first = min(waiting(ranks[0]), key=misfit, default=None)
+    if first is None or all(misfit(first)):
+        return []
+    peers = (next((each for each in waiting(rank) if each.site == first.site), None) for rank in ranks[1:])
+    found = [first, *(peer for peer in peers if peer is not None)]
+    for each in found:
+        each.taken = True
+    return found
+
+
+def is_whole(own: Pass, others: list[Pass]) -> bool:
+    """Whether each rank reads all that OLD reads, and not a share."""
+    return abs(others[0].total - own.total) <= abs(sum(each.total for each in others) - own.total)
+
+
+def batches_to_follow(own: Pass, others: list[Pass]) -> list[list[Pick]]:
+    shares = others[:1] if is_whole(own, others) else others
+    rows = itertools.zip_longest(*([[Pick(item, each) for item in batch] for batch in each.chosen] for each in shares))
+    joined = [[pick for batch in row if batch for pick in batch] for row in rows]
+    if trains(others[0]) or not joined or not own.order:
+        return joined
+
+    # An evaluation keeps OLD's own batches: other sizes, or padding, may be just what changes its result.
+    picks = {repr(pick.item): pick for batch in joined for pick in batch}
+    mine = [[picks.get(repr(item)) for item in batch] for batch in own.order]
+    same_size = len(own.order[0]) == sum(len(each.order[0]) for each in shares if each.order)
+    flat = [item for batch in own.order for item in batch]
+    in_order = all(type(item) is int for item in flat) and flat == sorted(flat)
+    each_once = len(picks) == sum(map(len, joined)) and own.total == sum(each.total for each in shares)
+    if same_size and each_once and (len(shares) == 1 or not in_order):
+        return joined
+    if all(each.chosen == each.order for each in shares):
+        return [[pick or Pick(item) for pick, item in zip(*pair)] for pair in zip(mine, own.order)]
+    return [kept for kept in ([pick for pick in batch if pick] for batch in mine) if kept] or joined

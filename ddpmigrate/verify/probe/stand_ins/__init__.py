@@ -1,0 +1,1 @@
+"""Replacements for what a laptop lacks: apex, data, weights, loggers and the time for a large model."""

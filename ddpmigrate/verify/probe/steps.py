@@ -1,0 +1,246 @@
+"""Backward passes and optimizer steps.
+
+NEW records its gradients and its new weights. OLD compares its own gradients with those, steps on NEW's, compares
+the weights, and goes on from NEW's. So rounding never compounds, and any optimizer's update can be compared.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from typing import Any
+
+from . import clock, ddp, gpus, loaders, precision, printing, tape
+from .patching import Hook, around, torch
+from .state import here, quietly, run, setting, site
+
+SETTINGS = ("lr", "momentum", "dampening", "nesterov", "betas", "eps", "weight_decay", "alpha", "amsgrad")
+NOISE_FLOOR = 1e-2  # of all gradients together: a bias before BatchNorm has a gradient that is only rounding
+WEIGHT_ROUNDING = 1e-3  # of the weights; times the limit on errors, this is float32's precision
+MOST_BACKWARDS_PER_STEP = 64
+
+_names: dict[int, str] = {}
+_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+_losses: list[float] = []
+_stepping = False
+_overflowed: set[int] | None = None  # parameters whose gradient the injected overflow has just reached
+
+
+def learn_names(module: Any) -> None:
+    for name, parameter in module.named_parameters():
+        _names.setdefault(id(parameter), ".".join(part for part in name.split(".") if part != "module"))
+
+
+def _parameters(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def is_trained(module: Any) -> bool:
+    trained = {id(parameter) for optimizer in _optimizers for parameter in _parameters(optimizer)}
+    return not trained.isdisjoint(map(id, module.parameters()))
+
+
+def _stop_if_done() -> None:
+    if run.ranks > 1 and run.job.launcher != "python" and not run.grouped:
+        run.end("alone")
+    if run.steps >= run.job.size.steps or run.backwards >= MOST_BACKWARDS_PER_STEP * (run.steps + 1):
+        loaders.survey_samplers()
+        run.end("stopped")
+
+
+def _backward(real: Hook, tensors: Any, *args: Any, **kwargs: Any) -> None:
+    global _overflowed
+    if here.in_backward:
+        real(tensors, *args, **kwargs)
+        return
+    _stop_if_done()
+    scale, precision.scale = precision.scale, None
+    single = isinstance(tensors, torch.Tensor)
+    inject = run.job.purpose == "overflow" and single and scale is not None and _overflowed is None
+    if single and tensors.numel() == 1:
+        _losses.append(tensors.item() / (scale or 1))
+    if inject and run.rank == run.ranks - 1:
+        tensors = tensors * math.inf
+    loaders.note_backward()
+    printing.evaluated = False
+    with setting(here, in_backward=True):
+        real(tensors, *args, **kwargs)
+    run.backwards += 1
+    ddp.after_backward()
+    if inject:
+        run.emit("overflow_injected")
+        with quietly():
+            _overflowed = {id(each) for opt in _optimizers for each in _parameters(opt) if not _finite(each.grad)}
+    elif _overflowed:
+        _overflowed = set()
+
+
+def _finite(gradient: Any) -> bool:
+    return gradient is None or bool(_dense(gradient).isfinite().all())
+
+
+def _dense(tensor: Any) -> Any:
+    return tensor.to_dense() if tensor.is_sparse else tensor
+
+
+def _tensor_backward(
+    tensor: Any, gradient: Any = None, retain_graph: Any = None, create_graph: bool = False, inputs: Any = None
+) -> None:
+    """Torch's own method would turn the operation hooks off for the code that backward runs."""
+    torch.autograd.backward(tensor, gradient, retain_graph, create_graph, inputs=inputs)
+
+
+def _autograd_grad(real: Hook, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    precision.scale = None
+    with quietly():
+        gradients = real(outputs, inputs, *args, **kwargs)
+        for gradient in gradients:
+            if gradient is not None:
+                gpus.put(gradient, gpus.ANYWHERE)
+    return gradients
+
+
+def _norm(tensor: Any) -> float:
+    return 0.0 if tensor is None else float(torch.linalg.vector_norm(tensor.detach(), dtype=_wide(tensor)))
+
+
+def _wide(tensor: Any) -> Any:
+    return torch.complex128 if tensor.is_complex() else torch.float64
+
+
+def _sketch(tensor: Any) -> list[float]:
+    return [0.0, 0.0] if tensor is None else [_norm(tensor), float(tensor.detach().sum(dtype=_wide(tensor)).real)]
+
+
+def _gradients(optimizer: Any, parameters: list[Any]) -> list[Any]:
+    scale = getattr(optimizer, "grad_scale", None)  # torch's fused optimizers unscale for themselves
+    found = [None if each.grad is None else _dense(each.grad.detach()) for each in parameters]
+    return found if scale is None else [None if each is None else each / scale.item() for each in found]
+
+
+def _settings(optimizer: Any) -> list[dict[str, Any]]:
+    def plain(value: Any) -> Any:
+        return [float(each) for each in value] if isinstance(value, (tuple, list)) else float(value)
+
+    return [
+        {key: plain(group[key]) for key in SETTINGS if group.get(key) is not None} for group in optimizer.param_groups
+    ]
+
+
+def _difference(mine: Any, theirs: Any) -> float:
+    if mine is None or theirs is None:
+        return _norm(theirs if mine is None else mine)
+    theirs = theirs.to(mine.device)
+    gap = _norm(mine - theirs)
+    if math.isfinite(gap):
+        return gap
+    return 0.0 if torch.equal(mine.isfinite(), theirs.isfinite()) else math.inf
+
+
+def _worst(errors: list[float]) -> dict[str, Any]:
+    errors = [0.0 if math.isnan(error) else error for error in errors]
+    return {"error": max(errors), "parameter": errors.index(max(errors))}
+
+
+def _compare_gradients(mine: list[Any], theirs: list[Any]) -> dict[str, Any]:
+    norms = [_norm(each) for each in mine]
+    total, other = math.hypot(*norms), math.hypot(*map(_norm, theirs))
+    floor = NOISE_FLOOR * max(total, other) + 1e-30
+    errors = [_difference(a, b) / (norm + floor) for a, b, norm in zip(mine, theirs, norms)]
+    pairs = [(a, b.to(a.device)) for a, b in zip(mine, theirs) if a is not None and b is not None]
+    product = sum(float((a * b).sum(dtype=_wide(a)).real) for a, b in pairs)
+    return {**_worst(errors), "ratio": other / (total + 1e-30), "cosine": product / (total * other + 1e-30)}
+
+
+def _step(real: Hook, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    global _stepping
+    parameters = [each for each in _parameters(optimizer) if each.requires_grad]
+    if _stepping or not parameters or run.trace is None or getattr(optimizer, "found_inf", False):
+        return real(optimizer, *args, **kwargs)
+    if here.autocast:
+        run.emit_once("step_under_autocast")
+    closure = any(map(callable, (*args, *kwargs.values())))
+    with quietly():
+        facts = _describe(optimizer, parameters)
+        theirs = tape.fetch(f"step-{run.steps}") if tape.following() else None
+        if theirs is not None and theirs["shapes"] != facts["shapes"]:
+            theirs = None
+        gradients = _gradients(optimizer, parameters)
+        facts["gradients"] = [_sketch(each) for each in gradients]
+        if theirs is not None:
+            before = [each.detach().clone() for each in parameters]
+            if not closure:
+                facts["gradient_error"] = _compare_gradients(gradients, theirs["gradients"])
+                _adopt_gradients(optimizer, parameters, theirs["gradients"])
+        elif tape.recording() and run.rank == 0:
+            gradients = [None if each is None else each.clone() for each in gradients]
+
+    _stepping = True
+    try:
+        result = real(optimizer, *args, **kwargs)
+    finally:
+        _stepping = False
+
+    with quietly():
+        weights = [each.detach() for each in parameters]
+        facts["after"] = [_sketch(each) for each in weights]
+        if theirs is not None:
+            facts["update_error"] = _adopt_weights(before, weights, theirs["weights"])
+        elif tape.recording() and run.rank == 0:
+            tape.store(f"step-{run.steps}", {"shapes": facts["shapes"], "gradients": gradients, "weights": weights})
+    run.emit("step", losses=list(_losses), **facts)
+    _losses.clear()
+    run.steps += 1
+    clock.tick()
+    return result
+
+
+def _describe(optimizer: Any, parameters: list[Any]) -> dict[str, Any]:
+    return {
+        "site": site(),
+        "optimizer": type(optimizer).__name__,
+        "settings": _settings(optimizer),
+        "names": [_names.get(id(each), f"parameter {number}") for number, each in enumerate(parameters)],
+        "shapes": [list(each.shape) for each in parameters],
+        "before": [_sketch(each) for each in parameters],
+        "batches": run.batches,
+        "work": run.work,
+        "layer_inputs": run.layer_inputs,
+        "overflowed": not (_overflowed or set()).isdisjoint(map(id, parameters)),
+    }
+
+
+def _adopt_gradients(optimizer: Any, parameters: list[Any], gradients: list[Any]) -> None:
+    scale = getattr(optimizer, "grad_scale", None)
+    for parameter, gradient in zip(parameters, gradients):
+        if parameter.grad is not None and gradient is not None and not parameter.grad.is_sparse:
+            parameter.grad.data.copy_(gradient if scale is None else gradient * scale.item())
+
+
+def _adopt_weights(before: list[Any], weights: list[Any], theirs: list[Any]) -> dict[str, Any]:
+    errors = []
+    for start, mine, other in zip(before, weights, theirs):
+        errors.append(_difference(mine, other) / (_norm(mine - start) + WEIGHT_ROUNDING * _norm(mine) + 1e-30))
+        mine.data.copy_(other)
+    return _worst(errors)
+
+
+def install() -> None:
+    hooked: set[type] = set()
+
+    @around(torch.optim.Optimizer, "__init__")
+    def init(real: Hook, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        real(optimizer, *args, **kwargs)
+        _optimizers.add(optimizer)
+        if type(optimizer) not in hooked:
+            hooked.add(type(optimizer))
+            around(type(optimizer), "step")(_step)
+
+    @around(torch.optim.lr_scheduler.ReduceLROnPlateau, "step")
+    def plateau(real: Hook, scheduler: Any, metrics: Any, *args: Any, **kwargs: Any) -> Any:
+        run.emit("plateau", value=float(metrics), site=site())
+        return real(scheduler, metrics, *args, **kwargs)
+
+    around(torch.autograd, "backward")(_backward)
+    around(torch.autograd, "grad")(_autograd_grad)
+    torch.Tensor.backward = _tensor_backward

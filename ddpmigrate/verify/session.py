@@ -1,0 +1,145 @@
+"""The order of the runs: scout OLD, record NEW, let OLD follow it, and run again where a check needs that."""
+
+import shutil
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from ddpmigrate.verify import checks, project, runner, sizing
+from ddpmigrate.verify.checks import execution
+from ddpmigrate.verify.checks.evidence import Evidence
+from ddpmigrate.verify.probe.job import Job, Size
+from ddpmigrate.verify.project import Project
+from ddpmigrate.verify.settings import Settings, UsageError
+from ddpmigrate.verify.trace import Run
+from ddpmigrate.verify.verdict import Verdict, obstacle
+
+SCOUT_SEED = 77  # what changes with the seed is random in OLD too
+OVERFLOW_STEPS = 3
+Progress = Callable[[str], None]
+
+
+def verify(old: Path, new: Path, settings: Settings, cwd: Path, progress: Progress | None = None) -> Verdict:
+    """Runs both entry scripts and compares them. Raises UsageError for a request that cannot be carried out."""
+    python = _check_request(old, new, settings, cwd)
+    before, after = project.locate(old, new, cwd)
+    progress = progress or (lambda message: None)
+    progress("Starting torch")
+    libraries = [name for name in project.LIBRARIES if before.mentions(name)]
+    try:
+        with runner.start(python, settings.device, libraries) as started:
+            if settings.device == "cuda" and not started.facts["gpus"]:
+                raise UsageError(f"--device cuda needs a GPU, and the torch of {python} sees none")
+            return Session(started, before, after, settings, cwd, progress).verdict()
+    except runner.ProbeError as error:
+        reason = str(error).strip().splitlines()[-1:]
+        if "No module named 'torch'" in str(error):
+            advice = "Pass --python with the interpreter that runs your scripts, or install ddpmigrate[verify]."
+            return Verdict([obstacle("environment", f"{python} has no torch", advice=advice)])
+        raise UsageError(f"{python} could not run the verifier: {''.join(reason)}") from error
+
+
+def _check_request(old: Path, new: Path, settings: Settings, cwd: Path) -> str:
+    if sys.platform == "win32":
+        raise UsageError("verify needs fork(), which Windows lacks: run it under WSL")
+    for path in (old, new, settings.setup):
+        if path is not None and not (cwd / path).is_file():
+            raise UsageError(f"{path} is not a file")
+    if settings.world_size < 2:
+        raise UsageError("--world-size must be at least 2")
+    if settings.device not in ("cpu", "cuda"):
+        raise UsageError(f"--device must be cpu or cuda, not {settings.device}")
+    if settings.model is not None and not all(settings.model.partition(":")):
+        raise UsageError(f"--model must have the form module:factory, not {settings.model}")
+    if settings.timeout is not None and settings.timeout <= 0:
+        raise UsageError("--timeout must be above 0")
+    name = settings.python or sys.executable
+    found = shutil.which(cwd / name if "/" in name else name)
+    if found is None:
+        raise UsageError(f"--python {name} is not a program")
+    return str(Path(found).absolute())
+
+
+class Session:
+    def __init__(
+        self, started: runner.Runner, old: Project, new: Project, settings: Settings, cwd: Path, progress: Progress
+    ) -> None:
+        self.runner, self.old, self.new, self.progress = started, old, new, progress
+        self.base = Job(
+            script=str(old.script),
+            top=str(old.top),
+            args=settings.args,
+            gpus=settings.world_size,
+            purpose="scout",
+            device=settings.device,
+            size=Size(narrow=settings.tiny_model),
+            setup=str((cwd / settings.setup).resolve()) if settings.setup else None,
+            model=settings.model,
+            timeout=settings.timeout or Job.timeout,
+        )
+
+    def verdict(self) -> Verdict:
+        scout = self._scout()
+        if not scout.ran or not scout.steps:
+            return checks.summarise_failure(scout, self.runner.facts)
+        size = sizing.choose(scout)
+        evidence = self._compare(scout, size)
+        if gentler := _gentler(size, evidence):
+            evidence = self._compare(scout, gentler)
+        return checks.judge(evidence, self.runner.facts)
+
+    def _scout(self) -> Run:
+        self.progress("Trying OLD")
+        plain = self._scout_with("python")
+        if plain.ran or not self.old.mentions("init_process_group"):
+            return plain
+        launched = self._scout_with("legacy")
+        return launched if launched.ran or launched["group"] or execution.needs_launcher(plain) else plain
+
+    def _scout_with(self, launcher: str) -> Run:
+        return sizing.scout(replace(self.base, launcher=launcher, seed=SCOUT_SEED), self.runner.run)
+
+    def _compare(self, scout: Run, size: Size) -> Evidence:
+        self.progress("Running NEW")
+        job = replace(self.base, script=str(self.new.script), top=str(self.new.top), purpose="record", size=size)
+        job = replace(job, launcher="torchrun", apex="current" if scout["only_in_apex"] else "absent")
+        can_group = self.new.mentions("init_process_group")
+        new = self.runner.run(job if can_group or scout.gpus > 1 else replace(job, launcher="python"))
+        never_grouped = new.outcome == "alone" or (len(new.ranks) > 1 and scout.gpus == 1 and not new["group"])
+        if new.outcome == "spawns" or never_grouped:
+            new = self.runner.run(replace(job, launcher="python"))
+        if len(new.ranks) > 1 and scout.gpus == 1 and not scout["wrapper"] and self.old.mentions("init_process_group"):
+            launched = self._scout_with("legacy")  # OLD can train both ways: take the one that NEW takes
+            scout = launched if launched.ran and launched["group"] and launched.steps else scout
+
+        self.progress("Running OLD on the same samples")
+        follow = replace(scout.job, purpose="replay", seed=job.seed, work_limit=None, leader=new.job.folder)
+        old = self.runner.run(replace(follow, size=size if new.ran else replace(size, steps=len(new.steps) + 1)))
+        return Evidence(scout, old, new, never_grouped and can_group, self._again)
+
+    def _again(self, run: Run, purpose: str) -> Run:
+        job = replace(run.job, purpose=purpose)
+        if purpose == "overflow":
+            self.progress("Running NEW with an overflow")
+            return self.runner.run(replace(job, size=replace(job.size, steps=OVERFLOW_STEPS)))
+        self.progress("Running OLD again")
+        return self.runner.run(replace(job, leader=None) if purpose == "free" else job)
+
+
+def _gentler(size: Size, evidence: Evidence) -> Size | None:
+    """A size to try instead, where the shrinking itself may be what went wrong."""
+    old, new = evidence.old, evidence.new
+    if old.crash and old.crash["error"] == "StopIteration":  # it counts its batches itself
+        return replace(size, batches=None, skip_after=None)
+    if old.crash and size.image_side:
+        return replace(size, image_side=None, narrow=True)
+    if (old.crash or new.crash) and sizing.was_thinned(old) and not (new.crash and "Import" in new.crash["error"]):
+        return replace(size, samples=None, narrow=True)
+    if (
+        old.ran
+        and new.ran
+        and [skip["step"] for skip in old.ranks[0]["skip"]] != [skip["step"] for skip in new.ranks[0]["skip"]]
+    ):
+        return replace(size, skip_after=None)
+    return None
