@@ -14,7 +14,7 @@ from typing import Annotated, NoReturn
 import typer
 from typer import Argument, Option
 
-from ddpmigrate.errors import Refusal, describe_crash
+from ddpmigrate.errors import Refusal, internal_error
 
 app = typer.Typer(
     help="Move PyTorch projects from DataParallel and apex to DDP and native AMP, and check that they train the same.",
@@ -223,7 +223,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     except (Refusal, OSError) as error:
         _fail(str(error), error)
     except Exception as error:
-        _fail(describe_crash(error, [word for word in own[1:] if os.path.exists(word)]), error)
+        paths = ", ".join(word for word in own[1:] if os.path.exists(word)) or "ddpmigrate"
+        _fail(internal_error(f"{paths}: {type(error).__name__}: {error}"), error)
 
 
 def _split_script_arguments(argv: list[str]) -> tuple[list[str], tuple[str, ...]]:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from codemods import Finding, ProgramReport, RenderError, plan_migration
-from ddpmigrate.errors import Refusal
+from ddpmigrate.errors import Refusal, internal_error
 from ddpmigrate.launch import migrate_launchers
 from ddpmigrate.notebooks import check_notebooks
 from ddpmigrate.project import Project
@@ -38,7 +38,7 @@ def make_plan(project: Project, render: bool, targets: Collection[str] | None = 
     sources, options = project.files["python"], project.config.options
     targets = sources.keys() & project.targets if targets is None else targets
     notebooks = {path: data for path, data in project.files["notebook"].items() if path in project.targets}
-    with _collector_paused():
+    with _engine_at_work():
         plan = Plan(project, findings=check_notebooks(notebooks, sources, options))
         if not targets:
             return plan
@@ -52,10 +52,7 @@ def make_plan(project: Project, render: bool, targets: Collection[str] | None = 
             found += apex_requirements(project.files["requirements"])
         plan.findings += (item for item in found if options.reports(item.code))
         if render and any(program.status != "unchanged" for program in plan.programs):
-            try:
-                plan.changes = _by_real_path(project, {**migration.render(), **launchers})
-            except RenderError as error:
-                raise Refusal(f"internal error, and no file was changed: {error}") from error
+            plan.changes = _by_real_path(project, {**migration.render(), **launchers})
     return plan
 
 
@@ -80,11 +77,12 @@ def _by_real_path(project: Project, changes: dict[str, bytes]) -> dict[str, byte
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Planning allocates millions of syntax nodes and frees none, so every collection is wasted."""
-    gc.disable()
+def _engine_at_work() -> Iterator[None]:
+    gc.disable()  # planning allocates millions of syntax nodes and frees none, so every collection is wasted
     try:
         yield
+    except RenderError as error:
+        raise Refusal(internal_error(str(error))) from error
     finally:
         gc.freeze()
         gc.enable()

@@ -13,7 +13,7 @@ from ddpmigrate.launch.shell import Command, commands
 from ddpmigrate.suppression import is_suppressed
 
 _STARTS_NOTHING = {"echo", "printf", "cp", "mv", "cat", "grep", "pkill", "pgrep", "git", "ls", "sed"}
-_MAY_START_A_SCRIPT = re.compile(r"""python|^(\w+=\S*\s+)*(["']?\$|\S*\.py\b)""")
+_MAY_START_A_SCRIPT = re.compile(r"""python|^(\w+=|["']?\$|\S*\.py\b)""")
 _ALREADY_DISTRIBUTED = re.compile(r"\btorchrun\b|torch\.distributed\.run\b")
 
 
@@ -49,22 +49,28 @@ def _migrate_command(
     text = " ".join(word.text for word in command.words)
     if not text or command.words[0].text in _STARTS_NOTHING or _ALREADY_DISTRIBUTED.search(text):
         return "", []
+    was_launched = "torch.distributed.launch" in text
+    due = {file for file, program in entries.items() if was_launched or program.needs_torchrun}
     call = python_call(command.words) if command.parsed else None
     if call and call.script.literal:
-        stem = call.script.literal.replace(".", "/")
-        names = [f"{stem}.py", f"{stem}/__main__.py"] if call.is_module else [call.script.literal]
+        names = _module_files(call.script.literal) if call.is_module else [call.script.literal]
         meant = sorted(file for name in names for file in _files_meant(name, command.folders, sources))
-        was_launched = call.launcher_options is not None
-        migrated = [file for file in meant if file in entries and (was_launched or entries[file].needs_torchrun)]
-        if migrated and migrated != meant:
+        if due.isdisjoint(meant):
+            return "", []
+        if not due.issuperset(meant):
             raise NotPlain(f"it could mean any of {', '.join(meant)}")
-        return (migrated[0], to_torchrun(call, sbatch_options)) if migrated else ("", [])
-    if _MAY_START_A_SCRIPT.search(text) or re.match(r"\w+=", text):
-        for name in re.findall(r"(?<![\w./-])[\w./-]+\.py\b", text):
-            for file in _files_meant(name, command.folders, sources):
-                if file in entries and entries[file].needs_torchrun:
-                    raise NotPlain(f"not as a plain `python {file}`")
+        return meant[0], to_torchrun(call, sbatch_options)
+    if _MAY_START_A_SCRIPT.search(text):
+        names = re.findall(r"(?<![\w./-])[\w./-]+\.py\b", re.sub(r"\$\w+", "", text))
+        names += (name for module in re.findall(r"\s-m\s+([\w.]+)", text) for name in _module_files(module))
+        for file in (file for name in names for file in _files_meant(name, command.folders, sources) if file in due):
+            raise NotPlain(f"not as a plain `python {file}`")
     return "", []
+
+
+def _module_files(module: str) -> list[str]:
+    stem = module.replace(".", "/")
+    return [f"{stem}.py", f"{stem}/__main__.py"]
 
 
 def _files_meant(name: str, folders: frozenset[str] | None, sources: Collection[str]) -> Iterator[str]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import tempfile
 from pathlib import Path
 
 from ddpmigrate.project.imports import imported_paths
@@ -29,7 +28,8 @@ def find_root(folder: Path) -> Path:
 
 def _folder_and_private_parents(folder: Path) -> list[Path]:
     """Stops below the folders that hold everybody's things, even if dotfiles have made one of them a checkout."""
-    shared = {Path(os.path.realpath(path)) for path in (os.path.expanduser("~"), tempfile.gettempdir(), "/tmp")}
+    places = os.path.expanduser("~"), "/tmp", *filter(None, map(os.getenv, ("TMPDIR", "TEMP")))
+    shared = {Path(os.path.realpath(place)) for place in places}
     shared |= {parent for path in shared for parent in path.parents}
     return [folder, *(parent for parent in folder.parents if parent not in shared and parent != parent.parent)]
 
