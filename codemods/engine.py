@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 import shlex
 import sys
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -91,14 +91,15 @@ def _programs(project: Project, options: Options, targets: Collection[str] | Non
     if targets is not None:
         reach = {path for closure in closures.values() if not closure.isdisjoint(targets) for path in closure}
         closures = {entry: closure for entry, closure in closures.items() if not closure.isdisjoint(reach)}
-    runners: Counter[object] = Counter()
-    programs = []
+    runners: dict[ast.stmt, list[Program]] = {}
+    programs: list[Program] = []
     for source in filter(None, map(project.source, closures)):
         with _blaming(source.path):
-            program = Program(follow(project, source), options, lambda statement: runners[statement] > 1)
+            program = Program(follow(project, source), options, runners, project, programs)
             if assumptions := dormant_branches(program):
-                program = Program(follow(project, source, assumptions), options, program.is_shared)
-        runners.update(program.trace.runs.keys())
+                program = Program(follow(project, source, assumptions), options, runners, project, programs)
+        for statement in program.trace.runs:
+            runners.setdefault(statement, []).append(program)
         programs.append(program)
     return programs
 
@@ -119,13 +120,17 @@ def _concerned(plans: list[ProgramPlan], targets: Collection[str] | None) -> lis
 
 
 def _report(plan: ProgramPlan) -> ProgramReport:
-    program = plan.program
-    needs_torchrun = program.runs_on_ranks and not program.trace.named("torch.multiprocessing.*")
-    needs_torchrun = needs_torchrun or (program.leaves_data_parallel and not program.is_distributed)
-    launcher = "torchrun --standalone --nproc_per_node=gpu" if needs_torchrun else "python"
-    return ProgramReport(
-        program.entry.path, plan.status, f"{launcher} {shlex.quote(program.entry.path)}", needs_torchrun
+    program, entry = plan.program, plan.program.entry
+    spawns = bool(program.trace.named("torch.multiprocessing.spawn", "torch.multiprocessing.start_processes"))
+    command = (
+        ["torchrun", "--standalone", "--nproc_per_node=gpu"] if program.runs_on_ranks and not spawns else ["python"]
     )
+    is_module = any(isinstance(each, ast.ImportFrom) and each.level for each in entry.tree.body)
+    target = entry.path.removesuffix(".py").replace("/", ".") if is_module else entry.path
+    # Without `--`, torchrun takes a script's `--n` or `--log` for an abbreviation of its own options.
+    command += [*["-m"] * is_module, *["--"] * (command[0] == "torchrun"), target]
+    needs_torchrun = program.leaves_data_parallel and command[0] == "torchrun"
+    return ProgramReport(entry.path, plan.status, shlex.join(command), needs_torchrun, tuple(program.trace.modules))
 
 
 @contextmanager

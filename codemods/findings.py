@@ -37,4 +37,5 @@ class ProgramReport:
     entry: str
     status: Status
     launch: str  # the command that starts the program once it is migrated
-    needs_torchrun: bool
+    needs_torchrun: bool  # plain python used every GPU, and now uses one
+    files: tuple[str, ...] = ()

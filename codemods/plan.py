@@ -101,16 +101,8 @@ def _clashes(plan: ProgramPlan, plans: list[ProgramPlan]) -> Iterator[Proposal]:
     for proposal in plan.proposals:
         for edit in proposal.edits:
             node = getattr(edit, "node", None)
-            if (
-                node is None
-                or edit.source is plan.program.entry
-                and not plan.program.is_shared(edit.source.tree.body[-1])
-            ):
-                continue
-            statement = statement_of(edit.source, node)
-            for other in plans if plan.program.is_shared(statement) else ():
-                if other is plan or statement not in other.program.trace.runs:
-                    continue
+            others = plan.program.others_at(statement_of(edit.source, node)) if node else []
+            for other in (each for each in plans if each.program in others):
                 name = other.program.entry.path
                 if other.blockers:
                     message = f"{name} runs this line too, and needs a person"

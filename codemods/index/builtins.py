@@ -8,6 +8,7 @@ from codemods.index.memory import NONE
 from codemods.index.names import (
     APEX_DDP,
     FUNCTIONAL_PARALLEL,
+    INIT_GROUP,
     LOADER,
     MODULE_DICTS,
     MODULE_LISTS,
@@ -45,6 +46,8 @@ _PROCESSES = ("multiprocessing.Process", "torch.multiprocessing.Process", "threa
 
 
 class Builtins(Objects):
+    has_group = False
+
     def call_library(self, name: str, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
         if name in WRAPPERS or name in MODULE_LISTS or name in MODULE_DICTS:
             made = self.container(name, (), node)
@@ -52,6 +55,10 @@ class Builtins(Objects):
             self.initialise(made, args, kwargs, node)
             return made
         op = self.op(name, args, node, kwargs)
+        if name in (INIT_GROUP, "helper.init_distributed"):
+            self.has_group = True
+        elif name == "torch.distributed.is_initialized" and not self.trace.is_open:
+            self.assumed[op] = self.has_group
         op.result = self._containers(op) or self._iterators(op) or self._reflection(op) or self._callbacks(op)
         return op.result or op
 
@@ -151,6 +158,8 @@ class Builtins(Objects):
             exact = all(is_exact for _, is_exact in columns)
             rows = zip(*(c for c, _ in columns), strict=False) if exact else [[self.either(c) for c, _ in columns]]
             made = self.container("iterator", [self.container("tuple", row, node) for row in rows], node, exact)
+        elif name == "itertools.repeat":
+            made = self.container("iterator", [first], node, exact=False)
         elif name == "itertools.chain":
             items = [item for n, each in enumerate(op.args) for item in self.elements(each, self._written(op, n))[0]]
             made = self.container("iterator", items, node, exact=False)
@@ -195,6 +204,8 @@ class Builtins(Objects):
             given = op.argument(1, "inputs") or NONE
             is_many = isinstance(given, Object) and given.kind == "tuple"
             return self.call(wrapper, given.items if is_many else (given,), {}, node)  # type: ignore[attr-defined]
+        if name in ("retry.retry_call", "retry.api.retry_call") and args and not args[1:] and "fargs" not in op.kwargs:
+            return self.call(args[0], (), {}, node)
         if name in _RUN_MAIN and args and isinstance(args[0], (Function, Class)):
             return self.call(args[0], (), {"**": self.op("unknown", (), node)}, node)
         if name in _SPAWN or name in _PROCESSES:

@@ -7,6 +7,7 @@ from abc import abstractmethod
 from functools import partial
 
 from codemods.index.builtins import Builtins
+from codemods.index.expectations import option_name
 from codemods.index.memory import NONE, TooComplex
 from codemods.index.names import FUNCTIONAL_PARALLEL, SAME_VALUE_METHODS, SEQUENTIAL, WRAPPERS
 from codemods.index.objects import is_module
@@ -111,6 +112,8 @@ class Calls(Builtins):
         op = self.op(f".{name}", (owner, *args), node, kwargs)
         if op.name in SAME_VALUE_METHODS:
             op.result = owner
+        elif name == "add_argument" and isinstance(kwargs.get("default"), (Op, Choice)):
+            self.option_defaults[option_name(op)] = kwargs["default"]
         return op.result or op
 
     def _call_autograd_function(self, cls: Class, args: Arguments, node: ast.AST) -> Value:
@@ -190,6 +193,7 @@ class Calls(Builtins):
             raise TooComplex(f"its calls nest more than {MAX_DEPTH} deep")
         frame = Frame(function.scope.source, function.scope, self.place)
         frame.function, frame.call, frame.start = function, node, self.tick()
+        frame.given = args, kwargs
         frame.receiver = args[0] if args and function.owner else None
         # A module may hold others of its own class, so only a second call on one receiver is recursion.
         callers = [place.frame for place in self.place.stack()] if function.node in self.running else []

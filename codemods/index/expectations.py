@@ -68,6 +68,14 @@ def is_parsed_arguments(value: Value) -> bool:
     return isinstance(value, Op) and value.name in (".parse_args", ".parse_known_args")
 
 
+def option_name(add_argument: Op) -> str:
+    """The attribute in which argparse stores an option."""
+    given = [add_argument.kwargs.get("dest"), *add_argument.args[1:]]
+    dest, *flags = [str(each.value) if isinstance(each, Const) else "" for each in given]
+    longest = next((flag for flag in flags if flag.startswith("--")), flags[0] if flags else "")
+    return dest or longest.lstrip("-").replace("-", "_")
+
+
 def is_local_rank_option(value: Value) -> bool:
     """The launchers fix this option's name."""
     if not isinstance(value, Op) or value.name != "attr" or key_of(value) != "local_rank":
@@ -103,7 +111,7 @@ def under_torchrun(value: Value, assumed: Mapping[Value, bool], depth: int = 0) 
         return _ENVIRONMENT.get(variable)
     if value.name in ("builtins.hasattr", "builtins.isinstance"):
         return _asks_for_wrapper(value)
-    if value.name in ("builtins.int", "builtins.bool") and value.args:
+    if value.name in ("builtins.int", "builtins.bool", "expected") and value.args:
         return under_torchrun(value.args[0], assumed, depth + 1)
     if value.name in ("not", "and", "or") or value.name in COMPARISONS:
         return _logic(value, [under_torchrun(argument, assumed, depth + 1) for argument in value.args])

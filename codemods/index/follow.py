@@ -21,7 +21,8 @@ def follow(project: Project, entry: Source, assumptions: Mapping[ast.AST, bool] 
     follower = _Follower(project, entry, assumptions or {})
     try:
         frame = follower.run_module(entry, "__main__")
-        if not does_something(entry.tree):
+        only_prepares = len(follower.trace.modules) == 1 and not follower.trace.frames and not follower.trace.loops
+        if not does_something(entry.tree) or only_prepares:
             follower.call_everything(frame)
     except TooComplex as error:
         follower.trace.gave_up = (str(error), follower.place)

@@ -59,6 +59,7 @@ class Memory:
         self.assumptions = assumptions
         self.assumed: dict[Value, bool] = {}
         self.mutable: set[str] = set()
+        self.option_defaults: dict[str, Value] = {}
         self._carried: dict[Slot, Choice] = {}
         self._jumps: list[Changes] = []
         self._loops: list[Loop] = []
@@ -128,18 +129,35 @@ class Memory:
             self.assumed[test] = self.assumptions[node]
         expect = expected(test, self.assumed) if expect is None else expect
         start = self.time
-        guards = [Guard(node, test, taken, self.place, expect == (not taken)) for taken in (True, False)]
+        guards = [
+            Guard(node, test, taken, self.place, expect == (not taken), decided=expect == taken)
+            for taken in (True, False)
+        ]
         self.trace.guards.append(guards[0])
         results = [self._follow(arm, guard) for arm, guard in zip(arms, guards, strict=True)]
         live = [arm for arm, guard in zip(results, guards, strict=True) if not guard.dormant and arm.left != "raise"]
+        if expect is not None and not isinstance(node, ast.ExceptHandler):
+            self._blur_constants(results[not expect], results[expect], node)
         merged = self._merge(live or results, test, start)
         if not merged.left and bool(results[0].left) != bool(results[1].left):
             staying = guards[bool(results[0].left)]
-            self._assume(Guard(node, test, staying.taken, self.place, early=True))
+            context = self.context
+            self._assume(Guard(node, test, staying.taken, self.place, early=True, decided=staying.decided))
+            if "raise" in (results[0].left, results[1].left):
+                self.context = context  # a check that stops the program guards nothing
         elif merged.left and len(live) == 1 and not all(arm.left for arm in results):
             # What follows is not reached under torchrun, but still is under plain python.
             self.dormant, merged.left = True, ""
         return merged
+
+    def _blur_constants(self, live: Arm, dormant: Arm, node: ast.AST) -> None:
+        """A constant that holds only under torchrun must not hide the code that it switches off."""
+        for slot, other in dormant.changes.items():
+            value = live.changes.get(slot, slot[0].slots.get(slot[1]))
+            if isinstance(value, Const) and other is not None:
+                live.changes[slot] = self.op("expected", (value, other), node)
+        if isinstance(live.value, Const) and dormant.value is not None:
+            live.value = self.op("expected", (live.value, dormant.value), node)
 
     def alternatives(self, node: ast.AST, arms: Sequence[Callable[[], Value]], tests: Arguments) -> Value:
         """Follow several things of which one happens, such as the classes that a name may stand for."""

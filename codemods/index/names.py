@@ -12,7 +12,7 @@ DATA_PARALLEL = "torch.nn.DataParallel"
 FUNCTIONAL_PARALLEL = "torch.nn.parallel.data_parallel"
 DDP = "torch.nn.parallel.DistributedDataParallel"
 APEX_DDP = "apex.parallel.DistributedDataParallel"
-OUR_WRAPPERS = ("helper.Replica", "helper.WholeBatchDDP", "helper.WholeBatchReplica", "helper.distribute")
+OUR_WRAPPERS = ("helper.Replica", "helper.WholeBatchDDP", "helper.WholeBatchReplica")
 WRAPPERS = frozenset({DATA_PARALLEL, DDP, APEX_DDP, *OUR_WRAPPERS})
 LOADER = "torch.utils.data.DataLoader"
 DISTRIBUTED_SAMPLER = "torch.utils.data.DistributedSampler"
@@ -42,6 +42,7 @@ SAME_VALUE_FUNCTIONS = frozenset(
         "apex.parallel.convert_syncbn_model",
         "apex.fp16_utils.network_to_half",
         "helper.main_only",
+        "helper.native_sync_batchnorm",
     }
 )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from abc import ABC, abstractmethod
 
+from codemods.index.expectations import is_parsed_arguments
 from codemods.index.memory import NONE, Memory
 from codemods.index.names import LOADER, MODULE, MODULE_DICTS, MODULE_LISTS, WRAPPERS, canonical, is_torch_module
 from codemods.index.values import (
@@ -32,7 +33,7 @@ _MAX_OPTIONS = 60
 
 def is_loader(value: Value) -> bool:
     if isinstance(value, Op):
-        return value.name in (LOADER, "helper.shard", "helper.whole_batches")
+        return value.name in (LOADER, "helper.shard", "helper.WholeBatches")
     return isinstance(value, Object) and value.kind == LOADER
 
 
@@ -79,13 +80,16 @@ class Objects(Memory, ABC):
             return (owner.frame and self.read(owner.frame, name)) or self.submodule(owner, name)
         if isinstance(owner, Class):
             return self._bind(owner.member(name), None, owner, node)
+        if name in ("batch_size", "sampler", "batch_sampler") and is_loader(owner):
+            self.op("setting", (owner, Const(name)), node)  # these change when a loader is rebuilt for one rank
         if (stored := self.read(owner, name)) is not None:
             return stored
         if isinstance(owner, Object):
             return self._find_on_object(owner, name, node)
         if isinstance(owner, Const) or (name == "module" and is_module(owner)):
             return None
-        made = self.op("attr", (owner, Const(name)), node)
+        default = self.option_defaults.get(name) if is_parsed_arguments(owner) else None
+        made = self.op("attr", (owner, Const(name)), node, {"default": default} if default else None)
         if not is_tensor_fact(name):
             owner.slots[name] = made  # so that two reads of one option are one value
         return made

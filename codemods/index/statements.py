@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
@@ -16,6 +17,7 @@ from codemods.index.syntax import assigned_names, changed_in_place, statement_of
 from codemods.index.trace import Exit
 from codemods.index.values import (
     Class,
+    Const,
     Frame,
     Function,
     Guard,
@@ -29,6 +31,7 @@ from codemods.index.values import (
     options,
 )
 
+_APEX_CALL = re.compile(r"(amp\.initialize|\bscale_loss|FP16_Optimizer)\(")
 _PLAIN_BASES = ("builtins.object", "abc.ABC", "typing.")
 _CONTAINER_BASES = {"builtins.dict": "dict", "builtins.list": "list", "collections.OrderedDict": "dict"}
 
@@ -126,7 +129,20 @@ class Statements(Expressions):
 
     def _If(self, node: ast.If) -> str:
         arms = [partial(self._arm, node.body), partial(self._arm, node.orelse)]
-        return self.branch(node, self.evaluate(node.test), arms).left
+        return self.branch(node, self._undecided(node, self.evaluate(node.test)), arms).left
+
+    @cached_property
+    def _switches(self) -> dict[Value, Value]:
+        return {}
+
+    def _undecided(self, node: ast.If, test: Value) -> Value:
+        """A setting such as `FP16 = False` is there to be changed, so the apex code behind it is followed too."""
+        if isinstance(test, Const) and not test.value and test not in self._switches:
+            is_setting = isinstance(node.test, (ast.Name, ast.Attribute, ast.Subscript))
+            body = self.frame.source.lines[node.lineno - 1 : node.body[-1].end_lineno]
+            if is_setting and any(map(_APEX_CALL.search, body)):
+                self._switches[test] = self.op("unknown", (test,), node.test)
+        return self._switches.get(test, test) if test is not NONE else test
 
     def _Match(self, node: ast.Match) -> None:
         subject = self.evaluate(node.subject)

@@ -33,7 +33,7 @@ def changed_in_place(statement: ast.stmt) -> ast.expr | None:
     call = statement.value if isinstance(statement, ast.Expr) else None
     receiver = None
     while isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute):
-        if not call.func.attr.endswith("_") or call.func.attr.endswith("__"):
+        if not call.func.attr.endswith("_") or call.func.attr.endswith(("__", "unscale_")):
             break
         call = receiver = call.func.value
     return None if receiver is None else holder(receiver)

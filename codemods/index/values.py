@@ -64,7 +64,7 @@ class Op(Made):
     `name` is a library function (`torch.cat`), a method (`.sum`, with the receiver first in `args`),
     an operator (`+`, `<`, `not`), or one of: `attr` and `item` (base, key), `setitem`, `slice`,
     `call` (callee first), `each` (an element of what is iterated), `count` (a position in a loop),
-    `format`, `output` (what a wrapper returned, and that call), `unknown`, `helper.<one of ours>`.
+    `format`, `expected` (the value under torchrun, and without), `output` (what a wrapper returned, and that call), `unknown`, `helper.<one of ours>`.
     `result` is set where the call was followed all the same: on modules and wrappers.
     """
 
@@ -123,12 +123,25 @@ class Object(Made):
 class Frame(Value):
     """The variables of one module, class body, comprehension or call. `start` and `end` are times."""
 
-    __slots__ = ("call", "caller", "end", "function", "outer", "receiver", "redirected", "result", "source", "start")
+    __slots__ = (
+        "given",
+        "call",
+        "caller",
+        "end",
+        "function",
+        "outer",
+        "receiver",
+        "redirected",
+        "result",
+        "source",
+        "start",
+    )
 
     def __init__(self, source: Source, outer: Frame | None = None, caller: Place | None = None) -> None:
         self.slots, self.source, self.outer, self.caller = {}, source, outer, caller
         self.function: Function | None = None
         self.call: ast.AST | None = None
+        self.given: tuple[Arguments, Keywords] = ((), {})
         self.receiver: Value | None = None
         self.result: Value | None = None
         self.redirected: dict[str, Frame] = {}  # by `global` and `nonlocal`
@@ -193,6 +206,7 @@ class Guard:
     place: Place
     dormant: bool = False
     early: bool = False
+    decided: bool = False  # the other arm is dormant
 
 
 @dataclass(eq=False, slots=True)

@@ -1,27 +1,50 @@
-"""How a program starts its processes."""
+"""How a program starts its processes, and which of them run a statement."""
 
 from __future__ import annotations
 
 import ast
 
-from codemods.index.expectations import under_torchrun
+from codemods.index.expectations import environment_variable, is_local_rank_option, under_torchrun
+from codemods.index.values import Guard, Place, Value, is_op, origins
 from codemods.model.program import Program
+
+_RANKS = ("torch.distributed.get_rank", "helper.is_main_process", "torch.multiprocessing.spawn")
+
+
+def is_rank(value: Value) -> bool:
+    return is_op(value, *_RANKS) or is_local_rank_option(value) or environment_variable(value) in ("RANK", "LOCAL_RANK")
+
+
+def depends_on_rank(value: Value) -> bool:
+    def is_data(each: Value) -> bool:
+        return is_rank(each) or is_op(each, "call", "each", "output", "torch.load", "expected")
+
+    return any(map(is_rank, origins(value, stop=is_data)))
+
+
+def rank_guards(place: Place) -> list[Guard]:
+    """The tests around `place` that some ranks pass and others do not."""
+    found = []
+    for guard in place.guards:
+        outcomes = under_torchrun(guard.test, {})
+        if len({bool(each) for each in outcomes}) > 1 if outcomes else depends_on_rank(guard.test):
+            found.append(guard)
+    return found
 
 
 def dormant_branches(program: Program) -> dict[ast.AST, bool]:
-    """The tests that switch on a program's own DDP code, where torchrun does not decide them.
+    """How to take the tests that switch on a program's own DDP code, beside its DataParallel path.
 
-    Such a program has a DataParallel path beside that code. We migrate this path, and take the switch as off.
+    A switch that reads what torchrun sets is taken as on, and that code becomes the program. Any other is
+    taken as off, and the DataParallel path is migrated.
     """
-    if not any(wrap.is_data_parallel for wrap in program.wraps) or not program.trains:
+    if not program.data_parallel_wraps or not program.trains:
         return {}
     training = {guard for backward in program.backwards for guard in backward.op.place.guards}
-    wrapping = {guard for wrap in program.wraps if wrap.is_data_parallel for guard in wrap.place.guards}
     switches: dict[ast.AST, bool] = {}
     for op in [*program.group_starts, *program.trace.named("torch.multiprocessing.spawn")]:
         own = [g for g in op.place.guards if not g.early and under_torchrun(g.test, {}) is None]
-        if op.name.endswith("spawn"):
-            switches.update({guard.node: not guard.taken for guard in own[-1:]})
-        else:
-            switches.update({g.node: not g.taken for g in own if g not in training and g not in wrapping})
+        for guard in own[-1:] if op.name.endswith("spawn") else [g for g in own if g not in training]:
+            is_on = any(map(is_local_rank_option, origins(guard.test)))
+            switches[guard.node] = guard.taken == is_on
     return switches

@@ -6,7 +6,20 @@ import re
 from collections.abc import Iterator
 
 from codemods.index.names import MODULE, WRAPPERS, is_torch_module
-from codemods.index.values import Choice, Const, Object, Op, Value, constant, inputs, is_op, key_of, options, origins
+from codemods.index.values import (
+    Choice,
+    Const,
+    Object,
+    Op,
+    Place,
+    Value,
+    constant,
+    inputs,
+    is_op,
+    key_of,
+    options,
+    origins,
+)
 
 _WEIGHTLESS = re.compile(
     r"torch\.nn\.(?!PReLU)(\w*(LU|LU6|Pool\dd|Unpool\dd|Pad\dd|Loss|Dropout(\dd)?|Softmax(2d)?|Sigmoid|Tanh|shrink|Shuffle)"
@@ -62,8 +75,13 @@ def is_opaque(value: Value) -> bool:
     return (
         is_foreign
         or value.name in ("call", "unknown", "torch.load", "torch.hub.load", "torch.jit.load")
-        or (value.name.startswith(".") and any(map(is_opaque, options(value.args[0]))))
+        or (value.name.startswith(".") and any(is_opaque(o) for o in options(value.args[0]) if _is_older(o, value)))
     )
+
+
+def _is_older(value: Value, op: Op) -> bool:
+    """In a loop, a variable also holds what is computed from it later."""
+    return getattr(value, "time", 0) < op.time
 
 
 def parts_of(module: Value) -> Iterator[Value]:
@@ -126,8 +144,8 @@ def weights_listed(listing: Value) -> set[Value]:
     return found
 
 
-def without_grad(op: Op) -> bool:
-    for entry in op.place.context:
+def without_grad(at: Op | Place) -> bool:
+    for entry in (at.place if isinstance(at, Op) else at).context:
         manager = getattr(entry, "value", None)
         name = getattr(manager, "name", "")
         if name in _NO_GRAD:

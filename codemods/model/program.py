@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
 from codemods.index.calls import is_optimizer_class
+from codemods.index.modules import Project
 from codemods.index.names import APEX_DDP, DDP, INIT_GROUP, LOADER, OUR_WRAPPERS
 from codemods.index.syntax import argument_node
 from codemods.index.trace import Trace
@@ -20,7 +21,7 @@ from codemods.source import Source
 
 T = TypeVar("T")
 SCALERS = ("torch.cuda.amp.GradScaler", "torch.amp.GradScaler", "torch.GradScaler")
-_SHARDING_HELPERS = ("helper.shard", "helper.whole_batches")
+_SHARDING_HELPERS = ("helper.shard", "helper.WholeBatches")
 
 
 @dataclass(eq=False)
@@ -29,7 +30,25 @@ class Program:
 
     trace: Trace
     options: Options
-    is_shared: Callable[[ast.stmt], bool]  # whether another program runs this statement too
+    runners: Mapping[ast.stmt, list[Program]]  # for the whole project
+
+    def others_at(self, statement: ast.stmt) -> list[Program]:
+        """The other programs that run this statement too."""
+        return [other for other in self.runners.get(statement, ()) if other is not self]
+
+    def is_shared(self, statement: ast.stmt) -> bool:
+        return bool(self.others_at(statement))
+
+    def must_work_alone(self, statement: ast.stmt) -> bool:
+        """Whether a script that stays in one process, such as an evaluation, runs this statement too."""
+        return any(not other.runs_on_ranks for other in self.others_at(statement))
+
+    project: Project
+    programs: Sequence[Program]  # all those of the project, with this one
+
+    @property
+    def others(self) -> list[Program]:
+        return [each for each in self.programs if each is not self]
 
     @property
     def entry(self) -> Source:
@@ -54,6 +73,16 @@ class Program:
     @cached_property
     def wraps(self) -> list[Wrap]:
         return [wrap for wrap in self.all_wraps if not wrap.place.dormant]
+
+    @cached_property
+    def data_parallel_wraps(self) -> list[Wrap]:
+        """Dormant ones too, but not those kept for scripts that start no process group."""
+        return [
+            wrap
+            for wrap in self.all_wraps
+            if wrap.is_data_parallel
+            and not any(g.dormant and is_op(g.test, "torch.distributed.is_initialized") for g in wrap.place.guards)
+        ]
 
     @cached_property
     def forwards(self) -> list[Op]:
@@ -174,7 +203,7 @@ class Program:
     @cached_property
     def leaves_data_parallel(self) -> bool:
         """Whether this is a training program that used DataParallel, and so must now train the same under DDP."""
-        return self.trains and any(wrap.is_data_parallel for wrap in self.all_wraps)
+        return self.trains and bool(self.data_parallel_wraps)
 
     @cached_property
     def is_distributed(self) -> bool:

@@ -13,11 +13,13 @@ from codemods.helpers import catalogue, closure
 from codemods.index.values import Frame
 from codemods.options import Options
 from codemods.plan import ProgramPlan
+from codemods.rewrite.additions import NEW_AMP, OLD_AMP
 from codemods.rewrite.apply import apply_edits, helper_module_bytes
+from codemods.rewrite.placeholders import plain_names
 from codemods.source import Source
 
 HELPER_MODULE = "ddp_utils"
-_HELPER = re.compile(r"@(\w+)(?![\w.])")
+_HELPER = re.compile(r"@(\w+)")
 _FRESH = re.compile(r"%([A-Za-z_]\w*)")
 
 
@@ -30,17 +32,31 @@ def render_plans(plans: list[ProgramPlan], files: Mapping[str, bytes], options: 
     homes = _homes(plans, helpers, files)
     changed = {}
     hosted: dict[str, set[str]] = defaultdict(set)
-    for source, home in homes.items():
-        hosted[home[0]] |= helpers[source]
+    for source, (path, _) in homes.items():
+        hosted[path] |= helpers[source]
     # Copies in several folders have one name, and Python imports whichever it finds first.
     everything = set().union(*hosted.values())
     names = _free_names(edits, helpers)
+    if (options.target_torch or (0, 0)) >= (2, 4):
+        names[OLD_AMP] = NEW_AMP
     for path in hosted:
         existing = Source(path, files[path]) if path in files else None
         changed[path] = helper_module_bytes(sorted(everything), names, existing)
     for source, found in edits.items():
-        changed[source.path] = apply_edits(source, found, names, homes[source][1] if source in homes else None)
+        home = homes[source][1] if source in homes else None
+        changed[source.path] = apply_edits(source, found, names, home, _exported(source, files))
     return {path: data for path, data in changed.items() if data != files.get(path)}
+
+
+def _exported(source: Source, files: Mapping[str, bytes]) -> set[str]:
+    """The names that other files may take from this one."""
+    stem = re.escape(posixpath.basename(source.path).removesuffix(".py").encode())
+    taken = re.compile(rb"\b%b(?:\.(\w+)|\s+import\s+(\([^)]*|.*))" % stem)
+    found: set[bytes] = set()
+    for path, data in files.items():
+        for attribute, listed in taken.findall(data) if path != source.path else ():
+            found.update(re.findall(rb"\w+", data if listed.startswith(b"*") else attribute + listed))
+    return {name.decode() for name in found}
 
 
 def _mentioned(placeholder: re.Pattern[str], edits: Iterable[Edit]) -> set[str]:
@@ -53,7 +69,7 @@ def _free_names(edits: Mapping[Source, list[Edit]], helpers: Mapping[Source, set
     needed = set(closure(set().union(*helpers.values())))
     taken: set[str] = set()
     for source in edits:
-        words = set(re.findall(r"\w+", re.sub(r"#.*", "", source.text)))
+        words = plain_names(source.text.replace(".", " "))
         ours = {name for name, helper in catalogue().items() if helper.summary and helper.summary in source.text}
         if re.search(rf"\b{HELPER_MODULE}\w* import", source.text):
             ours = set(catalogue())

@@ -1,10 +1,55 @@
 """Every rule, and every code that the rules can report."""
 
 from codemods.findings import Code
-from codemods.rules import project
+from codemods.rules import (
+    apex,
+    apex_codes,
+    apex_native,
+    batch_size,
+    data_parallel,
+    devices,
+    gradients,
+    limits,
+    pickles,
+    process_group,
+    project,
+    randomness,
+    rank_zero,
+    sampler,
+    whole_batch,
+    wrapper_tests,
+)
 from codemods.rules.base import Rule
 
-RULES: tuple[Rule, ...] = (project.whole_program,)
+RULES: tuple[Rule, ...] = (
+    project.whole_program,
+    limits.unfollowed,
+    limits.assumptions,
+    limits.caught_steps,
+    process_group.start_and_stop,
+    process_group.local_rank_option,
+    process_group.plain_python,
+    data_parallel.wraps,
+    wrapper_tests.stale_tests,
+    wrapper_tests.moves_to_cpu,
+    sampler.loaders,
+    batch_size.batch_sizes,
+    whole_batch.same_mathematics,
+    gradients.unsynchronised,
+    randomness.seeds,
+    devices.fixed_devices,
+    devices.map_location,
+    rank_zero.writes,
+    rank_zero.loggers,
+    rank_zero.folders,
+    rank_zero.races,
+    pickles.pickled,
+    apex.leave_apex,
+    apex_native.native_amp,
+)
 
-_MODULES = (project,)
+_MODULES = (
+    *(project, limits, process_group, data_parallel, wrapper_tests, sampler, batch_size, whole_batch, gradients),
+    *(randomness, devices, rank_zero, pickles, apex_codes),
+)
 CODES: dict[str, Code] = dict(sorted((code.id, code) for module in _MODULES for code in module.CODES))

@@ -47,6 +47,7 @@ class Proposal:
     exclusive: bool = False
 
 
+PARALLEL = "parallel"  # the group of the edits that take a program from DataParallel to DDP
 Rule: TypeAlias = Callable[[Program], Iterable[Proposal]]
 
 

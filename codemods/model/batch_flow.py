@@ -1,0 +1,343 @@
+"""Follows the batch through a program: the share of every value, given the fixes chosen so far."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from codemods.index.values import (
+    Choice,
+    Const,
+    Made,
+    Object,
+    Op,
+    Place,
+    Value,
+    constant,
+    is_op,
+    key_of,
+    options,
+    origins,
+)
+from codemods.model import tensor_ops as table
+from codemods.model.data import Data
+from codemods.model.facts import is_wrapper, module_calls
+from codemods.model.parameters import is_layer, is_opaque, parts_of, weights_of
+from codemods.model.program import Program
+from codemods.model.shares import SAME, ZERO, Fix, Kind, Problem, Share, earliest, operand_node, rows_like, same_as
+from codemods.model.timeline import Timeline
+from codemods.model.transfer import Operation
+
+_BEFORE = {Fix.SUM: (Kind.SUM, Kind.SIZE), Fix.MEAN: (Kind.MEAN,), Fix.SIZE: (Kind.SIZE,), Fix.TIMES: (Kind.SUM,)}
+_MAX_ROUNDS = 6
+
+
+@dataclass(frozen=True)
+class Gathering:
+    """Between two times, `values` stand for the whole batch.
+
+    Either the `arguments` of one call are gathered, or the variables `names` after the statement at `place`.
+    """
+
+    place: Place
+    start: int
+    end: int
+    values: frozenset[Value]
+    arguments: tuple[ast.expr, ...] = ()
+    names: tuple[str, ...] = ()
+
+
+@dataclass
+class BatchFlow:
+    program: Program
+    fixes: Mapping[ast.AST, Fix]
+    gatherings: list[Gathering]
+    needed_at: dict[ast.AST, dict[int, Place]] = field(default_factory=dict)  # the runs in which a fix does its work
+    _known: dict[Value, Share] = field(default_factory=dict)
+    _assumed: dict[Value, Share] = field(default_factory=dict)
+    _open: set[Value] = field(default_factory=set)
+    _cyclic: set[Value] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.data, self.timeline = self.program.derive(Data), self.program.derive(Timeline)
+        self.uneven = self.data.is_uneven
+        self._training = set(self.program.training_forwards)
+
+    def settle(self, values: Iterable[Value]) -> None:
+        """Values in a loop depend on themselves, so go round until nothing changes."""
+        values = list(values)
+        for _ in range(_MAX_ROUNDS):
+            for value in values:
+                self(value)
+            guesses = {value: self._known[value] for value in self._cyclic}
+            if all(self._assumed.get(value, ZERO) == share for value, share in guesses.items()):
+                return
+            self._assumed, self._known = guesses, {}
+
+    def __call__(self, value: Value) -> Share:
+        if value in self._known:
+            return self._known[value]
+        if value in self._open:
+            self._cyclic.add(value)
+            return self._assumed.get(value, ZERO)
+        self._open.add(value)
+        share = self._compute(value)
+        self._open.remove(value)
+        if isinstance(value, Op) and value.node in self.fixes and can_be_fixed_in_place(value):
+            share = self._fixed(share, value.node, value.place)
+        self._known[value] = share
+        return share
+
+    def seen_from(self, user: Made, value: Value, node: ast.AST | None = None) -> Share:
+        """The share of `value` where `user` reads it, at `node`."""
+        if isinstance(value, Object) and value.cls is None and self.gatherings and value not in self._open:
+            self._open.add(value)
+            share = self._join(value, [(each, self.seen_from(user, each)) for each in value.contents()])
+            self._open.remove(value)
+        else:
+            share = self(value)
+        if share.kind in (Kind.ROWS, Kind.SHAPE) and any(
+            g.start < user.time <= g.end and value in g.values for g in self.gatherings
+        ):
+            return Share(Kind.WHOLE, share.problem)
+        if node in self.fixes and node is not None and getattr(value, "node", None) is not node:
+            return self._fixed(share, node, user.place)
+        return share
+
+    def _fixed(self, share: Share, node: ast.AST, place: Place) -> Share:
+        result = _apply(share, self.fixes[node])
+        runs = self.needed_at.setdefault(node, {})
+        if result != share:
+            runs[place.time] = place
+        else:
+            runs.pop(place.time, None)
+        return result
+
+    def _compute(self, value: Value) -> Share:
+        if value in self.data.batch_sizes or (isinstance(value, Const) and self.data.is_batch_size(value)):
+            return Share(global_size=Problem(self.program.backwards[0].op, Fix.PER_RANK))
+        if isinstance(value, Const):
+            return ZERO if not value.value else SAME
+        if isinstance(value, Choice):
+            return self._choice(value)
+        if isinstance(value, Object):
+            return self._container(value)
+        if not isinstance(value, Op) or is_layer(value) or value.name == "expected":
+            return SAME
+        if value.name == "each" and (batch := self.data.batch_share(value)) is not None:
+            return batch
+        if value.name == "output":
+            return self._output(value)
+        return self._operation(value)
+
+    def _container(self, value: Object) -> Share:
+        if value.cls is not None or value.kind.startswith("torch."):
+            return SAME
+        nodes = dict(value.written)
+        share = self._join(value, [(each, self.seen_from(value, each, nodes.get(each))) for each in value.contents()])
+        if (
+            value.init is not None
+            and value.init.name == "*"
+            and any(self(each).kind is Kind.SIZE for each in value.init.args)
+        ):
+            return Share(problem=Problem(value, Fix.GATHER))
+        return share
+
+    def _choice(self, choice: Choice) -> Share:
+        share = self._join(choice, [(each, self.seen_from(choice, each)) for each in choice.options])
+        for test in choice.conditions:
+            decided = self.seen_from(choice, test)
+            problem = decided.problem or (self.demand(choice, test) if decided.is_local and not decided.field else None)
+            if decided.drawn and share.is_local:
+                problem = problem or Problem(decided.drawn, Fix.SHARE, decided.drawn)
+            share = share.but(problem=earliest(share.problem, problem), rough=share.rough or decided.rough, zero=False)
+            share = share.but(drawn=share.drawn or decided.drawn) if not share.is_local else share
+        return share
+
+    def demand(self, user: Made, value: Value, node: ast.expr | None = None) -> Problem | None:
+        """What it takes for `user` to get the old value."""
+        share = self.seen_from(user, value, node)
+        if share.problem or not share.is_local:
+            return share.problem
+        fix = {Kind.SUM: Fix.SUM, Kind.MEAN: Fix.MEAN, Kind.SIZE: Fix.SIZE}.get(share.kind, Fix.GATHER)
+        return Problem(user, fix, value, node)
+
+    def _join(self, at: Made, parts: list[tuple[Value, Share]]) -> Share:
+        problem = earliest(*(share.problem for _, share in parts))
+        telling = [(value, share) for value, share in parts if not share.zero]
+        shares = [share for _, share in telling]
+        kinds = {share.kind for share in shares}
+        if not shares:
+            return ZERO.but(problem=problem)
+        if not any(share.is_local for share in shares):
+            sizes = [share.global_size for share in shares if share.global_size]
+            joined = same_as(*shares).but(global_size=sizes[0] if sizes else None)
+        elif Kind.WHOLE in kinds:
+            sized = next(share.global_size for share in shares if share.kind is Kind.WHOLE)
+            joined = Share(problem=sized or Problem(at, Fix.GATHER))
+        elif kinds <= {Kind.ROWS, Kind.SAME}:
+            rows = [share for share in shares if share.kind is Kind.ROWS]
+            flags = {name: any(getattr(share, name) for share in rows) for name in ("widened", "positions", "scaled")}
+            joined = rows_like(*rows).but(direct=all(s.direct for s in rows), field=min(s.field for s in rows), **flags)
+            joined = joined if len({share.axis for share in rows}) == 1 else joined.but(axis=None)
+        else:
+            # A wrapper's output that stands beside its own mean is the single-GPU case.
+            scalars = {share.kind for share in shares if not share.direct}
+            is_tuple = isinstance(at, Object) and at.exact and Kind.SUM not in scalars
+            if len(scalars) == 1 or scalars == {Kind.SAME, Kind.MEAN} or (is_tuple and len(scalars - {Kind.SAME}) == 1):
+                joined = Share((scalars - {Kind.SAME} or {Kind.MEAN}).pop())
+            else:
+                total = next((value for value, share in telling if share.kind is Kind.SUM), None)
+                joined = Share(problem=Problem(at, Fix.SUM, total) if total else Problem(at, Fix.GATHER))
+        return joined.but(problem=earliest(problem, joined.problem))
+
+    def _operands(self, op: Op) -> dict[int | str, Share]:
+        given: list[tuple[int | str, Value]] = [*enumerate(op.args), *op.kwargs.items()]
+        return {at: self.seen_from(op, value, operand_node(op, at) if self.fixes else None) for at, value in given}
+
+    def _output(self, output: Op) -> Share:
+        inner, call = output.args
+        assert isinstance(call, Op)
+        shares = list(self._operands(call).values())[1:]
+        problem = earliest(*(share.problem for share in shares))
+        rows = [share for share in shares if share.kind is Kind.ROWS]
+        if not rows and call not in self._training:
+            return Share(problem=problem, rough=True)
+        whole = next((share for share in shares if share.kind is Kind.WHOLE), None)
+        drawn = next((share.drawn for share in shares if share.drawn and share.kind is Kind.SAME), None)
+        if problem is None and whole is not None and whole.global_size:
+            problem = whole.global_size
+        elif problem is None and drawn and rows:
+            problem = Problem(drawn, Fix.SHARE, drawn)
+        elif problem is None and (whole or not rows or self._splits_differently(call, shares)):
+            problem = Problem(call, Fix.GATHER)
+        if problem:
+            return Share(problem=problem)
+        is_unseen = any(not isinstance(each, Op) or is_op(each, "call", "unknown", "item") for each in options(inner))
+        is_ragged = (any(share.ragged for share in rows) and not _is_reduced(inner)) or self._selects_by_mask(inner)
+        return rows_like(*rows).but(direct=True, ragged=is_ragged, field=int(is_unseen))
+
+    def _splits_differently(self, call: Op, shares: list[Share]) -> bool:
+        """Whether a replica got other inputs under DataParallel than a rank gets now."""
+        given = [*call.args[1:], *call.kwargs.values()]
+        for value, share in zip(given, shares, strict=True):
+            is_tensor = any(
+                isinstance(each, Op) and each.name.startswith("torch.") and each.name != "torch.device"
+                for each in options(value)
+            )
+            if share.kind is Kind.SAME and is_tensor or share.kind not in (Kind.SAME, Kind.ROWS):
+                return True
+            if share.kind is Kind.ROWS and (share.axis != 0 or share.positions or share.scaled):
+                return True
+        regrouped = any(
+            share.kind is Kind.ROWS and not share.clean and (share.stacked or share.ragged) for share in shares
+        )
+        names = [getattr(each, "name", "") or getattr(each, "kind", "") for each in weights_of(call.args[0])]
+        return regrouped and any("BatchNorm" in name or not name.startswith("torch.nn.") for name in names)
+
+    def _selects_by_mask(self, inner: Value) -> bool:
+        return any(
+            is_op(each, ".masked_select", "torch.masked_select")
+            or (isinstance(each, Op) and each.name == "item" and is_op(each.args[1], "==", "!=", "<", ">", "<=", ">="))
+            for each in options(inner)
+        )
+
+    def _operation(self, op: Op) -> Share:
+        shares = self._operands(op)
+        if problem := earliest(*(share.problem for share in shares.values())):
+            is_structural = table.short_name(op) in table.STRUCTURAL or key_of(op) in table.STRUCTURAL_ATTRIBUTES
+            return (
+                SAME
+                if is_structural or op.name == "builtins.len" and isinstance(op.args[0], Object)
+                else Share(problem=problem)
+            )
+        if op.name == "builtins.len" and op.args and all(isinstance(each, Object) for each in options(op.args[0])):
+            return SAME
+        if op.name == "torch.autograd.grad" and shares.get(0, SAME).kind is Kind.SUM:
+            shares[0] = Share(Kind.ROWS)  # the gradient of a sum is that of each of its terms
+        share = Operation(op, shares, _Viewer(self, op), self.data.ignores_targets, self._is_frozen).result()
+        if op.name in table.CLOCKS:
+            return share.but(rough=True)
+        if not self.timeline.is_training(op) or share.problem:
+            return share
+        if _draws_privately(op):
+            return Share(problem=Problem(op, Fix.GATHER)) if share.kind is not Kind.SAME else share
+        if table.random_library(op) and not share.is_local:
+            return share.but(rough=True, drawn=op, zero=False)
+        return share
+
+    def _is_frozen(self, call: Op) -> bool:
+        """Whether a layer is part of a model that is put in evaluation mode and never trained."""
+        roots = {call.args[0], *(outer.args[0] for outer in module_calls(call.place))}
+
+        def switched(method: str) -> bool:
+            return any(not roots.isdisjoint(parts_of(op.args[0])) for op in self.program.trace.named(method))
+
+        is_model = is_layer(call.args[0]) or is_opaque(call.args[0]) or is_op(call.args[0], "attr")
+        return is_model and not is_wrapper(call.args[0]) and switched(".eval") and not switched(".train")
+
+
+@dataclass
+class _Viewer:
+    flow: BatchFlow
+    user: Op
+
+    @property
+    def uneven(self) -> bool:
+        return self.flow.uneven
+
+    def __call__(self, value: Value) -> Share:
+        written = next(
+            (
+                n
+                for each in (*self.user.args, *self.user.kwargs.values())
+                for v, n in getattr(each, "written", ())
+                if v is value
+            ),
+            None,
+        )
+        return self.flow.seen_from(self.user, value, written)
+
+
+def _is_reduced(value: Value) -> bool:
+    """Whether a model's output is a loss that it has already reduced."""
+
+    def is_arithmetic(each: Value) -> bool:
+        return isinstance(each, Choice) or is_op(each, "+", "-", "*", "/")
+
+    ends = [each for each in origins(value, stop=lambda each: not is_arithmetic(each)) if isinstance(each, Op)]
+    names = [
+        getattr(op.args[0], "name", "") if op.name == "call" else op.name
+        for op in ends
+        if len(op.args) == 1 or "mean" not in op.name
+    ]
+    return any(name.rpartition(".")[2] in {"mean", *table.CLASS_LOSSES, *table.ELEMENT_LOSSES} for name in names)
+
+
+def _draws_privately(op: Op) -> bool:
+    """A generator of the script's own would give each rank the same noise."""
+    generator = op.kwargs.get("generator") or (op.args[0] if op.name.startswith(".") else None)
+    return (
+        generator is not None
+        and constant(generator) is None
+        and any(is_op(each, *table.GENERATORS, ".manual_seed") for each in options(generator))
+    )
+
+
+def can_be_fixed_in_place(op: Op) -> bool:
+    """Whether the op's node is an expression that stands for this op alone."""
+    is_whole_expression = isinstance(op.node, ast.expr) and isinstance(getattr(op.node, "ctx", ast.Load()), ast.Load)
+    return is_whole_expression and op.result is None and op.name not in ("each", "output", "unknown", "count", "attr")
+
+
+def _apply(share: Share, fix: Fix) -> Share:
+    if fix in _BEFORE:
+        return (
+            Share(Kind.MEAN if fix is Fix.TIMES else Kind.SAME, share.problem) if share.kind in _BEFORE[fix] else share
+        )
+    if fix is Fix.PER_RANK:
+        return Share(Kind.SIZE, share.problem) if share.global_size else share
+    if fix is Fix.SHARE:
+        return share.but(drawn=None, rough=False)
+    return SAME if share.problem is not None and share.problem.fix is fix else share

@@ -1,0 +1,137 @@
+"""The loaders that feed training, and what a batch of theirs is like."""
+
+from __future__ import annotations
+
+import re
+import sys
+from functools import cached_property
+
+from codemods.index.memory import NONE
+from codemods.index.names import DISTRIBUTED_SAMPLER
+from codemods.index.values import Const, Lib, Object, Op, Value, Within, constant, is_op, options, origins
+from codemods.model.facts import Loader, Pass
+from codemods.model.program import Program
+from codemods.model.shares import Kind, Share
+from codemods.model.tensor_ops import random_library
+
+_PADDING = re.compile(r"(^|\.)(max|pad\w*|full|zeros|ones|new_zeros|new_full)$")
+_EVEN_BATCHES = ("torch.utils.data.BatchSampler",)
+
+
+class Data:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+
+    @cached_property
+    def training_loaders(self) -> list[Loader]:
+        return list(dict.fromkeys(each.loader for each in self.program.training_passes))
+
+    @cached_property
+    def _passes(self) -> dict[Op, list[Pass]]:
+        found: dict[Op, list[Pass]] = {}
+        for each in self.program.passes:
+            found.setdefault(each.op, []).append(each)
+        return found
+
+    def batch_share(self, op: Op) -> Share | None:
+        """The share of what a loader gives. Evaluation loaders stay whole."""
+        if op not in self._passes:
+            return None
+        if op not in self.program.training_inputs:
+            return Share(rough=True)
+        is_ragged = self.is_uneven or any(self.pads(each.loader) for each in self._passes[op])
+        return Share(
+            Kind.ROWS, field=3 if any(self.collates(each.loader) for each in self._passes[op]) else 2, ragged=is_ragged
+        )
+
+    @cached_property
+    def batch_sizes(self) -> set[Value]:
+        """The values that were the global batch size, and still are."""
+        if self.program.is_distributed:
+            return set()
+        sizes = [loader.argument("batch_size") for loader in self.training_loaders]
+        return {each for size in sizes if size for each in (size, *options(size)) if not isinstance(each, Const)}
+
+    @cached_property
+    def _literal_sizes(self) -> set[object]:
+        sizes = (constant(loader.argument("batch_size")) for loader in self.training_loaders)
+        return (
+            set()
+            if self.program.is_distributed
+            else {size.value for size in sizes if size and size.value not in (None, 1)}
+        )
+
+    def is_batch_size(self, value: Const) -> bool:
+        return type(value.value) is int and value.value in self._literal_sizes
+
+    @cached_property
+    def is_uneven(self) -> bool:
+        """Whether batches have sizes of their own, which need not divide between the ranks."""
+        samplers = [each for loader in self.training_loaders for each in options(loader.argument("batch_sampler"))]
+        return any(each is not NONE and not is_op(each, *_EVEN_BATCHES) for each in samplers)
+
+    @cached_property
+    def ignores_targets(self) -> bool:
+        return any(re.search(r"-\s?100\b(?!\.)", frame.source.text) for frame in self.program.trace.modules.values())
+
+    def collates(self, loader: Loader) -> bool:
+        return any(each is not NONE for each in options(loader.argument("collate_fn")))
+
+    def _collate_ops(self, loader: Loader) -> list[Op]:
+        ops = self.program.trace.between(loader.init.time, self.program.trace.end_of(loader.init.place))
+        return [
+            op for op in ops if any(isinstance(each, Within) and each.value is loader.init for each in op.place.context)
+        ]
+
+    def pads(self, loader: Loader) -> bool:
+        """Whether the shape of a batch may depend on its samples."""
+        ops = self._collate_ops(loader)
+        is_unseen = self.collates(loader) and not ops
+        return is_unseen or any(_PADDING.search(op.name) or op.name.endswith(".cat") for op in ops)
+
+    def mixes(self, loader: Loader) -> bool:
+        """Whether the collate function draws one random number for a batch, or combines its samples."""
+        combining = (".mean", ".std", ".roll", ".flip", "torch.mean", "torch.roll")
+        return any(random_library(op) or op.name in combining for op in self._collate_ops(loader))
+
+    def is_iterable(self, loader: Loader) -> bool:
+        """Whether the loader takes what its dataset yields, so that no sampler can shard it."""
+        datasets = options(loader.argument("dataset"))
+        iterable = any("IterableDataset" in each.kind for each in datasets if isinstance(each, Object))
+        return iterable or (loader.argument("batch_size") is NONE and loader.argument("batch_sampler") is None)
+
+    def distributed_samplers(self, loader: Loader) -> list[Op]:
+        """The constructor calls of the `DistributedSampler`s, and subclasses, that the loader draws from."""
+        given = [each for name in ("sampler", "batch_sampler") if (each := loader.argument(name))]
+        found = []
+        for each in origins(*given, stop=lambda value: is_op(value, DISTRIBUTED_SAMPLER, "call")):
+            candidates = [each, *each.slots.values()] if isinstance(each, Object) and each.cls else [each]
+            inits = [getattr(candidate, "init", candidate) for candidate in candidates]
+            found += [init for init in inits if isinstance(init, Op) and init.name == DISTRIBUTED_SAMPLER]
+        return found
+
+    def unseen_code(self) -> list[str]:
+        """Libraries that we know nothing about, and that the training loss is computed with."""
+        names = (getattr(each, "name", "") for each in self.program.training_inputs if isinstance(each, (Op, Lib)))
+        return sorted({name for name in names if _is_unseen(name)})
+
+
+def _is_unseen(name: str) -> bool:
+    package = name.partition(".")[0]
+    known = (
+        "",
+        "torch",
+        "torchvision",
+        "numpy",
+        "apex",
+        "helper",
+        "undefined",
+        "tqdm",
+        "yaml",
+        "PIL",
+        "cv2",
+        "scipy",
+        "sklearn",
+        "pandas",
+    )
+    return "." in name and package not in known and package not in sys.stdlib_module_names

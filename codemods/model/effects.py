@@ -1,0 +1,248 @@
+"""What a program does to files: writes, folders, logs, downloads, and reads of what it wrote."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+from functools import cached_property
+
+from codemods.index.values import Const, Op, Place, Value, constant, is_op, options, origins
+from codemods.model.launch import depends_on_rank, rank_guards
+from codemods.model.program import Program
+from codemods.model.shares import operand_node
+from codemods.model.tensor_ops import CLOCKS
+from codemods.model.timeline import exclusive
+
+# The position and keyword of the path, counting a method's receiver.
+_WRITES = {
+    **dict.fromkeys(("torch.save", "torch.jit.save", "joblib.dump"), (1, "f")),
+    **dict.fromkeys(("torchvision.utils.save_image", "safetensors.torch.save_file"), (1, "fp")),
+    "torch.onnx.export": (2, "f"),
+    **dict.fromkeys(("shutil.copy", "shutil.copy2", "shutil.copyfile", "shutil.copytree", "shutil.move"), (1, "dst")),
+    **dict.fromkeys(("os.rename", "os.replace", "os.symlink", "os.link"), (1, "dst")),
+    **dict.fromkeys(("numpy.save", "numpy.savez", "numpy.savez_compressed", "numpy.savetxt"), (0, "file")),
+    **dict.fromkeys(("cv2.imwrite", "imageio.imwrite", "imageio.imsave", "imageio.mimsave"), (0, "uri")),
+    **dict.fromkeys(("scipy.io.savemat", "scipy.misc.imsave", "scipy.io.wavfile.write", "soundfile.write"), (0, "")),
+    **dict.fromkeys(("skimage.io.imsave", "matplotlib.pyplot.savefig", "matplotlib.pyplot.imsave"), (0, "fname")),
+    **dict.fromkeys((".save", ".savefig", ".to_csv", ".to_json", ".to_pickle", ".save_pretrained"), (1, "path_or_buf")),
+    **dict.fromkeys((".to_json_file", ".save_vocabulary", ".rename", ".tofile"), (1, "")),
+    **dict.fromkeys(
+        (".write_text", ".write_bytes", ".touch", ".symlink_to", ".unlink", "os.remove", "os.unlink"), (0, "")
+    ),
+    "logging.config.dictConfig": (0, "config"),
+}
+# Every rank goes on to use what these leave behind.
+_PREPARATIONS = {
+    **dict.fromkeys(("shutil.rmtree", "os.rmdir", "os.system"), (0, "path")),
+    **dict.fromkeys(("urllib.request.urlretrieve", "torch.hub.download_url_to_file", ".extractall"), (1, "")),
+}
+_OPENS = ("builtins.open", "io.open", "codecs.open", "gzip.open", ".open")
+_LOG_FILES = (
+    "logging.FileHandler",
+    "logging.handlers.RotatingFileHandler",
+    "logging.handlers.TimedRotatingFileHandler",
+    "logging.basicConfig",
+)
+_FOLDERS = ("os.mkdir", "os.makedirs", ".mkdir")
+_LOADS = ("torch.load", "torch.jit.load", ".from_pretrained", "safetensors.torch.load_file")
+_READS = (
+    "numpy.load",
+    "numpy.loadtxt",
+    "pandas.read_csv",
+    "joblib.load",
+    "PIL.Image.open",
+    ".read_text",
+    ".read_bytes",
+)
+_PROBES = (
+    *("os.path.exists", "os.path.isdir", "os.path.isfile", "os.listdir", "glob.glob"),
+    *(".exists", ".is_dir", ".is_file"),
+)
+LOGGERS = (
+    *("torch.utils.tensorboard.SummaryWriter", "tensorboardX.SummaryWriter", "tensorboard_logger.Logger"),
+    *("visdom.Visdom", "comet_ml.Experiment", "neptune.init_run"),
+)
+_LOGGING_CALLS = ("tensorboard_logger.configure", "tensorboard_logger.log_value", "mlflow.log*", "mlflow.set*")
+
+
+@dataclass(eq=False, frozen=True)
+class Access:
+    """`written` is the path's node in the call."""
+
+    op: Op
+    path: Value | None
+    written: ast.expr | None
+
+    @property
+    def node(self) -> ast.AST:
+        return self.op.node
+
+    @property
+    def place(self) -> Place:
+        return self.op.place
+
+
+def _access(op: Op, position: int = 0, keyword: str = "") -> Access:
+    at: int | str = position if position < len(op.args) else keyword
+    return Access(op, op.argument(position, keyword), operand_node(op, at))
+
+
+def _pieces(path: Value | None) -> set[object]:
+    """The texts and options that a path is made of."""
+    found = origins(*options(path), stop=lambda each: is_op(each, "attr", "item", "count", "each", "call", "output"))
+    texts = lambda value: isinstance(value.value, str) and len(value.value) > 2  # noqa: E731
+    return {
+        each.value if isinstance(each, Const) else each
+        for each in found
+        if (texts(each) if isinstance(each, Const) else is_op(each, "attr", "item", *CLOCKS))
+    }
+
+
+def overlap(one: Access, other: Access) -> bool:
+    return one.path is other.path or not _pieces(one.path).isdisjoint(_pieces(other.path))
+
+
+class Effects:
+    def __init__(self, program: Program) -> None:
+        self.program, self.trace = program, program.trace
+
+    def on_every_rank(self, access: Access) -> bool:
+        """Whether all ranks do this to one and the same file."""
+        if rank_guards(access.place) or is_op(access.path, "helper.path_on_main"):
+            return False
+        function = access.node.func if isinstance(access.node, ast.Call) else None
+        if isinstance(function, ast.Call) and any(op.name == "helper.main_only" for op in self.trace.by_node[function]):
+            return False
+        return access.path is None or not depends_on_rank(access.path)
+
+    @cached_property
+    def writes(self) -> list[Access]:
+        found = [_access(op, *_WRITES[op.name]) for op in self.trace.named(*_WRITES)]
+        found = [
+            each
+            for each in found
+            if each.path is not None
+            and not any(is_op(o, *_OPENS, "io.BytesIO", "io.StringIO") for o in options(each.path))
+        ]
+        return [each for each in found if each.op.name != ".rename" or not each.op.kwargs] + [
+            Access(op, None, None) for op in self.trace.named(*_LOGGING_CALLS)
+        ]
+
+    @cached_property
+    def preparations(self) -> list[Access]:
+        return [_access(op, *_PREPARATIONS[op.name]) for op in self.trace.named(*_PREPARATIONS) if _is_statement(op)]
+
+    @cached_property
+    def opened(self) -> list[Access]:
+        """Files opened for writing."""
+        found = [_access(op, 0, "file") for op in self.trace.named(*_OPENS) if _opens_for_writing(op)]
+        found += [_access(op, 0, "filename") for op in self.trace.named(*_LOG_FILES)]
+        return [
+            each
+            for each in found
+            if each.path is not None and constant(each.path) is None or getattr(constant(each.path), "value", None)
+        ]
+
+    @cached_property
+    def folders(self) -> list[Access]:
+        return [_access(op, 0, "name") for op in self.trace.named(*_FOLDERS)]
+
+    def refuses_reuse(self, folder: Access) -> bool:
+        """Whether making the folder is meant to fail if it is there already."""
+        op = folder.op
+        exist_ok = op.kwargs.get("exist_ok") or (op.argument(2) if op.name == "os.makedirs" else None)
+        probes = {probe.op for probe in self.probes}
+        is_tested = any(not probes.isdisjoint(origins(guard.test)) for guard in op.place.guards)
+        return not is_tested and not getattr(constant(exist_ok), "value", False)
+
+    @cached_property
+    def downloads(self) -> list[Op]:
+        asked = [op for op in self.trace.ops if op.kwargs and "download" in op.kwargs]
+        return [op for op in asked if getattr(constant(op.kwargs["download"]), "value", True) and not op.place.dormant]
+
+    @cached_property
+    def loads(self) -> list[Access]:
+        return [_access(op, int(op.name.startswith(".")), "f") for op in self.trace.named(*_LOADS)]
+
+    @cached_property
+    def probes(self) -> list[Access]:
+        return [_access(op) for op in self.trace.named(*_PROBES) if op.args]
+
+    @cached_property
+    def rereads(self) -> list[tuple[Access, Access]]:
+        """Each read of a file that this run may have written, with the last write before it."""
+        opens = [op for op in self.trace.named(*_OPENS) if not _opens_for_writing(op)]
+        reads = [_access(op) for op in (*self.trace.named(*_READS), *opens)]
+        found = []
+        for read in (*self.loads, *reads):
+            earlier = [write for write in (*self.writes, *self.opened) if self._feeds(write, read)]
+            if earlier and not rank_guards(read.place):
+                found.append((max(earlier, key=lambda write: write.op.time), read))
+        return found
+
+    def _feeds(self, write: Access, read: Access) -> bool:
+        shares_loop = any(loop in read.place.loops for loop in write.place.loops)
+        if not shares_loop and (write.op.time > read.op.time or exclusive(write.place, read.place)):
+            return False
+        first, second = constant(write.path), constant(read.path)
+        if first and second:
+            return bool(first.value == second.value)
+        is_checkpoint = read.op.name in _LOADS and write.op.name in ("torch.save", "shutil.copy", "shutil.copyfile")
+        return overlap(write, read) or (is_checkpoint and bool(write.place.loops) and write.op.time < read.op.time)
+
+    @cached_property
+    def unstable_names(self) -> list[Op]:
+        """Readings of the clock or the disk that name or decide what is written, and that ranks may get differently."""
+        changes = [*self.folders, *self.writes, *self.opened, *self.preparations]
+        needed = [
+            each.path
+            for each in (*self.folders, *(read for _, read in self.rereads))
+            if each.path and self.on_every_rank(each)
+        ]
+        probes = {each.op: each for each in self.probes}
+
+        def is_reading(value: Value) -> bool:
+            return is_op(value, *CLOCKS) or value in probes
+
+        def readings(*values: Value) -> list[Op]:
+            found = origins(*values, stop=lambda each: is_reading(each) or is_op(each, "call", "each", "output"))
+            return [each for each in found if isinstance(each, Op) and is_reading(each)]
+
+        found = readings(*needed)
+        for guard in self.trace.guards:
+            asked = (
+                [probes[op] for op in readings(guard.test) if op in probes] if isinstance(guard.node, ast.If) else []
+            )
+            for probe in asked:
+                later = [each for each in changes if each.op.time > probe.op.time and overlap(each, probe)]
+                if later and self._matters(guard.node, guard.place, later):
+                    found.append(probe.op)
+        for loop in self.trace.loops:  # `while os.path.exists(name)`
+            found += [op for op in readings(*options(loop.over)) if op in probes and isinstance(loop.node, ast.While)]
+        return [op for op in dict.fromkeys(found) if not rank_guards(op.place) and not self._is_shared(op)]
+
+    def _matters(self, test: ast.AST, place: Place, later: list[Access]) -> bool:
+        """Whether a test of the disk that rank 0 goes on to change decides more than making a folder."""
+        assert isinstance(test, ast.If)
+        inside = [each for each in later if each.op.time <= self.trace.end_of(place)]
+        if inside:
+            is_folder_alone = all(each in self.folders for each in inside) and len(test.body) == len(
+                {each.node for each in inside}
+            )
+            return not (is_folder_alone and not test.orelse)
+        steps = [step.op.time for step in self.program.steps if step.op.time > place.time]
+        return any(each.op.time < min(steps, default=0) for each in later) and any(
+            isinstance(each, ast.Raise) for each in test.body
+        )
+
+    def _is_shared(self, op: Op) -> bool:
+        return any(op in each.args for each in self.trace.named("helper.from_rank_zero"))
+
+
+def _opens_for_writing(op: Op) -> bool:
+    modes = [each.value for each in options(op.argument(1, "mode")) if isinstance(each, Const)]
+    return any(isinstance(mode, str) and set(mode) <= set("rwaxbt+") and set(mode) & set("wax") for mode in modes)
+
+
+def _is_statement(op: Op) -> bool:
+    return isinstance(op.place.statement, ast.Expr) and op.place.statement.value is op.node

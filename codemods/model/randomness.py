@@ -1,0 +1,112 @@
+"""Where a program seeds its generators, and what it draws that all ranks must draw alike."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from codemods.index.memory import NONE
+from codemods.index.values import Op, is_op, options, origins
+from codemods.model.data import Data
+from codemods.model.facts import wrapper_call
+from codemods.model.parameters import is_layer, is_opaque, is_parameter, weights_of
+from codemods.model.program import Program
+from codemods.model.tensor_ops import CLOCKS, random_library
+from codemods.model.timeline import Timeline
+
+ALL = frozenset({"torch", "numpy", "random"})
+_SEEDS = {
+    **dict.fromkeys(("torch.manual_seed", "torch.random.manual_seed", "torch.seed"), frozenset({"torch"})),
+    **dict.fromkeys(("torch.cuda.manual_seed", "torch.cuda.manual_seed_all"), frozenset[str]()),
+    **dict.fromkeys(("transformers.set_seed", "pytorch_lightning.seed_everything"), ALL),
+    "numpy.random.seed": frozenset({"numpy"}),
+    "random.seed": frozenset({"random"}),
+}
+_UNSEEDED = ("random.Random", "numpy.random.RandomState", "numpy.random.default_rng")
+_ORDERINGS = ("shuffle", "permutation", "randperm", "choice", "sample", "random_split", "train_test_split")
+
+
+class Randomness:
+    def __init__(self, program: Program) -> None:
+        self.program, self.trace, self.timeline = program, program.trace, program.derive(Timeline)
+        self.seeds = self.trace.named(*_SEEDS)
+
+    @cached_property
+    def draws(self) -> list[tuple[Op, str]]:
+        """Draws from a global generator whose result no wrapper copies from rank 0, with that generator's library."""
+        wrapped = {weight for wrap in self.program.wraps for weight in weights_of(wrap.module)}
+        initial = {argument for op in wrapped if isinstance(op, Op) for argument in origins(*op.args)}
+        last_wrap = max((wrap.value.time for wrap in self.program.wraps), default=0)
+        found = []
+        for op in self.trace.ops:
+            if op.place.dormant or op in wrapped or op in initial:
+                continue
+            is_weight = is_layer(op) or is_parameter(op)
+            is_early_copy = op.name in ("copy.deepcopy", ".clone") and op.time < last_wrap
+            library = "torch" if is_weight or is_early_copy else random_library(op)
+            fills_weight = (
+                op.name.startswith(".") and not wrapped.isdisjoint(origins(op.args[0], stop=wrapped.__contains__))
+                if library
+                else False
+            )
+            if library and (is_early_copy or not fills_weight) and wrapper_call(op.place) is None:
+                found.append((op, library))
+        return found
+
+    @cached_property
+    def setup_draws(self) -> list[tuple[Op, str]]:
+        found = [
+            (op, library)
+            for op, library in self.draws
+            if not self.timeline.in_training_loop(op.place) and not self._is_after_training(op)
+        ]
+        datasets = [
+            each
+            for loader in self.program.derive(Data).training_loaders
+            for each in options(loader.argument("dataset"))
+        ]
+        unseen = [
+            each
+            for each in datasets
+            if isinstance(each, Op) and is_opaque(each) and not each.name.startswith("torchvision.")
+        ]
+        return found + [(op, library) for op in unseen for library in ALL]
+
+    def _is_after_training(self, op: Op) -> bool:
+        loops = self.timeline.training_loops
+        return bool(loops) and op.time > loops[-1].end
+
+    @cached_property
+    def reorderings(self) -> list[Op]:
+        """Data that is drawn anew between passes."""
+        between = [
+            op
+            for op, _ in self.draws
+            if self.timeline.in_training_loop(op.place) and not self.timeline.in_batch_loop(op.place)
+        ]
+        return [op for op in between if op.name.rpartition(".")[2] in _ORDERINGS]
+
+    def is_unsteady(self, seed: Op) -> bool:
+        """Whether a seed is taken from the clock or the system, and so differs between ranks."""
+        return (
+            not seed.args
+            or seed.args[0] is NONE
+            or any(is_op(each, *CLOCKS, "os.urandom") for each in origins(*seed.args))
+        )
+
+    def is_seeded(self, library: str, before: int) -> bool:
+        return any(
+            library in _SEEDS[op.name]
+            and op.time < before
+            and not op.place.guards
+            and not self.is_unsteady(op)
+            and not any(isinstance(each, Op) and random_library(each) for each in origins(*op.args))
+            for op in self.seeds
+        )
+
+    @cached_property
+    def own_generators(self) -> list[Op]:
+        """Generators that the script makes for itself with no seed."""
+        made = self.trace.named(*_UNSEEDED)
+        return [
+            op for op in made if not op.kwargs and self.is_unsteady(op) and not self.timeline.in_batch_loop(op.place)
+        ]

@@ -1,0 +1,123 @@
+"""How one rank's value relates to the one that the old program computed from the whole batch."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from codemods.index.values import Made, Op, Place, Value
+
+
+class Kind(Enum):
+    SAME = auto()  # every rank has the old value
+    WHOLE = auto()  # the same, and it has a row for each sample of the global batch
+    ROWS = auto()  # this rank's samples
+    SHAPE = auto()  # the shape of such rows
+    SIZE = auto()  # a count that is equal on all ranks, and adds up to the old one
+    SUM = auto()  # the ranks' values add up to the old one
+    MEAN = auto()  # they average to the old one
+
+
+class Fix(Enum):
+    SUM = auto()
+    MEAN = auto()
+    SIZE = auto()  # times the number of ranks
+    TIMES = auto()  # the same, which makes a summed loss one that DDP may average
+    PER_RANK = auto()  # divided by it
+    SHARE = auto()  # rank 0's value
+    WEIGH_MEAN = auto()
+    WEIGH_LOSS = auto()
+    WEIGH_CLASSES = auto()
+    GATHER = auto()  # the operation needs the whole batch
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`at` cannot give the old result until `fix` is applied to `operand`, which is written at `node`."""
+
+    at: Made
+    fix: Fix
+    operand: Value | None = None
+    node: ast.expr | None = None
+
+    @property
+    def place(self) -> Place:
+        return self.at.place
+
+
+@dataclass(frozen=True)
+class Share:
+    kind: Kind = Kind.SAME
+    problem: Problem | None = None
+    # SAME and WHOLE
+    zero: bool = False
+    rough: bool = False  # ranks compute it alike, but rounding, the clock or chance may set them apart
+    drawn: Op | None = None  # the random draw that it comes from
+    global_size: Problem | None = None  # it is, or was sized by, the global batch size; how to make that local
+    # ROWS
+    axis: int | None = 0
+    clean: bool = True  # one row for each sample, in order
+    ragged: bool = False  # ranks have different numbers of elements
+    stacked: bool = False  # several batches, one after another
+    field: int = 0  # it may still be a container of tensors, this many levels deep
+    direct: bool = False  # straight from a wrapper, so possibly one loss for each replica
+    widened: bool = False  # just given a new axis, as for comparing all pairs
+    positions: bool = False  # `arange(len(rows))`
+    scaled: bool = False  # an input's gradient, whose size depends on the number of ranks
+
+    @property
+    def is_local(self) -> bool:
+        return self.kind not in (Kind.SAME, Kind.WHOLE)
+
+    def but(self, **changes: object) -> Share:
+        return replace(self, **changes)  # type: ignore[arg-type]
+
+
+SAME = Share()
+ZERO = Share(zero=True)
+
+
+def earliest(*problems: Problem | None) -> Problem | None:
+    return min(filter(None, problems), key=lambda problem: problem.at.time, default=None)
+
+
+def same_as(*shares: Share) -> Share:
+    """The result of any computation on values that all ranks have."""
+    kind = Kind.WHOLE if any(share.kind is Kind.WHOLE for share in shares) else Kind.SAME
+    drawn = next((share.drawn for share in shares if share.drawn), None)
+    sized = next((share.global_size for share in shares if share.kind is Kind.WHOLE and share.global_size), None)
+    return Share(kind, rough=any(share.rough for share in shares), drawn=drawn, global_size=sized)
+
+
+def rows_like(*shares: Share) -> Share:
+    """The result of an operation that keeps samples apart."""
+    rows = [share for share in shares if share.kind in (Kind.ROWS, Kind.SHAPE)]
+    return Share(
+        Kind.ROWS,
+        axis=rows[0].axis,
+        clean=all(share.clean for share in rows),
+        ragged=any(share.ragged for share in rows),
+        stacked=any(share.stacked for share in rows),
+    )
+
+
+def operand_node(op: Op, position: int | str) -> ast.expr | None:
+    """Where an op's argument is written, if it is written in the op itself."""
+    node = op.node
+    written: list[ast.expr | None] = []
+    if isinstance(node, ast.Call) and op.name not in ("each", "output", "item", "attr"):
+        if isinstance(position, str):
+            return next((each.value for each in node.keywords if each.arg == position), None)
+        if not any(isinstance(argument, ast.Starred) for argument in node.args):
+            receiver = node.func.value if op.name != "call" and isinstance(node.func, ast.Attribute) else node.func
+            written = [receiver, *node.args] if op.name == "call" or op.name.startswith(".") else [*node.args]
+    elif isinstance(node, ast.BinOp):
+        written = [node.left, node.right]
+    elif isinstance(node, ast.AugAssign):
+        written = [None, node.value]
+    elif isinstance(node, ast.Compare):
+        written = [node.left, *node.comparators]
+    elif isinstance(node, ast.UnaryOp):
+        written = [node.operand]
+    return written[position] if isinstance(position, int) and len(written) == len(op.args) else None

@@ -1,0 +1,173 @@
+"""The uses of a value that must come out as they did: losses, decisions, schedules, and what is saved."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from codemods.index.values import Guard, Loop, Object, Op, Place, Value, is_op, key_of, options, origins
+from codemods.model.batch_flow import BatchFlow
+from codemods.model.effects import Effects
+from codemods.model.facts import wrapper_call
+from codemods.model.launch import rank_guards
+from codemods.model.program import Program
+from codemods.model.shares import Fix, Kind, Problem, operand_node
+from codemods.model.timeline import Timeline
+
+_STOPS = ("sys.exit", "builtins.exit", "builtins.quit", "os._exit")
+
+
+@dataclass(frozen=True)
+class Sink:
+    """`must_agree`: ranks that differ here, however slightly, hang or drift apart."""
+
+    role: Literal["loss", "exact", "total", "saved", "loop", "path"]
+    user: Op
+    value: Value
+    node: ast.expr | None
+    must_agree: bool = False
+
+    def problem(self, flow: BatchFlow) -> Problem | None:
+        share = flow.seen_from(self.user, self.value, self.node)
+        if self.role == "total":
+            return (
+                flow.demand(self.user, self.value, self.node) if share.kind is Kind.SUM and not share.problem else None
+            )
+        if share.problem:
+            return share.problem
+        if self.role == "loss":
+            if share.kind is Kind.SUM:
+                return Problem(self.user, Fix.TIMES, self.value, self.node)
+            # A backward pass from a wrapper's own loss ran on one GPU only, or with weights for the replicas.
+            is_one_loss = share.direct and len(self.user.args) == 1 and "gradient" not in self.user.kwargs
+            return (
+                None if not share.is_local or share.kind is Kind.MEAN or is_one_loss else Problem(self.user, Fix.GATHER)
+            )
+        if self.role == "loop":
+            return Problem(self.user, Fix.GATHER) if share.is_local else None
+        if share.direct and self.role == "exact":
+            return Problem(self.user, Fix.MEAN, self.value, self.node)
+        return flow.demand(self.user, self.value, self.node)
+
+
+def sinks_of(program: Program) -> list[Sink]:
+    found = [*_losses(program), *_decisions(program), *_schedules(program), *_saved(program), *_totals(program)]
+    return [sink for sink in found if not sink.user.place.dormant and wrapper_call(sink.user.place) is None]
+
+
+def _user(node: ast.AST, place: Place, value: Value) -> Op:
+    return Op("sink", (value,), {}, node, place, max(place.time, getattr(value, "time", 0)) + 1)
+
+
+def _losses(program: Program) -> Iterator[Sink]:
+    for backward in program.backwards:
+        call = backward.scaled_by or backward.op
+        position = next((at for at, each in (*enumerate(call.args), *call.kwargs.items()) if each is backward.loss), 0)
+        yield Sink("loss", backward.op, backward.loss, operand_node(call, position))  # type: ignore[arg-type]
+
+
+def _rate_changes(program: Program) -> list[tuple[Value, Place]]:
+    """Assignments into an optimizer's groups."""
+    groups = {op for op in program.trace.named("attr") if key_of(op) == "param_groups"}
+    writes = [
+        write
+        for write in program.trace.writes
+        if write.node and isinstance(write.key, tuple) and is_op(write.owner, "each", "item")
+    ]
+    return [
+        (write.new, write.place)
+        for write in writes
+        if write.new and not groups.isdisjoint(origins(write.owner, stop=groups.__contains__))
+    ]
+
+
+def _decisions(program: Program) -> Iterator[Sink]:
+    trace, timeline, effects = program.trace, program.derive(Timeline), program.derive(Effects)
+    together = [*program.forwards, *(each.op for each in (*program.backwards, *program.training_passes))]
+    places = [op.place for op in (*together, *trace.named(".step", ".load_state_dict", ".requires_grad_"))]
+    loops = {loop for op in together for loop in op.place.loops}
+    places += [place for _, place in program.derive(_rate_changes)]
+    places += [read.place for _, read in effects.rereads]
+    places += [op.place for op in trace.named(*_STOPS) if timeline.in_training_loop(op.place)]
+    for leaving in trace.exits:
+        own = [loop for loop in leaving.place.loops if loop.place.frame is leaving.place.frame]
+        left = own if isinstance(leaving.node, ast.Return) else [] if isinstance(leaving.node, ast.Raise) else own[-1:]
+        places += [leaving.place] if loops.intersection(left) else []
+    deciding = {guard: True for place in places for guard in place.guards}
+    recording = {guard: False for each in (*effects.writes, *effects.opened) for guard in each.place.guards}
+    seen = set()
+    for guard, must_agree in {**recording, **deciding}.items():
+        if (guard.test, guard.node, must_agree) not in seen and not rank_guards(guard.place):
+            seen.add((guard.test, guard.node, must_agree))
+            yield _decision(guard, guard.test, must_agree)
+    batches = {each.op for each in program.passes}
+    for loop in sorted(loops, key=lambda each: each.start):
+        if loop.over is not None and isinstance(loop.node, ast.While):
+            yield _decision(loop, loop.over, True)
+        elif loop.element is not None and not any(
+            loop.start < op.time < loop.end and loop not in op.place.loops for op in batches
+        ):
+            sources = [
+                op.args[0]
+                for op in trace.between(loop.start, loop.end)
+                if op.name == "each" and loop not in op.place.loops
+            ]
+            yield from (Sink("loop", _user(loop.node, loop.place, each), each, None) for each in sources)
+
+
+def _decision(entry: Guard | Loop, test: Value, must_agree: bool) -> Sink:
+    node = getattr(entry.node, "test", None)
+    return Sink("exact", _user(entry.node, entry.place, test), test, node, must_agree)
+
+
+def _schedules(program: Program) -> Iterator[Sink]:
+    stepping = {step.op for step in program.steps}
+    for op in program.trace.named(".step"):
+        for position, value in [*list(enumerate(op.args))[1:], *op.kwargs.items()] if op not in stepping else ():
+            yield Sink("exact", op, value, operand_node(op, position), must_agree=True)  # type: ignore[arg-type]
+    for value, place in program.derive(_rate_changes):
+        node = place.statement.value if isinstance(place.statement, ast.Assign) else None
+        yield Sink("exact", _user(place.statement, place, value), value, node, must_agree=True)
+    for _, read in program.derive(Effects).rereads:
+        if read.path is not None:
+            yield Sink("path", read.op, read.path, read.written, must_agree=True)
+
+
+def _saved(program: Program) -> Iterator[Sink]:
+    for op in program.trace.named("torch.save", "json.dump", "pickle.dump", "numpy.save"):
+        if not rank_guards(op.place):
+            for position, value in enumerate(op.args[:2]):
+                yield from _leaves(op, value, operand_node(op, position), set())
+
+
+def _leaves(user: Op, value: Value, node: ast.expr | None, seen: set[Value]) -> Iterator[Sink]:
+    containers = [each for each in options(value) if isinstance(each, Object) and each.cls is None]
+    if not containers:
+        yield Sink("saved", user, value, node)
+    for container in (each for each in containers if each not in seen):
+        seen.add(container)
+        nodes = dict(container.written)
+        for item in container.contents():
+            at = Op("sink", (item,), {}, container.node, container.place, container.time) if item in nodes else user
+            yield from _leaves(at, item, nodes.get(item), seen)
+
+
+def _totals(program: Program) -> Iterator[Sink]:
+    """One rank's total, divided by something that stayed global, would be shown too small."""
+    timeline, flow = program.derive(Timeline), BatchFlow(program, {}, [])
+    for op in program.trace.named("/"):
+        if (
+            not timeline.is_training(op)
+            or op in program.training_inputs
+            or wrapper_call(op.place)
+            or rank_guards(op.place)
+        ):
+            continue
+        counts_samples = any(
+            is_op(each, "builtins.len", "attr")
+            for each in origins(op.args[1], stop=lambda v: isinstance(v, Op) and len(v.name) > 2)
+        )
+        if (counts_samples or not timeline.in_batch_loop(op.place)) and not flow(op.args[1]).is_local:
+            yield Sink("total", op, op.args[0], operand_node(op, 0))

@@ -1,0 +1,159 @@
+"""Where the process group must start, and where it can end."""
+
+from __future__ import annotations
+
+import ast
+from functools import cached_property
+
+from codemods.index.modules import is_main_guard
+from codemods.index.syntax import block_of, enclosing, statements
+from codemods.index.trace import Write
+from codemods.index.values import Lib, Op, Place
+from codemods.model.effects import Effects
+from codemods.model.program import Program
+from codemods.model.randomness import Randomness
+
+_USES_GPU = (".cuda", ".to", "torch.cuda.set_device", "torch.cuda.current_device", "torch.load", "torch.cuda.Stream")
+
+
+class Startup:
+    def __init__(self, program: Program) -> None:
+        self.program, self.trace = program, program.trace
+        effects, randomness = program.derive(Effects), program.derive(Randomness)
+        # These talk to the other ranks. The rest only need the right GPU.
+        talking = [*effects.unstable_names, *effects.downloads, *randomness.own_generators]
+        talking += [each.op for each in (*effects.preparations, *(read for _, read in effects.rereads))]
+        talking += [each.op for each in effects.folders if effects.refuses_reuse(each)]
+        talking += [each.init for each in (*program.wraps, *program.loaders)] + [each.op for each in program.backwards]
+        on_gpu = [op for op in self.trace.ops if op.name in _USES_GPU or "device" in op.kwargs]
+        self._talking = min(talking, key=lambda op: op.time)
+        self._uses = [*talking, *on_gpu, *(op for op, _ in randomness.setup_draws)]
+
+    @cached_property
+    def _visibility(self) -> Write | None:
+        """The last assignment of CUDA_VISIBLE_DEVICES before training."""
+        first_backward = self.program.backwards[0].op.time
+        writes = [
+            w
+            for w in self.trace.writes
+            if w.key == ("[]", "CUDA_VISIBLE_DEVICES") and w.node and isinstance(w.owner, Lib)
+        ]
+        return next((write for write in reversed(writes) if write.time < first_backward), None)
+
+    @property
+    def too_late(self) -> Op | None:
+        write = self._visibility
+        if write is None or write.node is None or write.time < self._talking.time:
+            return None
+        return Op("sink", (), {}, write.node, write.place, write.time)
+
+    @cached_property
+    def place(self) -> Place:
+        """The statement of the entry script before which the group starts."""
+        after = self._visibility.time if self._visibility and not self.too_late else 0
+        first = min((op for op in self._uses if op.time > after), key=lambda op: op.time)
+        candidates = self._path_to(first.place)
+        fit = [place for place in candidates if place.time > after]
+        if fit:
+            return self._raised(fit[-1] if self._runs_once(fit[-1]) else fit[0], after)
+        block = block_of(self.program.entry, candidates[-1].statement)
+        later = [
+            run
+            for statement in block[block.index(candidates[-1].statement) + 1 :]
+            for run in self.trace.runs.get(statement, ())
+        ]
+        return later[0] if later else candidates[-1]
+
+    def _raised(self, place: Place, after: int) -> Place:
+        """In a function, start where a reader looks for it: at the top, or once the options are parsed."""
+        block = block_of(place.source, place.statement)
+        parsed = [op.time for op in self.trace.named(".parse_args", ".parse_known_args") if op.time < place.time]
+        for statement in reversed(block[: block.index(place.statement)]) if block is not place.source.tree.body else ():
+            runs = self.trace.runs.get(statement, [])
+            is_preamble = (
+                isinstance(statement, (ast.Import, ast.ImportFrom, ast.Global))
+                or isinstance(getattr(statement, "value", None), ast.Constant)
+                and isinstance(statement, ast.Expr)
+            )
+            if is_preamble or len(runs) != 1 or runs[0].time < max([after, *parsed]):
+                break
+            place = runs[0]
+        return place
+
+    @cached_property
+    def early(self) -> Place | None:
+        """Where the group must start instead, when one call both sets the visible GPUs and talks to other ranks."""
+        write = self._visibility
+        if write is None or self.too_late or not (self._talking.time < self.place.time or self.place.time < write.time):
+            return None
+        outer = [
+            g.place
+            for g in write.place.guards
+            if g.place.frame is write.place.frame and not g.early and g not in self._talking.place.guards
+        ]
+        return outer[0] if outer else write.place
+
+    def _path_to(self, place: Place) -> list[Place]:
+        """The statements on the way to `place` that every run which goes on to train passes once."""
+        entry, last = self.program.entry, self.program.backwards[-1].op.time
+        path: list[Place] = []
+        for step in place.stack():
+            around = (
+                [node for node in enclosing(entry, step.statement) if isinstance(node, ast.stmt)]
+                if step.source is entry
+                else []
+            )
+            own = next(
+                (
+                    index
+                    for index, node in enumerate(around)
+                    if isinstance(node, (ast.FunctionDef, ast.ClassDef)) and node is not step.statement
+                ),
+                len(around),
+            )
+            for statement in reversed(around[:own] if step.frame.function else around):
+                run = max(
+                    (r for r in self.trace.runs.get(statement, ()) if r.time <= step.time),
+                    key=lambda r: r.time,
+                    default=step,
+                )
+                path.append(run)
+                is_passage = is_main_guard(statement) or (statement is step.statement and self._runs_once(run))
+                if (
+                    not is_passage
+                    or self.trace.end_of(run) < last
+                    or (not is_main_guard(statement) and self._has_other_uses(run, place))
+                ):
+                    return path
+            if not around:
+                break
+        return path
+
+    def _has_other_uses(self, run: Place, first: Place) -> bool:
+        """Whether the statement needs the group for anything but the call that we would go into."""
+        return any(op.place.time == run.time for op in self._uses)
+
+    def _runs_once(self, place: Place) -> bool:
+        return len(self.trace.runs.get(place.statement, ())) == 1 and not place.loops
+
+    def guarded(self, code: str) -> str:
+        """Top-level code also runs when the script is imported, as loader workers may do."""
+        entry = self.program.entry
+        is_top = self.place.statement in entry.tree.body and any(map(is_main_guard, entry.tree.body))
+        return f"if __name__ == '__main__':\n    {code}" if is_top else code
+
+    @cached_property
+    def last(self) -> ast.stmt | None:
+        """The statement after which the group ends."""
+        body = self.program.entry.tree.body
+        block = body[-1].body if is_main_guard(body[-1]) and isinstance(body[-1], ast.If) else body
+        is_exit = any(
+            op.place.statement is block[-1] for op in self.trace.named("sys.exit", "builtins.exit", "absl.app.run")
+        )
+        return (
+            None
+            if is_exit
+            or isinstance(block[-1], ast.Raise)
+            or (block is body and any(map(is_main_guard, statements(body, False))))
+            else block[-1]
+        )

@@ -1,0 +1,267 @@
+"""Whether DDP's own averaging reaches every trained weight, and what it must be told."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+from codemods.index.objects import is_module
+from codemods.index.values import Guard, Made, Object, Op, Value, constant, is_op, options, origins
+from codemods.model.facts import Backward, Optimizer, Wrap, module_calls, wrapper_call
+from codemods.model.parameters import is_layer, is_opaque, parts_of, weights_listed, weights_of
+from codemods.model.program import Program
+from codemods.model.timeline import exclusive
+
+# These return extra heads' outputs, which a script may leave out of its loss.
+_WITH_SPARE_HEADS = ("inception", "googlenet", "segmentation", "detection")
+
+
+@dataclass(frozen=True)
+class Freeze:
+    time: int
+    weights: frozenset[Value]
+    freezes: bool
+    thaws: bool
+
+
+class WrapUse:
+    """How one wrapper is used in training."""
+
+    def __init__(self, program: Program, wrap: Wrap, freezes: list[Freeze]) -> None:
+        self.program, self.wrap = program, wrap
+        self.weights = weights_of(wrap.module)
+        self.forwards = [op for op in program.training_forwards if op.args[0] is wrap.value]
+        self.freezes = [each for each in freezes if not each.weights.isdisjoint(self.weights)]
+
+    @cached_property
+    def is_trained(self) -> bool:
+        optimizers = [optimizer for step in self.program.steps for optimizer in step.optimizers]
+        return bool(self.forwards) and any(
+            not each.weights or not each.weights.isdisjoint(self.weights) for each in optimizers
+        )
+
+    @cached_property
+    def backwards(self) -> list[Backward]:
+        return [each for each in self.program.backwards if self._forwards_of(each)]
+
+    def _forwards_of(self, backward: Backward) -> list[Op]:
+        reached = {each.args[1] for each in backward.path if isinstance(each, Op) and each.name == "output"}
+        return [op for op in self.forwards if op in reached]
+
+    @cached_property
+    def bypasses(self) -> list[Op]:
+        """Training calls of the wrapped layers that do not go through any wrapper."""
+        calls = [each for each in self.program.gradient_path if isinstance(each, Op) and each.name == "call"]
+        found = [op for op in calls if _owner(op.args[0]) in self.weights and wrapper_call(op.place) is None]
+        methods = [each for each in self.program.gradient_path if isinstance(each, Op) and each.name.startswith(".")]
+        found += [
+            op
+            for op in methods
+            if is_opaque(_owner(op.args[0]))
+            and _owner(op.args[0]) in self.weights
+            and "parameters" not in op.name
+            and wrapper_call(op.place) is None
+        ]
+        return sorted((op for op in found if op.time > self.wrap.value.time), key=lambda op: op.time)
+
+    @cached_property
+    def reducer_fails(self) -> str | None:
+        """Why DDP would miss some gradients or raise, if it would."""
+        trace, made = self.program.trace, self.wrap.value.time
+        if self.wrap.kind.endswith("data_parallel"):
+            return "the functional form has no wrapper to hold DDP's state"
+        if self.bypasses:
+            return "its layers are also trained without the wrapper"
+        if self.second_backward is not None:
+            return "two backward passes follow one forward pass"
+        if any(
+            not self.weights.isdisjoint(origins(op.args[0])) for op in trace.named("torch.autograd.grad") if op.args
+        ):
+            return "the loss holds a gradient of the model"
+        if any(each.freezes and each.time < made for each in self.freezes) and any(
+            each.thaws and each.time > made for each in self.freezes
+        ):
+            return "weights are unfrozen after the wrap"
+        parts = set(parts_of(self.wrap.module))
+        if any(
+            w.time > made
+            and w.node
+            and w.owner in parts
+            and w.new is not None
+            and is_module(w.new)
+            and w.new is not self.wrap.value
+            for w in trace.writes
+        ):
+            return "layers are replaced after the wrap"
+        if any(
+            op.time > made
+            and not parts.isdisjoint(options(op.args[0]) + options(op.args[0].slots.get("module")))
+            and _is_module_move(op)
+            for op in trace.named(".cpu")
+        ):
+            return "the model is moved to the CPU and back"
+        used_outside = any(
+            is_op(each, ".parameters", ".named_parameters")
+            or (each in self.weights and not is_layer(each) and self._is_read_outside(each))
+            for each in self.program.gradient_path
+        )
+        if self.unused and (used_outside or trace.named("torch.utils.checkpoint.*")):
+            return "the search for unused weights would count some twice"
+        if self.runs_twice and any(is_op(each, ".register_buffer") or self._has_own_buffers(each) for each in parts):
+            return "it runs twice before one backward pass, and has buffers to share"
+        return None
+
+    def _is_read_outside(self, weight: Value) -> bool:
+        users = (each for each in self.program.gradient_path if isinstance(each, Op) and weight in each.args)
+        return any(wrapper_call(op.place) is None and op.name != "output" for op in users)
+
+    def _has_own_buffers(self, part: Value) -> bool:
+        cls = part.cls if isinstance(part, Object) else None
+        return cls is not None and any(getattr(node, "attr", "") == "register_buffer" for node in ast.walk(cls.node))
+
+    @cached_property
+    def second_backward(self) -> Backward | None:
+        """DDP averages only the first backward pass after a forward pass."""
+        for index, later in enumerate(self.backwards):
+            loops = later.op.place.loops
+            if loops and all(loops[-1] not in op.place.loops for op in self._forwards_of(later)):
+                return later
+            for earlier in self.backwards[:index]:
+                between = any(earlier.op.time < op.time < later.op.time for op in self._forwards_of(later))
+                if not between and not exclusive(earlier.op.place, later.op.place):
+                    return later
+        return None
+
+    @cached_property
+    def runs_twice(self) -> bool:
+        """Before torch 2.12, sharing BatchNorm's buffers between two forward passes makes the backward pass raise."""
+        pairs = (pair for backward in self.backwards for pair in pairwise(self._forwards_of(backward)))
+        return self.has_buffers and any(not exclusive(one.place, other.place) for one, other in pairs)
+
+    @cached_property
+    def has_buffers(self) -> bool:
+        names = [getattr(each, "name", None) or getattr(each, "kind", "") for each in self.weights]
+        return any("BatchNorm" in name or not name.startswith("torch.nn.") for name in names)
+
+    @cached_property
+    def idle(self) -> list[Made]:
+        """The weights that some backward pass is sure not to reach."""
+        frozen = {
+            w
+            for each in self.freezes
+            if each.freezes and each.time < self.wrap.value.time and each.weights != self.weights
+            for w in each.weights
+        }
+        known = [each for each in self.weights - frozen if isinstance(each, Op) and not is_opaque(each)]
+        return sorted(
+            (each for each in known if any(each not in backward.path for backward in self.backwards)),
+            key=lambda each: each.time,
+        )
+
+    @cached_property
+    def unused(self) -> str | None:
+        """Why some weights may get no gradient, if any may."""
+        if self.idle:
+            return f"the layer at {self.idle[0].place} takes no part in the loss"
+        if any(each.freezes and each.time > self.wrap.value.time for each in self.freezes):
+            return "weights are frozen after the wrap"
+        calls: dict[Value, list[Op]] = {}
+        for op in self.program.gradient_path:
+            if isinstance(op, Op) and op.name == "call":
+                calls.setdefault(op.args[0], []).append(op)
+        for weight in sorted((each for each in self.weights if isinstance(each, Made)), key=lambda each: each.time):
+            name = getattr(weight, "name", "")
+            is_whole_model = (
+                name.startswith("torchvision.")
+                and weight in calls
+                and not any(each in name for each in _WITH_SPARE_HEADS)
+            )
+            if (name.startswith("torchvision.") and not is_whole_model) or (
+                is_opaque(weight) and self._may_be_module(weight)
+            ):
+                return f"we cannot see which weights of the model at {weight.place} are used"
+            if weight in calls and all(self._is_optional(weight, op) for op in calls[weight]):
+                return f"the layer at {weight.place} is used only on some conditions"
+        return None
+
+    def _may_be_module(self, value: Value) -> bool:
+        return value in options(self.wrap.module) or any(
+            is_op(each, "call") and _owner(each.args[0]) is value for each in self.program.gradient_path
+        )  # type: ignore[attr-defined]
+
+    def _is_optional(self, weight: Made, call: Op) -> bool:
+        """Whether a layer that is always built is used under a test that has nothing to do with it."""
+        outer = module_calls(call.place)
+        inside: list[Guard] = [
+            g for g in call.place.guards if outer and g.place.time > outer[0].time and not isinstance(g.node, ast.Call)
+        ]
+        built_under = {
+            g.test for g in weight.place.guards if g not in self.wrap.place.guards and not isinstance(g.node, ast.Call)
+        }
+        held = [weight, *(each.args[0] for each in outer)]
+        return (
+            bool(inside)
+            and not built_under
+            and not any(each in origins(g.test, stop=is_layer) for g in inside for each in held[:1])
+            and not self._is_presence_test(inside, held)
+        )
+
+    def _is_presence_test(self, guards: list[Guard], modules: list[Value]) -> bool:
+        return all(
+            any(each in modules for argument in getattr(guard.test, "args", [guard.test]) for each in options(argument))
+            and not is_op(guard.test, "attr")
+            for guard in guards
+        )
+
+
+class Synchrony:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        freezes = _freezes(program)
+        self.uses = {wrap: WrapUse(program, wrap, freezes) for wrap in program.wraps}
+
+    @cached_property
+    def reduced(self) -> list[WrapUse]:
+        """The wraps whose gradients DDP averages."""
+        return [
+            use
+            for use in self.uses.values()
+            if use.is_trained and not (use.wrap.is_data_parallel and use.reducer_fails)
+        ]
+
+    def left_out(self, optimizer: Optimizer) -> list[Value]:
+        """The weights of an optimizer that get gradients, and that no DDP averages."""
+        covered = {weight for use in self.reduced for weight in use.weights}
+        used = {_owner(each) for each in self.program.gradient_path}
+        by_hand = {
+            weight for use in self.uses.values() if use.is_trained and use not in self.reduced for weight in use.weights
+        }
+        found = [each for each in optimizer.weights - covered if each in used or each in by_hand]
+        return sorted(found, key=lambda each: getattr(each, "time", 0))
+
+
+def _owner(value: Value) -> Value:
+    while isinstance(value, Op) and value.name in ("attr", "item") and not isinstance(value.args[0], Object):
+        value = value.args[0]
+    return value
+
+
+def _is_module_move(op: Op) -> bool:
+    """`torch.save(net.cpu())` is rewritten to move a copy, but a statement `net.cpu()` moves the model itself."""
+    return getattr(op.place.statement, "value", None) is op.node
+
+
+def _freezes(program: Program) -> list[Freeze]:
+    trace = program.trace
+    changes = [
+        (w.time, w.owner, w.new) for w in trace.writes if w.key == "requires_grad" and w.node and not w.place.dormant
+    ]
+    changes += [(op.time, op.args[0], op.argument(1, "requires_grad")) for op in trace.named(".requires_grad_")]
+    found = []
+    for time, owner, value in changes:
+        weights = weights_of(owner) if any(map(is_module, options(owner))) else weights_listed(owner)
+        flag = True if value is None else getattr(constant(value), "value", None)
+        found.append(Freeze(time, frozenset(weights), flag is not True, flag is not False))
+    return found

@@ -1,0 +1,118 @@
+"""What tensor operations do with the batch. Names are the last part, without a trailing underscore."""
+
+from __future__ import annotations
+
+import re
+
+from codemods.index.values import Op
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# The same numbers, so a mean stays a mean and a sum a sum.
+NEUTRAL = _names(
+    "item detach clone numpy tolist float int long bool byte type type_as Variable tensor as_tensor from_numpy "
+    "array asarray astype FloatTensor LongTensor Tensor pos neg copy deepcopy"
+)
+ELEMENTWISE = _names(
+    "+ - * / // % ** & | ^ ~ == != < <= > >= add sub mul div true_divide pow abs exp expm1 log log1p log2 log10 "
+    "sqrt rsqrt square reciprocal sign floor ceil round clamp clip clamp_min clamp_max minimum maximum where lerp "
+    "sin cos tan acos asin atan atan2 tanh sigmoid logsigmoid relu relu6 leaky_relu elu gelu silu softplus erf "
+    "eq ne lt le gt ge logical_and logical_or logical_not isnan isinf isfinite nan_to_num masked_fill fill zero "
+    "addcmul addcdiv bernoulli uniform normal expand_as view_as reshape_as"
+)
+# These work on each sample of their first argument, whatever else they are given.
+PER_SAMPLE = _names(
+    "linear embedding one_hot interpolate upsample upsample_bilinear upsample_nearest grid_sample affine_grid pad "
+    "conv1d conv2d conv3d conv_transpose2d avg_pool1d avg_pool2d avg_pool3d max_pool1d max_pool2d max_pool3d "
+    "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_max_pool2d pixel_shuffle unfold layer_norm group_norm "
+    "dropout dropout2d bmm pairwise_distance cosine_similarity normalize"
+)
+# Where the axis is among the arguments, counting the tensor. The default is the whole tensor, or given here.
+ALONG_AXIS = {
+    **dict.fromkeys(
+        _names("softmax log_softmax cumsum cumprod sort argsort flip gather scatter scatter_add narrow"), 1
+    ),
+    **dict.fromkeys(_names("index_select index_fill unbind"), 1),
+    **dict.fromkeys(_names("topk chunk split roll repeat_interleave"), 2),
+}
+REDUCING = {
+    **dict.fromkeys(_names("sum mean max min amax amin argmax argmin prod std var logsumexp any all median"), 1),
+    "norm": 2,
+}
+RESHAPING = _names("view reshape expand repeat resize")
+FACTORIES = _names(
+    "zeros ones empty full rand randn randint normal uniform new_zeros new_ones new_empty new_full new "
+    "FloatTensor LongTensor Tensor"
+)
+LIKE = _names("zeros_like ones_like empty_like full_like rand_like randn_like randint_like")
+# Questions about a tensor's type, which every rank answers alike.
+STRUCTURAL = _names("isinstance hasattr is_tensor dim ndimension keys get_device is_floating_point") | {
+    "is",
+    "is not",
+    "in",
+    "not in",
+}
+STRUCTURAL_ATTRIBUTES = _names("device dtype ndim is_cuda requires_grad")
+
+# Losses that are the mean or sum of one term for each element or sample.
+ELEMENT_LOSSES = _names(
+    "mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits kl_div "
+    "soft_margin_loss multilabel_soft_margin_loss multi_margin_loss poisson_nll_loss gaussian_nll_loss "
+    "hinge_embedding_loss margin_ranking_loss cosine_embedding_loss triplet_margin_loss "
+    "MSELoss L1Loss SmoothL1Loss HuberLoss BCELoss BCEWithLogitsLoss KLDivLoss SoftMarginLoss "
+    "MultiLabelSoftMarginLoss MultiMarginLoss PoissonNLLLoss GaussianNLLLoss HingeEmbeddingLoss MarginRankingLoss "
+    "CosineEmbeddingLoss TripletMarginLoss"
+)
+CLASS_LOSSES = _names("cross_entropy nll_loss CrossEntropyLoss NLLLoss NLLLoss2d")
+LOOKS_ACROSS_SAMPLES = re.compile(
+    r"torch\.nn\.(\w*BatchNorm\w*|\w+Loss|RNN|LSTM|GRU|Transformer\w*|MultiheadAttention)$"
+)
+
+_TORCH_DRAWS = _names(
+    "rand randn randint randperm normal bernoulli multinomial poisson rand_like randn_like randint_like"
+)
+_DRAWING_METHODS = (".uniform_", ".normal_", ".bernoulli_", ".random_", ".exponential_", ".multinomial", ".rsample")
+_NOT_DRAWS = _names("seed getstate setstate get_state set_state Random RandomState default_rng Generator SystemRandom")
+GENERATORS = ("random.Random", "numpy.random.RandomState", "numpy.random.default_rng", "torch.Generator")
+CLOCKS = (
+    *("time.time", "time.strftime", "time.localtime", "time.gmtime", "time.ctime", "time.asctime"),
+    *("time.perf_counter", "time.monotonic", "timeit.default_timer", "uuid.uuid1", "uuid.uuid4", "os.getpid"),
+    *("datetime.datetime.now", "datetime.datetime.today", "datetime.datetime.utcnow", "datetime.date.today"),
+)
+
+
+def short_name(op: Op) -> str:
+    """`sum` for `torch.sum`, `x.sum` and `numpy.sum`; '' for a function of any other library."""
+    package, dot, last = op.name.rpartition(".")
+    if dot and package not in (
+        "",
+        "torch",
+        "torch.nn.functional",
+        "torch.autograd",
+        "torch.cuda",
+        "torch.linalg",
+        "numpy",
+        "builtins",
+        "copy",
+    ):
+        return ""
+    return last if last.endswith("__") else last.removesuffix("_")
+
+
+def random_library(op: Op) -> str | None:
+    """Whose global generator this op draws from: `torch`, `numpy` or `random`."""
+    package, _, last = op.name.rpartition(".")
+    if "generator" in op.kwargs or "random_state" in op.kwargs:
+        return None
+    if package in ("random", "numpy.random") and last not in _NOT_DRAWS:
+        return package.partition(".")[0]
+    if (package == "torch" and last in _TORCH_DRAWS) or op.name in _DRAWING_METHODS:
+        return "torch"
+    if op.name == "torch.utils.data.random_split" and len(op.args) < 3:
+        return "torch"
+    if op.name == ".sample":
+        return "torch" if getattr(op.args[0], "name", "").startswith("torch.distributions.") else "numpy"
+    return "numpy" if op.name.startswith(("sklearn.model_selection.", "sklearn.utils.shuffle")) else None

@@ -1,0 +1,88 @@
+"""What takes the place of a `DataParallel`, and where its model is moved to the GPU."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+
+from codemods.index.syntax import argument_node, block_of
+from codemods.index.values import Object, Op, options
+from codemods.model.exactness import Exactness
+from codemods.model.facts import Wrap, may_be
+from codemods.model.parameters import parts_of
+from codemods.model.program import Program
+from codemods.model.synchrony import Synchrony, WrapUse
+
+DDP_CODE = "@torch.nn.parallel.DistributedDataParallel"
+
+
+@dataclass(frozen=True)
+class Move:
+    """A `.cuda()` or `.to(device)` of the wrapper. `is_next`: it is all that the next statement does."""
+
+    call: ast.Call
+    statement: ast.stmt
+    device: ast.expr | None
+    is_chained: bool
+    is_next: bool
+
+
+def class_for(program: Program, use: WrapUse) -> str:
+    is_reduced = use in program.derive(Synchrony).reduced
+    is_called = any(op.args[0] is use.wrap.value for op in program.forwards)
+    if program.derive(Exactness).whole_batch and is_called:
+        return "@WholeBatchDDP" if is_reduced else "@WholeBatchReplica"
+    return DDP_CODE if is_reduced else "@Replica"
+
+
+def has_thread_batchnorm(wrap: Wrap) -> bool:
+    """Whether the wrapper calls its layers back when it replicates them, and any of them listens."""
+    is_hooked = "replicate" in wrap.value.slots or bool(wrap.value.cls and wrap.value.cls.member("replicate"))
+    layers = (part.cls for part in parts_of(wrap.module) if isinstance(part, Object) and part.cls)
+    return is_hooked and any(cls.member("__data_parallel_replicate__") for cls in layers)
+
+
+def _moves(program: Program) -> list[Op]:
+    return [
+        op for op in program.trace.named(".cuda", ".to") if op.name == ".cuda" or op.args[1:] or "device" in op.kwargs
+    ]
+
+
+def is_moved_before(program: Program, wrap: Wrap) -> bool:
+    moved = {
+        part
+        for op in _moves(program)
+        if op.time < wrap.value.time and _is_module_like(op)
+        for part in parts_of(op.args[0])
+    }
+    return all(each in moved for each in options(wrap.module))
+
+
+def _is_module_like(op: Op) -> bool:
+    return not op.place.loops or any(isinstance(each, Object) for each in options(op.args[0]))
+
+
+def later_move(program: Program, wrap: Wrap) -> Move | None:
+    """The first move of the wrapper, if it can be made before the wrap as well."""
+    op = next((op for op in _moves(program) if op.time > wrap.value.time and may_be(op.args[0], wrap.value)), None)
+    if op is None or op.place.frame is not wrap.place.frame or not isinstance(op.node, ast.Call):
+        return None
+    call, statement, source = op.node, op.place.statement, op.place.source
+    device = argument_node(call, 0, "device") if op.name == ".to" else None
+    is_chained = isinstance(call.func, ast.Attribute) and call.func.value is wrap.node
+    if op.name == ".to" and (device is None or len(op.args) + len(op.kwargs) > 2):
+        return None
+    if not is_chained and device is not None and not isinstance(device, ast.Constant):
+        if not isinstance(device, (ast.Name, ast.Attribute)) or program.trace.value_of(
+            device, wrap.place
+        ) is not op.argument(1, "device"):
+            return None
+    block = block_of(source, wrap.place.statement)
+    is_next = statement in block and block.index(statement) == block.index(wrap.place.statement) + 1
+    if device is None and not is_chained and any(guard not in wrap.place.guards for guard in op.place.guards):
+        return None
+    receiver = ast.unparse(call.func.value) if isinstance(call.func, ast.Attribute) else ""
+    is_alone = getattr(statement, "value", None) is call and all(
+        ast.unparse(t) == receiver for t in getattr(statement, "targets", ())
+    )
+    return Move(call, statement, device, is_chained, is_next and is_alone)

@@ -1,0 +1,286 @@
+"""`nn.DataParallel` becomes `DistributedDataParallel`."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from codemods.edits import Comment, Edit, KeepBlock, Replace, ReplaceStatement, parts
+from codemods.findings import Code
+from codemods.index.names import DATA_PARALLEL, FUNCTIONAL_PARALLEL
+from codemods.index.syntax import argument_node
+from codemods.index.values import Guard, Object, Op, is_op, key_of, options, origins
+from codemods.model.exactness import Exactness
+from codemods.model.facts import Wrap
+from codemods.model.parameters import parts_of
+from codemods.model.program import Program
+from codemods.model.synchrony import Synchrony, WrapUse
+from codemods.model.wrappers import class_for, has_thread_batchnorm, is_moved_before, later_move
+from codemods.rules.base import PARALLEL, At, Proposal, propose
+
+DATA_PARALLEL_USED = Code(
+    "DDP101",
+    "data-parallel",
+    "warning",
+    "`DataParallel` drives every GPU from one process and copies the model to each of them at every step. "
+    "`DistributedDataParallel` runs one process for each GPU, and exchanges only gradients.",
+    "Wrap the model, once it is on its GPU, in `DistributedDataParallel`, and start the script with torchrun.",
+)
+SKIPPED_WRAP = Code(
+    "DDP102",
+    "skipped-wrap",
+    "warning",
+    "If a test of the device or the GPU count skips the wrap, each process trains a model of its own, with no error.",
+    "Wrap whenever there are several processes.",
+)
+CUSTOM_SPLIT = Code(
+    "DDP103",
+    "custom-data-parallel",
+    "blocker",
+    "The code depends on how `DataParallel` splits a batch or replicates a model, and DDP does neither.",
+    "Let the loader give each process its part, use a plain `DataParallel`, and run ddpmigrate again.",
+)
+THREAD_BATCHNORM = Code(
+    "DDP104",
+    "thread-batchnorm",
+    "warning",
+    "BatchNorm layers that share statistics through `DataParallel`'s threads silently stop sharing them under DDP.",
+    "Use `torch.nn.SyncBatchNorm`. It adds `eps` to the variance, where such layers usually clamp it.",
+)
+CODES = (DATA_PARALLEL_USED, SKIPPED_WRAP, CUSTOM_SPLIT, THREAD_BATCHNORM)
+
+_SPLITTING = ("forward", "scatter", "gather", "parallel_apply", "__call__")
+_DEVICE_COUNT = "torch.cuda.device_count"
+
+
+def wraps(program: Program) -> Iterator[Proposal]:
+    if not program.leaves_data_parallel:
+        return
+    uses = program.derive(Synchrony).uses
+    for wrap in program.data_parallel_wraps:
+        if reason := _refusal(program, wrap):
+            yield propose(CUSTOM_SPLIT, wrap, reason)
+        elif wrap.place.dormant:
+            yield _beside_ddp(program, wrap)
+        elif wrap.kind == FUNCTIONAL_PARALLEL:
+            yield _functional(wrap)
+        else:
+            yield _replaced(program, uses[wrap])
+            yield from _unskipped(program, uses[wrap])
+            yield from _replication_hooks(program, wrap)
+    for op in program.trace.named("attr"):
+        is_wrapped = any(op.args[0] in options(wrap.module) for wrap in program.wraps)
+        if key_of(op) in ("device_ids", "src_device_obj", "output_device") and is_wrapped:
+            yield propose(CUSTOM_SPLIT, op, f"the wrapper's `{key_of(op)}` will name one GPU only")
+
+
+def _refusal(program: Program, wrap: Wrap) -> str | None:
+    cls = wrap.value.cls
+    if cls is not None:
+        overridden = [name for name in _SPLITTING if cls.member(name)]
+        if cls.member("replicate") and not has_thread_batchnorm(wrap):
+            overridden.append("replicate")
+        if overridden and not (overridden == ["replicate"] and _can_rename(wrap)):
+            return f"`{cls.node.name}` overrides `{overridden[0]}`"
+        if (
+            not cls.member("replicate")
+            and program.must_work_alone(cls.node)
+            and any(o.all_wraps for o in program.others_at(cls.node) if not o.runs_on_ranks)
+        ):
+            return f"`{cls.node.name}` is also used by a script that stays in one process"
+    if not isinstance(wrap.node, ast.Call) or argument_node(wrap.node, 0, "module") is None:
+        return "the wrapped model is not written in this call"
+    if wrap.kind == FUNCTIONAL_PARALLEL and (
+        program.derive(Exactness).whole_batch or "module_kwargs" in wrap.init.kwargs
+    ):
+        return "`data_parallel` cannot be replaced in a loop that needs the whole batch"
+    inner = [part for part in parts_of(wrap.module) if isinstance(part, Object) and part.kind == DATA_PARALLEL]
+    if inner and not wrap.place.dormant:
+        return "the model holds another `DataParallel` already"
+    return None
+
+
+def _can_rename(wrap: Wrap) -> bool:
+    cls = wrap.value.cls
+    return cls is not None and not cls.member("__init__") and not cls.member("__getattr__")
+
+
+def _functional(wrap: Wrap) -> Proposal:
+    call = wrap.node
+    assert isinstance(call, ast.Call)
+    module, given = argument_node(call, 0, "module"), argument_node(call, 1, "inputs")
+    assert module is not None and given is not None
+    is_many = getattr(wrap.init.argument(1, "inputs"), "kind", "") == "tuple"
+    edit = Replace(wrap.place.source, call, f"$module({'*' * is_many}$given)", parts=parts(module=module, given=given))
+    return propose(DATA_PARALLEL_USED, wrap, "`data_parallel` becomes a plain call", edit, group=PARALLEL)
+
+
+def _beside_ddp(program: Program, wrap: Wrap) -> Proposal:
+    """The program's own DDP branch takes over, and plain python uses one GPU."""
+    source, statement = wrap.place.source, wrap.place.statement
+    own = [guard for guard in wrap.place.guards if guard.dormant and guard.place.frame is wrap.place.frame]
+    counts = [op for guard in own for op in origins(guard.test) if isinstance(op, Op) and op.name == _DEVICE_COUNT]
+    parent = source.parents[statement]
+    if counts and isinstance(parent, ast.If) and statement in parent.body and isinstance(statement, ast.Assign):
+        removal = (
+            KeepBlock(source, parent, "orelse") if len(parent.body) == 1 else ReplaceStatement(source, statement, "")
+        )
+        edits: list[Edit] = [
+            removal,
+            *(Replace(op.place.source, op.node, "@one_gpu()") for op in counts if isinstance(op.node, ast.expr)),
+        ]
+    else:
+        assert isinstance(wrap.node, ast.Call)
+        module = argument_node(wrap.node, 0, "module")
+        assert module is not None
+        edits = [Replace(source, wrap.node, "@Replica($module.to(@local_device()))", parts=parts(module=module))]
+    return propose(
+        DATA_PARALLEL_USED, wrap, "`DataParallel` gives way to the script's own DDP branch", *edits, group=PARALLEL
+    )
+
+
+def _replaced(program: Program, use: WrapUse) -> Proposal:
+    wrap, source, call = use.wrap, use.wrap.place.source, use.wrap.node
+    assert isinstance(call, ast.Call)
+    written = argument_node(call, 0, "module")
+    assert written is not None
+    new_class, settings = class_for(program, use), _settings(program, use)
+    named = {"module": written}
+    module, target, edits = "$module", call, list[Edit]()
+    if any(
+        is_op(each, "torch.load")
+        for each in origins(wrap.module, stop=lambda value: not is_op(value, "item", "attr") and isinstance(value, Op))
+    ):
+        module = "@unwrapped($module)"
+    if has_thread_batchnorm(wrap):
+        module = f"@native_sync_batchnorm({module})"
+    if program.options.sync_bn and use.is_trained:
+        module = f"@torch.nn.SyncBatchNorm.convert_sync_batchnorm({module})"
+    works_alone = program.must_work_alone(wrap.place.statement)
+    if not is_moved_before(program, wrap):
+        move = later_move(program, wrap)
+        if move is not None and move.device is not None:
+            named["device"] = move.device
+        module += ".to(@local_device())" if move is None else ".cuda()" if move.device is None else ".to($device)"
+        if move is not None and move.is_chained and not works_alone:
+            target = move.call
+        elif move is not None and move.is_next and not works_alone:
+            edits.append(ReplaceStatement(source, move.statement, ""))
+    if "dim" in settings:
+        named["dim"] = argument_node(call, 3, "dim") or written
+    if wrap.value.cls is not None and not wrap.value.cls.member("replicate"):
+        edits += _subclass(wrap, new_class, settings)
+        new_class, named["cls"] = "$cls", call.func
+        settings = {} if wrap.value.cls.member("__init__") else settings
+    code = f"{new_class}({', '.join([module, *(f'{name}={value}' for name, value in settings.items())])})"
+    if works_alone:
+        code += " if @torch.distributed.is_initialized() else $it"
+    edits.append(Replace(source, target, code, parts=parts(**named)))
+    if "find_unused_parameters" in settings:
+        edits.append(Comment(source, wrap.place.statement, f"find_unused_parameters: {_without_line(use.unused)}"))
+    message = "`DataParallel` becomes `DistributedDataParallel`"
+    if "Replica" in class_for(program, use):
+        message = f"`DataParallel` becomes a plain wrapper, since {use.reducer_fails if use.is_trained else 'it is not trained'}"
+    return propose(DATA_PARALLEL_USED, wrap, message, *edits, group=PARALLEL, exclusive=True)
+
+
+def _without_line(reason: str | None) -> str:
+    """Line numbers in a comment would be stale at once."""
+    return (
+        " ".join(word.rpartition("/")[2].partition(":")[0] for word in (reason or "").split())
+        .replace("the layer at", "a layer in")
+        .replace("model at", "model in")
+    )
+
+
+def _settings(program: Program, use: WrapUse) -> dict[str, str]:
+    settings = {}
+    if "Replica" not in class_for(program, use):
+        settings["device_ids"] = "@local_device_ids()"
+        if use.unused:
+            settings["find_unused_parameters"] = "True"
+        if use.runs_twice and (program.options.target_torch or (0, 0)) < (2, 12):
+            settings["broadcast_buffers"] = "False"
+    if argument_node(use.wrap.node, 3, "dim") is not None:
+        settings["dim"] = "$dim"
+    return settings
+
+
+def _subclass(wrap: Wrap, base: str, settings: dict[str, str]) -> Iterator[Edit]:
+    """A subclass that only forwards attributes gets the new wrapper as its base."""
+    assert wrap.value.cls is not None
+    root = wrap.value.cls.lineage[-1]
+    yield Replace(root.source, root.node.bases[0], base)
+    call = wrap.init.node
+    if wrap.value.cls.member("__init__") and isinstance(call, ast.Call):
+        module = argument_node(call, 0, "module")
+        given = "$module" if module is not None else "$rest[0]"
+        rest = next((each.value for each in call.args if isinstance(each, ast.Starred)), call.func)
+        code = f"$init({', '.join([given, *(f'{name}={value}' for name, value in settings.items())])})"
+        named = {"module": module} if module is not None else {"rest": rest}
+        yield Replace(wrap.init.place.source, call, code, parts=parts(init=call.func, **named))
+
+
+def _unskipped(program: Program, use: WrapUse) -> Iterator[Proposal]:
+    if not use.forwards:
+        return
+    training = {guard for op in use.forwards for guard in op.place.guards}
+    rivals = [
+        other
+        for other in program.derive(Synchrony).uses.values()
+        if other is not use and other.forwards and other.weights & use.weights
+    ]
+    for guard in use.wrap.place.guards:
+        test = getattr(guard.node, "test", None)
+        if (
+            guard in training
+            or guard.decided
+            or any(_is_other_arm(guard, g) for rival in rivals for g in rival.wrap.place.guards)
+        ):
+            continue
+        if test is not None and not any(guard not in rival.wrap.place.guards for rival in rivals):
+            code = "$it or @get_world_size() > 1" if guard.taken else "$it and @get_world_size() == 1"
+            yield propose(
+                SKIPPED_WRAP,
+                At(test, guard.place),
+                "this test can skip the wrap",
+                Replace(guard.place.source, test, code),
+                group=PARALLEL,
+            )
+        elif not isinstance(guard.node, ast.Call):
+            calls = [op for op in use.forwards if isinstance(op.node, ast.Call)]
+            edits = [
+                Replace(op.place.source, op.node.func, "@synchronised($it)")
+                for op in calls
+                if isinstance(op.node, ast.Call)
+            ]
+            yield propose(
+                SKIPPED_WRAP,
+                use.wrap,
+                "some options skip every wrap, which the script now refuses",
+                *edits,
+                group=PARALLEL,
+            )
+
+
+def _is_other_arm(one: Guard, other: Guard) -> bool:
+    return one.test is other.test and one.taken != other.taken
+
+
+def _replication_hooks(program: Program, wrap: Wrap) -> Iterator[Proposal]:
+    hooks = [
+        write for write in program.trace.writes if write.owner is wrap.value and write.key == "replicate" and write.node
+    ]
+    callers = [write.place.frame.caller for write in hooks if write.place.frame.caller]
+    edits = []
+    for place in callers:
+        if not isinstance(place.statement, ast.Expr) or program.must_work_alone(place.statement):
+            yield propose(CUSTOM_SPLIT, At(place.statement, place), "this changes how the model is replicated")
+        else:
+            edits.append(ReplaceStatement(place.source, place.statement, ""))
+    if has_thread_batchnorm(wrap):
+        yield propose(
+            THREAD_BATCHNORM, wrap, "synchronised BatchNorm layers become torch's, which treats `eps` differently"
+        )
+    if edits:
+        yield propose(DATA_PARALLEL_USED, wrap, "the replication hook goes", *edits, group=PARALLEL)

@@ -1,0 +1,184 @@
+"""Each rank stays on its own GPU."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+
+from codemods.edits import DropArgument, Edit, Replace, ReplaceStatement, SetArgument
+from codemods.findings import Code
+from codemods.index.expectations import is_parsed_arguments
+from codemods.index.memory import NONE
+from codemods.index.syntax import block_of, has_unpacking
+from codemods.index.values import Const, Op, Place, Value, constant, is_op, key_of, options, origins
+from codemods.model.launch import depends_on_rank, rank_guards
+from codemods.model.program import Program
+from codemods.model.shares import operand_node
+from codemods.rules.base import PARALLEL, At, Proposal, propose
+
+FIXED_DEVICE = Code(
+    "DDP160",
+    "fixed-device",
+    "warning",
+    "A GPU that is named in the code or by an option is the same one for every process, so they all crowd onto it.",
+    "Say plain `cuda`, which means the process's own GPU. Choose the GPUs with `CUDA_VISIBLE_DEVICES`.",
+)
+NO_MAP_LOCATION = Code(
+    "DDP161",
+    "no-map-location",
+    "warning",
+    "`torch.load` puts tensors back on the GPU that saved them, so every process takes memory on GPU 0.",
+    "Pass `map_location`.",
+)
+CODES = (FIXED_DEVICE, NO_MAP_LOCATION)
+
+_INDEXED = {".cuda": 1, "torch.cuda.set_device": 0, "torch.cuda.device": 0}
+_CONFIG_READERS = (
+    "json.load",
+    "json.loads",
+    "yaml.load",
+    "yaml.safe_load",
+    "yaml.full_load",
+    "tomllib.load",
+    "omegaconf.OmegaConf.load",
+)
+
+
+def fixed_devices(program: Program) -> Iterator[Proposal]:
+    if not program.runs_on_ranks or _sees_one_gpu(program):
+        return
+    for at, edit in (*_in_texts(program), *_in_calls(program)):
+        if not at.place.dormant and not rank_guards(at.place):
+            yield propose(
+                FIXED_DEVICE,
+                at,
+                "every process would use this one GPU",
+                edit,
+                group=PARALLEL * program.leaves_data_parallel,
+            )
+
+
+def _sees_one_gpu(program: Program) -> bool:
+    """A script that narrows CUDA_VISIBLE_DEVICES by rank rightly says GPU 0."""
+    writes = (write for write in program.trace.writes if write.key == ("[]", "CUDA_VISIBLE_DEVICES"))
+    return any(write.new is not None and depends_on_rank(write.new) for write in writes)
+
+
+def _is_migrating(program: Program) -> bool:
+    return program.leaves_data_parallel and not program.is_distributed
+
+
+def _in_texts(program: Program) -> Iterator[tuple[At, Edit]]:
+    built: list[tuple[ast.AST, Place, bool]] = []
+    for node, place in program.trace.device_texts:
+        parent = place.source.parents.get(node)
+        if re.fullmatch(r"cuda:\d+", str(node.value)) and not (isinstance(parent, ast.Dict) and node in parent.keys):
+            built.append((node, place, node.value == "cuda:0"))
+    for op in program.trace.named("format", "%", "+", ".format") if _is_migrating(program) else ():
+        first = constant(op.args[0]) if op.args else None
+        if first is not None and re.fullmatch(r"cuda:(%[ds]|\{\w*\})?", str(first.value)) and not _is_own(op):
+            built.append((op.node, op.place, False))
+    for written, place, is_first in built:
+        if isinstance(written, ast.expr):
+            keeps_choice = program.must_work_alone(place.statement) and not is_first
+            yield At(written, place), Replace(place.source, written, "@own_gpu($it)" if keeps_choice else "'cuda'")
+
+
+def _is_own(value: Value) -> bool:
+    own = ("torch.cuda.current_device", "helper.own_gpu", "helper.get_local_rank", "helper.local_device", ".get_device")
+    return depends_on_rank(value) or any(
+        is_op(each, *own)
+        or (isinstance(each, Op) and key_of(each) == "device" and not is_parsed_arguments(each.args[0]))
+        for each in origins(value, stop=lambda each: is_op(each, "call", "each", "output"))
+    )
+
+
+def _is_number(value: Value) -> bool:
+    return all(isinstance(each, Const) and type(each.value) is int and each.value >= 0 for each in options(value))
+
+
+def _is_from_config(value: Value) -> bool:
+    chain = origins(value, stop=lambda each: isinstance(each, Op) and each.name not in ("item", "attr", ".get"))
+    return any(is_op(each, *_CONFIG_READERS) for each in chain)
+
+
+def _names_gpu(program: Program, value: Value) -> bool:
+    """Whether a value that is given as a GPU's index may be a fixed one."""
+    if not _is_migrating(program):
+        return _is_number(value)
+    handled = [
+        each
+        for each in options(value)
+        if each is NONE
+        or is_op(each, "torch.device", "format")
+        or (isinstance(each, Const) and isinstance(each.value, str))
+    ]
+    return len(handled) < len(options(value)) and not _is_own(value)
+
+
+def _in_calls(program: Program) -> Iterator[tuple[At, Edit]]:
+    for op in program.trace.ops:
+        position: int | str | None = "device" if "device" in op.kwargs else _INDEXED.get(op.name)
+        if position is None and op.name in (".to", "torch.device"):
+            position = len(op.args) - 1 if op.name == "torch.device" else 1
+        written = (
+            operand_node(op, position)
+            if position is not None and (isinstance(position, str) or 0 <= position < len(op.args))
+            else None
+        )
+        if position is None or written is None or not isinstance(op.node, ast.Call):
+            continue
+        value = op.kwargs[position] if isinstance(position, str) else op.args[position]
+        is_index = op.name in _INDEXED or (op.name == "torch.device" and position == 1)
+        if not (
+            _names_gpu(program, value)
+            if is_index
+            else _is_number(value) or (_is_migrating(program) and _is_from_config(value))
+        ):
+            continue
+        source, statement = op.place.source, op.place.statement
+        is_first = getattr(constant(value), "value", None) == 0
+        is_free = (_is_number(value) or len(options(value)) == 1) and (
+            is_first or not program.must_work_alone(statement)
+        )
+        edit: Edit = Replace(source, written, "@own_gpu($it)")
+        if op.name == "torch.cuda.set_device" and not _is_migrating(program):
+            edit = Replace(source, written, "@get_local_rank()")
+        elif (
+            is_free
+            and op.name == "torch.cuda.set_device"
+            and isinstance(statement, ast.Expr)
+            and len(program.trace.runs[statement]) == 1
+            and not program.is_shared(statement)
+            and len(block_of(source, statement)) > 1
+        ):
+            edit = ReplaceStatement(source, statement, "")
+        elif (
+            is_free
+            and is_index
+            and op.name in (".cuda", "torch.device")
+            and (isinstance(position, str) or written is op.node.args[-1])
+        ):
+            edit = DropArgument(source, op.node, written)
+        elif is_free and _is_number(value) and op.name != "torch.cuda.set_device":
+            edit = Replace(source, written, "'cuda'")
+        yield At(op.node, op.place), edit
+
+
+def map_location(program: Program) -> Iterator[Proposal]:
+    for op in program.trace.named("torch.load") if program.runs_on_ranks else ():
+        call = op.node
+        if (
+            op.argument(1, "map_location") is None
+            and isinstance(call, ast.Call)
+            and not has_unpacking(call)
+            and not rank_guards(op.place)
+        ):
+            # What goes through `load_state_dict` is copied to the right device. Anything else is used where it lands.
+            is_used = op in program.training_inputs or any(
+                op in origins(each.args[0], stop=lambda v: not is_op(v, "item", "attr") and isinstance(v, Op))
+                for each in program.trace.named("call")
+            )
+            edit = SetArgument(op.place.source, call, "map_location", "@to_own_gpu" if is_used else "'cpu'")
+            yield propose(NO_MAP_LOCATION, op, "this loads onto the GPU that saved the file", edit)

@@ -1,0 +1,109 @@
+"""Gradients that DDP does not average are averaged before they are used."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from codemods.edits import Edit, Insert, parts
+from codemods.findings import Code
+from codemods.index.syntax import enclosing, is_repeatable
+from codemods.index.values import Op, Place, key_of, options
+from codemods.model.facts import Backward, Optimizer, Step
+from codemods.model.program import Program
+from codemods.model.synchrony import Synchrony
+from codemods.model.timeline import exclusive
+from codemods.rules.base import PARALLEL, Proposal, propose
+
+NOT_AVERAGED = Code(
+    "DDP140",
+    "not-averaged",
+    "warning",
+    "DDP averages the gradients of its own model, once after each forward pass through it. Any other trained weight "
+    "silently drifts apart between the processes.",
+    "Average those gradients after the backward pass, before anything reads them.",
+)
+CANNOT_AVERAGE = Code(
+    "DDP141",
+    "cannot-average",
+    "blocker",
+    "Some gradients must be averaged before they are clipped or read, and the optimizer is not at hand there.",
+    "Make the optimizer available where the backward pass is.",
+)
+CODES = (NOT_AVERAGED, CANNOT_AVERAGE)
+
+_READERS = ("torch.nn.utils.clip_grad*", ".unscale_", "apex.amp.master_params", ".clip_master_grads")
+
+
+def unsynchronised(program: Program) -> Iterator[Proposal]:
+    if not program.leaves_data_parallel:
+        return
+    synchrony = program.derive(Synchrony)
+    is_by_hand = any(use.is_trained and use not in synchrony.reduced for use in synchrony.uses.values())
+    for step in program.steps:
+        needy = [each for each in step.optimizers if synchrony.left_out(each) or (is_by_hand and not each.weights)]
+        if needy and (edits := _averaging(program, step, needy)):
+            yield propose(
+                NOT_AVERAGED, step.op, "DDP does not average every gradient of this optimizer", *edits, group=PARALLEL
+            )
+        elif needy:
+            yield propose(CANNOT_AVERAGE, step.op, "this optimizer's gradients are read before we can average them")
+
+
+def _averaging(program: Program, step: Step, optimizers: list[Optimizer]) -> list[Edit]:
+    weights = {weight for each in optimizers for weight in each.weights}
+    earlier = [
+        each
+        for each in program.backwards
+        if each.op.time < step.op.time and not exclusive(each.op.place, step.op.place)
+    ]
+    feeding = [each for each in earlier if not weights.isdisjoint(each.path)] or earlier
+    grads = [op for op in program.trace.named("attr") if key_of(op) == "grad"]
+    readers = [
+        op
+        for op in (*program.trace.named(*_READERS), *grads)
+        if feeding and feeding[0].op.time < op.time < step.op.time
+    ]
+    if not readers and step.receiver is not None and is_repeatable(step.receiver):
+        code = f"@average_gradients($optimizer{_besides(program, step.op.place, optimizers)})"
+        return [
+            Insert(step.op.place.source, step.op.place.statement, code, order=-1, parts=parts(optimizer=step.receiver))
+        ]
+    edits = [_after(program, each, optimizers, readers) for each in feeding]
+    return [edit for edit in edits if edit] if all(edits) else []
+
+
+def _after(program: Program, backward: Backward, optimizers: list[Optimizer], readers: list[Op]) -> Edit | None:
+    trace = program.trace
+    for place in reversed(backward.op.place.stack()):
+        if any(place.time < op.time <= trace.end_of(place) for op in readers):
+            break
+        for text, value in trace.spellings(place):
+            if set(optimizers) <= set(program.optimizers_of(value)) and not isinstance(place.statement, ast.Return):
+                statement = place.statement
+                if backward.scaled_by is not None and place.frame is backward.scaled_by.place.frame:
+                    statement = next(
+                        each for each in enclosing(place.source, backward.scaled_by.node) if isinstance(each, ast.stmt)
+                    )
+                return Insert(
+                    place.source,
+                    statement,
+                    f"@average_gradients({text}{_besides(program, place, optimizers)})",
+                    after=True,
+                    order=-1,
+                )
+    return None
+
+
+def _besides(program: Program, place: Place, optimizers: list[Optimizer]) -> str:
+    """Averaging twice is harmless, but not free."""
+    if program.is_shared(place.statement) or len(program.trace.runs[place.statement]) > 1:
+        return ""
+    spelled = list(program.trace.spellings(place))
+    wrappers = [
+        use.wrap.value
+        for use in program.derive(Synchrony).reduced
+        if any(use.weights & each.weights for each in optimizers)
+    ]
+    names = [next((text for text, value in spelled if options(value) == [wrapper]), "") for wrapper in wrappers]
+    return f", besides=[{', '.join(filter(None, names))}]" if any(names) else ""

@@ -1,0 +1,117 @@
+"""What a DataParallel program may do that we cannot follow, or cannot keep."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from codemods.findings import Code
+from codemods.index.expectations import is_local_rank_option
+from codemods.index.values import Within, origins
+from codemods.model.data import Data
+from codemods.model.program import Program
+from codemods.model.timeline import Timeline
+from codemods.rules.base import At, Proposal, propose
+
+NO_TRAINING_LOOP = Code(
+    "DDP190",
+    "no-training-loop",
+    "blocker",
+    "The program wraps a model and seems to train it, but we cannot follow it from its start to the optimizer's step.",
+    "Run ddpmigrate on the whole project. If a framework or a closure runs the step, migrate it with that framework's own DDP support.",
+)
+CAUGHT_STEP = Code(
+    "DDP191",
+    "caught-step",
+    "blocker",
+    "An error in the step is caught, and the loop goes on. When one process skips a step that the others take, "
+    "their gradients are paired up wrongly, and the job hangs at its end.",
+    "Let the error stop the job, or deal with bad samples in the dataset.",
+)
+UNSEEN_CODE = Code(
+    "DDP192",
+    "unseen-code",
+    "warning",
+    "Part of the training is in code that the project does not include. We assume that the batch is the first axis "
+    "of what it takes and gives, and that it writes no files and names no GPU.",
+    "Check that, or run `ddpmigrate verify`.",
+)
+OTHER_DDP_MODE = Code(
+    "DDP193",
+    "other-ddp-mode",
+    "warning",
+    "The script can also start DDP in a way of its own. We migrate its DataParallel path, and leave that mode as it is.",
+    "Under torchrun, leave that mode's options off.",
+)
+ONLY_ALONE = Code(
+    "DDP194",
+    "only-in-one-process",
+    "warning",
+    "This ran beside DataParallel, but the script's DDP branch skips it.",
+    "Run it on rank 0 through `model.module`, or afterwards with plain python.",
+)
+CODES = (NO_TRAINING_LOOP, CAUGHT_STEP, UNSEEN_CODE, OTHER_DDP_MODE, ONLY_ALONE)
+
+_HARMLESS_ERRORS = {"KeyboardInterrupt", "StopIteration", "SystemExit"}
+
+
+def unfollowed(program: Program) -> Iterator[Proposal]:
+    wraps = [wrap for wrap in program.data_parallel_wraps if not wrap.place.dormant]
+    if not wraps:
+        return
+    if program.trace.is_open and program.trains:
+        yield propose(NO_TRAINING_LOOP, wraps[0], "no script in the project starts this training")
+    elif not program.trains and not program.is_shared(wraps[0].place.statement):
+        updates = (
+            program.backwards
+            and program.trace.named(".parameters", ".named_parameters")
+            and program.trace.named(".zero_grad", ".step", ".zero_")
+        )
+        if updates or (program.optimizers and (program.steps or not program.forwards)):
+            yield propose(
+                NO_TRAINING_LOOP,
+                wraps[0],
+                f"we cannot find this model's {'optimizer step' if program.backwards else 'backward pass'}",
+            )
+
+
+def assumptions(program: Program) -> Iterator[Proposal]:
+    if not program.leaves_data_parallel:
+        return
+    trace, first = program.trace, program.backwards[0].op
+    if unseen := program.derive(Data).unseen_code():
+        yield propose(UNSEEN_CODE, first, f"we cannot see {', '.join(f'`{name}`' for name in unseen[:4])}")
+    for op in trace.named("torch.distributed.init_process_group", dormant=True) if not program.is_distributed else ():
+        yield propose(OTHER_DDP_MODE, op, "this is not how the migrated script starts its processes")
+    for op in trace.named("each", dormant=True) if program.is_distributed else ():
+        skipping = [g for g in op.place.guards if g.dormant and any(map(is_local_rank_option, origins(g.test)))]
+        if skipping and any(loader.value is op.args[0] for loader in program.loaders):
+            yield propose(
+                ONLY_ALONE,
+                At(skipping[0].node, skipping[0].place),
+                "under torchrun, this pass over a loader no longer runs",
+            )
+
+
+def caught_steps(program: Program) -> Iterator[Proposal]:
+    timeline = program.derive(Timeline)
+    for op in (
+        (*program.training_forwards, *(each.op for each in program.backwards)) if program.leaves_data_parallel else ()
+    ):
+        for entry in op.place.context:
+            if isinstance(entry, Within) and isinstance(entry.node, ast.Try) and timeline.in_training_loop(entry.place):
+                for handler in filter(_goes_on, entry.node.handlers):
+                    yield propose(
+                        CAUGHT_STEP,
+                        At(entry.node, entry.place),
+                        f"the handler at line {handler.lineno} lets one process skip a step",
+                    )
+
+
+def _goes_on(handler: ast.ExceptHandler) -> bool:
+    caught = {node.id for node in ast.walk(handler.type) if isinstance(node, ast.Name)} if handler.type else {""}
+    last = handler.body[-1]
+    stops = isinstance(last, ast.Raise) or (
+        isinstance(last, ast.Expr) and ast.unparse(last).startswith(("sys.exit(", "exit("))
+    )
+    return not stops and not (caught and caught <= _HARMLESS_ERRORS)

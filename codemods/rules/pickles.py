@@ -1,0 +1,71 @@
+"""Checkpoints that hold a wrapper, or other objects."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from codemods.edits import Replace
+from codemods.findings import Code
+from codemods.index.expectations import is_parsed_arguments
+from codemods.index.objects import is_module
+from codemods.index.values import Made, Object, Value, options
+from codemods.model.facts import is_wrapper
+from codemods.model.parameters import parts_of
+from codemods.model.program import Program
+from codemods.model.shares import operand_node
+from codemods.rules.base import PARALLEL, At, Proposal, propose
+
+PICKLED_WRAPPER = Code(
+    "DDP180",
+    "pickled-wrapper",
+    "warning",
+    "A pickled DDP wrapper can only be loaded inside a process group, so the model is saved without it. Code that "
+    "loads the file gets the plain model: it has no `.module`, and its keys no `module.`.",
+    "Check the scripts that load this file.",
+)
+PICKLED_INNER_WRAPPER = Code(
+    "DDP181",
+    "pickled-inner-wrapper",
+    "blocker",
+    "The pickled model holds a wrapper. With DDP in its place, the file could only be loaded inside a process group.",
+    "Save the model's `state_dict()`.",
+)
+WEIGHTS_ONLY = Code(
+    "DDP182",
+    "weights-only",
+    "note",
+    "From torch 2.6, `torch.load` refuses options, whole models and other objects unless it is told to trust the file.",
+    "Pass `weights_only=False` for files that you trust, or save plain values.",
+)
+CODES = (PICKLED_WRAPPER, PICKLED_INNER_WRAPPER, WEIGHTS_ONLY)
+
+
+def _saved(
+    value: Value, node: ast.AST | None, at: Made, depth: int = 0
+) -> Iterator[tuple[Value, ast.AST | None, Made]]:
+    for each in options(value):
+        if isinstance(each, Object) and each.kind in ("dict", "list", "tuple") and each.cls is None and depth < 4:
+            written = dict(each.written)
+            for item in each.contents():
+                yield from _saved(item, written.get(item), each, depth + 1)
+        else:
+            yield each, node, at
+
+
+def pickled(program: Program) -> Iterator[Proposal]:
+    if not program.leaves_data_parallel:
+        return
+    holds_objects = False
+    for op in program.trace.named("torch.save"):
+        for value, node, at in _saved(op.args[0], operand_node(op, 0), op) if op.args else ():
+            holds_objects = holds_objects or is_module(value) or is_parsed_arguments(value)
+            if is_wrapper(value) and isinstance(node, ast.expr):
+                where, edit = At(node, at.place), Replace(at.place.source, node, "getattr($it, 'module', $it)")
+                yield propose(PICKLED_WRAPPER, where, "the wrapper cannot be pickled as it was", edit, group=PARALLEL)
+                yield propose(PICKLED_WRAPPER, where, "this file now holds the model without its wrapper")
+            elif is_module(value) and any(map(is_wrapper, parts_of(value))):
+                yield propose(PICKLED_INNER_WRAPPER, op, "this pickles a wrapper that we cannot take off")
+    for op in program.trace.named("torch.load") if holds_objects else ():
+        if "weights_only" not in op.kwargs:
+            yield propose(WEIGHTS_ONLY, op, "this script saves objects that torch 2.6 and later refuse to load")

@@ -1,0 +1,122 @@
+"""Start-up and teardown of the process group."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from codemods.edits import DropArgument, Edit, Insert, Replace, SetArgument, parts
+from codemods.findings import Code
+from codemods.index.expectations import environment_variable, is_local_rank_option, option_name
+from codemods.index.names import APEX_DDP, INIT_GROUP
+from codemods.index.syntax import argument_node, has_unpacking
+from codemods.index.values import constant
+from codemods.model.program import Program
+from codemods.model.startup import Startup
+from codemods.rules.base import PARALLEL, At, Proposal, propose
+
+NO_PROCESS_GROUP = Code(
+    "DDP110",
+    "no-process-group",
+    "warning",
+    "Each process must take its own GPU and join the others before it uses either.",
+    "Call `torch.cuda.set_device` and `init_process_group` at the start, and `destroy_process_group` at the end.",
+)
+LATE_VISIBLE_DEVICES = Code(
+    "DDP111",
+    "late-visible-devices",
+    "blocker",
+    "`CUDA_VISIBLE_DEVICES` counts only if it is set before CUDA starts, and the process group starts CUDA.",
+    "Set it at the top of the script, or on the command line.",
+)
+LOCAL_RANK_OPTION = Code(
+    "DDP112",
+    "local-rank-option",
+    "warning",
+    "torchrun passes no `--local_rank`. Every process keeps the default, and they all take one GPU or train alone.",
+    "Default the option to the `LOCAL_RANK` environment variable.",
+)
+NEEDS_LAUNCHER = Code(
+    "DDP113",
+    "needs-launcher",
+    "warning",
+    "`init_process_group` raises when no launcher has set `RANK`, so the script cannot be tried with plain python.",
+    "Fall back to a group of one process.",
+)
+CODES = (NO_PROCESS_GROUP, LATE_VISIBLE_DEVICES, LOCAL_RANK_OPTION, NEEDS_LAUNCHER)
+
+
+def start_and_stop(program: Program) -> Iterator[Proposal]:
+    if not program.leaves_data_parallel or program.is_distributed:
+        return
+    startup, source = program.derive(Startup), program.entry
+    if startup.too_late is not None:
+        yield propose(LATE_VISIBLE_DEVICES, startup.too_late, "this is set after the processes must have joined")
+    edits: list[Edit] = [Insert(source, startup.place.statement, startup.guarded("@init_distributed()"), order=-9)]
+    if startup.early is not None:
+        code = "if @get_world_size() > 1:\n    @init_distributed()"
+        edits.append(Insert(startup.early.source, startup.early.statement, code, after=True))
+    if startup.last is not None:
+        edits.append(Insert(source, startup.last, "@torch.distributed.destroy_process_group()", after=True, order=9))
+    yield propose(
+        NO_PROCESS_GROUP,
+        At(startup.place.statement, startup.place),
+        "the processes must join here",
+        *edits,
+        group=PARALLEL,
+    )
+
+
+def local_rank_option(program: Program) -> Iterator[Proposal]:
+    trace = program.trace
+    if not program.is_distributed or trace.named("torch.multiprocessing.*"):
+        return
+    reads = trace.named("item", "os.environ.get", "os.getenv", dormant=True)
+    if any(environment_variable(op) == "LOCAL_RANK" for op in reads) or not any(
+        map(is_local_rank_option, trace.named("attr"))
+    ):
+        return
+    for op in trace.named(".add_argument"):
+        if option_name(op) == "local_rank" and isinstance(op.node, ast.Call):
+            source, required = op.place.source, argument_node(op.node, None, "required")
+            default = getattr(constant(op.kwargs.get("default")), "value", None)
+            code = f"int(@os.environ.get('LOCAL_RANK', {'$it' if default is not None else 0}))"
+            if default is None and "default" in op.kwargs:
+                code = "int(@os.environ['LOCAL_RANK']) if 'LOCAL_RANK' in @os.environ else $it"
+            edits = [
+                SetArgument(source, op.node, "default", code),
+                *([DropArgument(source, op.node, required)] if required else []),
+            ]
+            yield propose(
+                LOCAL_RANK_OPTION,
+                op,
+                "torchrun does not pass this option",
+                *edits,
+                group=PARALLEL * program.leaves_data_parallel,
+            )
+
+
+def plain_python(program: Program) -> Iterator[Proposal]:
+    """Only while a program is moved off apex's wrapper: a native one is free to insist on a launcher."""
+    if not any(wrap.kind == APEX_DDP for wrap in program.wraps) or program.trace.named("torch.multiprocessing.*"):
+        return
+    for op in program.trace.named(INIT_GROUP):
+        call, backend = op.node, argument_node(op.node, 0, "backend")
+        method = (
+            getattr(constant(op.kwargs.get("init_method")), "value", None) if "init_method" in op.kwargs else "env://"
+        )
+        is_plain = len(op.args) <= 1 and op.kwargs.keys() <= {"backend", "init_method"} and method == "env://"
+        if (
+            isinstance(call, ast.Call)
+            and backend
+            and is_plain
+            and not has_unpacking(call)
+            and all(g in program.wraps[0].place.guards and not g.decided for g in op.place.guards)
+        ):
+            code = f"$start({'backend=' * (not op.args)}$backend, **@launched_alone())"
+            yield propose(
+                NEEDS_LAUNCHER,
+                op,
+                "this fails under plain python",
+                Replace(op.place.source, call, code, parts=parts(start=call.func, backend=backend)),
+            )

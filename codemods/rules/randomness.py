@@ -1,0 +1,132 @@
+"""One split of the data on all ranks, and different noise on each."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from codemods.edits import Insert, Replace
+from codemods.findings import Code
+from codemods.index.syntax import enclosing
+from codemods.index.values import Loop, Op, Place
+from codemods.model.exactness import Exactness
+from codemods.model.program import Program
+from codemods.model.randomness import ALL, Randomness
+from codemods.model.startup import Startup
+from codemods.model.timeline import Timeline
+from codemods.rules.base import PARALLEL, At, Proposal, propose
+
+UNSHARED_DRAW = Code(
+    "DDP150",
+    "unshared-draw",
+    "warning",
+    "Without a common seed each process makes its own data split and its own copy of any weights outside the "
+    "wrapper. One's validation samples are then another's training samples.",
+    "Give all processes rank 0's random state while the program sets itself up.",
+)
+SAME_NOISE = Code(
+    "DDP151",
+    "same-noise",
+    "warning",
+    "With one seed, all processes draw the same dropout masks, noise and augmentation, so a batch is less varied "
+    "than it was.",
+    "Seed each process differently once the data is split and the model is built.",
+)
+CODES = (UNSHARED_DRAW, SAME_NOISE)
+_SHARE, _APART = "@share_random_state()", "@seed_ranks_apart()"
+
+
+def seeds(program: Program) -> Iterator[Proposal]:
+    if not program.leaves_data_parallel:
+        return
+    randomness = program.derive(Randomness)
+    is_whole = program.derive(Exactness).whole_batch is not None
+    shares = list(_sharing(program, randomness, is_whole))
+    yield from shares
+    if not is_whole and (shares or randomness.seeds):
+        yield from _parting(program, randomness)
+
+
+def _share(at: Op, place: Place, after: bool = False, code: str = _SHARE) -> Proposal:
+    edit = Insert(place.source, place.statement, code, after, order=-8)
+    return propose(UNSHARED_DRAW, at, "the processes would each draw their own", edit, group=PARALLEL)
+
+
+def _sharing(program: Program, randomness: Randomness, is_whole: bool) -> Iterator[Proposal]:
+    loops, first = program.derive(Timeline).training_loops, program.backwards[0].op
+    draws = randomness.setup_draws + [(first, library) for library in sorted(ALL) if is_whole]
+    unseeded = [op for op, library in draws if not randomness.is_seeded(library, op.time)]
+    if unseeded and program.is_distributed:
+        start = program.group_starts[0]
+        late = [op for op in unseeded if op.time > start.time]
+        yield from [_share(late[0], start.place, after=True)] if late else []
+    elif unseeded:
+        startup = program.derive(Startup)
+        yield _share(unseeded[0], startup.place, code=startup.guarded(_SHARE))
+    for op in randomness.seeds if draws else ():
+        if randomness.is_unsteady(op) and isinstance(op.place.statement, ast.Expr):
+            yield _share(op, op.place, after=True)
+    for op in randomness.own_generators:
+        if isinstance(op.node, ast.expr):
+            edit = Replace(op.place.source, op.node, "@from_rank_zero($it)")
+            yield propose(UNSHARED_DRAW, op, "each process would seed this generator for itself", edit, group=PARALLEL)
+    if is_whole:
+        return
+    for op in randomness.reorderings:
+        loop = next(loop for loop in op.place.loops if loop in loops)
+        yield _share(op, _directly_in(program, loop, op.place))
+    for loop in loops:
+        later = [
+            op for op, _ in randomness.setup_draws if op.time > loop.end or set(op.place.loops) & set(loop.place.loops)
+        ]
+        if later:
+            yield _share(later[0], loop.place, after=True)
+
+
+def _parting(program: Program, randomness: Randomness) -> Iterator[Proposal]:
+    timeline = program.derive(Timeline)
+    sites: list[tuple[Place, bool]] = [
+        (_start_of(program, randomness, loop), False) for loop in timeline.training_loops
+    ]
+    for op in (*randomness.seeds, *randomness.reorderings):
+        around = [loop for loop in op.place.loops if loop in timeline.training_loops or loop in timeline.batch_loops]
+        following = [loop for loop in timeline.batch_loops if around and around[-1] in loop.place.loops]
+        if following:
+            sites += [(loop.place, False) for loop in following]
+        elif around:
+            sites.append((_directly_in(program, around[-1], op.place), True))
+    for place, after in sites:
+        edit = Insert(place.source, place.statement, _APART, after, order=-7)
+        yield propose(
+            SAME_NOISE,
+            At(place.statement, place),
+            "the processes would all draw the same numbers from here on",
+            edit,
+            group=PARALLEL,
+        )
+
+
+def _start_of(program: Program, randomness: Randomness, loop: Loop) -> Place:
+    """Loader workers take their seeds when a pass begins, which may be before the loop."""
+    passes = [
+        each.op
+        for each in program.training_passes
+        if each.op.time < loop.start and each.op.place.frame is loop.place.frame
+    ]
+    last_shared = max(
+        (op.time for op in (*randomness.seeds, *(op for op, _ in randomness.setup_draws)) if op.time < loop.start),
+        default=0,
+    )
+    early = [op.place for op in passes if op.time > last_shared and op.place.context == loop.place.context]
+    return early[0] if early else loop.place
+
+
+def _directly_in(program: Program, loop: Loop, place: Place) -> Place:
+    """The statement of the loop's own body in which `place` runs."""
+    own = next(step for step in reversed(place.stack()) if step.frame is loop.place.frame)
+    statement = next(
+        (node for node in enclosing(own.source, own.statement) if own.source.parents.get(node) is loop.node),
+        own.statement,
+    )
+    runs = program.trace.runs.get(statement, [own]) if isinstance(statement, ast.stmt) else [own]
+    return max((run for run in runs if run.time <= own.time), key=lambda run: run.time, default=own)

@@ -1,0 +1,250 @@
+"""One rank writes files and logs, and the others wait where they need the result."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from codemods.edits import Edit, Enclose, Insert, KeepBlock, Replace, SetArgument, parts
+from codemods.findings import Code
+from codemods.index.names import PROGRESS_BARS
+from codemods.index.syntax import argument_node, has_unpacking, statements
+from codemods.index.values import Op, Place, constant
+from codemods.model.effects import LOGGERS, Access, Effects
+from codemods.model.exactness import Exactness
+from codemods.model.launch import depends_on_rank, rank_guards
+from codemods.model.program import Program
+from codemods.rules.base import Proposal, propose
+
+EVERY_RANK_WRITES = Code(
+    "DDP170",
+    "every-rank-writes",
+    "warning",
+    "Processes that write one file at the same time can corrupt it, and a log gets every line once for each of them.",
+    "Write on rank 0 only.",
+)
+FOLDER_RACE = Code(
+    "DDP171",
+    "folder-race",
+    "warning",
+    "All processes find the folder missing, and all but one then fail to make it.",
+    "Use `os.makedirs(path, exist_ok=True)`.",
+)
+READ_RACE = Code(
+    "DDP172",
+    "read-race",
+    "warning",
+    "The other processes get here while rank 0 is still writing, and read a missing, partial or older file.",
+    "Put a barrier before the read, where every process reaches it.",
+)
+UNSTABLE_NAME = Code(
+    "DDP173",
+    "unstable-name",
+    "warning",
+    "Each process reads the clock or the disk at its own moment, so they disagree on the run's folder or on what is in it.",
+    "Let rank 0 look, and send its answer to the others.",
+)
+DOWNLOAD_RACE = Code(
+    "DDP174",
+    "download-race",
+    "warning",
+    "Processes that download into one folder at the same time break each other's files.",
+    "Let rank 0 go first.",
+)
+CODES = (EVERY_RANK_WRITES, FOLDER_RACE, READ_RACE, UNSTABLE_NAME, DOWNLOAD_RACE)
+_ON_MAIN = "if @is_main_process():"
+
+
+def writes(program: Program) -> Iterator[Proposal]:
+    if not program.runs_on_ranks:
+        return
+    effects = program.derive(Effects)
+    shared = [each for each in (*effects.writes, *effects.preparations, *effects.opened) if effects.on_every_rank(each)]
+    # Before the group starts, a program that spawns its own ranks is still one process.
+    shared = [each for each in shared if _is_on_ranks(program, each.op)]
+    guarded = {each.place.statement for each in shared if _can_guard(program, each)}
+    for each in shared:
+        source, statement, call = each.place.source, each.place.statement, each.node
+        if statement in guarded:
+            outer = _widest(program, each.place, guarded) if each not in effects.preparations else statement
+            edits: list[Edit] = [Enclose(source, outer, outer, _ON_MAIN)]
+        elif each in effects.opened and each.written is not None:
+            edits = [
+                Replace(
+                    source,
+                    each.written,
+                    "@pathlib.Path(@path_on_main($it))" if each.op.name == ".open" else "@path_on_main($it)",
+                )
+            ]
+        elif isinstance(call, ast.Call) and each not in effects.opened:
+            edits = [Replace(source, call.func, "@main_only($it)")]
+        else:
+            edits = []
+        if each in effects.preparations:
+            edits.append(Insert(source, statement, "@wait_for_main_process()", after=True))
+        yield propose(EVERY_RANK_WRITES, each, "every process writes this", *edits)
+
+
+def _is_on_ranks(program: Program, op: Op) -> bool:
+    if not program.is_distributed or program.leaves_data_parallel:
+        return True
+    return bool(program.group_starts) and op.time > program.group_starts[0].time or program.trace.is_open
+
+
+def _can_guard(program: Program, access: Access) -> bool:
+    """Whether the other ranks can skip the whole statement, and miss nothing."""
+    statement = access.place.statement
+    if isinstance(statement, ast.With):
+        is_plain = all(isinstance(each, (ast.Expr, ast.For, ast.If)) for each in statements(statement.body))
+        changes = [w for w in program.trace.writes if access.place.time < w.time <= program.trace.end_of(access.place)]
+        is_plain = is_plain and not any(w.node and isinstance(w.node, (ast.Attribute, ast.Subscript)) for w in changes)
+    else:
+        is_plain = isinstance(statement, ast.Expr) and statement.value is access.node
+    return is_plain and not any(program.derive(Exactness).has_collective(run) for run in program.trace.runs[statement])
+
+
+def _widest(program: Program, place: Place, guarded: set[ast.stmt]) -> ast.stmt:
+    """An `if` that does nothing but write is guarded as a whole."""
+    statement, source = place.statement, place.source
+    asks_ranks = {each.place.statement for each in program.derive(Exactness).reductions}
+    asks_ranks |= {op.place.statement for op in program.derive(Effects).unstable_names}
+    while isinstance(parent := source.parents[statement], ast.If) and not parent.orelse and parent not in asks_ranks:
+        is_elif = getattr(source.parents[parent], "orelse", None) == [parent]
+        calls = any(isinstance(node, (ast.Call, ast.NamedExpr)) for node in ast.walk(parent.test))
+        if is_elif or calls or not all(each in guarded for each in parent.body) or program.is_shared(parent):
+            break
+        statement = parent
+    return statement
+
+
+def loggers(program: Program) -> Iterator[Proposal]:
+    if not program.leaves_data_parallel:
+        return
+    for op in program.trace.named(*LOGGERS, *PROGRESS_BARS, "wandb.init"):
+        call, source = op.node, op.place.source
+        if not isinstance(call, ast.Call) or rank_guards(op.place):
+            continue
+        edit: Edit
+        if op.name in LOGGERS:
+            edit = Replace(source, call, "$it if @is_main_process() else @Silent()")
+        elif op.name == "wandb.init":
+            edit = SetArgument(
+                source, call, "mode", f"{'$it' if 'mode' in op.kwargs else None} if @is_main_process() else 'disabled'"
+            )
+        elif "disable" not in op.kwargs and not has_unpacking(call):
+            edit = SetArgument(source, call, "disable", "not @is_main_process()")
+        else:
+            continue
+        yield propose(EVERY_RANK_WRITES, op, "every process logs here", edit)
+
+
+def folders(program: Program) -> Iterator[Proposal]:
+    effects = program.derive(Effects)
+    for each in effects.folders if program.runs_on_ranks else ():
+        op, call, source = each.op, each.node, each.place.source
+        exist_ok = op.kwargs.get("exist_ok") or (op.argument(2) if op.name == "os.makedirs" else None)
+        if (
+            getattr(constant(exist_ok), "value", False)
+            or not effects.on_every_rank(each)
+            or not isinstance(call, ast.Call)
+        ):
+            continue
+        if _is_caught(each.place) or (
+            not program.leaves_data_parallel
+            and program.trace.named("torch.multiprocessing.*")
+            and not _is_on_ranks(program, op)
+        ):
+            continue
+        parent = source.parents[each.place.statement]
+        probes = [
+            probe
+            for probe in effects.probes
+            if probe.place.statement is parent and probe.op not in effects.unstable_names
+        ]
+        edits: list[Edit] = []
+        if op.name == "os.mkdir" and (path := argument_node(call, 0, "path")) is not None:
+            edits.append(Replace(source, call, "@os.makedirs($path, exist_ok=True)", parts=parts(path=path)))
+        else:
+            edits.append(SetArgument(source, call, "exist_ok", "True", 2 if op.name == "os.makedirs" else None))
+        if (
+            isinstance(parent, ast.If)
+            and len(parent.body) == 1
+            and not parent.orelse
+            and _asks_only(parent, probes, each)
+        ):
+            edits.append(KeepBlock(source, parent))
+        elif (
+            effects.refuses_reuse(each) and program.leaves_data_parallel and isinstance(each.place.statement, ast.Expr)
+        ):
+            # It refused to reuse a folder, and must go on doing so.
+            statement = each.place.statement
+            edits = [
+                Enclose(source, statement, statement, _ON_MAIN),
+                Insert(source, statement, "@wait_for_main_process()", after=True),
+            ]
+        yield propose(FOLDER_RACE, each, "the processes race to make this folder", *edits)
+
+
+def _asks_only(test: ast.If, probes: list[Access], folder: Access) -> bool:
+    asked = test.test.operand if isinstance(test.test, ast.UnaryOp) and isinstance(test.test.op, ast.Not) else None
+    is_elif = getattr(folder.place.source.parents[test], "orelse", None) == [test]
+    paths = {ast.unparse(probe.written) for probe in probes if probe.node is asked and probe.written}
+    return not is_elif and folder.written is not None and ast.unparse(folder.written) in paths
+
+
+def _is_caught(place: Place) -> bool:
+    parent = place.source.parents[place.statement]
+    return isinstance(parent, ast.Try) and place.statement in parent.body and bool(parent.handlers)
+
+
+def races(program: Program) -> Iterator[Proposal]:
+    if not program.runs_on_ranks:
+        return
+    effects, trace = program.derive(Effects), program.trace
+    barriers = trace.named("torch.distributed.barrier", "helper.wait_for_main_process", "helper.main_process_first")
+    for write, read in effects.rereads:
+        if (
+            _is_on_ranks(program, write.op)
+            and not any(_is_between(op, write.op, read.op) for op in barriers)
+            and not (write.path and depends_on_rank(write.path))
+        ):
+            place = _before_read(program, write.place, read.place)
+            yield propose(
+                READ_RACE,
+                read,
+                f"this reads what {write.place} writes",
+                Insert(place.source, place.statement, "@wait_for_main_process()", order=-2),
+            )
+    if not program.leaves_data_parallel:
+        return
+    started = program.group_starts[0].time if program.group_starts else 0
+    for op in effects.unstable_names:
+        if isinstance(op.node, ast.expr) and op.time > started:
+            yield propose(
+                UNSTABLE_NAME,
+                op,
+                "the processes may get different answers",
+                Replace(op.place.source, op.node, "@from_rank_zero($it)"),
+            )
+    for op in effects.downloads:
+        statement = op.place.statement
+        if not rank_guards(op.place) and not any(each.time < op.time for each in barriers):
+            edit = Enclose(op.place.source, statement, statement, "with @main_process_first():")
+            yield propose(DOWNLOAD_RACE, op, "every process downloads this", edit)
+
+
+def _is_between(barrier: Op, write: Op, read: Op) -> bool:
+    return write.time < barrier.time < read.time or (
+        read.time < write.time and not read.time < barrier.time < write.time
+    )
+
+
+def _before_read(program: Program, write: Place, read: Place) -> Place:
+    """The read's statement, or the test of the disk that it is under."""
+    probes = {probe.op for probe in program.derive(Effects).probes}
+    tests = [
+        g.place
+        for g in read.guards
+        if g not in write.guards and not probes.isdisjoint((g.test, *getattr(g.test, "args", ())))
+    ]
+    return tests[0] if tests else read

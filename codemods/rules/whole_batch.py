@@ -1,0 +1,124 @@
+"""Losses, decisions and saved figures stay those of the whole batch."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from codemods.edits import Edit, Insert, Replace, parts
+from codemods.findings import Code
+from codemods.model.batch_flow import Gathering
+from codemods.model.data import Data
+from codemods.model.exactness import Exactness, Reduction
+from codemods.model.program import Program
+from codemods.model.shares import Fix
+from codemods.rules.base import PARALLEL, At, Proposal, propose
+
+PART_OF_BATCH = Code(
+    "DDP130",
+    "part-of-batch",
+    "warning",
+    "DDP averages the processes' gradients, which is right only for a plain mean over equal parts. A summed loss, "
+    "a masked or weighted mean, or a total that feeds a decision, is silently one process's part.",
+    "Add the sums and counts up over the processes before they are combined.",
+)
+ACROSS_SAMPLES = Code(
+    "DDP131",
+    "across-samples",
+    "warning",
+    "DataParallel gathered the outputs, so this code saw the whole batch. Under DDP it sees one process's samples: "
+    "a contrastive loss has fewer negatives, and a BatchNorm outside the wrapper other statistics.",
+    "Gather the tensors from all processes, with their gradients.",
+)
+WHOLE_BATCH_LOOP = Code(
+    "DDP132",
+    "whole-batch-loop",
+    "note",
+    "Where no smaller change is sure to be exact, every process runs the loop on the whole batch, and only the "
+    "model's work is split, as under DataParallel. That is exact, but batches and outputs are exchanged at each step.",
+    "For more speed, make the named line work on each sample alone, and check that with `ddpmigrate verify`.",
+)
+SHARED_DECISION = Code(
+    "DDP133",
+    "shared-decision",
+    "warning",
+    "Processes that differ by a rounding error, the clock or a random draw may decide differently. One then stops "
+    "or changes its rate alone, and the job hangs or drifts apart.",
+    "Let rank 0 decide for all.",
+)
+NEEDS_WHOLE_BATCH = Code(
+    "DDP134",
+    "needs-whole-batch",
+    "blocker",
+    "The script has a DDP branch of its own, which does not compute what its DataParallel branch does.",
+    "Choose one: remove the DDP branch to keep DataParallel's results, or remove the `DataParallel`.",
+)
+PADDED_PER_RANK = Code(
+    "DDP135",
+    "padded-per-rank",
+    "note",
+    "Each process pads to the longest of its own samples. A model that masks its padding does not notice.",
+    "If padding reaches the loss or the model's statistics, pad to a fixed length.",
+)
+CODES = (PART_OF_BATCH, ACROSS_SAMPLES, WHOLE_BATCH_LOOP, SHARED_DECISION, NEEDS_WHOLE_BATCH, PADDED_PER_RANK)
+
+_WAYS = {
+    Fix.SUM: ("@sum_over_ranks($it)", "this is one process's part of a total"),
+    Fix.MEAN: ("@mean_over_ranks($it)", "this is the mean of one process's samples"),
+    Fix.SIZE: ("$it * @get_world_size()", "this counts one process's samples"),
+    Fix.TIMES: ("$it * @get_world_size()", "this loss is a sum, and DDP averages gradients"),
+    Fix.PER_RANK: ("@per_rank($it)", "this is the size of the whole batch"),
+    Fix.SHARE: ("@from_rank_zero($it)", "the processes may differ on this"),
+    Fix.WEIGH_MEAN: ("@whole_batch_mean", "each process has its own number of terms in this mean"),
+    Fix.WEIGH_LOSS: ("@whole_batch_loss", "each process has its own number of terms in this loss"),
+    Fix.WEIGH_CLASSES: ("@whole_batch_class_loss", "this loss divides by the weight of one process's targets"),
+}
+
+
+def same_mathematics(program: Program) -> Iterator[Proposal]:
+    if not program.leaves_data_parallel:
+        return
+    exactness, data = program.derive(Exactness), program.derive(Data)
+    if (reason := exactness.whole_batch) is not None:
+        if program.is_distributed:
+            yield propose(NEEDS_WHOLE_BATCH, reason, reason.text)
+        else:
+            yield propose(
+                WHOLE_BATCH_LOOP, reason, f"every process runs the loop on the whole batch, since {reason.text}"
+            )
+    for each in exactness.reductions:
+        code = SHARED_DECISION if each.fix is Fix.SHARE else PART_OF_BATCH
+        is_exclusive = each.fix in (Fix.SUM, Fix.SIZE, Fix.TIMES, Fix.PER_RANK)
+        yield propose(code, each, _WAYS[each.fix][1], _reduced(each), group=PARALLEL, exclusive=is_exclusive)
+    for gathering in exactness.gatherings:
+        at = At(gathering.place.statement, gathering.place)
+        edits = _gathered(gathering, exactness.gathered_if[gathering])
+        yield propose(
+            ACROSS_SAMPLES, at, "this needs the samples of all processes", *edits, group=PARALLEL, exclusive=True
+        )
+    for loader in data.training_loaders if reason is None else ():
+        if data.pads(loader):
+            yield propose(PADDED_PER_RANK, loader.init, "the collate function now sees one process's samples")
+
+
+def _reduced(each: Reduction) -> Edit:
+    code, call = _WAYS[each.fix][0], each.node
+    named: dict[str, ast.expr] = {}
+    if "$it" not in code:
+        assert isinstance(call, ast.Call)
+        receiver = call.func.value if isinstance(call.func, ast.Attribute) and not call.args else call.func
+        given = call.args if each.fix is Fix.WEIGH_MEAN and call.args else [receiver, *call.args]
+        named = {f"a{index}": node for index, node in enumerate([*given, *(k.value for k in call.keywords)])}
+        labels = [""] * len(given) + [f"{k.arg}=" if k.arg else "**" for k in call.keywords]
+        code += f"({', '.join(f'{label}${name}' for label, name in zip(labels, named, strict=True))})"
+    code += f" if {each.only_if} else $it" * bool(each.only_if)
+    return Replace(each.place.source, call, code, parts=parts(**named))
+
+
+def _gathered(gathering: Gathering, only_if: str) -> Iterator[Edit]:
+    source = gathering.place.source
+    for argument in gathering.arguments:
+        yield Replace(source, argument, "@gather_batch($it)" + f" if {only_if} else $it" * bool(only_if))
+    if names := ", ".join(gathering.names):
+        code = f"{names} = @gather_batch({f'({names})' if len(gathering.names) > 1 else names})"
+        yield Insert(source, gathering.place.statement, f"if {only_if}:\n    {code}" if only_if else code, after=True)

@@ -1,0 +1,121 @@
+"""Code that asks whether a model is wrapped, or that saves or moves a wrapper."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from codemods.edits import Replace
+from codemods.findings import Code
+from codemods.index.names import APEX_DDP, DATA_PARALLEL, DDP
+from codemods.index.values import Const, Lib, Object, Op, Value, options
+from codemods.model.facts import is_wrapper
+from codemods.model.parameters import parts_of
+from codemods.model.program import Program
+from codemods.model.shares import operand_node
+from codemods.model.synchrony import Synchrony
+from codemods.model.wrappers import DDP_CODE, class_for
+from codemods.rules.base import PARALLEL, Proposal, propose
+
+STALE_TEST = Code(
+    "DDP105",
+    "stale-wrapper-test",
+    "warning",
+    "A test for `DataParallel` is false for `DistributedDataParallel`. The model is then not unwrapped, and "
+    "checkpoints silently gain a `module.` in every key.",
+    "Test for the wrapper that is really used.",
+)
+NAMED_WRAPPER = Code(
+    "DDP106",
+    "wrapper-by-name",
+    "blocker",
+    "A comparison with the name or the exact type of `DataParallel` silently turns false under DDP.",
+    "Ask `hasattr(model, 'module')`, or use `isinstance`.",
+)
+MOVED_TO_CPU = Code(
+    "DDP107",
+    "moved-to-cpu",
+    "warning",
+    "Moving a wrapped model to the CPU and back detaches the hooks through which DDP averages gradients.",
+    "Move a copy.",
+)
+CODES = (STALE_TEST, NAMED_WRAPPER, MOVED_TO_CPU)
+
+
+def _is_data_parallel(value: Value) -> bool:
+    return isinstance(value, Lib) and value.name == DATA_PARALLEL
+
+
+def stale_tests(program: Program) -> Iterator[Proposal]:
+    if not program.runs_on_ranks:
+        return
+    uses = program.derive(Synchrony).uses.values()
+    for op in program.trace.named("builtins.isinstance"):
+        written = operand_node(op, 1)
+        classes = op.args[1].items if written and isinstance(op.args[1], Object) else op.args[1:]
+        subjects = options(op.args[0])
+        asked = [use for use in uses if use.wrap.value in subjects] or [
+            use for use in uses if use.wrap.is_data_parallel
+        ]
+        wanted = {
+            class_for(program, use).replace("WholeBatchDDP", DDP_CODE[1:]).replace("WholeBatch", "")
+            if use.wrap.is_data_parallel
+            else DDP_CODE
+            for use in asked
+            if use.wrap.is_data_parallel or use.wrap.kind in (DDP, APEX_DDP)
+        }
+        if any(isinstance(each, Lib) and each.name in (DDP, APEX_DDP) for each in classes):
+            wanted.discard(DDP_CODE)
+        if written is None or not wanted or not any(map(_is_data_parallel, classes)):
+            continue
+        is_all_ours = all(
+            is_wrapper(each) or not isinstance(each, Op) or each.name.startswith("torch.nn.") for each in subjects
+        )
+        runs_once = len(program.trace.by_node[op.node]) == 1 or len(uses) == 1
+        keeps_old = len(classes) > 1 or program.is_shared(op.place.statement) or not is_all_ours or not runs_once
+        names = [*["$it"] * keeps_old, *sorted(wanted)]
+        code = names[0] if len(names) == 1 else f"({', '.join(names)})"
+        yield propose(
+            STALE_TEST,
+            op,
+            "this is false for the new wrapper",
+            Replace(op.place.source, written, code),
+            group=PARALLEL * program.leaves_data_parallel,
+        )
+    for op in program.trace.named("==", "!=", "is", "is not", "in", "not in") if program.leaves_data_parallel else ():
+        sides = [item for side in op.args for item in (side.items if isinstance(side, Object) else [side])]
+        names_old = any(
+            _is_data_parallel(each) or (isinstance(each, Const) and each.value == "DataParallel") for each in sides
+        )
+        names_new = any(isinstance(each, Lib) and each.name == DDP for each in sides)
+        if names_old and not (names_new and all(class_for(program, use) == DDP_CODE for use in uses)):
+            yield _type_comparison(program, op)
+
+
+def _type_comparison(program: Program, op: Op) -> Proposal:
+    compare = op.node
+    if (
+        isinstance(compare, ast.Compare)
+        and isinstance(left := compare.left, ast.Call)
+        and len(left.args) == 1
+        and not any(isinstance(each, Const) for each in op.args)
+    ):
+        negation = "not " * (op.name in ("!=", "is not", "not in"))
+        edit = Replace(
+            op.place.source, compare, f"{negation}hasattr($model, 'module')", parts=(("model", left.args[0]),)
+        )
+        return propose(STALE_TEST, op, "this is false for the new wrapper", edit, group=PARALLEL)
+    return propose(NAMED_WRAPPER, op, "this looks for `DataParallel` by name")
+
+
+def moves_to_cpu(program: Program) -> Iterator[Proposal]:
+    for use in program.derive(Synchrony).reduced if program.leaves_data_parallel else ():
+        parts = {use.wrap.value, *parts_of(use.wrap.module)}
+        for op in program.trace.named(".cpu"):
+            receiver = operand_node(op, 0)
+            is_model = any(
+                each in parts and (isinstance(each, Object) or each is use.wrap.module) for each in options(op.args[0])
+            )
+            if receiver is not None and is_model and op.time > use.wrap.value.time:
+                edit = Replace(op.place.source, receiver, "@copy.deepcopy($it)")
+                yield propose(MOVED_TO_CPU, op, "this moves the model that DDP trains", edit, group=PARALLEL)
