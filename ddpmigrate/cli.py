@@ -56,13 +56,13 @@ ExitZero = Annotated[bool, Option("--exit-zero", help="Exit 0 whatever is found.
 StdinFilename = Annotated[Path | None, Option(metavar="FILE", help="The name of the file on standard input.")]
 Format = Annotated[ReportFormat, Option(help="How findings are printed.")]
 
-WorldSize = Annotated[int, Option(min=1, metavar="N", help="The number of ranks to verify with.")]
+WorldSize = Annotated[int, Option(metavar="N", help="The number of ranks to verify with.")]
 Python = Annotated[str | None, Option(metavar="EXE", help="The interpreter that has torch and all the scripts need.")]
 Device = Annotated[DeviceKind, Option(help="Verify on pretend GPUs (cpu) or real ones (cuda).")]
 TinyModel = Annotated[bool, Option("--tiny-model", help="Verify with a small model of the same shapes.")]
 Model = Annotated[str | None, Option(metavar="MODULE:FACTORY", help="Verify with this model instead.")]
 Setup = Annotated[Path | None, Option(metavar="FILE", help="Python run before each script, to stand in for data.")]
-Timeout = Annotated[float | None, Option(min=0, metavar="SECONDS", help="The time limit for each run.")]
+Timeout = Annotated[float | None, Option(metavar="SECONDS", help="The time limit for each run.")]
 
 
 def _print_version(asked: bool) -> None:

@@ -22,7 +22,7 @@ def smallest_folder(plans: Sequence[Plan]) -> Path:
     for plan in plans:
         files = [
             *plan.changes,
-            *(file for program in plan.programs for file in (program.entry, *getattr(program, "files", ()))),
+            *(file for program in plan.programs for file in (program.entry, *program.files)),
         ]
         folders += ((plan.project.root / file).parent for file in files)
     return Path(os.path.commonpath(folders))

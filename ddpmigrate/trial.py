@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import importlib.util
-import json
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -23,32 +22,26 @@ from ddpmigrate.project import Flags
 from ddpmigrate.report.rows import make_report, shown
 from ddpmigrate.report.terminal import plain, progress, show
 from ddpmigrate.report.text import finding_lines
-
-INCONCLUSIVE = 3
+from ddpmigrate.verify.verdict import obstacle
 
 Format = Literal["text", "json", "markdown"]
 
 
 def verify(old: Path, new: Path | None, settings: verifier.Settings, format: Format, plot: Path | None) -> int:
-    for script in filter(None, (old, new, settings.setup)):
+    for script in filter(None, (old, new)):
         if not script.is_file():
             raise Refusal(f"{script} is not a file. `verify` takes entry scripts; put their arguments after --")
     if plot and importlib.util.find_spec("matplotlib") is None:
         raise Refusal("--plot needs matplotlib: install ddpmigrate with its `plot` extra")
     if plot and not plot.parent.is_dir():
         raise Refusal(f"--plot: there is no folder {plot.parent}")
-    if new:
-        verdict = _compare(old, new, settings)
-    else:
-        (plan,) = make_plans(Request([old], Flags()), render=True)
-        entry = old.resolve().relative_to(plan.project.root).as_posix()
-        if entry not in plan.migrated:
-            return _nothing_to_compare(plan, entry, format)
-        with _scratch_copy(plan) as (top, copy):
-            verdict = _compare(old.resolve(), copy / old.resolve().relative_to(top), settings)
-    print(verifier.render(verdict, format).rstrip("\n"), flush=True)
-    if plot:
-        verifier.plot(verdict, plot)
+    verdict = _compare(old, new, settings) if new else _compare_with_rewrite(old, settings)
+    print(verifier.render(verdict, format), end="", flush=True)
+    if plot and verdict.steps:
+        with _usage_errors():
+            verifier.plot(verdict, plot)
+    elif plot:
+        show([plain(f"No step was compared, so {plot} was not drawn.")], sys.stderr)
     return verdict.exit_code
 
 
@@ -57,13 +50,13 @@ def keep_verified(plan: Plan, settings: verifier.Settings) -> Plan:
     if not plan.migrated:
         return plan
     reasons = {}
-    with _scratch_copy(plan) as (top, copy):
+    with _scratch_copy(plan) as copy_of:
         for entry in plan.migrated:
             old = plan.project.root / entry
-            verdict = _compare(old, copy / old.relative_to(top), settings)
+            verdict = _compare(old, copy_of(old), settings)
             print(f"{shown(old)}:", verifier.render(verdict, "text"), sep="\n", file=sys.stderr)
             if verdict.exit_code:
-                inconclusive = verdict.exit_code == INCONCLUSIVE
+                inconclusive = verdict.outcome == "inconclusive"
                 reasons[entry] = "verification was inconclusive" if inconclusive else "it did not train the same"
     if not reasons:
         return plan
@@ -91,36 +84,46 @@ def _separable_part(plan: Plan, entries: list[str]) -> Plan:
     return together if stands_alone(together) else Plan(plan.project)
 
 
+def _compare_with_rewrite(old: Path, settings: verifier.Settings) -> verifier.Verdict:
+    (plan,) = make_plans(Request([old], Flags()), render=True)
+    old = old.resolve()
+    status = {plan.project.root / program.entry: program.status for program in plan.programs}.get(old)
+    if status == "migrated":
+        with _scratch_copy(plan) as copy_of:
+            return _compare(old, copy_of(old), settings)
+    show(finding_lines(make_report([plan], with_fixed=False).rows), sys.stderr)
+    if status == "needs-person":
+        reason, advice = "cannot be migrated without a person", "Resolve its blockers, or name your migration as NEW."
+    else:
+        reason, advice = "is not an entry script that `rewrite` changes", "To check a migration, name OLD and NEW."
+    return verifier.Verdict([obstacle("rewrite", f"{shown(old)} {reason}, so nothing was run", advice=advice)])
+
+
 def _compare(old: Path, new: Path, settings: verifier.Settings) -> verifier.Verdict:
+    with _usage_errors(), progress(f"Verifying {shown(old)}") as update:
+        return verifier.verify(old, new, settings, Path.cwd(), update)
+
+
+@contextmanager
+def _usage_errors() -> Iterator[None]:
     try:
-        with progress(f"Verifying {shown(old)}") as update:
-            return verifier.verify(old, new, settings, Path.cwd(), update)
+        yield
     except verifier.UsageError as error:
         raise Refusal(str(error)) from error
 
 
 @contextmanager
-def _scratch_copy(plan: Plan) -> Iterator[tuple[Path, Path]]:
-    """The folder that was copied, and its migrated copy. Large data is linked."""
-    top = copies.smallest_folder([plan])
+def _scratch_copy(plan: Plan) -> Iterator[Callable[[Path], Path]]:
+    """A migrated copy, with large data linked. Gives the function that finds a script's twin in it."""
+    top = start = copies.smallest_folder([plan])
     if Path.cwd().is_relative_to(plan.project.root):
-        top = Path(os.path.commonpath([top, Path.cwd()]))
+        top, start = Path(os.path.commonpath([top, Path.cwd()])), Path.cwd()
     with tempfile.TemporaryDirectory(prefix="ddpmigrate-") as scratch:
-        copy = Path(scratch).resolve() / f"{top.name}-migrated"
+        copy = Path(scratch).resolve() / (top.name or "root")
         for data in copies.copy_migrated([plan], top, copy):
             (copy / data.relative_to(top)).symlink_to(data)
-        yield top, copy
-
-
-def _nothing_to_compare(plan: Plan, entry: str, format: Format) -> int:
-    name = shown(plan.project.root / entry)
-    if plan.blocked:
-        reason = f"{name} cannot be migrated without a person. Resolve its blockers, or name your own migration as NEW."
-    else:
-        reason = f"`rewrite` finds no program to migrate in {name}. To check a finished migration, name OLD and NEW."
-    show(finding_lines(make_report([plan], with_fixed=False).rows), sys.stderr)
-    if format == "json":
-        print(json.dumps({"version": 1, "verdict": "inconclusive", "reason": reason}, indent=2))
-    else:
-        show([plain(f"Inconclusive: nothing was compared. {reason}")], sys.stdout)
-    return INCONCLUSIVE
+        # The verifier starts two scripts from the folders where their paths part, so they must part at `start`.
+        twin = copy / start.relative_to(top)
+        twin.mkdir(parents=True, exist_ok=True)
+        twin.symlink_to(twin.rename(twin.with_name(f"{twin.name}-migrated")))
+        yield lambda script: (copy / script.relative_to(top)).resolve()

@@ -33,26 +33,29 @@ class MarkerEngine:
     """Stands in for the engine, so that the tests of files and reports do not depend on any rule.
 
     A target that says OLD is a program, and OLD becomes NEW. BLOCK, WARN and NOTE give a finding each.
-    HELPER adds a file, and `SHARED <path>` has the program import and change that file too.
+    HELPER adds a file, and `SHARED <path>` draws that file in as well.
     """
 
     def __call__(self, files, options, targets):
         self.files, self.options, self.targets = set(files), options, set(targets)
         programs, findings, changes = [], [], {}
-        for path in sorted(targets):
+        for path in sorted({*targets, *(name for path in targets for name in _shared(files[path]))}):
             data = files[path]
             findings += _marked(path, data)
             if b"OLD" not in data:
                 continue
             blocked = b"BLOCK" in data
             launch = f"torchrun --standalone -- {shlex.quote(path)}"
-            shared = [line.split()[1].decode() for line in data.splitlines() if line.startswith(b"SHARED")]
             programs.append(ProgramReport(path, "needs-person" if blocked else "migrated", launch, True))
             if not blocked or options.partial:
-                changes |= {name: files[name].replace(b"OLD", b"NEW") for name in (path, *shared)}
+                changes[path] = data.replace(b"OLD", b"NEW")
                 if b"HELPER" in data:
                     changes[Path(path).with_name("helper.py").as_posix()] = b"def helper(): ...\n"
         return SimpleNamespace(programs=programs, findings=findings, render=lambda: changes)
+
+
+def _shared(data):
+    return [line.split()[1].decode() for line in data.splitlines() if line.startswith(b"SHARED")]
 
 
 def _marked(path, data):

@@ -1,0 +1,168 @@
+"""CPU time of `check` and `diff` beside other tools, and how time and memory grow with the code. POSIX only.
+
+    python benchmarks/speed.py compare CHECKOUTS [--pyupgrade EXE] [--torchfix EXE]
+    python benchmarks/speed.py scale [--lines N]
+
+`compare` gives each tool one process for all the checkouts, as the bare parse has. Start-up is included.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+DDPMIGRATE = (sys.executable, "-I", "-m", "ddpmigrate")
+TORCHFIX_SHARE = 5  # it is slow, so it gets every fifth file, and is compared with a parse of those
+
+BARE_PARSE = """
+import ast, sys
+for name in sys.argv[1:]:
+    try:
+        ast.parse(open(name, "rb").read())
+    except (SyntaxError, ValueError):
+        pass
+"""
+TRAINING = """
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+loader = DataLoader(TensorDataset(torch.randn(64, 4), torch.randn(64, 1)), batch_size=8, shuffle=True)
+model = torch.nn.DataParallel(torch.nn.Linear(4, 1).cuda())
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for epoch in range(2):
+    for inputs, targets in loader:
+        optimizer.zero_grad()
+        loss = torch.nn.functional.mse_loss(model(inputs.cuda()), targets.cuda())
+        loss.backward()
+        optimizer.step()
+"""
+FUNCTION = """
+def step_{number}(values, scale=2):
+    total = 0
+    for index, value in enumerate(values):
+        if index % scale:
+            total += value * {number}
+    record = {{"total": total, "count": len(values)}}
+    print(record)
+    return {result}
+
+"""
+FUNCTION_LINES = FUNCTION.count("\n")
+FUNCTIONS_IN_A_FILE = 50
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    megabytes: float
+
+
+def measure(*command: str | Path) -> Cost:
+    """CPU time, children included, and peak memory. A run that failed has measured nothing."""
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode not in (0, 1):
+            log.seek(0)
+            sys.exit(f"{command[0]} exited {process.returncode}:\n{log.read().decode(errors='replace')[-2000:]}")
+    return Cost(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
+
+
+def bare_parse(files: Sequence[Path]) -> float:
+    return min(measure(sys.executable, "-I", "-W", "ignore", "-c", BARE_PARSE, *files).seconds for _ in range(3))
+
+
+def compare(checkouts: Path, pyupgrade: str | None, torchfix: str | None) -> None:
+    def row(name: str, cost: Cost, baseline: float) -> None:
+        print(f"{name:<24}{cost.seconds:>8.2f} s{cost.seconds / baseline:>8.1f} x{cost.megabytes:>8.0f} MB", flush=True)
+
+    folders = sorted(path for path in checkouts.iterdir() if path.is_dir())
+    files = sorted(path for path in checkouts.rglob("*.py") if path.is_file())
+    lines = sum(path.read_bytes().count(b"\n") for path in files)
+    parse = bare_parse(files)
+    print(f"{len(folders)} checkouts, {len(files):,} files, {lines:,} lines\n{'ast.parse':<24}{parse:>8.2f} s")
+    for command in ("check", "diff"):
+        row(f"ddpmigrate {command}", measure(*DDPMIGRATE, command, *folders), parse)
+    with tempfile.TemporaryDirectory() as scratch:  # pyupgrade always rewrites
+        copies = [Path(shutil.copy(path, Path(scratch, f"{index}.py"))) for index, path in enumerate(files)]
+        if torchfix:
+            share = copies[::TORCHFIX_SHARE]
+            row(f"TorchFix, 1/{TORCHFIX_SHARE} of files", measure(torchfix, *share), bare_parse(share))
+        if pyupgrade:
+            row("pyupgrade", measure(pyupgrade, "--py38-plus", *copies), parse)
+
+
+def functions(count: int, chained: bool = False) -> str:
+    results = [f"step_{number - 1}(values)" if chained and number else "total" for number in range(count)]
+    return "".join(FUNCTION.format(number=number, result=result) for number, result in enumerate(results))
+
+
+def many_files(count: int) -> dict[str, str]:
+    names = [f"part_{number}" for number in range(count // FUNCTIONS_IN_A_FILE)]
+    calls = "".join(f"import {name}\n{name}.step_0([1])\n" for name in names)
+    return {"train.py": calls + TRAINING} | {
+        f"{name}.py": "import torch\n" + functions(FUNCTIONS_IN_A_FILE) for name in names
+    }
+
+
+def one_long_file(count: int) -> dict[str, str]:
+    return {"train.py": functions(count) + TRAINING}
+
+
+def deep_call_chain(count: int) -> dict[str, str]:
+    return {"train.py": f"from chain import *\nstep_{count - 1}([1])\n{TRAINING}", "chain.py": functions(count, True)}
+
+
+def scale(lines: int) -> None:
+    # One file may hold 5 MB, so the shapes of one file get a tenth of the lines.
+    shapes: list[tuple[Callable[[int], dict[str, str]], int]] = [
+        (many_files, lines),
+        (one_long_file, lines // 10),
+        (deep_call_chain, lines // 10),
+    ]
+    for shape, size in shapes:
+        for command in ("check", "diff"):
+            (small, _), (large, status) = (cost_of(command, shape(n // FUNCTION_LINES)) for n in (size // 10, size))
+            print(
+                f"{shape.__name__:<16}{command:<6}{size:>10,} lines{large.seconds:>7.1f} s{large.megabytes:>6.0f} MB, "
+                f"{large.seconds / small.seconds:.1f} x the time and {large.megabytes / small.megabytes:.1f} x the "
+                f"memory of a tenth{status}",
+                flush=True,
+            )
+
+
+def cost_of(command: str, files: dict[str, str]) -> tuple[Cost, str]:
+    """The cost, and a remark if the program was refused: a refusal is quicker than a migration."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, text in files.items():
+            Path(scratch, name).write_text(text, encoding="utf-8")
+        cost = measure(*DDPMIGRATE, command, scratch)
+        report = subprocess.run([*DDPMIGRATE, "check", scratch, "--format=json"], capture_output=True).stdout
+    return cost, "" if b'"migrated"' in report else " (NOT MIGRATED)"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    commands = parser.add_subparsers(dest="command", required=True)
+    comparing = commands.add_parser("compare")
+    comparing.add_argument("checkouts", type=Path)
+    comparing.add_argument("--pyupgrade", default=shutil.which("pyupgrade"))
+    comparing.add_argument("--torchfix")
+    commands.add_parser("scale").add_argument("--lines", type=int, default=1_000_000)
+    options = parser.parse_args()
+    if options.command == "compare":
+        compare(options.checkouts, options.pyupgrade, options.torchfix)
+    else:
+        scale(options.lines)
+
+
+if __name__ == "__main__":
+    main()
