@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -16,6 +17,8 @@ from codemods.rewrite.imports import Imports, Site
 from codemods.rewrite.layout import BLANK, Gap, Item, statements_of
 from codemods.rewrite.placeholders import placeholders
 from codemods.rewrite.survey import CodeEdit, Survey, code_of
+
+OLD_AMP, NEW_AMP = "torch.cuda.amp", "torch.amp"  # `names` may map one to the other, for helpers
 
 
 class Additions:
@@ -30,7 +33,7 @@ class Additions:
         self.spellings: dict[tuple[ast.AST, str], str] = {
             (edit.node, placeholder): self._spell(placeholder, self._site(edit))
             for edit in survey.written
-            for placeholder in placeholders(code_of(edit))
+            for placeholder in placeholders(f"{code_of(edit)} {getattr(edit, 'name', '')}")
             if placeholder[0] != "$"
         }
 
@@ -67,6 +70,9 @@ class Additions:
                 previous_group[slot] = False
                 added[slot].append(Gap([BLANK]))
             added[slot] += statements_of(self._style.parse(new.code))
+        for slot, ends_standard in previous_group.items():
+            if ends_standard and self.imports.starts_a_group(slot):
+                added[slot].append(Gap([BLANK]))
         for slot, items in self._helper_code.items():
             added[slot] += items
         if 0 in added and isinstance(added[0][0], Gap):
@@ -124,10 +130,13 @@ class Additions:
 
     def _adapted(self, helper: Helper, site: Site) -> str:
         """The helper's code, with its global names as this file spells them."""
-        tree = ast.parse(helper.code)
+        code = helper.code
+        if OLD_AMP in self._names:
+            code = re.sub(rf"{OLD_AMP}\.(\w+)\(", rf'{NEW_AMP}.\1("cuda", ', code)
+        tree = ast.parse(code)
         local = {n.arg for n in ast.walk(tree) if isinstance(n, ast.arg)}
         local |= {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
-        lines = helper.code.split("\n")
+        lines = code.split("\n")
         for node in sorted(_dotted_names(tree), key=lambda node: (node.lineno, node.col_offset), reverse=True):
             root, dot, rest = ast.unparse(node).partition(".")
             if root in local:

@@ -92,6 +92,9 @@ class Expressions:
         except (cst.ParserSyntaxError, cst.CSTValidationError) as error:
             raise EditError.at(self._source, edit.node, f"`{code_of(edit)}` is not valid here") from error
 
+    def _keyword(self, edit: e.SetArgument) -> str:
+        return fill(edit.name, lambda name: self._spellings[edit.node, name])
+
     def _style_at(self, node: ast.AST) -> Style:
         """Before Python 3.12 a field of an f-string cannot hold the string's own quote."""
         while isinstance(node := self._source.parents[node], ast.expr | ast.keyword | ast.comprehension):
@@ -142,7 +145,7 @@ class Expressions:
             value = self._substituted(self._survey.nested(edits), old, self.rewritten)
             if old is None or old in dropped:
                 holder = cst.Arg(cst.Name(HOLE))
-                added.append((edits[0].name, graft_names(holder, {HOLE: value}).value))
+                added.append((self._keyword(edits[0]), graft_names(holder, {HOLE: value}).value))
             else:
                 call = graft(call, {call.args[values.index(old)].value: value})
         return with_arguments(call, [values.index(value) for value in dropped], added) if dropped or added else call

@@ -134,6 +134,13 @@ class Imports:
                 end = max(end, index + 1)
         return end
 
+    def starts_a_group(self, slot: int) -> bool:
+        """Whether standard imports at `slot` are the first of a file that sets its kinds of import apart."""
+        opening = self._tree.body[slot : self.leading(len(self._tree.body))]
+        head = _head(opening[0]) if opening and slot == self._preamble() else None
+        lines = self._survey.source.lines[opening[0].lineno : opening[-1].lineno] if head else []
+        return head is not None and head.module.partition(".")[0] not in sys.stdlib_module_names and "" in lines
+
     def _preamble(self) -> int:
         futures = [i + 1 for i, n in enumerate(self._tree.body) if getattr(n, "module", None) == "__future__"]
         return max([int(ast.get_docstring(self._tree, clean=False) is not None), *futures])

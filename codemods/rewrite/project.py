@@ -115,6 +115,12 @@ def _import_root(source: Source, plan: ProgramPlan, files: Mapping[str, bytes]) 
     # An entry with relative imports is run with `-m`, which leaves its own folder off the path.
     if re.search(r"^from \.", trace.entry.text, re.MULTILINE) and source.path.startswith(f"{package}/"):
         return package, "." * source.path.removeprefix(package).count("/")
+    # A file that imports its own package by name is used as part of that package.
+    name = posixpath.basename(package)
+    is_in_package = posixpath.join(package, "__init__.py") in files and source.path.startswith(f"{package}/")
+    inside = (frame.source for path, frame in trace.modules.items() if path.startswith(f"{package}/"))
+    if is_in_package and any(re.search(rf"^from {name}\.", each.text, re.MULTILINE) for each in inside):
+        return package, f"{name}."
     edited = {edit.source.path for edit in plan.wanted}
     roots = [root for path, root in trace.roots.items() if path in edited]
     return trace.roots.get(source.path, roots[0] if len(set(roots)) == 1 else home), ""

@@ -1,0 +1,286 @@
+"""Which statements need autocast. apex patched torch for the whole process; autocast covers only its block."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from codemods.index.names import LOADER
+from codemods.index.objects import is_module
+from codemods.index.syntax import block_of, statements
+from codemods.index.values import Loop, Object, Op, Place, Value, Within, inputs, is_op, key_of, options, origins
+from codemods.model.amp_gradients import SCALE_LOSS, Gradients
+from codemods.model.amp_setup import setups
+from codemods.model.parameters import gradient_path, is_opaque, without_grad
+from codemods.model.program import Program
+from codemods.source import Source
+
+_HALF = re.compile(
+    r"@|(torch(\.nn\.functional)?)?\.(linear|bilinear|conv(_transpose)?\dd|matmul|[ab]?mm|add[b]?mm|baddbmm|mv|addmv|einsum"
+    r"|prelu|scaled_dot_product_attention)$"
+)
+_FLOAT = re.compile(
+    r"\*\*$|(torch(\.nn\.functional)?)?\.((log_)?softm(ax|in)|softplus|\w*cross_entropy\w*|\w+_loss|kl_div|cosine_similarity"
+    r"|exp|expm1|log(2|10|1p)?|logsumexp|pow|r?sqrt|reciprocal|(cum)?(sum|prod)|std|var|norm|normalize|c?dist"
+    r"|(layer|group)_norm|interpolate|grid_sample|acos|asin)$"
+)
+_KEEPS_TYPE = re.compile(
+    r"([-+*/]|neg|item|output|each|setitem)$|(torch(\.nn\.functional)?)?\.(view(_as)?|reshape|flatten|(un)?squeeze|permute"
+    r"|transpose|t|expand(_as)?|repeat|chunk|split|unbind|cat|stack|clone|detach|mean|abs|neg|clamp|sigmoid|tanh|\w*[re]lu"
+    r"|dropout\w*|\w*pool\dd|pad|gather|index_select|masked_fill|add|sub|mul|div)_?$"
+)
+_MODULE_METHODS = re.compile(
+    r"\.(train|eval|to|cuda|cpu|half|float|double|apply|zero_grad|no_sync|requires_grad_|share_memory|add_module"
+    r"|(load_)?state_dict|(named_)?(parameters|buffers|modules|children)|register_\w+|(dis|en)able_allreduce)$"
+)
+_MARKS_A_MODULE = (".eval", ".parameters", ".named_parameters")
+_OUTSIDE = (*SCALE_LOSS, ".backward", "torch.autograd.backward")
+_NOT_BETWEEN = (
+    ".zero_grad",
+    ".parameters",
+    ".named_parameters",
+    ".load_state_dict",
+    "torch.save",
+    "torch.autograd.grad",
+)
+AUTOCASTS = ("torch.cuda.amp.autocast", "torch.amp.autocast", "torch.autocast")
+_CASTS_OFF = ("apex.amp.disable_casts", "._disable_casts", *AUTOCASTS, LOADER)
+_SHORT = 4  # statements that may be enclosed along with the ones that need it
+
+
+@dataclass(frozen=True)
+class Region:
+    source: Source
+    statements: tuple[ast.stmt, ...]
+
+
+@dataclass
+class Regions:
+    blocks: list[Region] = field(default_factory=list)
+    stranded: list[Op] = field(default_factory=list)  # in a statement that cannot be enclosed
+    half: set[Value] = field(default_factory=set)  # may be float16 under autocast
+    outer: list[Op] = field(default_factory=list)  # all that runs outside any module
+    forwards: list[Op] = field(default_factory=list)
+    training: set[Op] = field(default_factory=set)  # the forward passes that a loss depends on
+
+
+def regions(program: Program) -> Regions:
+    started = program.derive(setups)
+    return RegionFinder(program, started[0].runs[0].time, program.trace.ops[-1].time).find() if started else Regions()
+
+
+def is_loss_layer(value: Value) -> bool:
+    return isinstance(value, Op) and value.name.startswith("torch.nn.") and value.name.endswith("Loss")
+
+
+def is_probability_loss(op: Op) -> bool:
+    """CUDA autocast refuses these."""
+    kinds = [getattr(each, "name", "") for each in op.args[:1]] if op.name == "call" else []
+    is_subclass = op.name == "call" and op.result is None and getattr(op.args[0], "kind", "") == "torch.nn.BCELoss"
+    return is_subclass or "torch.nn.BCELoss" in kinds or op.name == "torch.nn.functional.binary_cross_entropy"
+
+
+class RegionFinder:
+    def __init__(self, program: Program, start: int, end: int, replaced: Within | None = None) -> None:
+        """Looks between two times. `replaced` is an autocast block that the regions are to stand in for."""
+        self._trace, self._gradients = program.trace, program.derive(Gradients)
+        self._ops, self._replaced = self._trace.between(start, end), replaced
+        self._order, self._found = self._gradients.order, Regions()
+        self._path = set(origins(*(each.loss for each in self._gradients.backwards if each.loss)))
+        self._differentiated = {
+            value
+            for each in self._gradients.backwards
+            for value in (gradient_path(each.loss) if each.loss else ())
+            if getattr(value, "time", 0) < each.time
+        }
+        self._models: set[Value] = {
+            each
+            for setup in program.derive(setups)
+            for value in setup.values("models")
+            for each in origins(value, stop=lambda v: isinstance(v, Op))
+        }
+        self._models.update(each for op in self._gradients.ops(*_MARKS_A_MODULE) for each in options(op.args[0]))
+        outside = [op.time for op in self._gradients.ops(*_OUTSIDE)] + [step.time for step in self._gradients.steps]
+        self._training_times = sorted(outside)
+        outside += [run.time for setup in program.derive(setups) for run in setup.runs]
+        self._outside = sorted(outside)
+        self._not_between = [op.time for op in self._gradients.ops(*_NOT_BETWEEN)]
+        self._batches = {each.op for each in program.passes}
+
+    def find(self) -> Regions:
+        needy = list(self.needy())
+        self._split = self._too_wide(needy)
+        holders: dict[Op, Place] = {}
+        for op in needy:
+            holder = next((each for each in self._order.running(op.time) if each.statement not in self._split), None)
+            if holder is None:
+                self._found.stranded.append(op)
+            else:
+                holders[op] = holder
+        chosen = {place.statement for place in holders.values()}
+        blocks: dict[int, tuple[Source, list[ast.stmt]]] = {}
+        marked: set[ast.stmt] = set()
+        for op, holder in holders.items():
+            if not any(each.statement in chosen and each.time > holder.time for each in self._order.running(op.time)):
+                marked.add(holder.statement)
+                block = block_of(holder.source, holder.statement)
+                blocks[id(block)] = holder.source, block
+        for source, block in blocks.values():
+            self._found.blocks += [Region(source, tuple(span)) for span in self._spans(block, marked)]
+        return self._found
+
+    def needy(self) -> Iterator[Op]:
+        """The operations, outside any module, that apex would have cast."""
+        found = self._found
+        computed: set[Value] = set()
+        for op in self._ops:
+            given = [each for value in inputs(op) for each in _members(value)]
+            gets_half = not found.half.isdisjoint(given)
+            is_forward = self._is_forward(op)
+            gives_half = (is_forward and op.result is None) or _HALF.match(op.name)
+            keeps_type = _KEEPS_TYPE.match(op.name) or key_of(op) in ("data", "T")
+            is_inner = self._is_inner(op)
+            if gives_half or (
+                keeps_type and not found.half.isdisjoint(given if op.name != "item" else _members(op.args[0]))
+            ):
+                found.half.add(op)
+            if is_inner or self._is_exempt(op):
+                continue
+            found.outer.append(op)
+            is_downstream = not computed.isdisjoint(given)
+            if is_forward or is_downstream:
+                computed.update([op, *_members(op.result or op)])
+            if is_forward:
+                found.forwards.append(op)
+                found.training.update([op] if {op, op.result} & self._differentiated else [])
+            is_loss = op.name == "call" and is_loss_layer(op.args[0])
+            is_cast = (_HALF.match(op.name) and (is_downstream or op in self._path)) or (
+                gets_half and (is_loss or _FLOAT.match(op.name))
+            )
+            is_part_of_loss = is_downstream and op in self._differentiated and (is_loss or "." in op.name[1:])
+            if (is_forward or is_cast or is_part_of_loss) and not is_probability_loss(op) and op.name not in SCALE_LOSS:
+                yield op
+
+    def _is_exempt(self, op: Op) -> bool:
+        blocks = (each for each in op.place.context if isinstance(each, Within) and each is not self._replaced)
+        return any(is_op(each.value, *_CASTS_OFF) for each in blocks)
+
+    def _is_inner(self, op: Op) -> bool:
+        """Whether it runs within a module's forward. One that holds a backward pass is no forward."""
+        calls = (entry.value for entry in op.place.context if isinstance(entry, Within))
+        return any(
+            isinstance(each, Op) and each.name in ("call", "autograd") and not self._trains(each) for each in calls
+        )
+
+    def _trains(self, call: Op) -> bool:
+        if not self._order.spans(call.place, self._training_times):
+            return False
+        events = (*self._gradients.backwards, *self._gradients.steps)
+        return any(getattr(entry, "value", None) is call for each in events for entry in each.place.context)
+
+    def _is_model(self, value: Value) -> bool:
+        return any(self._is_one_model(each) for each in options(value))
+
+    def _is_one_model(self, value: Value) -> bool:
+        if value in self._models or is_module(value):
+            return not is_loss_layer(value)
+        if not isinstance(value, Op) or not (
+            key_of(value) == "module" or value.name == "copy.deepcopy" or is_opaque(value)
+        ):
+            return False
+        # Code that we cannot see, given a model, is taken to have built another around it.
+        given = (
+            each for argument in inputs(value) for each in options(argument) if getattr(each, "time", 0) < value.time
+        )
+        return value.name[0] != "." and value.name != "call" and any(map(self._is_one_model, given))
+
+    def _is_forward(self, op: Op) -> bool:
+        given = [*op.args[1:], *op.kwargs.values()]
+        if op.name == "call":
+            callee = op.args[0]
+            if self._is_model(callee):
+                return not self._trains(op)
+            is_part = (
+                isinstance(callee, Op) and callee.name in ("attr", "item", "each") and self._is_model(callee.args[0])
+            )
+            is_unseen = op.result is None and not is_loss_layer(callee) and bool(given and op.place.loops)
+            gets_half = any(each in self._found.half for value in given for each in options(value))
+            return is_part or (is_unseen and (op in self._path or gets_half))
+        if op.name.startswith(".") and not _MODULE_METHODS.match(op.name) and self._is_model(op.args[0]):
+            return op in self._differentiated or not self._batches.isdisjoint(origins(*given))
+        return op.name == "autograd"
+
+    def _too_wide(self, needy: list[Op]) -> set[ast.stmt]:
+        """The statements that must not be enclosed whole, although something in them needs autocast."""
+        split: set[ast.stmt] = set()
+        forwards, asked = set(self._found.forwards), set()
+        for op in needy:
+            running = self._order.running(op.time)
+            limit = max(self._limits(op), default=0) if op in forwards else 0
+            for place in running:
+                node = place.statement
+                is_for_loss = op in self._differentiated or op.result in self._differentiated
+                is_loop = isinstance(node, ast.For | ast.While) and op in forwards
+                is_aside = hasattr(node, "body") and (not is_for_loss or len(list(statements([node]))) > 2 * _SHORT)
+                is_barred = place not in asked and (self._order.spans(place, self._outside) or _leaves_control(node))
+                if is_barred or place.time <= limit or (place is not running[-1] and (is_loop or is_aside)):
+                    split.add(node)
+                asked.add(place)
+        return split
+
+    def _limits(self, forward: Op) -> Iterator[int]:
+        """When the loops over data and the `no_grad` blocks around a forward pass start.
+
+        In older torch, a weight that is first cast under `no_grad` has no gradient until autocast ends.
+        """
+        for entry in forward.place.context:
+            if isinstance(entry, Within) and isinstance(entry.node, ast.With) and without_grad(forward):
+                yield entry.place.time
+            elif isinstance(entry, Loop) and isinstance(entry.node, ast.stmt) and entry.element:
+                drawn = origins(entry.element, stop=lambda value: isinstance(value, Op))
+                yield 0 if self._batches.isdisjoint(drawn) else entry.place.time
+
+    def _spans(self, block: list[ast.stmt], marked: set[ast.stmt]) -> Iterator[list[ast.stmt]]:
+        span: list[ast.stmt] = []
+        gap: list[ast.stmt] = []
+        for statement in block:
+            if statement in marked or (span and not gap and self._adds_to_loss(statement)):
+                span, gap = [*span, *gap, statement], []
+            elif (
+                span and self._may_lie_between(statement) and sum(not self._adds_to_loss(each) for each in gap) < _SHORT
+            ):
+                gap.append(statement)
+            elif span:
+                yield span
+                span, gap = [], []
+        if span:
+            yield span
+
+    def _may_lie_between(self, statement: ast.stmt) -> bool:
+        runs = self._trace.runs.get(statement, [])
+        is_barrier = any(self._order.spans(run, times) for run in runs for times in (self._outside, self._not_between))
+        return not is_barrier and statement not in self._split and not _leaves_control(statement)
+
+    def _adds_to_loss(self, statement: ast.stmt) -> bool:
+        if not isinstance(statement, ast.Assign | ast.AugAssign) or not self._may_lie_between(statement):
+            return False
+        runs = self._trace.runs.get(statement, [])
+        ops = [op for run in runs for op in self._trace.between(run.time, self._trace.end_of(run))]
+        return not self._differentiated.isdisjoint(ops) and not any(map(is_probability_loss, ops))
+
+
+def _leaves_control(statement: ast.stmt) -> bool:
+    """Autocast would stay on in whatever runs next, or would cover an import or a definition."""
+    if isinstance(statement, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef):
+        return True
+    return any(isinstance(node, ast.Yield | ast.YieldFrom | ast.Await) for node in ast.walk(statement))
+
+
+def _members(value: Value, depth: int = 0) -> list[Value]:
+    found = options(value)
+    containers = [each for each in found if isinstance(each, Object) and each.kind in ("list", "tuple", "dict")]
+    return found + [
+        m for each in containers if depth < 2 for item in each.contents() for m in _members(item, depth + 1)
+    ]
