@@ -32,7 +32,7 @@ def epoch_sites(program: Program, each: Pass) -> list[EpochSite]:
     for place in reversed(each.op.place.stack()):
         if loop is not None and loop not in place.loops:
             break
-        if isinstance(place.statement, ast.While) or _is_deferred(place, each.op):
+        if isinstance(place.statement, ast.While) or is_deferred(place, each.op):
             continue
         runs = [run for run in trace.runs.get(place.statement, ()) if not run.dormant]
         spelled = [dict(trace.spellings(run)) for run in runs]
@@ -45,7 +45,7 @@ def epoch_sites(program: Program, each: Pass) -> list[EpochSite]:
             ),
             None,
         )
-        counter = next((text for text, value in mine.items() if loop and _counts(value, loop)), None)
+        counter = next((text for text, value in mine.items() if loop and is_counter(value, loop)), None)
         if loader is not None:
             found.append(EpochSite(place, loader, counter))
     return found
@@ -57,7 +57,7 @@ def _is_alike(value: Value | None, each: Pass) -> bool:
     )
 
 
-def _is_deferred(place: Place, op: Op) -> bool:
+def is_deferred(place: Place, op: Op) -> bool:
     """A comprehension may make many passes in one statement."""
     around = enclosing(place.source, op.node) if place.source is op.place.source else ()
     return any(isinstance(node, ast.Lambda) for node in around) or (
@@ -65,10 +65,10 @@ def _is_deferred(place: Place, op: Op) -> bool:
     )
 
 
-def _counts(value: Value, loop: Loop) -> bool:
+def is_counter(value: Value, loop: Loop) -> bool:
     """Whether `value` is the loop's own running number."""
     if isinstance(value, Op) and value.name in ("+", "-") and constant(value.args[1]):
-        return _counts(value.args[0], loop)
+        return is_counter(value.args[0], loop)
     if len(options(value)) != 1 or options(value) != options(loop.element):
         return False
     element = options(value)[0]

@@ -16,6 +16,7 @@ from codemods.rules import (
     randomness,
     rank_zero,
     sampler,
+    set_epoch,
     whole_batch,
     wrapper_tests,
 )
@@ -33,6 +34,7 @@ RULES: tuple[Rule, ...] = (
     wrapper_tests.stale_tests,
     wrapper_tests.moves_to_cpu,
     sampler.loaders,
+    set_epoch.same_order,
     batch_size.batch_sizes,
     whole_batch.same_mathematics,
     gradients.unsynchronised,
@@ -49,6 +51,7 @@ RULES: tuple[Rule, ...] = (
 )
 
 _MODULES = (
+    *(set_epoch,),
     *(project, limits, process_group, data_parallel, wrapper_tests, sampler, batch_size, whole_batch, gradients),
     *(randomness, devices, rank_zero, pickles, apex_codes),
 )
