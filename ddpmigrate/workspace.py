@@ -73,7 +73,7 @@ def _require_replaceable(file: Path, old: bytes | None) -> None:
             raise Refusal(f"the migration adds {file}, which is already there. No file was changed")
     elif not file.is_file() or file.read_bytes() != old:
         raise Refusal(f"{file} was edited while it was being migrated. No file was changed; run the command again")
-    elif not (file.stat().st_mode & 0o222 and os.access(file, os.W_OK)):
+    elif not os.access(file, os.W_OK):
         raise Refusal(f"{file} is read-only. No file was changed; make it writable, or use --out")
 
 

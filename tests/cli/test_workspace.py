@@ -86,8 +86,10 @@ def test_a_write_that_the_system_cuts_short(out):
     assert "File too large" in result.stderr
 
 
-def test_a_read_only_file(run):
+def test_a_read_only_file(run, monkeypatch):
     os.chmod("sub/c.py", 0o444)
+    # Root may write to anything, so answer as the system does for other users.
+    monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK or bool(os.stat(path).st_mode & 0o200))
     result = run("rewrite", ".")
     assert (result.status, snapshot()) == (2, BEFORE)
     assert "c.py is read-only" in result.err
