@@ -13,7 +13,7 @@ from codemods.index.syntax import block_of, statements
 from codemods.index.values import Loop, Object, Op, Place, Value, Within, inputs, is_op, key_of, options, origins
 from codemods.model.amp_gradients import SCALE_LOSS, Gradients
 from codemods.model.amp_setup import setups
-from codemods.model.parameters import gradient_path, is_opaque, without_grad
+from codemods.model.parameters import gradient_path, is_opaque
 from codemods.model.program import Program
 from codemods.source import Source
 
@@ -47,6 +47,7 @@ _NOT_BETWEEN = (
 )
 AUTOCASTS = ("torch.cuda.amp.autocast", "torch.amp.autocast", "torch.autocast")
 _CASTS_OFF = ("apex.amp.disable_casts", "._disable_casts", *AUTOCASTS, LOADER)
+_NO_GRAD = ("torch.no_grad", "torch.inference_mode", "torch.set_grad_enabled")
 _SHORT = 4  # statements that may be enclosed along with the ones that need it
 
 
@@ -225,7 +226,7 @@ class RegionFinder:
                 is_loop = isinstance(node, ast.For | ast.While) and op in forwards
                 is_aside = hasattr(node, "body") and (not is_for_loss or len(list(statements([node]))) > 2 * _SHORT)
                 is_barred = place not in asked and (self._order.spans(place, self._outside) or _leaves_control(node))
-                if is_barred or place.time <= limit or (place is not running[-1] and (is_loop or is_aside)):
+                if is_barred or (place is not running[-1] and (place.time <= limit or is_loop or is_aside)):
                     split.add(node)
                 asked.add(place)
         return split
@@ -236,9 +237,9 @@ class RegionFinder:
         In older torch, a weight that is first cast under `no_grad` has no gradient until autocast ends.
         """
         for entry in forward.place.context:
-            if isinstance(entry, Within) and isinstance(entry.node, ast.With) and without_grad(forward):
+            if isinstance(entry, Within) and getattr(entry.value, "name", "") in _NO_GRAD:
                 yield entry.place.time
-            elif isinstance(entry, Loop) and isinstance(entry.node, ast.stmt) and entry.element:
+            elif isinstance(entry, Loop) and entry.element:
                 drawn = origins(entry.element, stop=lambda value: isinstance(value, Op))
                 yield 0 if self._batches.isdisjoint(drawn) else entry.place.time
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from codemods.index.values import Object, Op, Value, is_op, options, origins
 from codemods.model.facts import Wrap
-from codemods.model.parameters import is_layer, is_opaque, parts_of, weights_of
+from codemods.model.parameters import is_opaque, parts_of, weights_of
 from codemods.model.program import Program
 
 
@@ -23,7 +23,7 @@ def may_have_buffers(program: Program, wrap: Wrap) -> bool:
         word in source.text for source in sources for word in ("register_buffer", "Buffer(", "spectral_norm")
     )
     has_statistics = any(word in _name(part) for part in parts for word in ("BatchNorm", "InstanceNorm", ".Any"))
-    return registers or has_statistics or any(map(_is_unseen, parts)) or not any(map(is_layer, parts))
+    return registers or has_statistics or any(map(_is_unseen, parts)) or not weights_of(wrap.module)
 
 
 def may_leave_weights_unused(program: Program, wrap: Wrap, is_delayed: bool) -> bool:
