@@ -14,6 +14,7 @@ from ddpmigrate.project.walk import is_clutter
 # Beyond these, a file or a folder without code counts as data.
 MAX_COPIED_BYTES = 20_000_000
 MAX_COPIED_FILES = 1_000
+_LINKED_LEVELS = 2
 
 
 def smallest_folder(plans: Sequence[Plan]) -> Path:
@@ -34,7 +35,7 @@ def write_out(plans: Sequence[Plan], top: Path, out: Path) -> list[Path]:
     if existed and (not out.is_dir() or any(out.iterdir())):
         raise Refusal(f"{out} is not an empty folder. No file was changed")
     try:
-        return copy_migrated(plans, top, out)
+        return _copy_migrated(plans, top, out)
     except BaseException as error:
         shutil.rmtree(out, ignore_errors=True)
         if existed:
@@ -44,7 +45,20 @@ def write_out(plans: Sequence[Plan], top: Path, out: Path) -> list[Path]:
         raise
 
 
-def copy_migrated(plans: Sequence[Plan], top: Path, out: Path) -> list[Path]:
+def copy_among_links(plan: Plan, top: Path, scratch: Path) -> Path:
+    """A migrated copy of `top` in `scratch`. Its data and its surroundings are linked, so `../data` is there too."""
+    around = top.parents[:_LINKED_LEVELS]
+    base = (top, *around)[-1]
+    home = scratch / "copy"
+    left_out = _copy_migrated([plan], top, home / top.relative_to(base))
+    neighbours = [path for folder in around if os.access(folder, os.R_OK) for path in folder.iterdir()]
+    for path in (*left_out, *neighbours):
+        if not top.is_relative_to(path):
+            (home / path.relative_to(base)).symlink_to(path)
+    return home / top.relative_to(base)
+
+
+def _copy_migrated(plans: Sequence[Plan], top: Path, out: Path) -> list[Path]:
     """Copies `top` to `out` with the plans' changes. Returns the data that was left out."""
     changes = {plan.project.root / path: data for plan in plans for path, data in plan.changes.items()}
     code = {plan.project.root / path for plan in plans for path in plan.project.files["python"]} | changes.keys()

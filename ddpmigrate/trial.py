@@ -114,14 +114,12 @@ def _usage_errors() -> Iterator[None]:
 
 @contextmanager
 def _scratch_copy(plan: Plan) -> Iterator[Callable[[Path], Path]]:
-    """A migrated copy, with large data linked. Gives the function that finds a script's twin in it."""
+    """A migrated copy. Gives the function that finds a script's twin in it."""
     top = start = copies.smallest_folder([plan])
     if Path.cwd().is_relative_to(plan.project.root):
         top, start = Path(os.path.commonpath([top, Path.cwd()])), Path.cwd()
     with tempfile.TemporaryDirectory(prefix="ddpmigrate-") as scratch:
-        copy = Path(scratch).resolve() / (top.name or "root")
-        for data in copies.copy_migrated([plan], top, copy):
-            (copy / data.relative_to(top)).symlink_to(data)
+        copy = copies.copy_among_links(plan, top, Path(scratch).resolve())
         # The verifier starts two scripts from the folders where their paths part, so they must part at `start`.
         twin = copy / start.relative_to(top)
         twin.mkdir(parents=True, exist_ok=True)

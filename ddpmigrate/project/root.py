@@ -10,6 +10,8 @@ from ddpmigrate.project.imports import imported_paths
 
 _VERSION_CONTROL = (".git", ".hg")
 _PACKAGING = ("pyproject.toml", "setup.py", "setup.cfg")
+# Many projects have a stray `__init__.py` or `sys.path.append("..")` at their top, which these files give away.
+_FRONT_MATTER = (*_PACKAGING, ".gitignore", "requirements.txt", "README.md", "README.rst", "LICENSE")
 _LOOSE_LEVELS = 3  # how far above a folder of loose scripts we look
 _REACHES_UP = re.compile(rb"""["']\.\.["'/]|dirname\([\w.]*dirname\(|\.parent\.parent|\.parents\[|\bpardir\b""")
 
@@ -42,7 +44,9 @@ def _wider(root: Path, parents: list[Path]) -> Path | None:
     if not parents:
         return None
     sources = _scripts_in(root)
-    if _holds(root, ("__init__.py",)) or any(b"sys.path" in text and _REACHES_UP.search(text) for text in sources):
+    reaches_up = any(b"sys.path" in text and _REACHES_UP.search(text) for text in sources)
+    is_top = _holds(root, _FRONT_MATTER) and not _holds(parents[0], _FRONT_MATTER)
+    if (reaches_up or _holds(root, ("__init__.py",))) and not is_top:
         return parents[0]
     names = {path.partition(".")[0] for source in sources for path in imported_paths(source)}
     missing = [name for name in names if name and not _supplies(root, name)]

@@ -39,7 +39,7 @@ class MarkerEngine:
     def __call__(self, files, options, targets):
         self.files, self.options, self.targets = set(files), options, set(targets)
         programs, findings, changes = [], [], {}
-        for path in sorted({*targets, *(name for path in targets for name in _shared(files[path]))}):
+        for path in sorted({*targets, *(name for target in targets for name in _shared(files[target]))}):
             data = files[path]
             findings += _marked(path, data)
             if b"OLD" not in data:

@@ -37,6 +37,7 @@ def test_a_setup_py_inside_a_checkout_is_not_its_root(run, engine):
         pytest.param({"a/x.py": "from lib import y", "lib/y.py": ""}, {"a/x.py", "lib/y.py"}, id="imports-upwards"),
         pytest.param({"a/x.py": "", "train.py": "from a import x"}, {"a/x.py", "train.py"}, id="imported-from-above"),
         pytest.param({"a/x.py": "", "a/__init__.py": ""}, {"a/x.py", "a/__init__.py"}, id="package"),
+        pytest.param({"a/x.py": "sys.path.append('..')", "a/LICENSE": "", "b/y.py": ""}, {"x.py"}, id="stray-sys-path"),
         pytest.param({"a/x.py": "sys.path.append('../lib')", "lib/y.py": ""}, {"a/x.py", "lib/y.py"}, id="sys-path"),
     ],
 )

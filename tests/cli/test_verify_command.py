@@ -22,7 +22,7 @@ class Verifier:
         self.old, self.new = project.locate(old, new, cwd)
         self.settings, self.tree = settings, snapshot(self.new.top)
         self.links = [path.name for path in self.new.top.iterdir() if path.is_symlink()]
-        self.above = snapshot(self.new.top.parent)
+        self.above = {path.name: path.read_bytes() for path in self.new.top.parent.iterdir() if path.is_file()}
         text = new.read_text()
         steps = [] if "UNSURE" in text else [Step(1, 0.5, 0.5, 0.0)]
         return Verdict([difference("gradients", "they differ")] if "WRONG" in text else [], steps)
@@ -81,6 +81,12 @@ def test_the_scratch_copy_starts_from_the_working_folder(run, verifier, here, mo
     monkeypatch.chdir("tools")
     run("verify", "train.py")
     assert (verifier.old.top, list(verifier.tree), verifier.above["lib.py"]) == (here / "tools", ["train.py"], b"NEW")
+
+
+def test_data_beside_the_project_is_where_the_scratch_copy_expects_it(run, verifier):
+    write({"train.py": "OLD", "../labels.csv": "cat"})
+    run("verify", "train.py")
+    assert verifier.above == {"labels.csv": b"cat"}
 
 
 @pytest.mark.parametrize(("text", "reason"), [("pass", "not an entry script"), ("OLD BLOCK", "without a person")])
