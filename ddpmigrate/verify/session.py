@@ -130,7 +130,7 @@ class Session:
 def _gentler(size: Size, evidence: Evidence) -> Size | None:
     """A size to try instead, where the shrinking itself may be what went wrong."""
     old, new = evidence.old, evidence.new
-    if old.crash and old.crash["error"] == "StopIteration":  # it counts its batches itself
+    if old.crash and "StopIteration" in old.crash["error"] + old.crash["message"]:  # it counts its batches itself
         return replace(size, batches=None, skip_after=None)
     if old.crash and size.image_side:
         return replace(size, image_side=None, narrow=True)

@@ -1,7 +1,8 @@
 """Whether NEW's ranks together draw batches as OLD does. OLD trains on NEW's samples, so gradients cannot show this."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import combinations, pairwise
 from statistics import fmean, pstdev
 
@@ -12,6 +13,7 @@ from ddpmigrate.verify.verdict import Finding, difference, note, obstacle
 
 FEWEST_TO_JUDGE_ORDER = 10  # samples; fewer may be shuffled into the same order by chance
 UNLIKELY = 6  # standard deviations
+LARGEST_BATCH = 32  # samples of a batch whose pairs are counted
 FEWEST_NOISE_NUMBERS = 4  # a flip or a crop draws fewer
 
 
@@ -159,7 +161,7 @@ def _selection(evidence: Evidence, epochs: list[Epoch]) -> Iterator[Finding]:
         yield difference("sampler", f"NEW trains on {counted(len(strangers), 'sample')} that OLD never draws", site)
     elif fixed and len(drawn) > 1 and (left_out := set(frequency) - used):
         yield difference("sampler", f"NEW never draws {len(left_out)} of the samples that OLD trains on", site)
-    elif survey and _unlike(survey, [epoch.new_order for epoch in epochs]):
+    elif survey and any(_unlike(survey, [epoch.new_order for epoch in epochs], each) for each in (flat, _pairs)):
         yield difference("sampler", "NEW's batches are not ones that OLD's sampler would draw", site)
 
 
@@ -169,21 +171,21 @@ def _is_random_split(evidence: Evidence, epoch: Epoch, known: set[str]) -> bool:
     return any(not known.issuperset(flat(epoch.order_of(each))) for each in _scouted(evidence, epoch))
 
 
-def _unlike(survey: list[Order], orders: list[Order]) -> bool:
-    """Whether samples share a batch that OLD's sampler seldom puts together. This sees weights and groups alike."""
+def _pairs(order: Order) -> list[tuple[str, str]]:
+    return [pair for batch in order for pair in combinations(sorted(set(batch[:LARGEST_BATCH])), 2)]
 
-    def pairs(order: Order) -> list[tuple[str, str]]:
-        return [pair for batch in order for pair in combinations(sorted(set(batch[:64])), 2)]
 
+def _unlike(survey: list[Order], orders: list[Order], features: Callable[[Order], Sequence[Hashable]]) -> bool:
+    """Whether the orders are full of what OLD's sampler seldom draws: samples (weights), or pairs of them (groups)."""
     half = len(survey) // 2
-    together = Counter(pair for order in survey[:half] for pair in pairs(order))
+    seen = Counter(feature for order in survey[:half] for feature in features(order))
 
-    def score(order: Order) -> float:
-        return fmean([together[pair] for pair in pairs(order)] or [0])
+    def likelihood(order: Order) -> float:
+        return fmean([math.log1p(seen[feature]) for feature in features(order)] or [0])
 
-    usual = [score(order) for order in survey[half:]]
+    usual = [likelihood(order) for order in survey[half:]]
     error = pstdev(usual) * (1 / len(orders) + 1 / len(usual)) ** 0.5
-    return fmean(usual) - fmean(map(score, orders)) > max(UNLIKELY * error, 0.15 * fmean(usual))
+    return fmean(usual) - fmean(map(likelihood, orders)) > max(UNLIKELY * error, 0.1)
 
 
 def _shuffling(evidence: Evidence, epochs: list[Epoch]) -> Iterator[Finding]:

@@ -52,8 +52,9 @@ def prepare(device: str, libraries: list[str]) -> dict[str, Any]:
     for name in ("numpy.random", "torch._dynamo", *libraries):
         with contextlib.suppress(Exception):  # the script will meet the same error, at its own line
             importlib.import_module(name)
-    gpus.real_count = torch.cuda.device_count() if device == "cuda" else 0
-    return {"torch": str(torch.__version__), "python": platform.python_version(), "gpus": gpus.real_count}
+    found = torch.cuda.device_count()
+    gpus.real_count = found if device == "cuda" else 0
+    return {"torch": str(torch.__version__), "python": platform.python_version(), "gpus": found}
 
 
 def main(job: Job, root: str, rank: int, ranks: int) -> NoReturn:

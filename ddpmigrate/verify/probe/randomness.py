@@ -261,8 +261,9 @@ def torch_draw(name: str, func: Hook, args: Any, kwargs: dict[str, Any], on_gpu:
     generator = kwargs.get("generator")
     stream = streams.gpu() if on_gpu and gpus.real_count else streams.CPU
     first: Any = args[0] if args else next((each for each in kwargs.values() if isinstance(each, torch.Tensor)), None)
+    bounds = [each for each in args if isinstance(each, int)] if name == "randint" else []
     request = Request(
-        name,
+        f"{name}({', '.join(map(str, bounds))})" if bounds else name,
         stream if generator is None else streams.of_generator(generator),
         lambda: func(*args, **kwargs),
         shape=None if name in NOISE or name == "randperm" else _shape(first),

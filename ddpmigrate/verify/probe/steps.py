@@ -86,14 +86,14 @@ def _dense(tensor: Any) -> Any:
 def _tensor_backward(
     tensor: Any, gradient: Any = None, retain_graph: Any = None, create_graph: bool = False, inputs: Any = None
 ) -> None:
-    """Torch's own method would turn the operation hooks off for the code that backward runs."""
     torch.autograd.backward(tensor, gradient, retain_graph, create_graph, inputs=inputs)
 
 
 def _autograd_grad(real: Hook, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     precision.scale = None
-    with quietly():
+    with setting(here, in_backward=True):
         gradients = real(outputs, inputs, *args, **kwargs)
+    with quietly():
         for gradient in gradients:
             if gradient is not None:
                 gpus.put(gradient, gpus.ANYWHERE)
@@ -183,6 +183,8 @@ def _step(real: Hook, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
 
     with quietly():
         weights = [each.detach() for each in parameters]
+        if closure:  # which made the gradients during the step
+            facts["gradients"] = [_sketch(each) for each in _gradients(optimizer, parameters)]
         facts["after"] = [_sketch(each) for each in weights]
         if theirs is not None:
             facts["update_error"] = _adopt_weights(before, weights, theirs["weights"])
@@ -243,4 +245,6 @@ def install() -> None:
 
     around(torch.autograd, "backward")(_backward)
     around(torch.autograd, "grad")(_autograd_grad)
+    # Torch would hand these two to the operation hooks, which are then off for all the code that backward runs.
     torch.Tensor.backward = _tensor_backward
+    torch.autograd.has_torch_function = lambda tensors: False

@@ -1,0 +1,150 @@
+"""The stand-ins for apex, against torch's own parts and against mistakes with the scaler."""
+
+import pytest
+
+from tests.verify.scripts import NEW, OLD, row
+
+LOSS = OLD["loss"]
+AUTOCAST = "with torch.cuda.amp.autocast():\n    "
+NATIVE = {
+    "before": "scaler = torch.cuda.amp.GradScaler()",
+    "loss": AUTOCAST + LOSS,
+    "backward": "scaler.scale(loss).backward()",
+    "step": "scaler.step(opt); scaler.update()",
+    "evaluate": AUTOCAST + OLD["evaluate"],
+}
+ALONE = {**OLD, "wrap": "model = net"}
+TWO = "opt, other = (torch.optim.Adam(part.parameters()) for part in (net[:2], net[2:]))"
+CLIP = "nn.utils.clip_grad_norm_({}, 0.1)\n"
+
+
+def apex(arguments="opt_level='O1'", optimizers="opt"):
+    return {
+        "wrap": f"from apex import amp\nnet, _ = amp.initialize(net, {optimizers}, {arguments})\n" + OLD["wrap"],
+        "backward": f"with amp.scale_loss(loss, {optimizers}) as scaled: scaled.backward()",
+    }
+
+
+def fused(old, new):
+    return {
+        "old": {"optimizer": f"import apex\nopt = apex.optimizers.{old.format('net.parameters()')}"},
+        "new": {"optimizer": f"opt = {new.format('net.parameters()')}"},
+    }
+
+
+@pytest.mark.parametrize(
+    ("sources", "wanted"),
+    [
+        row("O0 needs no scaler", old=apex("opt_level='O0'")),
+        row("O0 given autocast", "autocast extra-scaler", old=apex("opt_level='O0'"), new=NATIVE),
+        row(
+            "O2 with clipping and state",
+            old={
+                **apex("opt_level='O2'"),
+                "step": CLIP.format("amp.master_params(opt)") + "opt.step()",
+                "save": "torch.save({'amp': amp.state_dict(), 'opt': opt.state_dict()}, 'state.pt')",
+            },
+            new={
+                **NATIVE,
+                "step": "scaler.unscale_(opt)\n" + CLIP.format("net.parameters()") + NATIVE["step"],
+                "save": "if R == 0: torch.save({'scaler': scaler.state_dict(), 'opt': opt.state_dict()}, 'state.pt')",
+            },
+        ),
+        row(
+            "one GPU and no process group",
+            old={**apex(), "wrap": apex()["wrap"].replace("nn.DataParallel(net)", "net")},
+            new={**ALONE, **NATIVE},
+        ),
+        row("no scaler", "no-scaler", old=apex(), new={"loss": NATIVE["loss"], "evaluate": NATIVE["evaluate"]}),
+        row("evaluation outside autocast", "autocast", old=apex(), new={**NATIVE, "evaluate": OLD["evaluate"]}),
+        row(
+            "a plain step after unscale_",
+            "overflow",
+            old=apex(),
+            new={**NATIVE, "step": "scaler.unscale_(opt); opt.step(); scaler.update()"},
+        ),
+        row("no update", "crash", old=apex(), new={**NATIVE, "step": "scaler.step(opt)"}),
+        row("the step inside autocast", "autocast-step", old=apex(), new={**NATIVE, "step": AUTOCAST + NATIVE["step"]}),
+        row("weights left in half precision", "crash", old=apex("opt_level='O2'"), new={**NATIVE, "net": "net.half()"}),
+        row(
+            "binary cross entropy under autocast",
+            "crash",
+            old={**apex(), "loss": "loss = F.binary_cross_entropy(model(x).sigmoid(), x[:, :3].sigmoid())"},
+            new={**NATIVE, "loss": AUTOCAST + "loss = F.binary_cross_entropy(model(x).sigmoid(), x[:, :3].sigmoid())"},
+        ),
+        row(
+            "two optimizers, two losses and delay_unscale",
+            optimizer=TWO,
+            old={
+                **apex("num_losses=2", "[opt, other]"),
+                "step": "opt.step(); other.step(); other.zero_grad()",
+                "backward": """
+                     with amp.scale_loss(loss, [opt, other], loss_id=1, delay_unscale=True) as scaled: scaled.backward()
+                     with amp.scale_loss(model(x).mean(), [opt, other], loss_id=1) as scaled: scaled.backward()
+                 """,
+            },
+            new={
+                **NATIVE,
+                "step": "scaler.step(opt); scaler.step(other); scaler.update(); other.zero_grad()",
+                "backward": NATIVE["backward"]
+                + "\n"
+                + AUTOCAST
+                + "extra = model(x).mean()\nscaler.scale(extra).backward()",
+            },
+        ),
+        row(
+            "a handle from amp.init",
+            new=NATIVE,
+            old={
+                "before": "from apex import amp; handle = amp.init()",
+                "backward": "with handle.scale_loss(loss, opt) as scaled: scaled.backward()",
+            },
+        ),
+        row(
+            "FP16_Optimizer",
+            new=NATIVE,
+            old={
+                "optimizer": "from apex.fp16_utils import *\nnet.half(); opt = FP16_Optimizer(opt, dynamic_loss_scale=True)",
+                "backward": "opt.backward(loss)",
+            },
+        ),
+        row(
+            "FusedAdam without adam_w_mode",
+            **fused("FusedAdam({}, adam_w_mode=False, weight_decay=0.1)", "torch.optim.Adam({}, weight_decay=0.1)"),
+        ),
+        row("FusedSGD", **fused("FusedSGD({}, 0.1, 0.9, 0, 0.1, True)", "torch.optim.SGD({}, 0.1, 0.9, 0, 0.1, True)")),
+        row("FusedAdagrad", **fused("FusedAdagrad({}, weight_decay=0.1)", "torch.optim.Adagrad({}, weight_decay=0.1)")),
+        row("FusedLAMB kept", **fused("FusedLAMB({})", "__import__('apex').optimizers.FusedLAMB({})")),
+        row("FusedLAMB swapped for AdamW", "update", **fused("FusedLAMB({})", "torch.optim.AdamW({}, eps=1e-6)")),
+        row(
+            "LARC dropped",
+            "gradients",
+            old={"optimizer": "from apex.parallel.LARC import LARC; opt = LARC(opt, 0.001)"},
+        ),
+        row(
+            "apex's DDP and SyncBatchNorm",
+            old={
+                **NEW,
+                "net": "import apex; net = apex.parallel.convert_syncbn_model(net)",
+                "wrap": "model = apex.parallel.DistributedDataParallel(net, delay_allreduce=True)",
+            },
+            new={"net": "net = nn.SyncBatchNorm.convert_sync_batchnorm(net)"},
+        ),
+        row(
+            "summed gradients now averaged",
+            "gradients",
+            old={
+                **NEW,
+                "wrap": "import apex; model = apex.parallel.DistributedDataParallel(net, gradient_average=False)",
+            },
+        ),
+        row(
+            "SyncBatchNorm is BatchNorm on the whole batch",
+            old={**ALONE, "save": ""},
+            new={"net": "net = nn.SyncBatchNorm.convert_sync_batchnorm(net)"},
+            save="",
+        ),
+    ],
+)
+def test_verdict(trees, sources, wanted):
+    trees.write(*sources).expect(*wanted)

@@ -1,0 +1,156 @@
+"""Samplers, shards and datasets."""
+
+import pytest
+
+from tests.verify.scripts import JOIN, OLD, row
+
+GROUPS = """
+    class Groups:
+        def __len__(self):
+            return 6
+        def __iter__(self):
+            return iter(torch.arange(24).view(6, 4)[torch.randperm(6)].tolist())
+    class Share:
+        def __init__(self, batches):
+            self.batches = batches
+        def __len__(self):
+            return len(self.batches)
+        def __iter__(self):
+            box = [list(self.batches)]
+            dist.broadcast_object_list(box, 0)
+            for batch in box[0]:
+                yield torch.tensor(batch).chunk(W)[R].tolist()
+"""
+BY_GROUP = "loader = DataLoader(train_set, batch_sampler=Groups())"
+COPIED = """
+    loader = copy.copy(DataLoader(train_set, 12, shuffle=True))
+    vars(loader)['batch_sampler'] = Share(loader.batch_sampler)
+"""
+STREAM = """
+    class Stream(IterableDataset):
+        def __init__(self, first=0, stride=1):
+            self.rows = range(first, 24, stride)
+        def __iter__(self):
+            return ((X[row], Y[row]) for row in self.rows)
+"""
+AUGMENTED = """
+    class Augmented(TensorDataset):
+        def __getitem__(self, index):
+            return X[index] + torch.randn(6) * random.random() * np.random.rand(), Y[index]
+    train_set = Augmented(X[:24])
+"""
+CHUNKING = """
+    class Chunking(DDP):
+        def forward(self, x):
+            import torch.distributed.nn
+            own = super().forward(x.chunk(W)[R])
+            return torch.distributed.nn.all_reduce(F.pad(own, (0, 0, R * len(own), (W - 1 - R) * len(own))))
+    model = Chunking(net, device_ids=[R])
+"""
+SLICED = {
+    "data": "torch.manual_seed(3)",
+    "loader": "",
+    "new_epoch": "order = torch.randperm(24)",
+    "batches": "((X[rows], Y[rows]) for rows in order.chunk(2))",
+}
+RANDOM_SPLIT = "rows = np.random.permutation(36)[:24]; train_set = TensorDataset(X[rows], Y[rows])"
+SHARDED_VAL = "val_loader = DataLoader(val_set, 6 // W, sampler=DistributedSampler(val_set, shuffle=False))"
+WEIGHTS = "WeightedRandomSampler({}, 48 // W)"
+
+
+@pytest.mark.parametrize(
+    ("sources", "wanted"),
+    [
+        row(
+            "a batch sampler, sliced",
+            data=GROUPS,
+            loader=BY_GROUP,
+            new={"loader": BY_GROUP.replace("Groups()", "Share(Groups())")},
+        ),
+        row(
+            "a batch sampler, lost",
+            "sampler",
+            data=GROUPS,
+            old={"loader": BY_GROUP},
+            new={"loader": "loader = DataLoader(train_set, 2, sampler=DistributedSampler(train_set))"},
+        ),
+        row("a copied loader with rank 0's order", data=GROUPS, new={"loader": COPIED}),
+        row("shuffling added", "shuffled", old={"loader": "loader = DataLoader(train_set, 12)"}),
+        row(
+            "shuffling lost",
+            "fixed-order",
+            new={"loader": "loader = DataLoader(train_set, 6, sampler=DistributedSampler(train_set, shuffle=False))"},
+        ),
+        row(
+            "a sampler seeded by rank",
+            "overlap",
+            new={"loader": "loader = DataLoader(train_set, 6, sampler=DistributedSampler(train_set, seed=9 * R))"},
+        ),
+        row(
+            "other samples, as many",
+            "sampler",
+            data="both = TensorDataset(X, Y)",
+            old={"loader": "loader = DataLoader(both, 12, sampler=SubsetRandomSampler(range(24)))"},
+            new={"data": "train_set = Subset(TensorDataset(X, Y), range(12, 36))"},
+        ),
+        row(
+            "a sampler turned into a Subset",
+            data="both = TensorDataset(X, Y)",
+            old={"loader": "loader = DataLoader(both, 12, sampler=SubsetRandomSampler(range(24)))"},
+            new={"data": "train_set = Subset(TensorDataset(X, Y), range(24))"},
+        ),
+        row(
+            "weights made even",
+            "sampler",
+            old={"loader": f"loader = DataLoader(train_set, 12, sampler={WEIGHTS.format('[20] * 4 + [1] * 20')})"},
+            new={"loader": f"loader = DataLoader(train_set, 6, sampler={WEIGHTS.format('[1] * 24')})"},
+        ),
+        row(
+            "each rank holds its own slice of the data",
+            new={"loader": "loader = DataLoader(TensorDataset(X[R:24:W], Y[R:24:W]), 6, shuffle=True)"},
+        ),
+        row("a split under a shared seed", data=RANDOM_SPLIT, new={"start": JOIN + "np.random.seed(5)"}),
+        row("a split that differs by rank", "data-by-rank", data=RANDOM_SPLIT),
+        row("other preprocessing", "other-data", new={"data": "train_set = TensorDataset(2 * X[:24], Y[:24])"}),
+        row("augmentation", data=AUGMENTED),
+        row("augmentation under one seed", "same-augmentation", data=AUGMENTED, before="torch.manual_seed(1)"),
+        row("a stream, sharded", data=STREAM, loader="loader = DataLoader(Stream(R, W), 12 // W)"),
+        row(
+            "a stream that every rank reads whole", "not-split", data=STREAM, loader="loader = DataLoader(Stream(), 12)"
+        ),
+        row(
+            "a stream with a wrapper that chunks",
+            data=STREAM,
+            loader="loader = DataLoader(Stream(), 12)",
+            new={"wrap": CHUNKING},
+        ),
+        row(
+            "hand-sliced batches and shared noise",
+            **SLICED,
+            new={"wrap": CHUNKING},
+            loss="loss = F.cross_entropy(model(x + torch.randn_like(x)), y, ignore_index=0)",
+        ),
+        row("hand-sliced batches, not split", "not-split", **SLICED),
+        row(
+            "evaluation sharded and reduced",
+            new={"val_loader": SHARDED_VAL, "evaluate": OLD["evaluate"] + "\ndist.all_reduce(val)"},
+        ),
+        row(
+            "evaluation sharded and only printed",
+            "evaluation-sharded evaluation-results",
+            new={"val_loader": SHARDED_VAL},
+        ),
+        row(
+            "evaluation counted twice and only printed",
+            "evaluation-results",
+            new={"evaluate": OLD["evaluate"] + "\ndist.all_reduce(val)"},
+        ),
+        row(
+            "evaluation on rank 0 alone",
+            new={"evaluate": "val = loss\nif R == 0: " + OLD["evaluate"].replace("model(", "net(")},
+        ),
+        row("evaluation dropped", "evaluation-missing", new={"evaluate": "val = loss"}),
+    ],
+)
+def test_verdict(trees, sources, wanted):
+    trees.write(*sources).expect(*wanted)

@@ -1,0 +1,107 @@
+"""Runs are made small, and what is missing is replaced; the verdict says so."""
+
+import subprocess
+
+import pytest
+
+from ddpmigrate.verify import Settings, sizing, verify
+from tests.verify.scripts import NEW, programs
+
+LONG = {
+    "data": "train_set = TensorDataset(X.repeat(100, 1), Y.repeat(100))",
+    "epochs": "500",
+    "save": "if R == 0 and epoch % 100 == 99: torch.save(model.state_dict(), 'model.pt')",
+}
+WIDE = "net = nn.Sequential(nn.Linear(6, 32), nn.Linear(32, 32), nn.BatchNorm1d(32), nn.Linear(32, 3))"
+HEAVY = {
+    "data": "train_set = TensorDataset(X[:24, :3, None, None].expand(-1, -1, 200, 200) * torch.arange(200) / 200, Y[:24])",
+    "net": "net = nn.Sequential(nn.Conv2d(3, 3, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())",
+    "evaluate": "val = torch.ones(())",
+}
+
+
+def said(lines, words):
+    return any(words in line for line in lines)
+
+
+def test_a_long_run_is_cut_short_and_still_reaches_its_last_checkpoint(trees):
+    verdict = trees.write(*programs(**LONG)).expect(0)
+    assert len(verdict.steps) <= 150
+    assert said(verdict.compared, "1 saved checkpoint")
+    assert said(verdict.replaced, "its last round")
+
+
+def test_fewer_epochs_show_although_they_are_skipped(trees):
+    trees.write(*programs(**LONG, new={"epochs": "400"})).expect(1, "step-count")
+
+
+def test_a_script_that_counts_its_own_batches_gets_them_all(trees):
+    counted = "(next(feed) for feed in [iter(loader)] * len(loader))"
+    assert not said(trees.write(*programs(**LONG, batches=counted)).expect(0).replaced, "each pass")
+
+
+def test_a_heavy_model_gets_few_small_pictures_and_a_wrong_batch_size_still_shows(trees, monkeypatch):
+    monkeypatch.setattr(sizing, "FORWARD_WORK", 2e7)
+    monkeypatch.setattr(sizing, "WHOLE_BATCH_WORK", 1e6)
+    verdict = trees.write(*programs(**HEAVY)).expect(0)
+    assert said(verdict.replaced, "64 x 64")
+    assert said(verdict.replaced, "4 samples for each GPU")
+    trees.write(*programs(**HEAVY, new={"loader": NEW["loader"].replace(" // W", "")})).expect(1, "batch-size")
+
+
+def test_the_tiny_model_is_named_and_keeps_the_layers(trees):
+    assert said(trees.write(*programs(net=WIDE)).expect(0, tiny_model=True).replaced, "8 channels wide")
+    synchronised = WIDE + "\nnet = nn.SyncBatchNorm.convert_sync_batchnorm(net)"
+    trees.write(*programs(net=WIDE, new={"net": synchronised})).expect(1, "gradients", tiny_model=True)
+
+
+def test_the_users_own_small_model(trees):
+    factory = "import torch\ndef make(): return torch.nn.Linear(6, 3)"
+    trees.write(*programs(net="net = nn.Linear(999, 1)")).write(factory, factory, name="small.py")
+    assert said(trees.expect(0, model="small:make").replaced, "by small:make")
+
+
+def test_missing_data_asks_for_a_setup_file_and_runs_with_one(trees):
+    trees.write(*programs(data="train_set = TensorDataset(torch.tensor(np.load('x.npy')), Y[:24])"))
+    assert "--setup FILE" in trees.expect(3, "old-fails").findings[0].advice
+    setup = trees.folder / "setup.py"
+    setup.write_text("import numpy\nnumpy.save('x.npy', numpy.random.randn(24, 6).astype('float32'))")
+    trees.expect(0, setup=setup)
+
+
+def test_loggers_weights_and_a_missing_checkpoint(trees):
+    before = """
+        import wandb
+        from torch.utils.tensorboard import SummaryWriter
+        wandb.init(config={'rate': 0.2}); opt.param_groups[0]['lr'] = wandb.config.rate
+        writer = SummaryWriter('logs')
+        net.load_state_dict(torch.hub.load_state_dict_from_url('file:///nowhere/weights.pth'))
+        state = torch.load('resume.pt', map_location='cpu')
+        model.load_state_dict(state['model']); opt.load_state_dict(state['optimizer'])
+        assert list(range(state['epoch'] + 1, 2)) == [1]
+    """
+    report = "writer.add_scalar('val', val.item() * {}, epoch)"
+    verdict = trees.write(*programs(before=before, report=report.format(1))).expect(0)
+    assert all(said(verdict.replaced, name) for name in ("wandb", "tensorboard", "weights.pth", "resume.pt"))
+    trees.write(*programs(before=before, report=report.format("W"))).expect(1, "evaluation-results")
+
+
+@pytest.mark.parametrize("dataset", ["CIFAR100('data', download=True", "MNIST('data'", "ImageFolder('data/train'"])
+def test_torchvision_datasets_without_their_files(trees, python, dataset):
+    if subprocess.run([python, "-c", "import importlib.util as u; exit(not u.find_spec('torchvision'))"]).returncode:
+        pytest.skip("torchvision is not installed")
+    data = f"""
+        from torchvision import datasets, transforms as T
+        steps = T.Compose([T.RandomCrop(6), T.ToTensor(), lambda picture: picture[0, 0]])
+        train_set = Subset(datasets.{dataset}, transform=steps, target_transform=lambda label: label % 3), range(24))
+    """
+    assert said(trees.write(*programs(data=data)).expect(0).replaced, "pictures of noise")
+
+
+@pytest.mark.parametrize(("loss", "exit_code"), [("mean", 0), ("sum", 1)])
+def test_on_a_real_gpu(trees, python, loss, exit_code):
+    if not trees.server.facts["gpus"]:
+        pytest.skip("needs a GPU")
+    trees.write(*programs(loss=f"loss = F.cross_entropy(model(x), y, reduction='{loss}')"))
+    settings = Settings(device="cuda", python=python)
+    assert verify(trees.old / "train.py", trees.new / "train.py", settings, trees.folder).exit_code == exit_code

@@ -1,0 +1,142 @@
+"""Losses, models and randomness: the right form of each passes, and the plain port fails."""
+
+import pytest
+
+from tests.verify.scripts import JOIN, programs, row
+
+WEIGHTED = "loss = F.cross_entropy(model(x), y, weight=weight)"
+WEIGHT = "weight = torch.tensor([1., 5., .2]).cuda()"
+GLOBAL_WEIGHT = """
+    total = weight[y].sum()
+    dist.all_reduce(total)
+    loss = F.cross_entropy(model(x), y, weight=weight, reduction='sum') * W / total
+"""
+PENALTY = """
+    mix = torch.rand(len(x), 1, device='cuda')
+    between = (mix * x).requires_grad_()
+    slope, = torch.autograd.grad(model(between).sum(), between, create_graph=True)
+    loss = F.cross_entropy(model(x), y) + (slope.norm(dim=1) - 1).square().mean()
+"""
+EMA = {
+    "step": """
+        opt.step()
+        for mean, weight in zip(ema.parameters(), net.parameters()):
+            mean.data.lerp_(weight.data, 0.1)
+    """,
+    "save": "if R == 0: torch.save(ema.state_dict(), 'ema.pt')",
+    "before": "ema = copy.deepcopy(net)",
+}
+BY_HAND = {
+    "wrap": """
+        class Holder(nn.Module):
+            def __init__(self, module):
+                super().__init__()
+                self.module = module
+            def forward(self, x):
+                for buffer in self.buffers():
+                    dist.broadcast(buffer, 0)
+                return self.module(x)
+        for weight in net.parameters():
+            dist.broadcast(weight.data, 0)
+        model = Holder(net)
+    """,
+    "step": """
+        for weight in net.parameters():
+            dist.all_reduce(weight.grad, dist.ReduceOp.AVG)
+        opt.step()
+    """,
+}
+NOISY = """
+    class Noisy(nn.Module):
+        def forward(self, x):
+            return x + torch.randn_like(x)
+    net.add_module('noise', Noisy())
+"""
+CHECKPOINTED = """
+    from torch.utils.checkpoint import checkpoint
+    class Saving(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=True)
+    net = nn.Sequential(nn.Linear(6, 8), Saving(nn.Dropout(0.5), nn.Linear(8, 3)))
+"""
+MIXUP = "loss = F.cross_entropy(model((x + x[torch.randperm(len(x))]) / 2), y)"
+SKIP = "if {}: continue\nloss.backward()"
+
+
+@pytest.mark.parametrize(
+    ("sources", "wanted"),
+    [
+        row("class weights with the global divisor", before=WEIGHT, loss=WEIGHTED, new={"loss": GLOBAL_WEIGHT}),
+        row("class weights ported as they are", "gradients", before=WEIGHT, loss=WEIGHTED),
+        row(
+            "ignored targets ported as they are",
+            "gradients",
+            loss="loss = F.cross_entropy(model(x), y, ignore_index=0)",
+        ),
+        row("gradient penalty with noise for each sample", loss=PENALTY),
+        row("moving average", **EMA),
+        row(
+            "moving average with another decay",
+            "checkpoint-values",
+            **EMA,
+            new={"step": EMA["step"].replace("0.1", "0.2")},
+        ),
+        row("gradients averaged by hand", new=BY_HAND),
+        row(
+            "another optimizer with the same settings",
+            "update",
+            optimizer="opt = torch.optim.AdamW(net.parameters(), weight_decay=0.1)",
+            new={"optimizer": "opt = torch.optim.Adam(net.parameters(), weight_decay=0.1)"},
+        ),
+        row(
+            "a closure",
+            optimizer="opt = torch.optim.LBFGS(net.parameters(), lr=0.1, max_iter=1)",
+            loss="",
+            backward="",
+            step="def again(): global loss; loss = F.cross_entropy(model(x), y); loss.backward(); return loss\nopt.step(again)",
+        ),
+        row(
+            "unfrozen after the wrap", "drift", net="net[0].requires_grad_(False)", before="net[0].requires_grad_(True)"
+        ),
+        row("one rank skips a batch", "hang", backward=SKIP.format("epoch == 1 and R == 1")),
+        row(
+            "dropout inside and outside the model",
+            net="net.add_module('drop', nn.Dropout(0.3))",
+            loss="loss = F.cross_entropy(F.dropout(model(x), 0.2), y)",
+        ),
+        row("dropout under activation checkpointing", net=CHECKPOINTED),
+        row("noise in the model, in evaluation too", net=NOISY),
+        row("noise in the model under one seed", "same-noise", net=NOISY, data="torch.manual_seed(1)"),
+        row(
+            "one seed, but another for each GPU", net=NOISY, data="torch.manual_seed(1); torch.cuda.manual_seed(1 + R)"
+        ),
+        row(
+            "noise from numpy",
+            loss="loss = F.cross_entropy(model(x + torch.cuda.FloatTensor(np.random.normal(size=x.shape))), y)",
+        ),
+        row(
+            "one draw for the batch, made on each rank",
+            "gradients",
+            loss="loss = F.cross_entropy(model(x), y) * random.random()",
+        ),
+        row("an extra draw before the weights are made", new={"start": JOIN + "torch.rand(3); random.random()"}),
+        row("mixing within the batch", "randomness", exit_code=3, loss=MIXUP),
+        row("no optimizer step", "no-steps", exit_code=3, step=""),
+        row("gradients that are all zero", "no-gradients", exit_code=3, loss="loss = 0 * model(x).sum()"),
+    ],
+)
+def test_verdict(trees, sources, wanted):
+    trees.write(*sources).expect(*wanted)
+
+
+@pytest.mark.parametrize("ranks", [3, 4])
+def test_more_ranks_with_a_padded_last_batch(trees, ranks):
+    trees.write(*programs(data="train_set = TensorDataset(X[:35], Y[:35])", net="net.add_module('d', nn.Dropout())"))
+    assert "padding" in [finding.check for finding in trees.expect(0, world_size=ranks).findings]
+
+
+def test_a_summed_loss_is_named_as_the_cause(trees):
+    trees.write(*programs(loss="loss = F.cross_entropy(model(x), y, reduction='sum')"))
+    finding = trees.expect(1, "gradients").findings[0]
+    assert "at step 1" in finding.message
+    assert "half as large: a summed" in finding.advice
