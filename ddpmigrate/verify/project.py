@@ -40,4 +40,6 @@ def locate(old: Path, new: Path, cwd: Path) -> tuple[Project, Project]:
         old_top, new_top = old_top.parent, new_top.parent
     if old_top == old:
         old_top = new_top = cwd
+    elif cwd.is_relative_to(old_top) and old.is_relative_to(cwd):  # the trees' tops have the same name
+        old_top, new_top = cwd, new_top / cwd.relative_to(old_top)
     return Project(old, old_top), Project(new, new_top)

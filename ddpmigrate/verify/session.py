@@ -69,6 +69,7 @@ class Session:
         self.base = Job(
             script=str(old.script),
             top=str(old.top),
+            tops=(str(old.top), str(new.top)),
             args=settings.args,
             gpus=settings.world_size,
             purpose="scout",

@@ -49,7 +49,8 @@ def _real_name(path: Any) -> str | None:
 
 def shown(path: Any) -> str:
     name = _real_name(path) or os.fsdecode(path)
-    return os.path.relpath(name, run.job.top) if name.startswith(run.job.top + os.sep) else name
+    top = next((top for top in (run.job.top, *run.job.tops) if name.startswith(top + os.sep)), None)
+    return name if top is None else os.path.relpath(name, top)
 
 
 def _record(action: str, path: Any) -> None:

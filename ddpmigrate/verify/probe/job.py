@@ -31,6 +31,7 @@ class Job:
     size: Size = field(default_factory=Size)
     seed: int = 1000
     work_limit: float | None = None
+    tops: tuple[str, ...] = ()  # of both scripts: a file in either is named by its path there
     setup: str | None = None
     model: str | None = None
     leader: str | None = None  # the folder of the recorded run that this one follows
