@@ -43,7 +43,7 @@ class DeviceKind(str, Enum):
     cuda = "cuda"
 
 
-Paths = Annotated[list[Path] | None, Argument(metavar="PATH...", help="Files or folders; - is standard input.")]
+Paths = Annotated[list[Path] | None, Argument(metavar="PATH", help="Files or folders; - is standard input.")]
 Select = Annotated[list[str] | None, Option(metavar="CODES", help="Only these codes or prefixes, comma-separated.")]
 Ignore = Annotated[list[str] | None, Option(metavar="CODES", help="Not these codes or prefixes.")]
 Exclude = Annotated[list[str] | None, Option(metavar="PATTERNS", help="Leave out paths, written as in .gitignore.")]
@@ -146,7 +146,7 @@ def rewrite(
 def verify(
     context: typer.Context,
     old: Annotated[Path, Argument(metavar="OLD", help="The entry script before the migration.")],
-    new: Annotated[Path | None, Argument(metavar="[NEW]", help="After it. Default: our own rewrite of OLD.")] = None,
+    new: Annotated[Path | None, Argument(metavar="NEW", help="After it. Default: our own rewrite of OLD.")] = None,
     world_size: WorldSize = 2,
     python: Python = None,
     device: Device = DeviceKind.cpu,
@@ -196,7 +196,7 @@ def _complete_code(incomplete: str) -> list[str]:
 
 @app.command()
 def explain(
-    code: Annotated[str | None, Argument(metavar="[CODE]", autocompletion=_complete_code, help="Or its name.")] = None,
+    code: Annotated[str | None, Argument(metavar="CODE", autocompletion=_complete_code, help="Or its name.")] = None,
     everything: Annotated[bool, Option("--all", help="Explain every code.")] = False,
 ) -> None:
     """Say why a finding matters. Without CODE, list the codes."""

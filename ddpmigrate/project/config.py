@@ -62,10 +62,14 @@ def load_config(root: Path, home: Path, flags: Flags) -> Config:
         select=_prefixes(flags.select or table.get("select", [])),
         ignore=_prefixes(flags.ignore or table.get("ignore", [])),
     )
-    patterns = _split(flags.exclude) if flags.exclude else table.get("exclude", [])
+    patterns = [os.fsdecode(pattern.encode()) for pattern in table.get("exclude", [])]  # as the walk spells names
     if flags.exclude:
+        patterns = _split(flags.exclude)
         base = Path.cwd() if home.is_relative_to(Path.cwd()) or Path.cwd().is_relative_to(root) else home
-    spec = GitIgnoreSpec.from_lines(re.sub(r"^\./", "/", pattern) for pattern in patterns)
+    try:
+        spec = GitIgnoreSpec.from_lines(re.sub(r"^\./", "/", pattern) for pattern in patterns)
+    except (ValueError, re.error) as error:
+        raise Refusal(f"exclude takes patterns as in .gitignore: {error}") from error
     return Config(options, spec, os.path.join(base, ""))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from codecs import BOM_UTF8
 
 _IMPORT = re.compile(rb"^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+(\([^)]{0,9999}\)|[^\n#]*)", re.MULTILINE)
 
@@ -11,6 +12,6 @@ def imported_paths(source: bytes) -> set[str]:
     """The dotted names that `source` may import; `from a import b` gives `a.b`. Relative ones start with a dot."""
     return {
         (package + b"." + name if package else name).decode("ascii")
-        for package, names in _IMPORT.findall(source.removeprefix(b"\xef\xbb\xbf"))
+        for package, names in _IMPORT.findall(source.removeprefix(BOM_UTF8))
         for name in re.findall(rb"[\w.]+|\*", re.sub(rb"\bas\s+\w+", b"", names))
     }

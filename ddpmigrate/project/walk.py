@@ -7,10 +7,13 @@ migrated whole, and many a `.gitignore` lists a `data/` or `models/` that holds 
 from __future__ import annotations
 
 import os
+import re
+from codecs import BOM_UTF8
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pathspec import GitIgnoreSpec
+from pathspec import GitIgnoreSpec, Pattern
 
 from codemods.source import MAX_BYTES
 from ddpmigrate.project.config import Config
@@ -60,8 +63,7 @@ class _Walk:
             return
         entries = [entry for entry in os.scandir(folder) if self._matters(entry, prefix + entry.name)]
         if (folder / ".gitignore").is_file():
-            lines = (folder / ".gitignore").read_text("utf-8-sig", "replace").splitlines()
-            ignores = ((prefix, GitIgnoreSpec.from_lines(lines)), *ignores)
+            ignores = ((prefix, _read_gitignore(folder / ".gitignore")), *ignores)
         for entry in sorted(entries, key=lambda entry: entry.name):
             path = prefix + entry.name
             slash = "/" if entry.is_dir() else ""
@@ -133,6 +135,14 @@ class _Walk:
                 self._read_aside(item)
             else:
                 self.aside.append(item)
+
+
+def _read_gitignore(file: Path) -> GitIgnoreSpec:
+    patterns: list[Pattern] = []
+    for line in os.fsdecode(file.read_bytes().removeprefix(BOM_UTF8)).splitlines():
+        with suppress(ValueError, re.error):  # git passes over a malformed pattern
+            patterns += GitIgnoreSpec.from_lines([line]).patterns
+    return GitIgnoreSpec(patterns)
 
 
 def _is_ignored(path: str, ignores: Ignores) -> bool:

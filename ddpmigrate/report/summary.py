@@ -41,7 +41,7 @@ def _files(command: Command, plans: Sequence[Plan]) -> str:
     read = sum(len(plan.project.targets) for plan in plans)
     changed = sum(len(plan.changes) for plan in plans)
     if not read:
-        return "No Python files found"
+        return "No Python files to read"
     if command == "check":
         return f"Checked {count(read, 'file')}"
     if not changed:

@@ -43,6 +43,7 @@ def test_an_empty_file_list_is_a_success(run, command):
         (["check", ".", "--select", "XYZ"], "no code starts with 'XYZ'"),
         (["check", ".", "--target-torch", "new"], "such as 2.4"),
         (["check", ".", "--format", "xml"], "xml"),
+        (["check", ".", "--exclude", "!"], "as in .gitignore"),
         (["check", "-", "."], "cannot be mixed"),
         (["check", ".", "--stdin-filename", "a.py"], "goes with"),
         (["rewrite", "-", "--format", "json"], "standard output"),

@@ -61,7 +61,7 @@ def test_separate_projects_in_one_run(run, engine):
 
 
 def test_ignored_files_and_environments_are_skipped(run, engine):
-    write({".gitignore": "\ufeffbuild/\r\n*_gen.py\r\n", "sub/.gitignore": "!keep_gen.py\n/local.py\n"})
+    write({".gitignore": "\ufeffbuild/\r\n*_gen.py\r\n", "sub/.gitignore": "!\n[z-a]\n\\\n!keep_gen.py\n/local.py\n"})
     skipped = ["build/a.py", "a_gen.py", "sub/local.py", ".tox/a.py", "env/a.py", "conda/a.py"]
     write(dict.fromkeys([*skipped, "env/pyvenv.cfg", "conda/conda-meta/history", "local.py", "sub/keep_gen.py"], ""))
     run("check", ".")
