@@ -85,9 +85,16 @@ class Gradients:
                 found |= self.optimizers_in(each.args[0])
             elif isinstance(each, Object) and each.kind in ("list", "tuple"):
                 found = found.union(*map(self.optimizers_in, each.items))
+            elif isinstance(each, Object) and each.cls and not each.kind and (held := self._held_by(each)):
+                found |= held
             elif isinstance(each, Op | Object):
                 found.add(each)
         return frozenset(found)
+
+    def _held_by(self, wrapper: Object) -> set[Value]:
+        """The optimizers in a plain class of the project, whose `step` we follow."""
+        held = {each for value in wrapper.slots.values() for each in options(value)}
+        return {optimizer.value for optimizer in self.program.optimizers if optimizer.value in held}
 
     @cached_property
     def scalings(self) -> dict[Op, tuple[Value | None, Optimizers]]:

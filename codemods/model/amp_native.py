@@ -6,9 +6,9 @@ import ast
 import re
 from collections.abc import Iterator
 
-from codemods.index.values import Const, Loop, Op, Place, Value, Within, constant, is_op, key_of, options, origins
+from codemods.index.values import Const, Loop, Op, Place, Value, Within, is_op, key_of, options, origins
 from codemods.model.amp_gradients import Backward, Gradients, Step, is_inside, is_scaler
-from codemods.model.amp_regions import AUTOCASTS, is_loss_layer
+from codemods.model.amp_regions import autocast_at, is_loss_layer
 from codemods.model.amp_schedule import Scheduler, Unscaling
 from codemods.model.facts import module_calls
 from codemods.model.parameters import gradient_path, is_opaque, weights_of
@@ -24,19 +24,6 @@ _PLAIN_MANAGERS = (
 )
 _CLAMPS = (".clamp_", ".clip_", ".clamp", "torch.clamp")
 _APEX_TRACES = re.compile(rb"""amp\.state_dict\(|["']O[0-3]["']""")
-
-
-def autocast_at(place: Place) -> Within | None:
-    """The block or decorator that may have CUDA autocast on at `place`."""
-    for entry in reversed(place.context):
-        managers = options(entry.value) if isinstance(entry, Within) else []
-        for manager in (each for each in managers if isinstance(each, Op) and each.name in AUTOCASTS):
-            is_cuda_only = manager.name.startswith("torch.cuda")
-            enabled = constant(manager.argument(0 if is_cuda_only else 2, "enabled"))
-            device = None if is_cuda_only else constant(manager.argument(0, "device_type"))
-            if isinstance(entry, Within) and (device is None or device.value == "cuda"):
-                return entry if enabled is None or enabled.value else None
-    return None
 
 
 class NativeAmp:

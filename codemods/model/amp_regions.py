@@ -10,7 +10,20 @@ from dataclasses import dataclass, field
 from codemods.index.names import LOADER
 from codemods.index.objects import is_module
 from codemods.index.syntax import block_of, statements
-from codemods.index.values import Loop, Object, Op, Place, Value, Within, inputs, is_op, key_of, options, origins
+from codemods.index.values import (
+    Loop,
+    Object,
+    Op,
+    Place,
+    Value,
+    Within,
+    constant,
+    inputs,
+    is_op,
+    key_of,
+    options,
+    origins,
+)
 from codemods.model.amp_gradients import SCALE_LOSS, Gradients
 from codemods.model.amp_setup import setups
 from codemods.model.parameters import gradient_path, is_opaque
@@ -46,7 +59,7 @@ _NOT_BETWEEN = (
     "torch.autograd.grad",
 )
 AUTOCASTS = ("torch.cuda.amp.autocast", "torch.amp.autocast", "torch.autocast")
-_CASTS_OFF = ("apex.amp.disable_casts", "._disable_casts", *AUTOCASTS, LOADER)
+_CASTS_OFF = ("apex.amp.disable_casts", "._disable_casts", LOADER)
 _NO_GRAD = ("torch.no_grad", "torch.inference_mode", "torch.set_grad_enabled")
 _SHORT = 4  # statements that may be enclosed along with the ones that need it
 
@@ -70,6 +83,19 @@ class Regions:
 def regions(program: Program) -> Regions:
     started = program.derive(setups)
     return RegionFinder(program, started[0].runs[0].time, program.trace.ops[-1].time).find() if started else Regions()
+
+
+def autocast_at(place: Place) -> Within | None:
+    """The block or decorator that may have CUDA autocast on at `place`."""
+    for entry in reversed(place.context):
+        managers = options(entry.value) if isinstance(entry, Within) else []
+        for manager in (each for each in managers if isinstance(each, Op) and each.name in AUTOCASTS):
+            is_cuda_only = manager.name.startswith("torch.cuda")
+            enabled = constant(manager.argument(0 if is_cuda_only else 2, "enabled"))
+            device = None if is_cuda_only else constant(manager.argument(0, "device_type"))
+            if isinstance(entry, Within) and (device is None or device.value == "cuda"):
+                return entry if enabled is None or enabled.value else None
+    return None
 
 
 def is_loss_layer(value: Value) -> bool:
@@ -166,7 +192,7 @@ class RegionFinder:
 
     def _is_exempt(self, op: Op) -> bool:
         blocks = (each for each in op.place.context if isinstance(each, Within) and each is not self._replaced)
-        return any(is_op(each.value, *_CASTS_OFF) for each in blocks)
+        return any(is_op(each.value, *_CASTS_OFF) or _is_settled_autocast(each.value) for each in blocks)
 
     def _is_inner(self, op: Op) -> bool:
         """Whether it runs within a module's forward. One that holds a backward pass is no forward."""
@@ -208,7 +234,7 @@ class RegionFinder:
             )
             is_unseen = op.result is None and not is_loss_layer(callee) and bool(given and op.place.loops)
             gets_half = any(each in self._found.half for value in given for each in options(value))
-            return is_part or (is_unseen and (op in self._path or gets_half))
+            return (is_part and bool(given)) or (is_unseen and (op in self._path or gets_half))
         if op.name.startswith(".") and not _MODULE_METHODS.match(op.name) and self._is_model(op.args[0]):
             return op in self._differentiated or not self._batches.isdisjoint(origins(*given))
         return op.name == "autograd"
@@ -220,6 +246,8 @@ class RegionFinder:
         for op in needy:
             running = self._order.running(op.time)
             limit = max(self._limits(op), default=0) if op in forwards else 0
+            if (native := autocast_at(op.place)) and native is not self._replaced:
+                limit = max(limit, native.place.time)  # it would switch off a block around it
             for place in running:
                 node = place.statement
                 is_for_loss = op in self._differentiated or op.result in self._differentiated
@@ -270,6 +298,14 @@ class RegionFinder:
         runs = self._trace.runs.get(statement, [])
         ops = [op for run in runs for op in self._trace.between(run.time, self._trace.end_of(run))]
         return not self._differentiated.isdisjoint(ops) and not any(map(is_probability_loss, ops))
+
+
+def _is_settled_autocast(manager: Value | None) -> bool:
+    """The script has chosen this block's precision itself, whatever its options."""
+    if not isinstance(manager, Op) or manager.name not in AUTOCASTS:
+        return False
+    enabled = manager.argument(0 if manager.name.startswith("torch.cuda") else 2, "enabled")
+    return enabled is None or constant(enabled) is not None
 
 
 def _leaves_control(statement: ast.stmt) -> bool:

@@ -14,6 +14,8 @@ from codemods.model.amp_gradients import SCALE_LOSS, Backward, Event, Gradients,
 from codemods.model.amp_order import condition
 from codemods.model.program import Program
 
+_LINEAR = ("attr", "each", "item", "all_reduce", "/", "*", ".div_", ".mul_", ".copy_", ".view", "_dense_tensors")
+
 
 @dataclass(frozen=True)
 class Unscaling:
@@ -178,9 +180,15 @@ class Scheduler:
             if not self._concerns(read, step, feeds):
                 continue
             place = self.statement_around(read)
-            if place is not None and not any(each.place is place for each in found):
+            if place is not None and not any(each.place is place for each in found) and not self._only_averages(place):
                 found.append(Unscaling(place, step, read, may_be_final and self._is_final(place, step, feeds)))
         return list(self._once(found))
+
+    def _only_averages(self, place: Place) -> bool:
+        """Gradients are best averaged while scaled: every rank then sees an overflow, and keeps the same scale."""
+        ops = self._trace.between(place.time, self._trace.end_of(place))
+        is_linear = all(op.name.endswith(_LINEAR) for op in ops if op in self._read_ops)
+        return is_linear and any(op.name == "torch.distributed.all_reduce" for op in ops)
 
     def _once(self, candidates: list[Unscaling]) -> Iterator[Unscaling]:
         """A second `unscale_` raises, so one stands only if every later read is behind it or in another arm."""

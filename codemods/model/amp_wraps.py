@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from codemods.index.values import Object, Op, Value, is_op, options, origins
+from codemods.model.amp_order import Order
 from codemods.model.facts import Wrap
 from codemods.model.parameters import is_opaque, parts_of, weights_of
 from codemods.model.program import Program
@@ -16,7 +19,7 @@ def _is_unseen(part: Value) -> bool:
     return is_opaque(part) or _name(part).startswith(("torchvision.", "copy."))
 
 
-def may_have_buffers(program: Program, wrap: Wrap) -> bool:
+def may_have_buffers(wrap: Wrap) -> bool:
     parts = list(parts_of(wrap.module))
     sources = {part.cls.source for part in parts if isinstance(part, Object) and part.cls}
     registers = any(
@@ -38,17 +41,48 @@ def may_leave_weights_unused(program: Program, wrap: Wrap, is_delayed: bool) -> 
     return is_delayed and any(len(op.place.guards) > len(forwards[0].place.guards) for op in calls)
 
 
+def unsynchronised(program: Program, wrap: Wrap) -> Iterator[tuple[Op, str]]:
+    """apex averaged after every backward pass. torch does so once for each forward pass through its wrapper."""
+    weights, order = weights_of(wrap.module), program.derive(Order)
+    spent: set[tuple[Value, Op]] = set()
+    for backward in (each for each in program.backwards if each.op.time > wrap.init.time):
+        outputs = (each for each in backward.path if isinstance(each, Op) and each.name == "output")
+        forwards = {
+            each.args[1] for each in outputs if isinstance(call := each.args[1], Op) and call.args[0] is wrap.value
+        }
+        earlier = {forward for forward, first in spent if not order.exclusive(first.place, backward.op.place)}
+        trained = weights & program.trained_weights & backward.path
+        is_kept = any(first.kwargs.keys() & {"retain_graph", "create_graph"} for _, first in spent)
+        if trained and not forwards and not any(map(_is_unseen, trained)):
+            yield (
+                backward.op,
+                "this trains the wrapped module without calling the wrapper: torch's would not average it",
+            )
+        elif trained and is_kept and forwards <= earlier:
+            yield (
+                backward.op,
+                "this is a second backward pass for one forward pass: torch's wrapper would not average it",
+            )
+        spent |= {(forward, backward.op) for forward in forwards}
+    frozen = _frozen_before(program, wrap.init.time, set(options(wrap.module)))
+    if frozen and program.trains and weights.isdisjoint(program.trained_weights):
+        yield wrap.init, "torch's wrapper refuses a module whose parameters are all frozen: leave it unwrapped"
+
+
+def _is_from(value: Value, module: set[Value]) -> bool:
+    listings = (each for each in origins(value) if is_op(each, ".parameters", ".named_parameters", ".modules"))
+    return any(isinstance(each, Op) and not module.isdisjoint(options(each.args[0])) for each in listings)
+
+
+def _frozen_before(program: Program, time: int, module: set[Value]) -> bool:
+    owners = [write.owner for write in program.trace.writes if write.key == "requires_grad" and write.time < time]
+    owners += [op.args[0] for op in program.trace.named(".requires_grad_") if op.time < time]
+    return any(owner in module or _is_from(owner, module) for owner in owners)
+
+
 def used_before_conversion(program: Program, conversion: Op) -> str | None:
     """What was done to the BatchNorm parameters that `convert_syncbn_model` then replaced."""
     module = set(options(conversion.argument(0, "module")))
-
-    def is_from_module(value: Value) -> bool:
-        listings = (each for each in origins(value) if is_op(each, ".parameters", ".named_parameters", ".modules"))
-        return any(isinstance(each, Op) and not module.isdisjoint(options(each.args[0])) for each in listings)
-
-    if any(each.init.time < conversion.time and is_from_module(each.init) for each in program.optimizers):
+    if any(each.init.time < conversion.time and _is_from(each.init, module) for each in program.optimizers):
         return "the optimizer is made"
-    frozen = (
-        write.owner for write in program.trace.writes if write.key == "requires_grad" and write.time < conversion.time
-    )
-    return "parameters are frozen" if any(map(is_from_module, frozen)) else None
+    return "parameters are frozen" if _frozen_before(program, conversion.time, module) else None

@@ -121,9 +121,15 @@ def _import_root(source: Source, plan: ProgramPlan, files: Mapping[str, bytes]) 
     inside = (frame.source for path, frame in trace.modules.items() if path.startswith(f"{package}/"))
     if is_in_package and any(re.search(rf"^from {name}\.", each.text, re.MULTILINE) for each in inside):
         return package, f"{name}."
+    # Other folders' scripts may import a library too, so its helpers go where it is imported from.
     edited = {edit.source.path for edit in plan.wanted}
-    roots = [root for path, root in trace.roots.items() if path in edited]
-    return trace.roots.get(source.path, roots[0] if len(set(roots)) == 1 else home), ""
+    roots = {
+        path: root
+        for path, root in trace.roots.items()
+        if path in edited and posixpath.join(root, "__init__.py") not in files
+    }
+    elsewhere = set(roots.values()) - {home}
+    return elsewhere.pop() if len(elsewhere) == 1 and source.path not in roots else roots.get(source.path, home), ""
 
 
 def _module_names() -> Iterable[str]:

@@ -11,11 +11,11 @@ from codemods.index.syntax import enclosing, has_unpacking, is_repeatable, state
 from codemods.index.values import Op, options
 from codemods.model.amp_casts import calculates_with_outputs, has_float64_inputs, outputs_meet_huge_numbers
 from codemods.model.amp_gradients import Gradients, is_kind
-from codemods.model.amp_regions import is_probability_loss, regions
+from codemods.model.amp_regions import Region, autocast_at, is_probability_loss, regions
 from codemods.model.amp_setup import FP16_OPTIMIZERS, INIT, INITIALIZE, Setup, setups, usual_level
 from codemods.model.program import Program
 from codemods.rules import apex_codes as codes
-from codemods.rules.apex_snippets import ENABLED, GROUP, SCALER, amp_call, literal, pass_through, say
+from codemods.rules.apex_snippets import ENABLED, GROUP, OR_ALREADY, SCALER, amp_call, literal, pass_through, say
 from codemods.rules.base import Proposal, propose
 
 _HANDLE_METHODS = ("scale_loss", "wrap_optimizer", "_disable_casts", "is_active")
@@ -121,7 +121,7 @@ def _boundary_casts(setup: Setup) -> list[Edit]:
 def _autocast(program: Program, setup: Setup) -> Iterator[Proposal]:
     found = program.derive(regions)
     header = f"with {amp_call(program, 'autocast', ENABLED)}:"
-    edits: list[Edit] = [Enclose(each.source, each.statements[0], each.statements[-1], header) for each in found.blocks]
+    edits: list[Edit] = [_enclosure(program, each) for each in found.blocks]
     enclosed = {statement for each in found.blocks for statement in each.statements}
     for op in found.stranded:
         if hoisting := _hoisted(program, op, header):
@@ -148,6 +148,14 @@ def _autocast(program: Program, setup: Setup) -> Iterator[Proposal]:
         if is_probability_loss(op) and op.time > setup.runs[0].time:
             running = program.derive(Gradients).order.running(op.time)
             yield from in_float32(program, op, any(place.statement in enclosed for place in running))
+
+
+def _enclosure(program: Program, region: Region) -> Edit:
+    """Where the script has a native path beside apex's, our block must not switch off the one around it."""
+    runs = program.trace.runs[region.statements[0]]
+    enabled = ENABLED + OR_ALREADY if any(map(autocast_at, runs)) else ENABLED
+    header = f"with {amp_call(program, 'autocast', enabled)}:"
+    return Enclose(region.source, region.statements[0], region.statements[-1], header)
 
 
 def _inner_gradients(program: Program, enclosed: set[ast.stmt]) -> Iterator[Edit]:

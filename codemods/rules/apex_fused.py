@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from codemods.edits import DropArgument, Edit, Replace, SetArgument, parts
 from codemods.index.syntax import has_unpacking
-from codemods.index.values import Op, constant
+from codemods.index.values import Op, constant, origins
 from codemods.model.amp_gradients import Gradients
 from codemods.model.amp_names import Use
 from codemods.model.program import Program
@@ -87,6 +87,7 @@ def fused(program: Program) -> Iterator[Proposal]:
         for proposal in _class(program, use, _TWINS[use.name]):
             converted.update([use.name] if proposal.edits else [])
             yield proposal
+    yield from _type_tests(program, converted)
     yield from _functions(program)
     yield from _optimizer_calls(program, converted)
 
@@ -159,6 +160,17 @@ def _arguments(use: Use, call: ast.Call, twin: _Twin, kept: tuple[str, ...] = ()
             yield DropArgument(use.source, call, node)
             if not is_dropped:
                 yield SetArgument(use.source, call, name, "$it", position)
+
+
+def _type_tests(program: Program, converted: set[str]) -> Iterator[Proposal]:
+    """apex's norms are no subclasses of torch's, so a test for one of them now holds for both."""
+    for name in (each for each in converted if "normalization" in each):
+        pair = {name, _TWINS[name].target}
+        for op in program.trace.named("builtins.isinstance", dormant=True):
+            asked = {getattr(each, "name", "") for each in origins(*op.args[1:])}
+            if asked & pair and any(program.trace.named(other, dormant=True) for other in pair - asked):
+                message = f"this told `{name}` from `{_TWINS[name].target}`, and now holds for both"
+                yield propose(codes.CHECK, op, message)
 
 
 def _functions(program: Program) -> Iterator[Proposal]:

@@ -115,7 +115,7 @@ def _leftover(program: Program, use: Use) -> Proposal:
             else f"is not reached from {program.entry.path} in a way that we can follow"
         )
         return say(codes.NOT_FOLLOWED, use, f"`{name}` {problem}")
-    return say(codes.NO_COUNTERPART, use, f"`{name}`, as it is used here, is in neither torch nor today's apex")
+    return say(codes.NO_COUNTERPART, use, f"`{name}` is gone from apex, and torch has nothing for this use of it")
 
 
 def _folded(guards: Availability) -> Iterator[Edit]:

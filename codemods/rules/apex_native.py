@@ -10,8 +10,8 @@ from codemods.edits import Edit, Enclose, Insert, KeepBlock, Replace, ReplaceSta
 from codemods.index.syntax import is_repeatable
 from codemods.index.values import Op, Place, Value, Within, options
 from codemods.model.amp_gradients import Backward, Gradients, Step
-from codemods.model.amp_native import NativeAmp, autocast_at
-from codemods.model.amp_regions import AUTOCASTS, RegionFinder, is_probability_loss
+from codemods.model.amp_native import NativeAmp
+from codemods.model.amp_regions import AUTOCASTS, RegionFinder, autocast_at, is_probability_loss
 from codemods.model.program import SCALERS, Program
 from codemods.rules import apex_codes as codes
 from codemods.rules.apex_amp import in_float32

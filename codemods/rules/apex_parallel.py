@@ -7,15 +7,17 @@ from collections.abc import Iterator
 
 from codemods.edits import DropArgument, Edit, Insert, Replace, ReplaceStatement, SetArgument, parts
 from codemods.index.names import APEX_DDP, DDP
-from codemods.index.syntax import has_unpacking, is_repeatable
+from codemods.index.syntax import has_unpacking, is_repeatable, statement_of
 from codemods.index.values import Object, Op, options
 from codemods.model.amp_gradients import Gradients
 from codemods.model.amp_names import Use, apex_names
-from codemods.model.amp_wraps import may_have_buffers, may_leave_weights_unused, used_before_conversion
+from codemods.model.amp_wraps import may_have_buffers, may_leave_weights_unused, unsynchronised, used_before_conversion
+from codemods.model.facts import Wrap
 from codemods.model.program import Program
 from codemods.rules import apex_codes as codes
 from codemods.rules.apex_snippets import GROUP, bound, literal, say, swap_name, uses
 from codemods.rules.base import Proposal, propose
+from codemods.source import Source
 
 _DDP_ARGUMENTS = (
     *("module", "message_size", "delay_allreduce", "shared_param", "allreduce_trigger_params"),
@@ -44,49 +46,49 @@ def parallel(program: Program) -> Iterator[Proposal]:
 
 
 def _wrapper(program: Program, use: Use) -> Iterator[Proposal]:
-    call, source, edits = use.call, use.source, swap_name(program, use, DDP)
-    direct = {each.call for each in uses(program, APEX_DDP)}
     wraps = [wrap for wrap in program.all_wraps if wrap.kind == APEX_DDP]
-    if call is None:
-        is_built = isinstance(source.parents[use.node], ast.ClassDef) or any(wrap.node not in direct for wrap in wraps)
-        if is_built:
-            yield say(
-                codes.NO_COUNTERPART,
-                use,
-                "apex's wrapper is subclassed or called under another name, and torch's takes other arguments",
-            )
-        else:
-            yield say(codes.PARALLEL, use, "apex's DistributedDataParallel becomes torch's", *edits)
-        return
-    given = bound(call, _DDP_ARGUMENTS)
-    if (
-        has_unpacking(call)
-        or "module" not in given
-        or any(op.name != APEX_DDP and not op.place.dormant for op in program.trace.by_node.get(call, ()))
-    ):
+    direct = {each.call for each in uses(program, APEX_DDP)}
+    built = [(use.source, use.call)] if use.call else [(w.place.source, w.node) for w in wraps if w.node not in direct]
+    if isinstance(use.source.parents[use.node], ast.ClassDef):
         yield say(
-            codes.NO_COUNTERPART, use, "the arguments of apex's wrapper are not written out, and torch's takes others"
+            codes.NO_COUNTERPART, use, "apex's wrapper is subclassed, and torch's has other arguments and insides"
         )
         return
-    module, own = given["module"], [wrap for wrap in wraps if wrap.node is call]
-    edits += [DropArgument(source, call, node) for node in given.values() if node is not module]
-    if (program.options.target_torch or (1, 9)) < (1, 9):  # these would spread the module over every GPU
-        edits.append(SetArgument(source, call, "device_ids", "[@torch.cuda.current_device()]"))
-    if not own or any(may_have_buffers(program, wrap) for wrap in own):
-        edits.append(SetArgument(source, call, "broadcast_buffers", "False"))
-    is_delayed = literal(given.get("delay_allreduce"), False) is not False
-    if any(may_leave_weights_unused(program, wrap, is_delayed) for wrap in own) or (is_delayed and not own):
-        edits.append(SetArgument(source, call, "find_unused_parameters", "True"))
-    if (average := literal(given.get("gradient_average"), True)) is not True:
-        if not is_repeatable(module):
-            yield say(codes.NO_COUNTERPART, use, "`gradient_average` needs the module in a variable of its own")
+    edits = swap_name(program, use, DDP)
+    for source, call in built:
+        own = [wrap for wrap in wraps if wrap.node is call]
+        if not isinstance(call, ast.Call) or not _is_written_out(program, call):
+            message = "the arguments of apex's wrapper are not written out, or go to another class too"
+            yield say(codes.NO_COUNTERPART, use, message)
             return
-        code = (
-            f"@sum_gradients($module{', $gradient_predivide_factor' if 'gradient_predivide_factor' in given else ''})"
-        )
-        code = f"if not $gradient_average:\n    {code}" if average else code
-        edits.append(Insert(source, use.statement, code, parts=parts(**given)))
+        edits += _wrapper_arguments(program, source, call, own)
+        for op, problem in (each for wrap in own for each in unsynchronised(program, wrap)):
+            yield propose(codes.NO_COUNTERPART, op, problem)
     yield say(codes.PARALLEL, use, "apex's DistributedDataParallel becomes torch's", *edits)
+
+
+def _is_written_out(program: Program, call: ast.Call) -> bool:
+    given = bound(call, _DDP_ARGUMENTS)
+    is_shared = any(op.name != APEX_DDP and not op.place.dormant for op in program.trace.by_node.get(call, ()))
+    if has_unpacking(call) or is_shared or "module" not in given:
+        return False
+    return literal(given.get("gradient_average"), True) is True or is_repeatable(given["module"])
+
+
+def _wrapper_arguments(program: Program, source: Source, call: ast.Call, wraps: list[Wrap]) -> Iterator[Edit]:
+    given = bound(call, _DDP_ARGUMENTS)
+    yield from (DropArgument(source, call, node) for name, node in given.items() if name != "module")
+    if (program.options.target_torch or (1, 9)) < (1, 9):  # these would spread the module over every GPU
+        yield SetArgument(source, call, "device_ids", "[@torch.cuda.current_device()]")
+    if not wraps or any(map(may_have_buffers, wraps)):
+        yield SetArgument(source, call, "broadcast_buffers", "False")
+    is_delayed = literal(given.get("delay_allreduce"), False) is not False
+    if any(may_leave_weights_unused(program, wrap, is_delayed) for wrap in wraps) or (is_delayed and not wraps):
+        yield SetArgument(source, call, "find_unused_parameters", "True")
+    if (average := literal(given.get("gradient_average"), True)) is not True:
+        divisor = ", $gradient_predivide_factor" if "gradient_predivide_factor" in given else ""
+        code = ("if not $gradient_average:\n    " if average else "") + f"@sum_gradients($module{divisor})"
+        yield Insert(source, statement_of(source, call), code, parts=parts(**given))
 
 
 def _is_apex_wrapper(op: Op) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from codemods.model.amp_route import Route, Site, conjunction, find_route
 from codemods.model.amp_setup import FP16_OPTIMIZERS, Setup, fixed_scale, initial_scale, loss_scale
 from codemods.model.program import Program
 from codemods.rules import apex_codes as codes
-from codemods.rules.apex_snippets import ENABLED, SCALER, amp_call, say
+from codemods.rules.apex_snippets import ENABLED, OR_ALREADY, SCALER, amp_call, say
 from codemods.rules.base import Proposal
 
 
@@ -49,7 +50,11 @@ def _filled(edit: Edit, route: Route) -> Edit:
     statement = _site(edit)[1]
     flag = route.flags.get(statement)
     code = code.replace(SCALER, route.scalers.get(statement, ""))
-    code = code.replace(ENABLED, f"enabled={flag}") if flag else code.replace(f", {ENABLED}", "").replace(ENABLED, "")
+    code = (
+        code.replace(ENABLED, f"enabled={flag}")
+        if flag
+        else re.sub(f"(, )?{ENABLED}({re.escape(OR_ALREADY)})?", "", code)
+    )
     return replace(edit, **{"header" if isinstance(edit, Enclose) else "code": code})  # type: ignore[arg-type]
 
 

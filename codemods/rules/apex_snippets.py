@@ -19,6 +19,7 @@ from codemods.rules.base import Proposal
 from codemods.source import Source
 
 SCALER, ENABLED = "<scaler>", "<enabled>"
+OR_ALREADY = " or @torch.is_autocast_enabled()"
 GROUP = "apex"
 
 

@@ -249,6 +249,13 @@ def _doubts(program: Program, plan: Schedule) -> Iterator[Proposal]:
         if step.optimizers.isdisjoint(listed) and any(each.listed for each in feeds):
             message = "apex was not told of this optimizer, and left its gradients scaled; now they are not"
             yield propose(codes.CHECK, step, message)
+        if is_inside(step.place, *SCALE_LOSS):
+            yield propose(codes.CHECK, step, "inside `scale_loss` this stepped on scaled gradients; now it does not")
+    fed = {each for feeds in plan.feeds.values() for each in feeds}
+    for backward in (each for each in gradients.backwards if each.listed and each not in fed):
+        yield propose(
+            codes.DIFFERS, backward, "no step uses this backward pass, so its overflow no longer lowers the scale"
+        )
     for step in plan.never_reset:
         yield propose(
             codes.NOT_FOLLOWED,

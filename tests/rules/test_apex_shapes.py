@@ -199,6 +199,20 @@ SAME = {
         "from apex import amp\nfor fold in range(2):\n",
         "\n" + textwrap.indent(INITIALIZE.partition("\n")[2] + PLAIN, " ") + "pass\n",
     ),
+    "a-wrapper-is-given-to-scale-loss": project(
+        INITIALIZE,
+        """
+        class Wrapper:
+            def __init__(self, inner):
+                self.inner, self.param_groups = inner, inner.param_groups
+            def zero_grad(self):
+                self.inner.zero_grad()
+            def step(self):
+                self.inner.step()
+        optimizer = Wrapper(optimizer)
+        """,
+        loop("optimizer.zero_grad()\nBACKWARD\nCLIP\noptimizer.step()"),
+    ),
     "the-name-scaler-is-taken": project("scaler = 3\n", INITIALIZE, PLAIN, "assert scaler == 3\n"),
     "a-step-function-chosen-at-run-time": project(
         """
@@ -240,6 +254,7 @@ def fused(call):
     return project(f"import apex\nmodel = network()\nthing = apex.{call}\n")
 
 
+WRAPPED = SETUP + "import apex\nnet = model\nmodel = apex.parallel.DistributedDataParallel(model)\n"
 LEFT = [
     (
         "AMP212",
@@ -280,6 +295,27 @@ LEFT = [
         "old ones",
         fused("fp16_utils.FP16_Optimizer(torch.optim.SGD(model.parameters(), 1))\nthing.load_state_dict({})"),
     ),
+    (
+        "AMP210",
+        "without calling",
+        project(WRAPPED, loop("loss.backward()\noptimizer.step()").replace("model(", "net(")),
+    ),
+    (
+        "AMP210",
+        "second backward",
+        project(WRAPPED, loop("loss.backward(retain_graph=True)\n(2 * loss).backward()\noptimizer.step()")),
+    ),
+    (
+        "AMP210",
+        "all frozen",
+        project(
+            WRAPPED,
+            "apex.parallel.DistributedDataParallel(network().requires_grad_(False))\n",
+            loop("loss.backward()\noptimizer.step()"),
+        ),
+    ),
+    ("AMP214", "holds for both", fused("normalization.FusedLayerNorm(4)\nisinstance(thing, torch.nn.LayerNorm)")),
+    ("AMP214", "stepped on scaled", project(INITIALIZE, loop("model.zero_grad()\nBACKWARD; optimizer.step()"))),
     ("AMP210", "prep_param_lists", fused("fp16_utils.prep_param_lists(model)")),
     ("AMP210", "DynamicLossScaler", fused("fp16_utils.DynamicLossScaler()")),
     ("AMP210", "network_to_half", fused("fp16_utils.network_to_half(model)")),
@@ -320,6 +356,36 @@ def test_a_kept_part_keeps_its_import_and_its_guard():
     assert guard in text
     assert "scaler.step(optimizer)" in text
     assert "import amp" not in text
+
+
+def test_a_native_path_beside_apex_keeps_its_autocast():
+    files = project(
+        SETUP,
+        """
+        is_native = len(sys.argv) > 1
+        if not is_native:
+            model, optimizer = amp.initialize(model, optimizer)
+        for x, y in batches():
+            with torch.cuda.amp.autocast(enabled=is_native):
+                loss = F.cross_entropy(model(x), y)
+            optimizer.zero_grad()
+            BACKWARD
+            optimizer.step()
+        """,
+    )
+    assert b"autocast(enabled=not is_native or torch.is_autocast_enabled()):" in migrate(files)[1]["train.py"]
+
+
+def test_gradients_that_are_averaged_by_hand_stay_scaled_for_it():
+    average = "for p in model.parameters():\n    torch.distributed.all_reduce(p.grad.data)\n    p.grad.data /= 2"
+    files = project(INITIALIZE, loop(f"optimizer.zero_grad()\nBACKWARD\n{average}\nCLIP\noptimizer.step()"))
+    text = migrate(files)[1]["train.py"]
+    assert text.index(b"all_reduce") < text.index(b"unscale_") < text.index(b"clip_grad_norm_")
+
+
+def test_the_wrapper_under_another_name():
+    files = project(SETUP, "import apex\nWrapper = apex.parallel.DistributedDataParallel\nWrapper(model, 5000)\n")
+    assert migrate(files)[1]["train.py"].endswith(b"Wrapper = DistributedDataParallel\nWrapper(model)\n")
 
 
 def test_partial_migrates_around_a_second_backward():
