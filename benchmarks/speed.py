@@ -56,6 +56,7 @@ def step_{number}(values, scale=2):
 """
 FUNCTION_LINES = FUNCTION.count("\n")
 FUNCTIONS_IN_A_FILE = 50
+CHAIN_DEPTH = 100
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ def compare(checkouts: Path, pyupgrade: str | None, torchfix: str | None) -> Non
 
 
 def functions(count: int, chained: bool = False) -> str:
-    results = [f"step_{number - 1}(values)" if chained and number else "total" for number in range(count)]
+    results = [f"step_{number - 1}(values)" if chained and number % CHAIN_DEPTH else "total" for number in range(count)]
     return "".join(FUNCTION.format(number=number, result=result) for number, result in enumerate(results))
 
 
@@ -117,8 +118,9 @@ def one_long_file(count: int) -> dict[str, str]:
     return {"train.py": functions(count) + TRAINING}
 
 
-def deep_call_chain(count: int) -> dict[str, str]:
-    return {"train.py": f"from chain import *\nstep_{count - 1}([1])\n{TRAINING}", "chain.py": functions(count, True)}
+def deep_call_chains(count: int) -> dict[str, str]:
+    calls = "".join(f"chain.step_{number}([1])\n" for number in range(count - 1, -1, -CHAIN_DEPTH))
+    return {"train.py": f"import chain\n{calls}{TRAINING}", "chain.py": functions(count, chained=True)}
 
 
 def scale(lines: int) -> None:
@@ -126,13 +128,13 @@ def scale(lines: int) -> None:
     shapes: list[tuple[Callable[[int], dict[str, str]], int]] = [
         (many_files, lines),
         (one_long_file, lines // 10),
-        (deep_call_chain, lines // 10),
+        (deep_call_chains, lines // 10),
     ]
     for shape, size in shapes:
         for command in ("check", "diff"):
             (small, _), (large, status) = (cost_of(command, shape(n // FUNCTION_LINES)) for n in (size // 10, size))
             print(
-                f"{shape.__name__:<16}{command:<6}{size:>10,} lines{large.seconds:>7.1f} s{large.megabytes:>6.0f} MB, "
+                f"{shape.__name__:<17}{command:<6}{size:>10,} lines{large.seconds:>7.1f} s{large.megabytes:>6.0f} MB, "
                 f"{large.seconds / small.seconds:.1f} x the time and {large.megabytes / small.megabytes:.1f} x the "
                 f"memory of a tenth{status}",
                 flush=True,

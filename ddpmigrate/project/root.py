@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+from itertools import pairwise, takewhile
 from pathlib import Path
 
+from ddpmigrate.project.gitignore import Ignores
 from ddpmigrate.project.imports import imported_paths
 
 _VERSION_CONTROL = (".git", ".hg")
@@ -19,10 +21,14 @@ _REACHES_UP = re.compile(rb"""["']\.\.["'/]|dirname\([\w.]*dirname\(|\.parent\.p
 def find_root(folder: Path) -> Path:
     """The checkout around `folder`. Without one, the nearest packaged project, widened as far as its imports ask."""
     ladder = _folder_and_private_parents(folder)
+    own = ladder
     checkout = next((step for step in ladder if _holds(step, _VERSION_CONTROL)), None)
     if checkout:
-        return checkout
-    root = next((step for step in ladder if _holds(step, _PACKAGING)), folder)
+        ignored = _ignored_step(ladder[: ladder.index(checkout) + 1])
+        if ignored is None:
+            return checkout
+        own = ladder[: ladder.index(ignored) + 1]
+    root = next((step for step in own if _holds(step, _PACKAGING)), folder)
     while (wider := _wider(root, ladder[ladder.index(root) + 1 :])) is not None:
         root = wider
     return root
@@ -33,7 +39,18 @@ def _folder_and_private_parents(folder: Path) -> list[Path]:
     places = os.path.expanduser("~"), "/tmp", *filter(None, map(os.getenv, ("TMPDIR", "TEMP")))
     shared = {Path(os.path.realpath(place)) for place in places}
     shared |= {parent for path in shared for parent in path.parents}
-    return [folder, *(parent for parent in folder.parents if parent not in shared and parent != parent.parent)]
+    shared |= {parent for parent in folder.parents if parent.name in ("", "site-packages", "dist-packages")}
+    return [folder, *takewhile(lambda parent: parent not in shared, folder.parents)]
+
+
+def _ignored_step(ladder: list[Path]) -> Path | None:
+    """The outermost folder that the checkout at the ladder's top ignores, and which is thus no part of it."""
+    ignores = Ignores()
+    for parent, folder in pairwise(reversed(ladder)):
+        ignores = ignores.entering(parent)
+        if ignores.match(f"{folder}/"):
+            return folder
+    return None
 
 
 def _holds(folder: Path, names: tuple[str, ...]) -> bool:

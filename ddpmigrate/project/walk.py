@@ -7,27 +7,21 @@ migrated whole, and many a `.gitignore` lists a `data/` or `models/` that holds 
 from __future__ import annotations
 
 import os
-import re
-from codecs import BOM_UTF8
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-
-from pathspec import GitIgnoreSpec, Pattern
 
 from codemods.source import MAX_BYTES
 from ddpmigrate.project.config import Config
 from ddpmigrate.project.files import Kind, Project, kind_of
+from ddpmigrate.project.gitignore import Ignores
 from ddpmigrate.project.imports import imported_paths
 
 _NEVER_SOURCE = {"__pycache__", "node_modules", "site-packages"}
 
-Ignores = tuple[tuple[str, GitIgnoreSpec], ...]  # each .gitignore in force, with its folder; the innermost first
-
 
 def read_project(root: Path, paths: list[Path], config: Config) -> Project:
     walk = _Walk(Project(root, paths, config))
-    walk.enter("", (), is_target=root in paths)
+    walk.enter("", Ignores(), is_target=root in paths)
     walk.read_what_is_imported()
     return walk.project
 
@@ -62,17 +56,16 @@ class _Walk:
             self.project.skipped.append(f"{prefix} cannot be read.")
             return
         entries = [entry for entry in os.scandir(folder) if self._matters(entry, prefix + entry.name)]
-        if (folder / ".gitignore").is_file():
-            ignores = ((prefix, _read_gitignore(folder / ".gitignore")), *ignores)
+        ignores = ignores.entering(folder)
         for entry in sorted(entries, key=lambda entry: entry.name):
             path = prefix + entry.name
             slash = "/" if entry.is_dir() else ""
-            ignored = _is_ignored(path + slash, ignores)
+            ignored = ignores.match(entry.path + slash)
             excluded = self.project.config.excludes(entry.path + slash)
             if excluded or entry.is_symlink() or (ignored and path not in self.on_the_way):
                 self.aside.append(_Aside(entry, path, excluded))
             elif slash:
-                self.enter(path + slash, () if ignored else ignores, is_target or path in self.named)
+                self.enter(path + slash, Ignores() if ignored else ignores, is_target or path in self.named)
             else:
                 self._read(entry, path, is_target or path in self.named)
 
@@ -135,19 +128,6 @@ class _Walk:
                 self._read_aside(item)
             else:
                 self.aside.append(item)
-
-
-def _read_gitignore(file: Path) -> GitIgnoreSpec:
-    patterns: list[Pattern] = []
-    for line in os.fsdecode(file.read_bytes().removeprefix(BOM_UTF8)).splitlines():
-        with suppress(ValueError, re.error):  # git passes over a malformed pattern
-            patterns += GitIgnoreSpec.from_lines([line]).patterns
-    return GitIgnoreSpec(patterns)
-
-
-def _is_ignored(path: str, ignores: Ignores) -> bool:
-    verdicts = (spec.check_file(path[len(prefix) :]).include for prefix, spec in ignores)
-    return next((verdict for verdict in verdicts if verdict is not None), False)
 
 
 def _kind_by_shebang(entry: os.DirEntry[str]) -> Kind | None:

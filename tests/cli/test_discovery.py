@@ -75,10 +75,20 @@ def test_ignored_code_is_read_if_it_is_imported(run, engine):
     assert (engine.files, engine.targets) == ({"train.py", "data/loader.py", "data/sub/deep.py"}, {"train.py"})
 
 
-def test_a_named_path_is_read_even_if_ignored(run, engine):
-    write({".git/HEAD": "", ".gitignore": "scratch/", "scratch/train.py": "", "scratch/lib.py": ""})
+@pytest.mark.parametrize(
+    ("source", "read"), [("", {"train.py", "a.py"}), ("import lib", {"scratch/train.py", "scratch/a.py", "lib.py"})]
+)
+def test_an_ignored_folder_is_its_own_project_unless_it_imports_the_checkout(run, engine, source, read):
+    write({".git/HEAD": "", ".gitignore": "scratch/", "setup.cfg": "", "lib.py": ""})
+    write({"scratch/train.py": source, "scratch/a.py": ""})
     run("check", "scratch/train.py")
-    assert (engine.files, engine.targets) == ({"scratch/train.py", "scratch/lib.py"}, {"scratch/train.py"})
+    assert (engine.files, len(engine.targets)) == (read, 1)
+
+
+def test_an_installed_package_is_read_without_its_neighbours(run, engine):
+    write({"site-packages/a/__init__.py": "import b", "site-packages/b/__init__.py": ""})
+    run("check", "site-packages/a")
+    assert engine.files == {"__init__.py"}
 
 
 def test_exclude_holds_for_named_files_too(run, engine):
