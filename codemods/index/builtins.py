@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 
+from codemods.index.expectations import contradicts
 from codemods.index.memory import NONE
 from codemods.index.names import (
     APEX_DDP,
@@ -24,11 +25,13 @@ from codemods.index.values import (
     Const,
     Function,
     Keywords,
+    Lib,
     Object,
     Op,
     Value,
     Within,
     constant,
+    is_unsettled,
     options,
 )
 
@@ -55,7 +58,7 @@ class Builtins(Objects):
             self.initialise(made, args, kwargs, node)
             return made
         op = self.op(name, args, node, kwargs)
-        if name in (INIT_GROUP, "helper.init_distributed"):
+        if name == INIT_GROUP or (name == "helper.init_distributed" and self.place.source is self.trace.entry):
             self.has_group = True
         elif name == "torch.distributed.is_initialized" and not self.trace.is_open:
             self.assumed[op] = self.has_group
@@ -68,6 +71,8 @@ class Builtins(Objects):
         made.init.result = made
         first = made.init.argument(0, "module")
         if made.kind in WRAPPERS and first is not None:
+            if isinstance(first, Object) and first.kind in WRAPPERS and contradicts(first.place, self.facts):
+                first = first.slots.get("module", first)  # that wrap was skipped on the way here
             self.write(made, "module", first, node)
         elif made.kind == LOADER:
             for position, name in enumerate(("dataset", "batch_size", "", "sampler", "batch_sampler")):
@@ -186,6 +191,11 @@ class Builtins(Objects):
             return NONE
         if name == "builtins.len" and args and (method := self.special(args[0], "__len__")):
             op.kwargs["computed"] = self.call(method, (), {}, node)
+        if name == "builtins.isinstance" and len(args) == 2:
+            answers = {_is_instance(each, args[1]) for each in options(args[0])}
+            return Const(answers.pop()) if answers in ({True}, {False}) and not is_unsettled(args[0]) else None
+        if name == "importlib.import_module" and args and (known := constant(args[0])):
+            return self.import_module(str(known.value))
         if name == "builtins.type" and len(args) == 1 and isinstance(args[0], Object):
             return args[0].cls
         if name == "functools.partial" and args:
@@ -268,3 +278,14 @@ class Builtins(Objects):
         else:
             return owner if name == "copy" else None
         return self.container("list", found, node, exact=not owner.items)
+
+
+def _is_instance(value: Value, asked: Value) -> bool | None:
+    """Known only for losses and for the project's own classes. Tests for wrappers are the rules' business."""
+    is_loss = isinstance(value, Op) and value.name.startswith("torch.nn.") and value.name.endswith("Loss")
+    cls = value.cls if isinstance(value, Object) and value.kind not in WRAPPERS else None
+    if isinstance(asked, Class) and asked.base not in WRAPPERS and (cls or is_loss):
+        return cls is not None and asked in cls.lineage
+    if isinstance(asked, Lib) and asked.name.endswith("Loss") and "._" not in asked.name and (cls or is_loss):
+        return asked.name == (cls.base if cls else getattr(value, "name", ""))
+    return None

@@ -7,7 +7,21 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from codemods.index.names import MODULE, WRAPPERS
-from codemods.index.values import Choice, Class, Const, Function, Lib, Object, Op, Package, Value, key_of, options
+from codemods.index.values import (
+    Choice,
+    Class,
+    Const,
+    Function,
+    Lib,
+    Object,
+    Op,
+    Package,
+    Place,
+    Value,
+    is_unsettled,
+    key_of,
+    options,
+)
 
 COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "==": operator.eq,
@@ -48,6 +62,23 @@ def truth(value: Value, facts: Mapping[Value, bool]) -> bool | None:
         known = truth(value.args[0], facts)
         return None if known is None else not known
     return None
+
+
+def implied(test: Value, taken: bool) -> dict[Value, bool]:
+    """What is known once a test has come out as `taken`."""
+    known, pending = {}, [(test, taken)]
+    while pending:
+        test, taken = pending.pop()
+        known[test] = taken
+        if isinstance(test, Op) and test.name in ("not", "and" if taken else "or"):
+            pending += [(each, taken != (test.name == "not")) for each in test.args]
+    return known
+
+
+def contradicts(place: Place, facts: Mapping[Value, bool]) -> bool:
+    """Whether the way to `place` rules out `facts`."""
+    known = (item for guard in place.guards for item in implied(guard.test, guard.taken).items())
+    return any(facts.get(test, taken) != taken for test, taken in known)
 
 
 def environment_variable(value: Value) -> str | None:
@@ -97,7 +128,7 @@ def under_torchrun(value: Value, assumed: Mapping[Value, bool], depth: int = 0) 
         return None
     if isinstance(value, Choice):
         only = options(value)
-        return under_torchrun(only[0], assumed, depth + 1) if len(only) == 1 else None
+        return under_torchrun(only[0], assumed, depth + 1) if len(only) == 1 and not is_unsettled(value) else None
     if isinstance(value, Object) and value.kind in ("list", "tuple") and value.exact:
         constants = [item.value for item in value.items if isinstance(item, Const)]
         return (constants,) if len(constants) == len(value.items) else None

@@ -25,6 +25,7 @@ from codemods.index.values import (
     Op,
     Value,
     constant,
+    is_unsettled,
     options,
 )
 
@@ -327,7 +328,7 @@ def _compare(name: str, left: Value, right: Value) -> bool | None:
     if name in ("is", "is not") and NONE in (left, right) and not (first and second):
         others = options(right if left is NONE else left)
         is_something = all(isinstance(each, (Object, Function)) or is_module(each) for each in others)
-        return name == "is not" if is_something else None
+        return name == "is not" if is_something and not is_unsettled(left) else None
     if first is None:
         return None
     if second is not None:

@@ -98,8 +98,15 @@ class _Follower(Statements):
         return self._load(located) if located else None
 
     def _import(self, dotted: str, level: int = 0) -> list[Package] | None:
-        chain = self.project.locate(dotted, level, self.frame.source.path, self.home)
+        importer = self.frame.source.path
+        chain = self.project.locate(
+            dotted, level, importer, self.trace.roots.get(importer, self.home) if level else self.home
+        )
         return None if chain is None else [self._load(located) for located in chain]
+
+    def import_module(self, dotted: str) -> Value:
+        chain = self._import(dotted)
+        return chain[-1] if chain else self.library(dotted)
 
     def _Import(self, node: ast.Import) -> None:
         for alias in node.names:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from codemods.index.expectations import expected, truth
+from codemods.index.expectations import expected, implied, truth
 from codemods.index.names import WRAPPERS
 from codemods.index.trace import Trace, Write
 from codemods.index.values import (
@@ -117,8 +117,13 @@ class Memory:
         # Models and loaders are replaced too rarely to be worth blurring.
         if isinstance(value, Object) and (value.cls is not None or value.kind in WRAPPERS):
             return value
-        owner.slots[key] = self._carried[owner, key] = Choice([value], (), self.place, self.tick())
+        owner.slots[key] = self._carried[owner, key] = self._head(value)
         return owner.slots[key]
+
+    def _head(self, first: Value) -> Choice:
+        head = Choice([first], (), self.place, self.tick())
+        head.is_open = True
+        return head
 
     def branch(self, node: ast.AST, test: Value, arms: Sequence[Callable[[], Arm]], expect: bool | None = None) -> Arm:
         """Follow the true and the false arm from the same state, and merge what they leave behind."""
@@ -145,6 +150,7 @@ class Memory:
             self._assume(Guard(node, test, staying.taken, self.place, early=True, decided=staying.decided))
             if "raise" in (results[0].left, results[1].left):
                 self.context = context  # a check that stops the program guards nothing
+                staying.decided = True
         elif merged.left and len(live) == 1 and not all(arm.left for arm in results):
             # What follows is not reached under torchrun, but still is under plain python.
             self.dormant, merged.left = True, ""
@@ -169,13 +175,7 @@ class Memory:
     def _assume(self, guard: Guard) -> None:
         self.context = (*self.context, guard)
         self.dormant = self.dormant or guard.dormant
-        self.facts = dict(self.facts)
-        pending = [(guard.test, guard.taken)]
-        while pending:
-            test, taken = pending.pop()
-            self.facts[test] = taken
-            if isinstance(test, Op) and (test.name == "not" or test.name == ("and" if taken else "or")):
-                pending += [(each, taken != (test.name == "not")) for each in test.args]
+        self.facts = {**self.facts, **implied(guard.test, guard.taken)}
 
     def _follow(self, run: Callable[[], Arm], guard: Guard) -> Arm:
         saved = self.context, self.dormant, self.facts, self.place
@@ -243,9 +243,7 @@ class Memory:
         saved = self.context, self.dormant, self.facts, self.place
         mark = len(self.trace.writes)
         self.trace.loops.append(loop)
-        heads = {
-            name: Choice([frame.slots[name]], (), self.place, self.tick()) for name in names if name in frame.slots
-        }
+        heads = {name: self._head(frame.slots[name]) for name in names if name in frame.slots}
         for name, head in heads.items():
             self.write(frame, name, head)
         self.context = (*self.context, loop)
@@ -263,6 +261,8 @@ class Memory:
             if owner is frame and key in heads:
                 heads[str(key)].options.append(now)
             self.write(owner, key, now)
+        for head in (*heads.values(), *(() if self._loops else self._carried.values())):
+            head.is_open = False
         if not self._loops:
             self._carried.clear()
         loop.end = self.tick()

@@ -57,6 +57,9 @@ class Objects(Memory, ABC):
     @abstractmethod
     def submodule(self, package: Package, name: str) -> Value | None: ...
 
+    @abstractmethod
+    def import_module(self, dotted: str) -> Value: ...
+
     def library(self, name: str) -> Lib:
         name = canonical(name)
         if name not in self._libraries:

@@ -87,12 +87,13 @@ class Op(Made):
 class Choice(Made):
     """One of `options`, as `conditions` decide. With a `test`, they are its true and its false outcome."""
 
-    __slots__ = ("conditions", "options", "test")
+    __slots__ = ("conditions", "is_open", "options", "test")
 
     def __init__(self, options: list[Value], conditions: Arguments, place: Place, time: int) -> None:
         self.slots, self.options, self.conditions = {}, options, conditions
         self.node, self.place, self.time = place.statement, place, time
         self.test: Value | None = None
+        self.is_open = False  # the loop that we are in may still add options
 
 
 class Object(Made):
@@ -287,10 +288,21 @@ def options(value: Value | None) -> list[Value]:
 
 def constant(value: Value | None) -> Const | None:
     """The one constant that `value` is on every path."""
+    if not isinstance(value, Choice):
+        return value if isinstance(value, Const) else None
     first, *others = options(value) or [None]
-    if isinstance(first, Const) and all(isinstance(o, Const) and o.value == first.value for o in others):
+    if (
+        isinstance(first, Const)
+        and not is_unsettled(value)
+        and all(isinstance(o, Const) and o.value == first.value for o in others)
+    ):
         return first
     return None
+
+
+def is_unsettled(value: Value) -> bool:
+    choices = origins(value, stop=lambda each: not isinstance(each, Choice))
+    return any(isinstance(each, Choice) and each.is_open for each in choices)
 
 
 def inputs(value: Value) -> Iterable[Value]:

@@ -6,9 +6,11 @@ import ast
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from codemods.index.syntax import statements, targets
 from codemods.index.values import (
     Choice,
     Const,
+    Function,
     Made,
     Object,
     Op,
@@ -46,6 +48,7 @@ class Gathering:
     values: frozenset[Value]
     arguments: tuple[ast.expr, ...] = ()
     names: tuple[str, ...] = ()
+    stacks: tuple[int, ...] = ()  # for each argument or name, how many batches it holds one after another, or 0
 
 
 @dataclass
@@ -70,7 +73,7 @@ class BatchFlow:
         for _ in range(_MAX_ROUNDS):
             for value in values:
                 self(value)
-            guesses = {value: self._known[value] for value in self._cyclic}
+            guesses = {value: self._known[value] for value in self._cyclic if value in self._known}
             if all(self._assumed.get(value, ZERO) == share for value, share in guesses.items()):
                 return
             self._assumed, self._known = guesses, {}
@@ -203,7 +206,7 @@ class BatchFlow:
         problem = earliest(*(share.problem for share in shares))
         rows = [share for share in shares if share.kind is Kind.ROWS]
         if not rows and call not in self._training:
-            return Share(problem=problem, rough=True)
+            return same_as(*shares).but(problem=problem, rough=True)
         whole = next((share for share in shares if share.kind is Kind.WHOLE), None)
         drawn = next((share.drawn for share in shares if share.drawn and share.kind is Kind.SAME), None)
         if problem is None and whole is not None and whole.global_size:
@@ -216,7 +219,16 @@ class BatchFlow:
             return Share(problem=problem)
         is_unseen = any(not isinstance(each, Op) or is_op(each, "call", "unknown", "item") for each in options(inner))
         is_ragged = (any(share.ragged for share in rows) and not _is_reduced(inner)) or self._selects_by_mask(inner)
-        return rows_like(*rows).but(direct=True, ragged=is_ragged, field=int(is_unseen))
+        return rows_like(*rows).but(
+            direct=True,
+            ragged=is_ragged,
+            field=int(is_unseen),
+            flat=any(
+                is_op(each, ".squeeze", ".view") and len(each.args) <= 2
+                for each in options(inner)
+                if isinstance(each, Op)
+            ),
+        )
 
     def _splits_differently(self, call: Op, shares: list[Share]) -> bool:
         """Whether a replica got other inputs under DataParallel than a rank gets now."""
@@ -254,8 +266,13 @@ class BatchFlow:
             )
         if op.name == "builtins.len" and op.args and all(isinstance(each, Object) for each in options(op.args[0])):
             return SAME
-        if op.name == "torch.autograd.grad" and shares.get(0, SAME).kind is Kind.SUM:
-            shares[0] = Share(Kind.ROWS)  # the gradient of a sum is that of each of its terms
+        if any(share.is_local for share in shares.values()) and _learns_in_backward(op.place):
+            return Share(problem=Problem(op, Fix.GATHER))
+        if op.name == "torch.autograd.grad" and any(share.is_local for share in shares.values()):
+            # The gradient of a sum is that of each of its terms. That of a mean depends on how many they are.
+            of, by = (shares.get(at, shares.get(name, SAME)) for at, name in enumerate(("outputs", "inputs")))
+            is_per_sample = of.kind in (Kind.SUM, Kind.ROWS) and by.kind is Kind.ROWS
+            return rows_like(by).but(field=1) if is_per_sample else Share(problem=Problem(op, Fix.GATHER))
         share = Operation(op, shares, _Viewer(self, op), self.data.ignores_targets, self._is_frozen).result()
         if op.name in table.CLOCKS:
             return share.but(rough=True)
@@ -313,6 +330,15 @@ def _is_reduced(value: Value) -> bool:
         if len(op.args) == 1 or "mean" not in op.name
     ]
     return any(name.rpartition(".")[2] in {"mean", *table.CLASS_LOSSES, *table.ELEMENT_LOSSES} for name in names)
+
+
+def _learns_in_backward(place: Place) -> bool:
+    """Whether this is an autograd function whose backward pass, which we do not follow, updates a table."""
+    owner = place.frame.function.owner if place.frame.function else None
+    backward = owner.member("backward") if owner and owner.base.endswith(".Function") else None
+    if not isinstance(backward, Function) or isinstance(backward.node, ast.Lambda):
+        return False
+    return any(not isinstance(target, ast.Name) for each in statements(backward.node.body) for target in targets(each))
 
 
 def _draws_privately(op: Op) -> bool:

@@ -8,6 +8,8 @@ from codemods.index.trace import Trace
 from codemods.index.values import Const, Place, constant
 from codemods.model.parameters import without_grad
 
+WITH_GRAD = "@torch.is_grad_enabled()"
+
 
 def condition(trace: Trace, wanted: Sequence[Place], others: Sequence[Place]) -> str | None:
     """Code that is true at each of `wanted` and false at each of `others`; '' if there are no others."""
@@ -26,5 +28,5 @@ def condition(trace: Trace, wanted: Sequence[Place], others: Sequence[Place]) ->
         elif isinstance(yes[0], str) and yes[0].isidentifier():
             return f"{name} == {yes[0]!r}"
     if all(map(without_grad, others)) and not any(map(without_grad, wanted)):
-        return "@torch.is_grad_enabled()"
+        return WITH_GRAD
     return None

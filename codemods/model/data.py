@@ -8,7 +8,7 @@ from functools import cached_property
 
 from codemods.index.memory import NONE
 from codemods.index.names import DISTRIBUTED_SAMPLER
-from codemods.index.values import Const, Lib, Object, Op, Value, Within, constant, is_op, options, origins
+from codemods.index.values import Const, Object, Op, Value, Within, constant, is_op, options, origins
 from codemods.model.facts import Loader, Pass
 from codemods.model.program import Program
 from codemods.model.shares import Kind, Share
@@ -37,12 +37,10 @@ class Data:
         """The share of what a loader gives. Evaluation loaders stay whole."""
         if op not in self._passes:
             return None
-        if op not in self.program.training_inputs:
+        if self._passes[op][0] not in self.program.training_passes:
             return Share(rough=True)
         is_ragged = self.is_uneven or any(self.pads(each.loader) for each in self._passes[op])
-        return Share(
-            Kind.ROWS, field=3 if any(self.collates(each.loader) for each in self._passes[op]) else 2, ragged=is_ragged
-        )
+        return Share(Kind.ROWS, field=2, ragged=is_ragged)
 
     @cached_property
     def batch_sizes(self) -> set[Value]:
@@ -75,7 +73,10 @@ class Data:
         return any(re.search(r"-\s?100\b(?!\.)", frame.source.text) for frame in self.program.trace.modules.values())
 
     def collates(self, loader: Loader) -> bool:
-        return any(each is not NONE for each in options(loader.argument("collate_fn")))
+        return any(
+            each is not NONE and not getattr(each, "name", "").endswith(".default_collate")
+            for each in options(loader.argument("collate_fn"))
+        )
 
     def _collate_ops(self, loader: Loader) -> list[Op]:
         ops = self.program.trace.between(loader.init.time, self.program.trace.end_of(loader.init.place))
@@ -88,6 +89,23 @@ class Data:
         ops = self._collate_ops(loader)
         is_unseen = self.collates(loader) and not ops
         return is_unseen or any(_PADDING.search(op.name) or op.name.endswith(".cat") for op in ops)
+
+    def stacks(self, loader: Loader) -> bool:
+        """Whether a batch is made of tensors of fixed shapes, with one row for each sample."""
+        results = [
+            frame.result
+            for frame in self.program.trace.frames
+            if frame.call is loader.init.node
+            and frame.caller
+            and any(getattr(each, "value", None) is loader.init for each in frame.caller.context)
+        ]
+        parts = [
+            each for result in results for each in origins(*options(result), stop=lambda value: isinstance(value, Op))
+        ]
+        is_listed = any(
+            isinstance(each, Object) and not each.exact or is_op(each, "each", "item", "samples") for each in parts
+        )
+        return not self.pads(loader) and not is_listed
 
     def mixes(self, loader: Loader) -> bool:
         """Whether the collate function draws one random number for a batch, or combines its samples."""
@@ -104,16 +122,20 @@ class Data:
         """The constructor calls of the `DistributedSampler`s, and subclasses, that the loader draws from."""
         given = [each for name in ("sampler", "batch_sampler") if (each := loader.argument(name))]
         found = []
-        for each in origins(*given, stop=lambda value: is_op(value, DISTRIBUTED_SAMPLER, "call")):
+        for each in origins(*given, stop=lambda value: is_op(value, DISTRIBUTED_SAMPLER, "call", "expected")):
             candidates = [each, *each.slots.values()] if isinstance(each, Object) and each.cls else [each]
             inits = [getattr(candidate, "init", candidate) for candidate in candidates]
             found += [init for init in inits if isinstance(init, Op) and init.name == DISTRIBUTED_SAMPLER]
         return found
 
     def unseen_code(self) -> list[str]:
-        """Libraries that we know nothing about, and that the training loss is computed with."""
-        names = (getattr(each, "name", "") for each in self.program.training_inputs if isinstance(each, (Op, Lib)))
-        return sorted({name for name in names if _is_unseen(name)})
+        """The models, losses and datasets that come from code which we know nothing about."""
+        path = [each for each in self.program.gradient_path if isinstance(each, Op)]
+        wrapped = [each for wrap in self.program.wraps for each in options(wrap.module)]
+        datasets = [each for loader in self.training_loaders for each in options(loader.argument("dataset"))]
+        used = [*(op.args[0] for op in path if op.name == "call"), *wrapped, *datasets]
+        used += [op for op in path if any(is_op(each, "output") for each in op.args)]
+        return sorted({each.name for each in used if isinstance(each, Op) and _is_unseen(each.name)})
 
 
 def _is_unseen(name: str) -> bool:

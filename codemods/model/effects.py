@@ -6,6 +6,7 @@ import ast
 from dataclasses import dataclass
 from functools import cached_property
 
+from codemods.index.names import LOADER
 from codemods.index.values import Const, Op, Place, Value, constant, is_op, options, origins
 from codemods.model.launch import depends_on_rank, rank_guards
 from codemods.model.program import Program
@@ -51,6 +52,9 @@ _READS = (
     "pandas.read_csv",
     "joblib.load",
     "PIL.Image.open",
+    "os.walk",
+    "os.listdir",
+    "glob.glob",
     ".read_text",
     ".read_bytes",
 )
@@ -124,6 +128,8 @@ class Effects:
             if each.path is not None
             and not any(is_op(o, *_OPENS, "io.BytesIO", "io.StringIO") for o in options(each.path))
         ]
+        followed = {frame.call for frame in self.trace.frames}
+        found = [each for each in found if each.node not in followed]
         return [each for each in found if each.op.name != ".rename" or not each.op.kwargs] + [
             Access(op, None, None) for op in self.trace.named(*_LOGGING_CALLS)
         ]
@@ -205,7 +211,7 @@ class Effects:
             return is_op(value, *CLOCKS) or value in probes
 
         def readings(*values: Value) -> list[Op]:
-            found = origins(*values, stop=lambda each: is_reading(each) or is_op(each, "call", "each", "output"))
+            found = origins(*values, stop=lambda each: is_reading(each) or is_op(each, "call", "output", LOADER))
             return [each for each in found if isinstance(each, Op) and is_reading(each)]
 
         found = readings(*needed)
@@ -234,6 +240,13 @@ class Effects:
         return any(each.op.time < min(steps, default=0) for each in later) and any(
             isinstance(each, ast.Raise) for each in test.body
         )
+
+    @cached_property
+    def meetings(self) -> list[Op]:
+        """The operations at which the ranks will have to wait for each other."""
+        refusing = [each for each in self.folders if self.refuses_reuse(each)]
+        accesses = (*self.preparations, *refusing, *(read for _, read in self.rereads))
+        return [*self.unstable_names, *self.downloads, *(each.op for each in accesses)]
 
     def _is_shared(self, op: Op) -> bool:
         return any(op in each.args for each in self.trace.named("helper.from_rank_zero"))

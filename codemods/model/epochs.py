@@ -47,6 +47,9 @@ def epoch_sites(program: Program, each: Pass) -> list[EpochSite]:
         )
         counter = next((text for text, value in mine.items() if loop and is_counter(value, loop)), None)
         if loader is not None:
+            counter = (
+                counter if len(each.op.place.loops) == 1 or program.is_distributed else None
+            )  # it starts afresh in an outer loop
             found.append(EpochSite(place, loader, counter))
     return found
 

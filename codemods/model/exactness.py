@@ -9,18 +9,19 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import permutations
 
 from codemods.index.syntax import argument_node
-from codemods.index.values import Made, Op, Place, Value, is_op
+from codemods.index.values import Made, Op, Place, Value, is_op, options
 from codemods.model.batch_flow import BatchFlow, Gathering, can_be_fixed_in_place
-from codemods.model.conditions import condition
+from codemods.model.conditions import WITH_GRAD, condition
 from codemods.model.data import Data
-from codemods.model.facts import wrapper_call
+from codemods.model.facts import is_wrapper, wrapper_call
 from codemods.model.gathering import gatherings_for
 from codemods.model.launch import rank_guards
 from codemods.model.parameters import is_layer
 from codemods.model.program import Program
-from codemods.model.shares import Fix, Kind, Problem
+from codemods.model.shares import Fix, Kind, Problem, operand_node
 from codemods.model.sinks import Sink, sinks_of
 from codemods.model.timeline import Timeline
 
@@ -46,7 +47,11 @@ class WholeBatchReason:
     text: str
 
 
-class Exactness:
+class _OwnNeeds:
+    """What one program needs, whatever other programs share its code."""
+
+    flow: BatchFlow | None = None
+
     def __init__(self, program: Program) -> None:
         self.program, self.trace = program, program.trace
         self.timeline = program.derive(Timeline)
@@ -57,12 +62,21 @@ class Exactness:
         self.sinks = sinks_of(program) if program.leaves_data_parallel else []
         if program.leaves_data_parallel and self.whole_batch is None:
             self.whole_batch = self._solve()
-        if self.whole_batch is not None:
-            self.reductions, self.gatherings = [], []
-            self.flow = None
-        self.reductions += self._agreements()
 
-    flow: BatchFlow | None = None
+    def particular(self) -> dict[object, Place]:
+        """The changes that would be wrong for a program that does not need them."""
+        found: dict[object, Place] = {
+            (each.node, each.fix, each.only_if): each.place for each in self.reductions if each.fix not in _HARMLESS
+        }
+        return found | {(each.place.statement, each.arguments, each.names): each.place for each in self.gatherings}
+
+    def touched(self) -> list[Place]:
+        program = self.program
+        return [
+            *(wrap.place for wrap in program.wraps),
+            *(each.op.place for each in (*program.training_passes, *program.backwards)),
+            *self.particular().values(),
+        ]
 
     def _cannot_shard(self) -> WholeBatchReason | None:
         program, data = self.program, self.program.derive(Data)
@@ -75,6 +89,10 @@ class Exactness:
         for loader in data.training_loaders:
             if data.is_iterable(loader):
                 return WholeBatchReason(loader.init.node, loader.init.place, "no sampler can shard this loader")
+            if data.pads(loader) and not program.is_distributed:
+                return WholeBatchReason(
+                    loader.init.node, loader.init.place, "the collate function may pad to the longest sample"
+                )
             if data.mixes(loader):
                 return WholeBatchReason(loader.init.node, loader.init.place, "the collate function combines samples")
         built = [op for op in program.trained_weights if isinstance(op, Op) and is_layer(op)]
@@ -155,10 +173,16 @@ class Exactness:
                 is_near = operand.place.frame is at.place.frame or not self.timeline.in_batch_loop(operand.place)
                 is_near = is_near and len(operand.place.loops) <= len(at.place.loops)
                 sites.insert(0 if is_near else 1, (operand.node, operand.place))
+            sites += self._terms(operand) if fix in (Fix.SUM, Fix.MEAN) and problem.node is None else []
         for node, place in sites:
             if isinstance(node, ast.expr) and not rank_guards(place) and wrapper_call(place) is None:
                 is_size = fix is Fix.SIZE and self.program.derive(Data).is_uneven
                 yield Reduction(Fix.SUM if is_size else fix, node, place)
+
+    def _terms(self, total: Value | None) -> list[tuple[ast.AST | None, Place]]:
+        """What `total += term` adds, for a total that cannot be reduced where it is used."""
+        ops = [each for each in options(total) if isinstance(each, Op) and isinstance(each.node, ast.AugAssign)]
+        return [(operand_node(op, 1), op.place) for op in ops if op.name == "+"]
 
     def _condition_all(self, flow: BatchFlow, chosen: dict[ast.AST, Reduction]) -> Reduction | None:
         """Keep the reductions, each for the runs that need it. Gives one whose runs cannot be told apart."""
@@ -171,7 +195,8 @@ class Exactness:
             others = [place for place in runs if place.time not in wanted and not place.dormant]
             is_harmless = each.fix in _HARMLESS and not any(map(rank_guards, others))
             only_if = "" if is_harmless or not wanted else condition(self.trace, list(wanted.values()), others)
-            if only_if is None:
+            # One gather where training calls a shared loss reads better than a test around each of its sums.
+            if only_if is None or only_if == WITH_GRAD:
                 return each
             if wanted:
                 kept.append(Reduction(each.fix, each.node, each.place, only_if))
@@ -207,6 +232,40 @@ class Exactness:
         ]
         return any(share.is_local or share.problem for share in shares)
 
+
+class Exactness:
+    def __init__(self, program: Program) -> None:
+        self.program, self.trace, self.timeline = program, program.trace, program.derive(Timeline)
+        own = program.derive(_OwnNeeds)
+        self.whole_batch = own.whole_batch or self._for_others()
+        self.sinks, self.gathered_if = own.sinks, own.gathered_if
+        self.flow = None if self.whole_batch else own.flow
+        self.gatherings = [] if self.whole_batch else own.gatherings
+        self.reductions = [*([] if self.whole_batch else own.reductions), *self._agreements()]
+
+    def _for_others(self) -> WholeBatchReason | None:
+        """Programs that share lines must agree on their edits. Where they would not, all take the general form."""
+        program = self.program
+        if not program.leaves_data_parallel or program.is_distributed:
+            return None
+        group = [program]
+        for member in group:
+            sharing = (
+                other for place in member.derive(_OwnNeeds).touched() for other in member.others_at(place.statement)
+            )
+            group += [other for other in dict.fromkeys(sharing) if other.leaves_data_parallel and other not in group]
+        for one, other in permutations(group, 2):
+            mine, theirs = one.derive(_OwnNeeds), other.derive(_OwnNeeds)
+            clashes = [
+                key
+                for key, place in mine.particular().items()
+                if place.statement in other.trace.runs and key not in theirs.particular()
+            ]
+            if mine.whole_batch or clashes:
+                wrap, name = program.data_parallel_wraps[0], (other if one is program else one).entry.path
+                return WholeBatchReason(wrap.node, wrap.place, f"it shares its training code with {name}")
+        return None
+
     def _agreements(self) -> Iterator[Reduction]:
         """Rank 0 decides wherever ranks that are nearly alike must not part ways."""
         flow = self.flow or BatchFlow(self.program, {}, [])
@@ -236,6 +295,10 @@ class Exactness:
             *(each.op for each in self.program.training_passes),
             *self.trace.named("torch.distributed.*", "helper.*"),
         ]
+        copies = {
+            op for op in self.trace.named("copy.deepcopy") if op.args and any(map(is_wrapper, options(op.args[0])))
+        }
+        calls += [op for op in self.trace.named("call") if op.args[0] in copies] if copies else []
         quiet = ("torch.distributed.get_", "torch.distributed.is_", "helper.is_", "helper.get_", "helper.unwrapped")
         runs = (run for statement in statements for run in self.trace.runs[statement])
         return any(start <= op.time <= end and not op.name.startswith(quiet) for op in calls) or any(

@@ -20,12 +20,19 @@ def gatherings_for(
     program: Program, flow: BatchFlow, problem: Problem
 ) -> tuple[Iterator[Gathering], Iterator[Gathering]]:
     """The calls around the problem whose arguments would do, and the statements before it after which variables would."""
+    data = program.derive(Data)
+    if not all(map(data.stacks, data.training_loaders)):
+        return iter(()), iter(())
     return _at_calls(program, flow, problem), _at_statements(program, problem)
 
 
 def _can_join(share: Share) -> bool:
     """Whether the ranks' rows, one rank after another, are the old tensor."""
-    return share.kind is Kind.ROWS and share.clean and not (share.problem or share.positions or share.scaled)
+    return (
+        share.kind is Kind.ROWS
+        and (share.clean or (share.stacked > 0 and share.axis == 0 and not share.ragged))
+        and not (share.problem or share.positions or share.scaled)
+    )
 
 
 def _is_closed(program: Program, start: int, end: int) -> bool:
@@ -44,12 +51,6 @@ def _with_contents(value: Value) -> Iterator[Value]:
         fields = [slot for slot in each.slots.values() if is_op(slot, "item", "attr")]
         for inner in each.contents() if isinstance(each, Object) and each.cls is None else fields:
             yield from _with_contents(inner)
-
-
-def _pads(program: Program, share: Share) -> bool:
-    """Padded batches have other shapes on other ranks."""
-    data = program.derive(Data)
-    return share.ragged and any(map(data.pads, data.training_loaders))
 
 
 def _at_calls(program: Program, flow: BatchFlow, problem: Problem) -> Iterator[Gathering]:
@@ -77,12 +78,17 @@ def _at_calls(program: Program, flow: BatchFlow, problem: Problem) -> Iterator[G
             if (share := flow.seen_from(user, value)).is_local or share.problem
         ]
         has_step = any(start <= each.op.time <= end for each in (*program.backwards, *program.steps))
-        is_fit = all(
-            at_node is not None and _can_join(share) and not _pads(program, share) for _, at_node, share in local
-        )
+        is_fit = all(at_node is not None and _can_join(share) for _, at_node, share in local)
         if local and is_fit and not has_step and _is_closed(program, start, end):
             values = frozenset(each for value, _, _ in local for each in _with_contents(value))
-            yield Gathering(place, start, end, values, arguments=tuple(at_node for _, at_node, _ in local if at_node))
+            yield Gathering(
+                place,
+                start,
+                end,
+                values,
+                arguments=tuple(at_node for _, at_node, _ in local if at_node),
+                stacks=tuple(share.stacked for _, _, share in local),
+            )
 
 
 def _at_statements(program: Program, problem: Problem) -> Iterator[Gathering]:
@@ -102,9 +108,12 @@ def _at_statements(program: Program, problem: Problem) -> Iterator[Gathering]:
         local = {str(name): value for name, value in trace.slots_at(place.frame, start).items()}
         read = _read_after(place, loops[-1].node)
         rows = {name: value for name, value in local.items() if name in read and flow(value).kind is Kind.ROWS}
-        if rows and all(_can_join(flow(value)) and not _pads(program, flow(value)) for value in rows.values()):
+        if rows and all(_can_join(flow(value)) for value in rows.values()):
             values = frozenset(each for value in rows.values() for each in _with_contents(value))
-            yield Gathering(place, start, end, values, names=tuple(sorted(rows, key=read.index)))
+            names = tuple(sorted(rows, key=read.index))
+            yield Gathering(
+                place, start, end, values, names=names, stacks=tuple(flow(rows[name]).stacked for name in names)
+            )
 
 
 def _read_after(place: Place, loop: ast.AST) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 
 from codemods.index.expectations import environment_variable, is_local_rank_option, under_torchrun
+from codemods.index.names import FUNCTIONAL_PARALLEL, INIT_GROUP
 from codemods.index.values import Guard, Place, Value, is_op, origins
 from codemods.model.program import Program
 
@@ -25,7 +26,7 @@ def depends_on_rank(value: Value) -> bool:
 def rank_guards(place: Place) -> list[Guard]:
     """The tests around `place` that some ranks pass and others do not."""
     found = []
-    for guard in place.guards:
+    for guard in (each for each in place.guards if not each.decided):
         outcomes = under_torchrun(guard.test, {})
         if len({bool(each) for each in outcomes}) > 1 if outcomes else depends_on_rank(guard.test):
             found.append(guard)
@@ -38,11 +39,14 @@ def dormant_branches(program: Program) -> dict[ast.AST, bool]:
     A switch that reads what torchrun sets is taken as on, and that code becomes the program. Any other is
     taken as off, and the DataParallel path is migrated.
     """
-    if not program.data_parallel_wraps or not program.trains:
+    is_ours = any(op.name == "helper.init_distributed" for op in program.group_starts)
+    if not (program.data_parallel_wraps or is_ours) or not program.trains:
         return {}
     training = {guard for backward in program.backwards for guard in backward.op.place.guards}
-    switches: dict[ast.AST, bool] = {}
-    for op in [*program.group_starts, *program.trace.named("torch.multiprocessing.spawn")]:
+    # Beside `data_parallel` there is usually a plain call for one GPU, which is what it becomes itself.
+    functional = [wrap.place for wrap in program.wraps if wrap.kind == FUNCTIONAL_PARALLEL]
+    switches = {g.node: g.taken for place in functional for g in place.guards[-1:] if g.place.frame is place.frame}
+    for op in program.trace.named(INIT_GROUP, "torch.multiprocessing.spawn"):
         own = [g for g in op.place.guards if not g.early and under_torchrun(g.test, {}) is None]
         for guard in own[-1:] if op.name.endswith("spawn") else [g for g in own if g not in training]:
             is_on = any(map(is_local_rank_option, origins(guard.test)))

@@ -96,17 +96,18 @@ def parts_of(module: Value) -> Iterator[Value]:
             children = current.contents()
             yield current
         elif isinstance(current, Op):
-            if current.name == "attr" and any(is_layer(o) or is_opaque(o) for o in options(_root(current))):
-                children = [current.args[0]] if current is not module else options(_root(current))
+            if current.name == "attr" and any(is_layer(o) or is_opaque(o) for o in options(root_of(current))):
+                children = [current.args[0]] if current is not module else options(root_of(current))
             elif is_layer(current) or (current is module and not is_parameter(current)):
                 children = [each for each in current.slots.values() if not is_op(each, "attr")]
-                children += [each for each in inputs(current) if is_layer(each) or isinstance(each, Object)]
+                given = () if current.name == "copy.deepcopy" else inputs(current)
+                children += [each for each in given if is_layer(each) or isinstance(each, Object)]
             yield current
         pending += [child for child in children if child not in seen]
         seen.update(children)
 
 
-def _root(value: Value) -> Value:
+def root_of(value: Value) -> Value:
     while isinstance(value, Op) and value.name in ("attr", "item"):
         value = value.args[0]
     return value
@@ -130,17 +131,19 @@ def weights_listed(listing: Value) -> set[Value]:
     found: set[Value] = set()
 
     def is_end(value: Value) -> bool:
-        return is_op(value, *_LISTINGS) or is_parameter(value) or is_layer(value)
+        if isinstance(value, Op) and value.name in _LISTINGS:
+            return not any(is_op(root_of(each), "each") for each in options(value.args[0]))  # a part of another listing
+        return is_parameter(value) or is_layer(value)
 
     for value in origins(listing, stop=is_end):
         if isinstance(value, Op) and value.name in _LISTINGS:
-            found |= weights_of(value.args[0])
+            found |= weights_of(value.args[0]) if is_end(value) else set()
         elif is_end(value):
             found.add(value)
         elif isinstance(value, Object) and value.cls is not None:
             found |= weights_of(value) if value.kind == MODULE else set()
-        elif isinstance(value, Op) and value.name.startswith(".") and is_opaque(value):
-            found |= weights_of(_root(value.args[0]))
+        elif isinstance(value, Op) and value.name.startswith(".") and is_opaque(value) and value.args[0] not in found:
+            found |= weights_of(root_of(value.args[0]))
     return found
 
 

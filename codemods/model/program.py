@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -15,7 +15,7 @@ from codemods.index.syntax import argument_node
 from codemods.index.trace import Trace
 from codemods.index.values import Made, Object, Op, Value, is_op, options, origins
 from codemods.model.facts import Backward, Loader, Optimizer, Pass, Step, Wrap, is_wrapper, wrapper_call
-from codemods.model.parameters import gradient_path, is_opaque, weights_listed
+from codemods.model.parameters import gradient_path, is_opaque, root_of, weights_listed, weights_of
 from codemods.options import Options
 from codemods.source import Source
 
@@ -107,6 +107,9 @@ class Program:
                 found.append(
                     Optimizer(value, op, frozenset(w for listing in listings for w in weights_listed(listing)))
                 )
+        # Weights that no loss depends on mean that we lost track of what the optimizer holds.
+        used = {root_of(each) for each in self.gradient_path}
+        found = [each if used & each.weights else replace(each, weights=frozenset()) for each in found]
         return [each for each in found if each.init not in unseen or not self._optimizers_in(each.init.args, found)]
 
     def optimizers_of(self, value: Value | None) -> tuple[Optimizer, ...]:
@@ -138,7 +141,11 @@ class Program:
         found = []
         for op in self.trace.named(".backward", "torch.autograd.backward"):
             loss = op.argument(0, "tensors")
-            if op.name == ".backward" and op.args[1:] and self.optimizers_of(op.args[0]):
+            if (
+                op.name == ".backward"
+                and op.args[1:]
+                and any(getattr(each, "name", "").endswith("FP16_Optimizer") for each in options(op.args[0]))
+            ):
                 loss = op.args[1]  # FP16_Optimizer.backward(loss)
             scaled_by = (
                 loss if isinstance(loss, Op) and loss.name in ("apex.amp.scale_loss", ".scale_loss", ".scale") else None
@@ -190,11 +197,24 @@ class Program:
 
     @cached_property
     def training_passes(self) -> list[Pass]:
-        return [each for each in self.passes if each.op in self.training_inputs]
+        return [each for each in self.passes if each.op in self.training_inputs and not self._is_survey(each)]
+
+    def _is_survey(self, each: Pass) -> bool:
+        """Whether a loop walks the loader to its end without training, say to count its classes."""
+        walking = [
+            loop
+            for loop in self.trace.loops
+            if each.op in origins(*options(loop.element), stop=lambda value: isinstance(value, Op))
+        ]
+        training = {loop for backward in self.backwards for loop in backward.op.place.loops}
+        yields = any(isinstance(node, (ast.Yield, ast.YieldFrom)) for loop in walking for node in ast.walk(loop.node))
+        return bool(walking) and training.isdisjoint(walking) and not yields
 
     @cached_property
     def group_starts(self) -> list[Op]:
-        return self.trace.named(INIT_GROUP, "helper.init_distributed")
+        starts = self.trace.named(INIT_GROUP, "helper.init_distributed")
+        # Ours may stand in a shared file, for the sake of another program.
+        return [op for op in starts if op.name == INIT_GROUP or any(each.place.source is self.entry for each in starts)]
 
     @property
     def trains(self) -> bool:
@@ -203,7 +223,11 @@ class Program:
     @cached_property
     def leaves_data_parallel(self) -> bool:
         """Whether this is a training program that used DataParallel, and so must now train the same under DDP."""
-        return self.trains and bool(self.data_parallel_wraps)
+        if not self.trains or not self.data_parallel_wraps:
+            return False
+        # A demo that optimises an image against a wrapped model has no batch to split, and no model to keep in step.
+        wrapped = {weight for wrap in self.data_parallel_wraps for weight in weights_of(wrap.module)}
+        return bool(self.training_passes) or not self.trained_weights or not wrapped.isdisjoint(self.trained_weights)
 
     @cached_property
     def is_distributed(self) -> bool:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from functools import cached_property
 
 from codemods.index.memory import NONE
+from codemods.index.names import FUNCTIONAL_PARALLEL
 from codemods.index.values import Op, is_op, options, origins
 from codemods.model.data import Data
 from codemods.model.facts import wrapper_call
-from codemods.model.parameters import is_layer, is_opaque, is_parameter, weights_of
+from codemods.model.parameters import is_layer, is_opaque, is_parameter
 from codemods.model.program import Program
+from codemods.model.synchrony import Synchrony
 from codemods.model.tensor_ops import CLOCKS, random_library
 from codemods.model.timeline import Timeline
 
@@ -33,14 +35,16 @@ class Randomness:
     @cached_property
     def draws(self) -> list[tuple[Op, str]]:
         """Draws from a global generator whose result no wrapper copies from rank 0, with that generator's library."""
-        wrapped = {weight for wrap in self.program.wraps for weight in weights_of(wrap.module)}
+        uses = self.program.derive(Synchrony).uses.values()
+        uncopied = {w for use in uses if use.is_hidden or use.wrap.kind == FUNCTIONAL_PARALLEL for w in use.weights}
+        wrapped = {weight for use in uses for weight in use.weights} - uncopied
         initial = {argument for op in wrapped if isinstance(op, Op) for argument in origins(*op.args)}
         last_wrap = max((wrap.value.time for wrap in self.program.wraps), default=0)
         found = []
         for op in self.trace.ops:
             if op.place.dormant or op in wrapped or op in initial:
                 continue
-            is_weight = is_layer(op) or is_parameter(op)
+            is_weight = is_layer(op) or is_parameter(op) or (op in self.program.trained_weights and is_opaque(op))
             is_early_copy = op.name in ("copy.deepcopy", ".clone") and op.time < last_wrap
             library = "torch" if is_weight or is_early_copy else random_library(op)
             fills_weight = (
@@ -69,6 +73,8 @@ class Randomness:
             for each in datasets
             if isinstance(each, Op) and is_opaque(each) and not each.name.startswith("torchvision.")
         ]
+        surveys = [each for each in self.program.passes if each not in self.program.training_passes]
+        unseen += [each.op for each in surveys if each.op in self.program.training_inputs]
         return found + [(op, library) for op in unseen for library in ALL]
 
     def _is_after_training(self, op: Op) -> bool:
@@ -83,7 +89,15 @@ class Randomness:
             for op, _ in self.draws
             if self.timeline.in_training_loop(op.place) and not self.timeline.in_batch_loop(op.place)
         ]
-        return [op for op in between if op.name.rpartition(".")[2] in _ORDERINGS]
+        evaluating = {
+            step.frame
+            for op in self.program.forwards
+            if op not in self.program.training_forwards
+            for step in op.place.stack()
+        }
+        evaluating -= {step.frame for each in self.program.backwards for step in each.op.place.stack()}
+        ordering = [op for op in between if op.name.rpartition(".")[2] in _ORDERINGS]
+        return [op for op in ordering if evaluating.isdisjoint(step.frame for step in op.place.stack())]
 
     def is_unsteady(self, seed: Op) -> bool:
         """Whether a seed is taken from the clock or the system, and so differs between ranks."""

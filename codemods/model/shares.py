@@ -59,7 +59,8 @@ class Share:
     axis: int | None = 0
     clean: bool = True  # one row for each sample, in order
     ragged: bool = False  # ranks have different numbers of elements
-    stacked: bool = False  # several batches, one after another
+    stacked: int = 0  # this many batches, one after another
+    flat: bool = False  # it may have no axis but the batch's, which is then also its last
     field: int = 0  # it may still be a container of tensors, this many levels deep
     direct: bool = False  # straight from a wrapper, so possibly one loss for each replica
     widened: bool = False  # just given a new axis, as for comparing all pairs
@@ -74,6 +75,7 @@ class Share:
         return replace(self, **changes)  # type: ignore[arg-type]
 
 
+UNCOUNTED = -1
 SAME = Share()
 ZERO = Share(zero=True)
 
@@ -93,12 +95,14 @@ def same_as(*shares: Share) -> Share:
 def rows_like(*shares: Share) -> Share:
     """The result of an operation that keeps samples apart."""
     rows = [share for share in shares if share.kind in (Kind.ROWS, Kind.SHAPE)]
+    stacks = {share.stacked for share in rows}
     return Share(
         Kind.ROWS,
         axis=rows[0].axis,
         clean=all(share.clean for share in rows),
         ragged=any(share.ragged for share in rows),
-        stacked=any(share.stacked for share in rows),
+        stacked=stacks.pop() if len(stacks) == 1 else UNCOUNTED,
+        flat=all(share.flat for share in rows),
     )
 
 

@@ -9,6 +9,7 @@ from codemods.index.modules import is_main_guard
 from codemods.index.syntax import block_of, enclosing, statements
 from codemods.index.trace import Write
 from codemods.index.values import Lib, Op, Place
+from codemods.model.data import Data
 from codemods.model.effects import Effects
 from codemods.model.program import Program
 from codemods.model.randomness import Randomness
@@ -21,10 +22,10 @@ class Startup:
         self.program, self.trace = program, program.trace
         effects, randomness = program.derive(Effects), program.derive(Randomness)
         # These talk to the other ranks. The rest only need the right GPU.
-        talking = [*effects.unstable_names, *effects.downloads, *randomness.own_generators]
-        talking += [each.op for each in (*effects.preparations, *(read for _, read in effects.rereads))]
-        talking += [each.op for each in effects.folders if effects.refuses_reuse(each)]
-        talking += [each.init for each in (*program.wraps, *program.loaders)] + [each.op for each in program.backwards]
+        talking = [*effects.meetings, *randomness.own_generators]
+        talking += [each.init for each in (*program.wraps, *program.derive(Data).training_loaders)] + [
+            each.op for each in program.backwards
+        ]
         on_gpu = [op for op in self.trace.ops if op.name in _USES_GPU or "device" in op.kwargs]
         self._talking = min(talking, key=lambda op: op.time)
         self._uses = [*talking, *on_gpu, *(op for op, _ in randomness.setup_draws)]
@@ -97,7 +98,7 @@ class Startup:
         """The statements on the way to `place` that every run which goes on to train passes once."""
         entry, last = self.program.entry, self.program.backwards[-1].op.time
         path: list[Place] = []
-        for step in place.stack():
+        for step in place.stack()[self.trace.is_open :]:
             around = (
                 [node for node in enclosing(entry, step.statement) if isinstance(node, ast.stmt)]
                 if step.source is entry
@@ -118,7 +119,9 @@ class Startup:
                     default=step,
                 )
                 path.append(run)
-                is_passage = is_main_guard(statement) or (statement is step.statement and self._runs_once(run))
+                is_passage = is_main_guard(statement) or (
+                    statement is step.statement and self._runs_once(run) and not self._calls_method(run, place)
+                )
                 if (
                     not is_passage
                     or self.trace.end_of(run) < last
@@ -128,6 +131,10 @@ class Startup:
             if not around:
                 break
         return path
+
+    def _calls_method(self, run: Place, place: Place) -> bool:
+        callees = (step.frame for step in place.stack() if step.frame.caller and step.frame.caller.time == run.time)
+        return any(frame.function is None or frame.function.owner is not None for frame in callees)
 
     def _has_other_uses(self, run: Place, first: Place) -> bool:
         """Whether the statement needs the group for anything but the call that we would go into."""
@@ -140,12 +147,16 @@ class Startup:
         """Top-level code also runs when the script is imported, as loader workers may do."""
         entry = self.program.entry
         is_top = self.place.statement in entry.tree.body and any(map(is_main_guard, entry.tree.body))
+        at_import = self._talking.place.stack()[0].statement
+        is_top = is_top and (is_main_guard(at_import) or self.program.is_shared(self.place.statement))
         return f"if __name__ == '__main__':\n    {code}" if is_top else code
 
     @cached_property
     def last(self) -> ast.stmt | None:
         """The statement after which the group ends."""
         body = self.program.entry.tree.body
+        if self.trace.is_open:
+            return None
         block = body[-1].body if is_main_guard(body[-1]) and isinstance(body[-1], ast.If) else body
         is_exit = any(
             op.place.statement is block[-1] for op in self.trace.named("sys.exit", "builtins.exit", "absl.app.run")

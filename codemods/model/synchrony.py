@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
+from codemods.index.expectations import implied
 from codemods.index.objects import is_module
-from codemods.index.values import Guard, Made, Object, Op, Value, constant, is_op, options, origins
+from codemods.index.values import Guard, Made, Object, Op, Value, constant, is_op, key_of, options, origins
 from codemods.model.facts import Backward, Optimizer, Wrap, module_calls, wrapper_call
 from codemods.model.parameters import is_layer, is_opaque, parts_of, weights_listed, weights_of
 from codemods.model.program import Program
@@ -41,6 +42,18 @@ class WrapUse:
         return bool(self.forwards) and any(
             not each.weights or not each.weights.isdisjoint(self.weights) for each in optimizers
         )
+
+    @cached_property
+    def is_hidden(self) -> bool:
+        """Whether the wrapper is part of a library's model, which calls it where we cannot see."""
+        holders = (write.owner for write in self.program.trace.writes if write.new is self.wrap.value and write.node)
+        return not self.forwards and any(
+            isinstance(each, Op) and each in self.program.trained_weights for each in holders
+        )
+
+    @property
+    def is_frozen_early(self) -> bool:
+        return any(each.freezes and each.time < self.wrap.value.time for each in self.freezes)
 
     @cached_property
     def backwards(self) -> list[Backward]:
@@ -80,9 +93,7 @@ class WrapUse:
             not self.weights.isdisjoint(origins(op.args[0])) for op in trace.named("torch.autograd.grad") if op.args
         ):
             return "the loss holds a gradient of the model"
-        if any(each.freezes and each.time < made for each in self.freezes) and any(
-            each.thaws and each.time > made for each in self.freezes
-        ):
+        if self.is_frozen_early and any(each.thaws and each.time > made for each in self.freezes):
             return "weights are unfrozen after the wrap"
         parts = set(parts_of(self.wrap.module))
         if any(
@@ -195,7 +206,9 @@ class WrapUse:
         """Whether a layer that is always built is used under a test that has nothing to do with it."""
         outer = module_calls(call.place)
         inside: list[Guard] = [
-            g for g in call.place.guards if outer and g.place.time > outer[0].time and not isinstance(g.node, ast.Call)
+            g
+            for g in call.place.guards
+            if outer and g.place.time > outer[0].time and not isinstance(g.node, ast.Call) and not _asks_if_training(g)
         ]
         built_under = {
             g.test for g in weight.place.guards if g not in self.wrap.place.guards and not isinstance(g.node, ast.Call)
@@ -228,8 +241,31 @@ class Synchrony:
         return [
             use
             for use in self.uses.values()
-            if use.is_trained and not (use.wrap.is_data_parallel and use.reducer_fails)
+            if use.is_trained and (not use.wrap.is_data_parallel or self._suits_ddp(use))
         ]
+
+    def leader(self, use: WrapUse) -> WrapUse:
+        """The run of the same wrap that decides what it becomes: one that trains, if any does."""
+        return next((each for each in self.uses.values() if each.wrap.node is use.wrap.node and each.is_trained), use)
+
+    def _suits_ddp(self, use: WrapUse) -> bool:
+        """A wrap becomes DDP only if that is right for every run of it, in every program that trains."""
+        programs = [
+            self.program,
+            *(each for each in self.program.others_at(use.wrap.place.statement) if each.leaves_data_parallel),
+        ]
+        alike = [
+            each
+            for program in programs
+            for each in program.derive(Synchrony).uses.values()
+            if each.wrap.node is use.wrap.node
+        ]
+        settings = {(bool(each.unused), each.runs_twice) for each in alike if each.is_trained}
+        fits = (
+            not each.reducer_fails if each.is_trained else each.program is self.program and not each.is_frozen_early
+            for each in alike
+        )
+        return all(fits) and len(settings) == 1
 
     def left_out(self, optimizer: Optimizer) -> list[Value]:
         """The weights of an optimizer that get gradients, and that no DDP averages."""
@@ -238,8 +274,16 @@ class Synchrony:
         by_hand = {
             weight for use in self.uses.values() if use.is_trained and use not in self.reduced for weight in use.weights
         }
-        found = [each for each in optimizer.weights - covered if each in used or each in by_hand]
+        hidden = {weight for use in self.uses.values() if use.is_hidden for weight in use.weights}
+        found = [each for each in optimizer.weights - (covered - hidden) if each in used or each in by_hand]
         return sorted(found, key=lambda each: getattr(each, "time", 0))
+
+
+def _asks_if_training(guard: Guard) -> bool:
+    return any(
+        isinstance(test, Op) and key_of(test) == "training" and taken
+        for test, taken in implied(guard.test, guard.taken).items()
+    )
 
 
 def _owner(value: Value) -> Value:

@@ -55,7 +55,7 @@ STRUCTURAL = _names("isinstance hasattr is_tensor dim ndimension keys get_device
     "in",
     "not in",
 }
-STRUCTURAL_ATTRIBUTES = _names("device dtype ndim is_cuda requires_grad")
+STRUCTURAL_ATTRIBUTES = _names("device dtype ndim is_cuda is_xpu is_mps requires_grad")
 
 # Losses that are the mean or sum of one term for each element or sample.
 ELEMENT_LOSSES = _names(

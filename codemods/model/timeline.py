@@ -5,7 +5,8 @@ from __future__ import annotations
 import ast
 from functools import cached_property
 
-from codemods.index.values import Guard, Loop, Made, Place
+from codemods.index.expectations import contradicts, implied
+from codemods.index.values import Loop, Made, Place
 from codemods.model.program import Program
 
 
@@ -41,22 +42,11 @@ class Timeline:
         return any(loop in self.batch_loops for loop in place.loops)
 
 
-def same_test(one: Guard, other: Guard) -> bool:
-    return one.node is other.node and one.place.time == other.place.time and one.test is other.test
-
-
 def exclusive(one: Place, other: Place) -> bool:
     """Whether no run passes both places."""
-    for mine in one.guards:
-        for theirs in other.guards:
-            if mine.test is theirs.test and (
-                mine.taken != theirs.taken or (mine is not theirs and isinstance(mine.node, ast.Call))
-            ):
-                return True
-    return False
-
-
-def parting(one: Place, other: Place) -> int:
-    """How many calls two places have in common: the index in their stacks at which they part."""
-    pairs = list(zip(one.stack(), other.stack(), strict=False))
-    return next((index for index, (a, b) in enumerate(pairs) if a.time != b.time), len(pairs) - 1)
+    facts = {test: taken for guard in one.guards for test, taken in implied(guard.test, guard.taken).items()}
+    callees = [guard for guard in one.guards if isinstance(guard.node, ast.Call)]
+    is_other_callee = any(
+        mine.test is theirs.test and mine is not theirs for mine in callees for theirs in other.guards
+    )
+    return is_other_callee or contradicts(other, facts)

@@ -12,7 +12,9 @@ from typing import Any
 from codemods.index.memory import NONE
 from codemods.index.values import Const, Object, Op, Value, constant, is_op, key_of, options
 from codemods.model import tensor_ops as table
-from codemods.model.shares import SAME, ZERO, Fix, Kind, Problem, Share, operand_node, rows_like, same_as
+from codemods.model.facts import is_wrapper
+from codemods.model.parameters import weights_of
+from codemods.model.shares import SAME, UNCOUNTED, ZERO, Fix, Kind, Problem, Share, operand_node, rows_like, same_as
 
 _SCALARS = {Kind.SUM: Fix.SUM, Kind.MEAN: Fix.MEAN, Kind.SIZE: Fix.SIZE}
 _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "div": "/", "true_divide": "/"}
@@ -27,6 +29,14 @@ def literal(value: Value | None, default: Any = None) -> Any:
     if isinstance(value, Object) and value.kind in ("tuple", "list") and value.exact:
         return tuple(literal(item) for item in value.items)
     return known.value if (known := constant(value)) else _UNKNOWN
+
+
+def _keeps_samples_apart(model: Value) -> bool:
+    """Whether a model is wrapped, or is made of torch layers of which none looks at the whole batch."""
+    names = [getattr(each, "name", "") for each in weights_of(model)]
+    return is_wrapper(model) or all(
+        name.startswith("torch.nn.") and not table.LOOKS_ACROSS_SAMPLES.match(name) for name in names
+    )
 
 
 @dataclass
@@ -225,6 +235,8 @@ class Operation:
         return first if key in ("data", "values", "indices") or first.field else None
 
     def _each(self) -> Share | None:
+        if self.first.kind is Kind.SHAPE:
+            return self.first  # `*x.shape`
         return self.first.but(field=self.first.field - 1) if self.first.field > 1 else None
 
     def _item(self) -> Share | None:
@@ -236,6 +248,8 @@ class Operation:
             return None if first.axis is None or known is _UNKNOWN else self._count() if known == first.axis else SAME
         if first.kind is not Kind.ROWS:  # a table that each sample looks into
             return rows_like(index) if not first.is_local and not index.positions else None
+        if "unpacked" in self.op.kwargs and first.direct:
+            return first  # a model that returns a tuple on some paths only
         if isinstance(known, str) or (
             first.field
             and not index.is_local
@@ -256,9 +270,9 @@ class Operation:
             return None
         lead, rest = keys[0], shares[1:]
         if shares[0].positions:
-            return rows_like(first) if rest else None
+            return rows_like(first).but(flat=True) if rest else None
         if shares[0].kind is Kind.ROWS:
-            return first.but(ragged=True, clean=False, field=0, direct=False)
+            return first.but(ragged=True, clean=False, field=0, direct=False, flat=True)
         if any(share.is_local for share in rest):
             return None
         if lead is NONE:
@@ -266,9 +280,9 @@ class Operation:
         if literal(lead) is Ellipsis or (
             isinstance(lead, Op) and lead.name == "slice" and all(each is NONE for each in lead.args)
         ):
-            return rows_like(first).but(widened=NONE in keys)
+            return rows_like(first).but(widened=NONE in keys, flat=len(keys) == 2 and isinstance(literal(keys[1]), int))
         if is_op(lead, "slice") and first.stacked and shares[0].kind is Kind.SIZE:
-            return rows_like(first).but(stacked=False, clean=True)
+            return rows_like(first).but(stacked=0, clean=True)
         return None
 
     def _setitem(self) -> Share | None:
@@ -304,7 +318,7 @@ class Operation:
         size = self.of(lead) if lead is not given else self.shares.get(1, SAME)
         if self.name in ("split", "chunk", "narrow"):
             is_undone = size.kind is Kind.SIZE or self.name == "chunk"
-            return rows_like(first).but(stacked=False, clean=True, field=2) if is_undone else self._axes()
+            return rows_like(first).but(stacked=0, clean=True, field=2) if is_undone else self._axes()
         if first.axis != 0:
             return rows_like(first).but(axis=None, clean=False) if not size.is_local else None
         if size.global_size and size.global_size.fix is Fix.PER_RANK and lead is given:
@@ -312,11 +326,19 @@ class Operation:
         if any(share.is_local for share in self.all[2:]):
             return None
         if size.kind in (Kind.SIZE, Kind.SHAPE, Kind.SUM):
-            return rows_like(first).but(clean=first.clean and not is_op(lead, "*"))
+            return rows_like(first).but(
+                clean=first.clean and not is_op(lead, "*"),
+                flat=len(self.all) == 2 and size.kind is not Kind.SHAPE and lead is given,
+            )
         if self.name in ("repeat", "expand"):
             return rows_like(first) if literal(lead) in (1, -1) else None
         # Flattening keeps each sample's elements together. Any other shape mixes them.
-        return rows_like(first).but(clean=False, axis=0 if literal(lead) == -1 else None)
+        return rows_like(first).but(
+            clean=False,
+            stacked=first.stacked and UNCOUNTED,
+            axis=0 if literal(lead) == -1 else None,
+            flat=len(self.all) == 2 and lead is given,
+        )
 
     def _elementwise(self) -> Share | None:
         rows = [share for share in self.all if share.kind is Kind.ROWS]
@@ -343,9 +365,11 @@ class Operation:
         return None if given is None else given if isinstance(given, tuple) else (given,)
 
     def _spares_samples(self, axes: tuple[Any, ...]) -> bool:
-        """A negative axis is taken to lie behind the batch's."""
+        """A negative axis lies behind the batch's, unless there may be no other."""
         axis = self.first.axis
-        return axis == 0 and all(isinstance(each, int) and each != 0 for each in axes)
+        return axis == 0 and all(
+            isinstance(each, int) and (each > 0 or (each < 0 and not self.first.flat)) for each in axes
+        )
 
     def _reduced(self) -> Share | None:
         first, name = self.first, self.name
@@ -356,11 +380,7 @@ class Operation:
         axes = self._axis_argument(table.REDUCING[name])
         if axes is not None and self._spares_samples(axes):
             kept = literal(self.op.kwargs.get("keepdim") or self.op.argument(table.REDUCING[name] + 1), False)
-            return (
-                rows_like(first).but(field=int(name in ("max", "min", "median")), widened=False)
-                if kept is not _UNKNOWN
-                else None
-            )
+            return rows_like(first).but(field=int(name in ("max", "min", "median")), flat=kept is not True)
         if name not in ("sum", "mean") or (axes is not None and (_UNKNOWN in axes or first.axis is None)):
             return None
         if axes is not None and first.axis not in axes:
@@ -372,7 +392,7 @@ class Operation:
         return self.needs(Fix.WEIGH_MEAN, 0) if axes is None and self.op.name in (".mean", "torch.mean") else None
 
     def _axes(self) -> Share | None:
-        op, name, first = self.op, self.name, self.first
+        name, first = self.name, self.first
         rows = [share for share in self.all if share.kind is Kind.ROWS]
         if not rows:
             return None
@@ -381,15 +401,17 @@ class Operation:
             axes = self._axis_argument(2) if name in ("normalize", "cosine_similarity") else None
             only_first = len(rows) == 1 or name in ("bmm", "pairwise_distance", "cosine_similarity", "grid_sample")
             is_fine = first.kind is Kind.ROWS and aligned and only_first and self._spares_samples(axes or ())
-            return rows_like(*rows) if is_fine and not (len(rows) > 1 and any(s.widened for s in rows)) else None
+            return (
+                rows_like(*rows).but(flat=name in ("pairwise_distance", "cosine_similarity"))
+                if is_fine and not (len(rows) > 1 and any(s.widened for s in rows))
+                else None
+            )
         if name in ("@", "matmul", "mm"):
             return rows_like(first) if rows == [first] and aligned and self.shares[1].kind is not Kind.ROWS else None
         if name in ("gather", "index_select", "take") and not first.is_local:
             return rows_like(*rows)
         if name in table.ALONG_AXIS:
-            axes = self._axis_argument(table.ALONG_AXIS[name]) or (
-                (-1,) if "soft" in name or name in ("topk", "sort", "argsort") else (0,)
-            )
+            axes = self._axis_argument(table.ALONG_AXIS[name]) or ((-1,) if "soft" in name else (0,))
             is_many = name in ("topk", "sort", "chunk", "split", "unbind")
             is_fine = aligned and first.kind is Kind.ROWS and self._spares_samples(axes)
             return rows_like(*rows).but(field=2 * is_many) if is_fine else None
@@ -397,8 +419,6 @@ class Operation:
             return self._joined()
         if name == "masked_select":
             return rows_like(*rows).but(ragged=True, clean=False)
-        if op.name == "torch.autograd.grad":
-            return rows_like(*rows).but(field=1) if self.first.kind is Kind.ROWS else None
         if name in ("items", "values", "get", "tuple", "list") and first.field:
             return first.but(field=3 if name == "items" else 2)
         return self._rearranged() if first.kind is Kind.ROWS and len(rows) == 1 else None
@@ -413,10 +433,16 @@ class Operation:
         if name == "unsqueeze" and given:
             axis = first.axis + (0 <= given[0] <= first.axis)
         elif name == "flatten":
-            return rows_like(first).but(clean=first.clean and bool(given and given[0])) if axis == 0 else None
+            return (
+                rows_like(first).but(clean=first.clean and bool(given and given[0]), flat=not (given and given[0]))
+                if axis == 0
+                else None
+            )
         elif name == "squeeze":
-            return rows_like(first).but(direct=first.direct) if axis == 0 else None
+            return rows_like(first).but(direct=first.direct, flat=True) if axis == 0 else None
         elif name in ("t", "transpose"):
+            if len(given) not in (0, 2):
+                return None
             one, other = given or (0, 1)
             axis = other if first.axis == one else one if first.axis == other else first.axis
         elif name == "permute" and first.axis in given:
@@ -425,7 +451,7 @@ class Operation:
             return None
         axis = axis if axis is not None and axis >= 0 else None
         return rows_like(first).but(
-            axis=axis, clean=first.clean and axis == 0, widened=name == "unsqueeze" and axis == 0
+            axis=axis, clean=first.clean and axis == 0, widened=name == "unsqueeze" and axis == 0, flat=False
         )
 
     def _joined(self) -> Share | None:
@@ -436,7 +462,10 @@ class Operation:
             return None
         if axes != (0,):
             return rows_like(*parts)
-        return rows_like(*parts).but(clean=False, **({"axis": 1} if self.name == "stack" else {"stacked": True}))
+        if self.name == "stack":
+            return rows_like(*parts).but(clean=False, axis=1)
+        is_counted = isinstance(listed, Object) and listed.exact and all(part.clean for part in parts)
+        return rows_like(*parts).but(clean=False, stacked=len(parts) if is_counted else UNCOUNTED)
 
     def _loss_settings(self) -> tuple[str, Mapping[str, Value]] | None:
         """A torch loss's name, and its options by keyword."""
@@ -479,7 +508,13 @@ class Operation:
         ):
             return None
         if reduction == "none":
-            return rows_like(*rows)
+            return rows_like(*rows).but(
+                flat=name in table.CLASS_LOSSES
+                or takes_more
+                and "BCE" not in name
+                and "binary" not in name
+                or all(s.flat for s in rows)
+            )
         if reduction == "sum":
             return Share(Kind.SUM)
         ragged = any(share.ragged for share in rows)
@@ -497,6 +532,8 @@ class Operation:
         while isinstance(layer, Op) and layer.name in ("attr", "item"):
             layer = layer.args[0]
         name = getattr(layer, "name", None) or getattr(layer, "kind", "")
+        if isinstance(layer, Op) and name == "copy.deepcopy" and all(map(_keeps_samples_apart, options(layer.args[0]))):
+            return rows_like(*rows).but(field=1, flat=False) if all(share.axis == 0 for share in rows) else None
         if any(share.axis != 0 for share in rows):
             return None
         is_plain = name.startswith("torch.nn.") and not table.LOOKS_ACROSS_SAMPLES.match(name)
@@ -508,5 +545,5 @@ class Operation:
             and "_bn" not in name
             or (self.is_frozen(self.op) and not name.endswith("Loss"))
         ):
-            return rows_like(*rows).but(field=int(not is_plain))
+            return rows_like(*rows).but(field=int(not is_plain), flat=False)
         return None

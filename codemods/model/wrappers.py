@@ -28,8 +28,9 @@ class Move:
 
 
 def class_for(program: Program, use: WrapUse) -> str:
-    is_reduced = use in program.derive(Synchrony).reduced
-    is_called = any(op.args[0] is use.wrap.value for op in program.forwards)
+    synchrony = program.derive(Synchrony)
+    is_reduced = synchrony.leader(use) in synchrony.reduced
+    is_called = use.is_hidden or any(getattr(op.args[0], "node", None) is use.wrap.node for op in program.forwards)
     if program.derive(Exactness).whole_batch and is_called:
         return "@WholeBatchDDP" if is_reduced else "@WholeBatchReplica"
     return DDP_CODE if is_reduced else "@Replica"

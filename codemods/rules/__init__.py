@@ -8,6 +8,7 @@ from codemods.rules import (
     batch_size,
     data_parallel,
     devices,
+    distributed,
     gradients,
     limits,
     pickles,
@@ -16,7 +17,6 @@ from codemods.rules import (
     randomness,
     rank_zero,
     sampler,
-    set_epoch,
     whole_batch,
     wrapper_tests,
 )
@@ -34,7 +34,7 @@ RULES: tuple[Rule, ...] = (
     wrapper_tests.stale_tests,
     wrapper_tests.moves_to_cpu,
     sampler.loaders,
-    set_epoch.same_order,
+    *distributed.RULES,
     batch_size.batch_sizes,
     whole_batch.same_mathematics,
     gradients.unsynchronised,
@@ -51,7 +51,7 @@ RULES: tuple[Rule, ...] = (
 )
 
 _MODULES = (
-    *(set_epoch,),
+    distributed,
     *(project, limits, process_group, data_parallel, wrapper_tests, sampler, batch_size, whole_batch, gradients),
     *(randomness, devices, rank_zero, pickles, apex_codes),
 )

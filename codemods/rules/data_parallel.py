@@ -15,6 +15,7 @@ from codemods.model.facts import Wrap
 from codemods.model.parameters import parts_of
 from codemods.model.program import Program
 from codemods.model.synchrony import Synchrony, WrapUse
+from codemods.model.timeline import exclusive
 from codemods.model.wrappers import class_for, has_thread_batchnorm, is_moved_before, later_move
 from codemods.rules.base import PARALLEL, At, Proposal, propose
 
@@ -61,11 +62,11 @@ def wraps(program: Program) -> Iterator[Proposal]:
         if reason := _refusal(program, wrap):
             yield propose(CUSTOM_SPLIT, wrap, reason)
         elif wrap.place.dormant:
-            yield _beside_ddp(program, wrap)
+            yield from [_beside_ddp(program, wrap)] if program.is_distributed else []
         elif wrap.kind == FUNCTIONAL_PARALLEL:
             yield _functional(wrap)
         else:
-            yield _replaced(program, uses[wrap])
+            yield _replaced(program, program.derive(Synchrony).leader(uses[wrap]))
             yield from _unskipped(program, uses[wrap])
             yield from _replication_hooks(program, wrap)
     for op in program.trace.named("attr"):
@@ -95,7 +96,10 @@ def _refusal(program: Program, wrap: Wrap) -> str | None:
     ):
         return "`data_parallel` cannot be replaced in a loop that needs the whole batch"
     inner = [part for part in parts_of(wrap.module) if isinstance(part, Object) and part.kind == DATA_PARALLEL]
-    if inner and not wrap.place.dormant:
+    if (
+        any(part is not wrap.value and not exclusive(part.place, wrap.place) for part in inner)
+        and not wrap.place.dormant
+    ):
         return "the model holds another `DataParallel` already"
     return None
 
@@ -162,7 +166,7 @@ def _replaced(program: Program, use: WrapUse) -> Proposal:
         if move is not None and move.device is not None:
             named["device"] = move.device
         module += ".to(@local_device())" if move is None else ".cuda()" if move.device is None else ".to($device)"
-        if move is not None and move.is_chained and not works_alone:
+        if move is not None and move.is_chained:
             target = move.call
         elif move is not None and move.is_next and not works_alone:
             edits.append(ReplaceStatement(source, move.statement, ""))
@@ -176,11 +180,11 @@ def _replaced(program: Program, use: WrapUse) -> Proposal:
     if works_alone:
         code += " if @torch.distributed.is_initialized() else $it"
     edits.append(Replace(source, target, code, parts=parts(**named)))
-    if "find_unused_parameters" in settings:
+    if "find_unused_parameters" in settings and not program.is_shared(wrap.place.statement):
         edits.append(Comment(source, wrap.place.statement, f"find_unused_parameters: {_without_line(use.unused)}"))
     message = "`DataParallel` becomes `DistributedDataParallel`"
     if "Replica" in class_for(program, use):
-        message = f"`DataParallel` becomes a plain wrapper, since {use.reducer_fails if use.is_trained else 'it is not trained'}"
+        message = f"`DataParallel` becomes a plain wrapper, since {(use.reducer_fails or 'other models that it wraps need that') if use.is_trained else 'it is not trained'}"
     return propose(DATA_PARALLEL_USED, wrap, message, *edits, group=PARALLEL, exclusive=True)
 
 
@@ -228,7 +232,7 @@ def _unskipped(program: Program, use: WrapUse) -> Iterator[Proposal]:
     rivals = [
         other
         for other in program.derive(Synchrony).uses.values()
-        if other is not use and other.forwards and other.weights & use.weights
+        if other is not use and (other.forwards or other.is_hidden) and other.weights & use.weights
     ]
     for guard in use.wrap.place.guards:
         test = getattr(guard.node, "test", None)
@@ -238,6 +242,8 @@ def _unskipped(program: Program, use: WrapUse) -> Iterator[Proposal]:
             or any(_is_other_arm(guard, g) for rival in rivals for g in rival.wrap.place.guards)
         ):
             continue
+        if all(getattr(each, "time", 0) > guard.place.time for each in options(use.wrap.module)):
+            continue  # without this branch there is no such model
         if test is not None and not any(guard not in rival.wrap.place.guards for rival in rivals):
             code = "$it or @get_world_size() > 1" if guard.taken else "$it and @get_world_size() == 1"
             yield propose(

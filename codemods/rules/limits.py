@@ -40,8 +40,8 @@ OTHER_DDP_MODE = Code(
     "DDP193",
     "other-ddp-mode",
     "warning",
-    "The script can also start DDP in a way of its own. We migrate its DataParallel path, and leave that mode as it is.",
-    "Under torchrun, leave that mode's options off.",
+    "The script can also start DDP in a way of its own. We migrate its DataParallel path, and that mode would now start a second process group.",
+    "Start it with torchrun and without that mode's options, and remove that code.",
 )
 ONLY_ALONE = Code(
     "DDP194",
@@ -50,7 +50,14 @@ ONLY_ALONE = Code(
     "This ran beside DataParallel, but the script's DDP branch skips it.",
     "Run it on rank 0 through `model.module`, or afterwards with plain python.",
 )
-CODES = (NO_TRAINING_LOOP, CAUGHT_STEP, UNSEEN_CODE, OTHER_DDP_MODE, ONLY_ALONE)
+CONSOLE_SCRIPT = Code(
+    "DDP195",
+    "console-script",
+    "warning",
+    "The training starts in a function that parses options, and that an installed command presumably calls.",
+    "Start that command with `torchrun --standalone --nproc_per_node=gpu --no-python COMMAND`.",
+)
+CODES = (CONSOLE_SCRIPT, NO_TRAINING_LOOP, CAUGHT_STEP, UNSEEN_CODE, OTHER_DDP_MODE, ONLY_ALONE)
 
 _HARMLESS_ERRORS = {"KeyboardInterrupt", "StopIteration", "SystemExit"}
 
@@ -59,7 +66,9 @@ def unfollowed(program: Program) -> Iterator[Proposal]:
     wraps = [wrap for wrap in program.data_parallel_wraps if not wrap.place.dormant]
     if not wraps:
         return
-    if program.trace.is_open and program.trains:
+    if program.trace.is_open and program.trains and program.trace.named(".parse_args"):
+        yield propose(CONSOLE_SCRIPT, wraps[0], "nothing in the project calls the function that starts this training")
+    elif program.trace.is_open and program.trains:
         yield propose(NO_TRAINING_LOOP, wraps[0], "no script in the project starts this training")
     elif not program.trains and not program.is_shared(wraps[0].place.statement):
         updates = (

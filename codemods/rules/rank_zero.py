@@ -100,6 +100,8 @@ def _can_guard(program: Program, access: Access) -> bool:
         is_plain = is_plain and not any(w.node and isinstance(w.node, (ast.Attribute, ast.Subscript)) for w in changes)
     else:
         is_plain = isinstance(statement, ast.Expr) and statement.value is access.node
+    meetings = [op for op in program.derive(Effects).meetings if op is not access.op]
+    is_plain = is_plain and not any(program.is_within(op, access.op) for op in meetings)
     return is_plain and not any(program.derive(Exactness).has_collective(run) for run in program.trace.runs[statement])
 
 

@@ -116,9 +116,12 @@ def _reduced(each: Reduction) -> Edit:
 
 
 def _gathered(gathering: Gathering, only_if: str) -> Iterator[Edit]:
-    source = gathering.place.source
-    for argument in gathering.arguments:
-        yield Replace(source, argument, "@gather_batch($it)" + f" if {only_if} else $it" * bool(only_if))
-    if names := ", ".join(gathering.names):
-        code = f"{names} = @gather_batch({f'({names})' if len(gathering.names) > 1 else names})"
+    def joined(code: str, stacks: int) -> str:
+        return f"@gather_stacked({code}, {stacks})" if stacks else f"@gather_batch({code})"
+
+    source, names = gathering.place.source, gathering.names
+    for argument, stacks in zip(gathering.arguments, gathering.stacks, strict=False):
+        yield Replace(source, argument, joined("$it", stacks) + f" if {only_if} else $it" * bool(only_if))
+    if names:
+        code = f"{', '.join(names)} = {', '.join(map(joined, names, gathering.stacks))}"
         yield Insert(source, gathering.place.statement, f"if {only_if}:\n    {code}" if only_if else code, after=True)

@@ -50,7 +50,8 @@ def stale_tests(program: Program) -> Iterator[Proposal]:
     if not program.runs_on_ranks:
         return
     uses = program.derive(Synchrony).uses.values()
-    for op in program.trace.named("builtins.isinstance"):
+    hooks = {write.place.frame for write in program.trace.writes if write.key == "replicate"}
+    for op in (each for each in program.trace.named("builtins.isinstance") if each.place.frame not in hooks):
         written = operand_node(op, 1)
         classes = op.args[1].items if written and isinstance(op.args[1], Object) else op.args[1:]
         subjects = options(op.args[0])
