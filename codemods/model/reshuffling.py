@@ -15,6 +15,7 @@ from codemods.model.epochs import is_counter, is_deferred, repeating_loop
 from codemods.model.facts import Pass, may_be
 from codemods.model.launch import rank_guards
 from codemods.model.program import Program
+from codemods.model.ranks import Ranks
 
 _BATCH_SAMPLER = "torch.utils.data.BatchSampler"
 
@@ -139,7 +140,7 @@ class Reshuffle:
         return []
 
     def _counter(self, place: Place) -> str | None:
-        passes = [each for each in self.program.training_passes if each.loader is self.walk.loader]
+        passes = [each for each in self.program.derive(Ranks).training_passes if each.loader is self.walk.loader]
         if len({each.op.node for each in passes if self.loop in each.op.place.loops}) > 1:
             return None  # two passes with one number would have one order
         spelled = dict(self.program.trace.spellings(place))
@@ -165,7 +166,7 @@ def _follow(value: Value, path: list[str]) -> list[Value]:
 
 
 def reshuffles(program: Program) -> Iterator[Reshuffle]:
-    for walk in program.training_passes:
+    for walk in program.derive(Ranks).training_passes:
         loop = repeating_loop(walk)
         if loop is None or walk.through or walk.loader.init.place.dormant:
             continue

@@ -1,0 +1,177 @@
+"""What is sure about the ranks of a program that already uses DDP."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+
+from codemods.index.expectations import environment_variable, is_local_rank_option, under_torchrun
+from codemods.index.names import APEX_DDP, DDP, DISTRIBUTED_SAMPLER, INIT_GROUP
+from codemods.index.values import Choice, Op, Place, Value, constant, is_op, key_of, options, origins
+from codemods.model.data import Data
+from codemods.model.facts import Pass, Wrap
+from codemods.model.launch import is_rank, rank_guards
+from codemods.model.parameters import is_parameter
+from codemods.model.program import Program
+
+COLLECTIVES = tuple(
+    f"torch.distributed.{name}"
+    for name in (
+        *("all_reduce", "reduce", "broadcast", "all_gather", "gather", "scatter", "reduce_scatter", "all_to_all"),
+        *("all_gather_into_tensor", "all_gather_object", "gather_object", "broadcast_object_list", "barrier"),
+    )
+)
+_SPAWNS = ("torch.multiprocessing.spawn", "torch.multiprocessing.start_processes")
+_LAUNCHERS = (*_SPAWNS, "torch.multiprocessing.Process", "multiprocessing.Process", "submitit.*")
+
+
+def is_world_size(value: Value) -> bool:
+    is_option = isinstance(value, Op) and key_of(value) == "world_size"
+    counts = ("torch.distributed.get_world_size", "helper.get_world_size", "helper.per_rank")
+    return is_option or is_op(value, *counts) or environment_variable(value) in ("WORLD_SIZE", "SLURM_NTASKS")
+
+
+def may_tell_ranks_apart(value: Value) -> bool:
+    is_option = isinstance(value, Op) and "rank" in str(key_of(value))
+    return is_option or is_rank(value) or is_op(value, "helper.get_local_rank") or bool(environment_variable(value))
+
+
+def is_local_rank(value: Value | None) -> bool:
+    while isinstance(value, Op) and value.name == "builtins.int" and value.args:
+        value = value.args[0]
+    if value is None:
+        return False
+    is_ours = is_op(value, "helper.get_local_rank")
+    return is_ours or is_local_rank_option(value) or environment_variable(value) == "LOCAL_RANK"
+
+
+def setting(op: Op, name: str, position: int | None = None) -> object:
+    """A constant argument. None if it is left out, and `...` if only a run can tell."""
+    given = op.argument(position, name)
+    if given is None:
+        return ... if "**" in op.kwargs else None
+    return known.value if (known := constant(given)) else ...
+
+
+def always_with(place: Place, other: Place) -> bool:
+    """Whether under torchrun every run that passes `other` passes the tests around `place` too."""
+    passed = {(guard.test, guard.taken) for guard in other.guards}
+    return all(guard.decided or (guard.test, guard.taken) in passed for guard in place.guards)
+
+
+def numbers_behind(*values: Value) -> Iterator[Value]:
+    """`origins`, short of data and models, and with the tests that chose between values."""
+    seen: set[Value] = set()
+    pending = list(values)
+    while pending:
+        found = origins(pending.pop(), stop=lambda each: each in seen or is_op(each, "call", "output", "torch.load"))
+        for each in [each for each in found if each not in seen]:
+            seen.add(each)
+            pending += each.conditions if isinstance(each, Choice) else ()
+            yield each
+
+
+class Ranks:
+    def __init__(self, program: Program) -> None:
+        self.program, self.trace = program, program.trace
+
+    @cached_property
+    def are_several(self) -> bool:
+        """A file with no entry point shows it by a `DistributedSampler` alone."""
+        if any(setting(op, "world_size") != 1 for op in self.program.group_starts):
+            return True
+        is_part = self.trace.is_open and bool(self.trace.named(DISTRIBUTED_SAMPLER))
+        return not self.program.group_starts and (self.program.is_distributed or is_part)
+
+    @cached_property
+    def share_batches(self) -> bool:
+        """Whether each rank is meant to work on samples of its own, and the program already sees to that."""
+        is_whole = any(wrap.kind.startswith("helper.WholeBatch") for wrap in self.program.wraps)
+        return self.are_several and not self.program.leaves_data_parallel and not is_whole
+
+    @cached_property
+    def _spawns(self) -> list[Op]:
+        """Those that start the ranks, and not some other work."""
+        around = (getattr(each, "value", None) for op in self.program.group_starts for each in op.place.context)
+        return [each for each in around if isinstance(each, Op) and each.name in _LAUNCHERS]
+
+    def run(self, place: Place) -> bool:
+        """Whether the ranks get here. Where a program spawns them, the rest of it is one process."""
+        is_inside = any(getattr(each, "value", None) in self._spawns for each in place.context)
+        return not place.dormant and (is_inside or not self._spawns)
+
+    @cached_property
+    def wraps(self) -> list[Wrap]:
+        """Those of torch's and apex's DDP, but not of subclasses, which may do anything."""
+        wraps = [wrap for wrap in self.program.wraps if self.are_several and self.run(wrap.place)]
+        return [wrap for wrap in wraps if wrap.kind in (DDP, APEX_DDP) and wrap.value.cls is None]
+
+    @cached_property
+    def come_from_torchrun(self) -> bool:
+        """Whether `LOCAL_RANK` is set: the program takes its rank from the launcher's environment."""
+        starts = self.trace.named(INIT_GROUP)
+        makes_own = any(write.key == ("[]", "RANK") and write.node for write in self.trace.writes)
+
+        def reads_environment(op: Op) -> bool:
+            given = op.kwargs.get("rank")
+            if given is None:
+                return setting(op, "init_method", 1) in (None, "env://")
+            return all(any(environment_variable(v) == "RANK" for v in origins(each)) for each in options(given))
+
+        is_launched = bool(self.program.group_starts) and all(map(reads_environment, starts))
+        return is_launched and not makes_own and not self.trace.named(*_LAUNCHERS)
+
+    @cached_property
+    def use_nccl(self) -> bool:
+        starts = self.trace.named(INIT_GROUP)
+        return bool(starts) and all(setting(op, "backend", 0) == "nccl" for op in starts)
+
+    @cached_property
+    def collectives(self) -> list[Op]:
+        return [op for op in self.trace.named(*COLLECTIVES) if self.run(op.place)]
+
+    @cached_property
+    def average_by_hand(self) -> bool:
+        """Whether anything but DDP may keep weights or gradients alike."""
+        if self.trace.named("helper.average_gradients", "apex.parallel.Reducer", "horovod.*", ".register_hook"):
+            return True
+        sent = [each for op in self.collectives if op.place.loops for each in op.args[:2]]
+        return any(
+            is_op(each, ".parameters", ".named_parameters", ".state_dict")
+            or (isinstance(each, Op) and key_of(each) in ("grad", "param_groups") and not is_parameter(each.args[0]))
+            for each in numbers_behind(*sent)
+        )
+
+    @cached_property
+    def training_passes(self) -> list[Pass]:
+        """Where a library makes the backward pass, the walks in which gradients are cleared stand in."""
+        if self.program.backwards:
+            return self.program.training_passes
+        clearing = [op for op in self.trace.named(".zero_grad") if op.place.loops]
+        loops = [op.place.loops[-1] for op in clearing]
+        return [
+            walk
+            for walk in self.program.passes
+            if any(loop.start < walk.op.time < loop.end and loop not in walk.op.place.loops for loop in loops)
+        ]
+
+    def is_sharded(self, walk: Pass) -> bool:
+        samplers = self.program.derive(Data).distributed_samplers(walk.loader)
+        is_split = any(not op.place.dormant and setting(op, "num_replicas", 1) != 1 for op in samplers)
+        return is_split or walk.through == "helper.shard"
+
+    @cached_property
+    def _as_rank(self) -> list[dict[Value, bool]]:
+        ranks = [op for op in self.trace.ops if is_rank(op)]
+        return [{op: is_later != is_op(op, "helper.is_main_process") for op in ranks} for is_later in (False, True)]
+
+    def side(self, place: Place) -> str:
+        """Who gets here: `all`, `first` (rank 0 alone), `others`, or `some` if we cannot tell."""
+        guards = rank_guards(place)
+        first, others = (
+            not any({bool(each) for each in under_torchrun(g.test, assumed) or ()} == {not g.taken} for g in guards)
+            for assumed in self._as_rank
+        )
+        if first != others:
+            return "first" if first else "others"
+        return "some" if guards else "all"

@@ -1,0 +1,208 @@
+"""Whether the ranks of a program that already uses DDP get different samples and noise, from one split."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from functools import cached_property
+
+from codemods.index.expectations import is_parsed_arguments
+from codemods.index.memory import NONE
+from codemods.index.values import Const, Object, Op, Value, is_op, options, origins
+from codemods.model.facts import Loader, wrapper_call
+from codemods.model.launch import depends_on_rank
+from codemods.model.parameters import is_opaque
+from codemods.model.program import Program
+from codemods.model.randomness import Randomness
+from codemods.model.ranks import Ranks, always_with, is_world_size, may_tell_ranks_apart, numbers_behind
+from codemods.model.tensor_ops import random_library
+from codemods.model.timeline import Timeline
+
+_DATA = "torch.utils.data."
+_DRAWING_SAMPLER = f"{_DATA}WeightedRandomSampler"
+_WHOLE_SAMPLERS = (
+    f"{_DATA}RandomSampler",
+    f"{_DATA}SequentialSampler",
+    f"{_DATA}SubsetRandomSampler",
+    _DRAWING_SAMPLER,
+)
+SPLIT = f"{_DATA}random_split"
+_SPLITS = (SPLIT, "sklearn.model_selection.train_test_split")
+_ORDERINGS = ("torch.randperm", "numpy.random.permutation", "numpy.random.shuffle", "random.shuffle")
+_NOISE = ("torch.randn", "torch.randn_like", "torch.normal", ".normal_")
+_SEEDS = {
+    "torch": ("torch.manual_seed", "torch.random.manual_seed"),
+    "numpy": ("numpy.random.seed",),
+    "random": ("random.seed",),
+}
+
+
+class Sharding:
+    def __init__(self, program: Program) -> None:
+        self.program, self.trace, self.ranks = program, program.trace, program.derive(Ranks)
+
+    @cached_property
+    def _seeds(self) -> list[Op]:
+        """With whatever code that we cannot see may seed."""
+        known = self.program.derive(Randomness).seeds
+        return [
+            op
+            for op in self.trace.ops
+            if op in known or ("seed" in op.name and is_opaque(op)) or op.name == "helper.share_random_state"
+        ]
+
+    @cached_property
+    def common_seed(self) -> Op | None:
+        """The call that gives torch one seed on all ranks, if nothing sets them apart again."""
+        if any(op.name.startswith("helper.") or not op.args or not _is_fixed(op.args[0]) for op in self._seeds):
+            return None
+        first = self.program.backwards[0].op.place
+        sure = (op for op in self._seeds if op.name in _SEEDS["torch"] and always_with(op.place, first))
+        return next(sure, None)
+
+    @cached_property
+    def _is_seeded_apart(self) -> bool:
+        given = [each for op in self._seeds for each in op.args]
+        return any(map(may_tell_ranks_apart, numbers_behind(*given)))
+
+    def unsharded(self) -> Iterator[Loader]:
+        """Training loaders with which every rank reads all the data."""
+        passes = self.program.training_passes
+        if any(each.through or self.ranks.is_sharded(each) for each in passes):
+            return
+        live = [each.loader for each in passes if not each.loader.init.place.dormant]
+        if all(map(self._reads_everything, live)) and not self._takes_turns():
+            first = self.program.training_forwards[0].place
+            yield from (each for each in dict.fromkeys(live) if always_with(each.init.place, first))
+
+    def _takes_turns(self) -> bool:
+        """Whether the loop itself picks batches or rows by the rank."""
+        forwards = self.program.training_forwards
+        given = [each for op in forwards for each in (*op.args[1:], *op.kwargs.values())]
+        picks = [
+            op.args[1]
+            for op in origins(*given, stop=lambda v: is_op(v, "each"))
+            if isinstance(op, Op) and op.name == "item"
+        ]
+        picks += [guard.test for op in forwards for guard in op.place.guards if not guard.decided]
+        return any(map(depends_on_rank, picks))
+
+    def _reads_everything(self, loader: Loader) -> bool:
+        samplers = [each for each in options(loader.argument("sampler")) if each is not NONE]
+        if loader.argument("batch_sampler") not in (None, NONE) or "**" in loader.init.kwargs:
+            return False
+        if not all(is_op(each, *_WHOLE_SAMPLERS) for each in samplers):
+            return False
+        is_shuffled = bool(samplers) or loader.argument("shuffle") is not None
+        if is_shuffled and self._is_seeded_apart:
+            return False  # each rank draws its own batches, on purpose
+        if any(is_op(each, _DRAWING_SAMPLER) for each in samplers) and self.common_seed is None:
+            return False
+        given = [each for name in ("dataset", "sampler", "generator") if (each := loader.argument(name))]
+        behind = list(numbers_behind(*given))
+        return not any(map(self._may_shard, behind))
+
+    def _may_shard(self, value: Value) -> bool:
+        if isinstance(value, Object) and value.cls is not None:
+            words = (getattr(n, "attr", getattr(n, "id", "")) for cls in value.cls.lineage for n in ast.walk(cls.node))
+            during = self.trace.between(value.time, self.trace.end_of(value.place))
+            made_with = numbers_behind(*during, *value.slots.values())
+            is_told = any(may_tell_ranks_apart(each) for each in made_with)
+            return is_told or "Iterable" in value.kind or is_opaque(value) or any("rank" in word for word in words)
+        is_unseen = (
+            is_opaque(value) and isinstance(value, Op) and value.name.startswith(("unknown", "missing.", "undefined."))
+        )
+        return is_unseen or may_tell_ranks_apart(value) or self._is_unseen_dataset(value)
+
+    def _is_unseen_dataset(self, value: Value) -> bool:
+        datasets = (each for loader in self.program.loaders for each in options(loader.argument("dataset")))
+        return is_opaque(value) and not getattr(value, "name", "").startswith("torchvision.") and value in datasets
+
+    def multiplied_batches(self) -> Iterator[Loader]:
+        """Sharded loaders whose batch size is still multiplied by the machine's GPUs."""
+        for walk in self.program.training_passes:
+            size = walk.loader.argument("batch_size")
+            if isinstance(size, Op) and size.name == "*" and self.ranks.is_sharded(walk):
+                if any(map(_counts_gpus, size.args)) and not any(is_op(v, "/", "//") for v in origins(size)):
+                    yield walk.loader
+
+    def private_splits(self) -> Iterator[tuple[Op, str]]:
+        """Random splits of the training data that differ between the ranks, and why they do."""
+        for op in self.trace.named(*_SPLITS, *_ORDERINGS):
+            library = random_library(op)
+            if (
+                library is None
+                or not self.ranks.run(op.place)
+                or self.ranks.side(op.place) != "all"
+                or not self._splits(op)
+            ):
+                continue
+            others = {name for each, names in _SEEDS.items() if each != library for name in names}
+            seeds = [each for each in self._seeds if each.time < op.time and each.name not in others]
+            seeds = [each for each in seeds if not each.name.startswith("torch.cuda.") and not each.place.dormant]
+            if not seeds:
+                yield op, "no seed is set before it"
+            elif seeds[-1].name in _SEEDS[library] and any(map(depends_on_rank, seeds[-1].args)):
+                yield op, f"the seed at {seeds[-1].place} depends on the rank"
+
+    def _splits(self, op: Op) -> bool:
+        if op.name.startswith("sklearn.") and isinstance(op.kwargs.get("shuffle"), Const):
+            return False
+        result = op.args[0] if op.name.endswith("shuffle") and op.args else op
+        for walk in self.program.training_passes:
+            loader = walk.loader
+            dataset = loader.argument("dataset")
+            is_sent = any(op.time < each.time < loader.init.time for each in self.ranks.collectives)
+            if dataset is None or is_sent or op.time > loader.init.time or not self.ranks.is_sharded(walk):
+                continue
+            held = dataset.slots.values() if isinstance(dataset, Object) else ()
+            behind = set(origins(dataset, *held))
+            is_cut = any(
+                isinstance(v, Op) and v.name == "item" and v.args[0] is result and is_op(v.args[1], "slice")
+                for v in behind
+            )
+            if result in behind and (op.name in _SPLITS or is_cut):
+                return True
+        return False
+
+    def noise(self) -> Op | None:
+        """A draw in each step that goes into the loss."""
+        timeline = self.program.derive(Timeline)
+        drawn = (op for op in self.trace.named(*_NOISE) if random_library(op) and timeline.in_batch_loop(op.place))
+        return next((op for op in drawn if op in self.program.training_inputs), None)
+
+    def dropout(self) -> Op | None:
+        calls = (op for op in self.trace.named("call", "torch.nn.functional.dropout*") if wrapper_call(op.place))
+        return next(
+            (op for op in calls if "ropout" in getattr(op.args[0] if op.name == "call" else op, "name", "")), None
+        )
+
+    def scaled_rates(self) -> Iterator[Op]:
+        for optimizer in self.program.optimizers:
+            rate = optimizer.init.argument(1, "lr")
+            products = (
+                each
+                for each in origins(*options(rate), stop=is_world_size)
+                if isinstance(each, Op) and each.name == "*"
+            )
+            yield from [op for op in products if any(is_world_size(_unwrapped(each)) for each in op.args)][:1]
+
+
+def _unwrapped(number: Value) -> Value:
+    while isinstance(number, Op) and number.name in ("builtins.int", "builtins.float") and number.args:
+        number = number.args[0]
+    return number
+
+
+def _counts_gpus(value: Value) -> bool:
+    if isinstance(value, Op) and value.name == "builtins.max":
+        return any(map(_counts_gpus, value.args))
+    return is_op(value, "torch.cuda.device_count")
+
+
+def _is_fixed(seed: Value) -> bool:
+    """A constant or an option."""
+    return all(
+        isinstance(each, Const) or (isinstance(each, Op) and each.name == "attr" and is_parsed_arguments(each.args[0]))
+        for each in options(seed)
+    )
