@@ -10,6 +10,7 @@ from codemods.index.names import LOADER
 from codemods.index.values import Const, Op, Place, Value, constant, is_op, options, origins
 from codemods.model.launch import depends_on_rank, rank_guards
 from codemods.model.program import Program
+from codemods.model.ranks import Ranks
 from codemods.model.shares import operand_node
 from codemods.model.tensor_ops import CLOCKS
 from codemods.model.timeline import exclusive
@@ -113,6 +114,9 @@ class Effects:
     def on_every_rank(self, access: Access) -> bool:
         """Whether all ranks do this to one and the same file."""
         if rank_guards(access.place) or is_op(access.path, "helper.path_on_main"):
+            return False
+        is_void = getattr(access.path, "name", "") == "os.devnull"
+        if is_void or self.program.derive(Ranks).may_differ(access.place, access.path):
             return False
         function = access.node.func if isinstance(access.node, ast.Call) else None
         if isinstance(function, ast.Call) and any(op.name == "helper.main_only" for op in self.trace.by_node[function]):

@@ -134,6 +134,16 @@ class LocalValues:
                 continue
             steps = [op.time for op in self.program.training_forwards if op.time > walk.op.time]
             later = self.trace.between(walk.op.time, min(steps, default=self.trace.ops[-1].time))
+            loop = next(
+                (
+                    each
+                    for each in self.trace.loops
+                    if each.start < walk.op.time < each.end and each not in walk.op.place.loops
+                ),
+                None,
+            )
+            if loop is None or walk.op not in origins(*(op for op in later if op.time > loop.end)):
+                continue  # no figure outlives its batch
             handed_on = [op for op in later if self._is_handed_on(op)]
             is_unseen = walk.op in origins(*handed_on)
             yield walk, is_unseen or any(op.time > walk.op.time for op in talks)

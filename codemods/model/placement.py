@@ -54,13 +54,13 @@ def is_global_rank(value: Value) -> bool:
 
 
 def _means_current_gpu(value: Value | None) -> bool:
-    """`"cuda"` with no number, or the CPU where there is no GPU."""
+    """`"cuda"` with no number or with 0, or the CPU where there is no GPU."""
     if isinstance(value, Op) and value.name == "torch.device" and len(value.args) == 1 and not value.kwargs:
         value = value.args[0]
     if len(options(value)) > 1:
         rest = [each for each in options(value) if not _is_cpu(each)]
         return bool(rest) and all(map(_means_current_gpu, rest))
-    return getattr(constant(value), "value", None) == "cuda"
+    return str(getattr(constant(value), "value", None)) in ("cuda", "cuda:0", "0")
 
 
 def _is_cpu(value: Value) -> bool:
@@ -126,7 +126,7 @@ class Placement:
 
     def _uses_current_gpu(self, op: Op) -> bool:
         if op.name == ".cuda":
-            return op.argument(1, "device") in (None, NONE)
+            return op.argument(1, "device") in (None, NONE) or _means_current_gpu(op.argument(1, "device"))
         return _means_current_gpu(op.argument(1, "device") if op.name == ".to" else op.kwargs.get("device"))
 
     def is_on_cpu(self, wrap: Wrap) -> bool:
@@ -161,7 +161,7 @@ class Placement:
                 yield op
 
 
-def _of_numbers(made: Value) -> bool:
+def _of_numbers(made: Value | None) -> bool:
     """`torch.tensor` of another tensor stays on that one's device."""
     if not isinstance(made, Op) or made.name != "torch.tensor" or not made.args:
         return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -22,6 +23,7 @@ COLLECTIVES = tuple(
     )
 )
 _SPAWNS = ("torch.multiprocessing.spawn", "torch.multiprocessing.start_processes")
+_RANK_SETTING = re.compile(r"rank|procid|localid|^gpu(_id)?$", re.IGNORECASE)
 _LAUNCHERS = (*_SPAWNS, "torch.multiprocessing.Process", "multiprocessing.Process", "submitit.*")
 
 
@@ -32,8 +34,9 @@ def is_world_size(value: Value) -> bool:
 
 
 def may_tell_ranks_apart(value: Value) -> bool:
-    is_option = isinstance(value, Op) and "rank" in str(key_of(value))
-    return is_option or is_rank(value) or is_op(value, "helper.get_local_rank") or bool(environment_variable(value))
+    """Generous, and so only ever a reason to say nothing: a launcher of the project's own may fill any setting."""
+    name = environment_variable(value) or (str(key_of(value)) if isinstance(value, Op) else "")
+    return is_rank(value) or is_op(value, "helper.get_local_rank") or bool(_RANK_SETTING.search(name))
 
 
 def is_local_rank(value: Value | None) -> bool:
@@ -99,6 +102,15 @@ class Ranks:
         """Whether the ranks get here. Where a program spawns them, the rest of it is one process."""
         is_inside = any(getattr(each, "value", None) in self._spawns for each in place.context)
         return not place.dormant and (is_inside or not self._spawns)
+
+    def may_differ(self, place: Place, path: Value | None = None) -> bool:
+        """Whether a program that runs its own ranks may have left this to one, or given each a `path` of its own."""
+        if self.program.leaves_data_parallel:
+            return False
+        behind = numbers_behind(*(guard.test for guard in place.guards if not guard.decided), *options(path))
+        batches = {walk.op for walk in self.program.passes if self.is_sharded(walk)}
+        is_per_sample = not batches.isdisjoint(origins(*options(path), stop=lambda each: is_op(each, "call", "output")))
+        return not self.run(place) or is_per_sample or any(map(may_tell_ranks_apart, behind))
 
     @cached_property
     def wraps(self) -> list[Wrap]:

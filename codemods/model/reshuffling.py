@@ -13,7 +13,6 @@ from codemods.index.values import Const, Function, Loop, Made, Object, Op, Place
 from codemods.model.data import Data
 from codemods.model.epochs import is_counter, is_deferred, repeating_loop
 from codemods.model.facts import Pass, may_be
-from codemods.model.launch import rank_guards
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
 
@@ -85,8 +84,8 @@ class Reshuffle:
 
     @property
     def on_one_rank(self) -> list[Telling]:
-        shared = set(self.walk.op.place.guards)
-        is_lone = all(not shared.issuperset(rank_guards(each.place)) for each in self.repeated)
+        ranks = self.program.derive(Ranks)
+        is_lone = {ranks.side(each.place) for each in self.repeated} == {"first"} != {ranks.side(self.walk.op.place)}
         return self.repeated if is_lone else []
 
     @property
@@ -171,7 +170,7 @@ def reshuffles(program: Program) -> Iterator[Reshuffle]:
         if loop is None or walk.through or walk.loader.init.place.dormant:
             continue
         for init in program.derive(Data).distributed_samplers(walk.loader):
-            if not init.place.dormant and _shuffles_by_epoch(init) and not _is_new_each_time(init, loop):
+            if program.derive(Ranks).run(init.place) and _shuffles_by_epoch(init) and not _is_new_each_time(init, loop):
                 yield Reshuffle(program, walk, init, loop)
 
 

@@ -122,9 +122,10 @@ class Sharding:
         """Sharded loaders whose batch size is still multiplied by the machine's GPUs."""
         for walk in self.program.training_passes:
             size = walk.loader.argument("batch_size")
-            if isinstance(size, Op) and size.name == "*" and self.ranks.is_sharded(walk):
-                if any(map(_counts_gpus, size.args)) and not any(is_op(v, "/", "//") for v in origins(size)):
-                    yield walk.loader
+            factors = size.args if isinstance(size, Op) and size.name == "*" else ()
+            is_divided = any(is_op(each, "/", "//") for each in origins(*factors))
+            if any(map(_counts_gpus, factors)) and not is_divided and self.ranks.is_sharded(walk):
+                yield walk.loader
 
     def private_splits(self) -> Iterator[tuple[Op, str]]:
         """Random splits of the training data that differ between the ranks, and why they do."""

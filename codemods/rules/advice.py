@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from codemods.findings import Code
 from codemods.index.names import DISTRIBUTED_SAMPLER
-from codemods.index.values import Op, is_op, options, origins
+from codemods.index.values import Op, Value, is_op, options, origins
 from codemods.model.batch_flow import BatchFlow
 from codemods.model.data import Data
 from codemods.model.effects import Effects
@@ -35,7 +35,8 @@ WORKERS = Code(
     "note",
     "Every process starts its own loader workers, and starts them again for each epoch. Epochs are shorter under DDP, "
     "so the pause weighs more, most of all under `mp.spawn`, where each worker imports the script afresh.",
-    "Divide `num_workers` between the processes. Pass `persistent_workers=True` unless the dataset changes between epochs.",
+    "Divide `num_workers` between the processes. Pass `persistent_workers=True` unless the dataset changes "
+    "between epochs.",
 )
 SCALED_RATE = Code(
     "DDP342",
@@ -154,8 +155,13 @@ def _losses(program: Program) -> Iterator[Proposal]:
             )
         elif problem and problem.fix is Fix.SUM and is_op(problem.at, "/"):
             yield propose(LOCAL_LOSS, problem.at, "this divides by a count that each process takes of its own samples")
-        elif problem and isinstance(at := problem.at, Op) and at.name in _PAIRWISE:
-            if all(flow(each).kind is Kind.ROWS for each in at.args) and flow(at.args[0]).axis != flow(at.args[1]).axis:
-                yield propose(
-                    LOCAL_LOSS, at, "this compares samples with each other, and sees only those of one process"
-                )
+        elif problem and _compares_samples(flow, problem.at):
+            yield propose(LOCAL_LOSS, problem.at, "this compares samples, and sees only those of one process")
+
+
+def _compares_samples(flow: BatchFlow, product: Value) -> bool:
+    if not isinstance(product, Op) or product.name not in _PAIRWISE:
+        return False
+    shares = [flow(each) for each in product.args[:2]]
+    axes = [0, 0] if product.name == "torch.cdist" else [0, 1]
+    return all(each.kind is Kind.ROWS for each in shares) and [each.axis for each in shares] == axes

@@ -14,6 +14,7 @@ from codemods.index.syntax import block_of, has_unpacking
 from codemods.index.values import Const, Op, Place, Value, constant, is_op, key_of, options, origins
 from codemods.model.launch import depends_on_rank, rank_guards
 from codemods.model.program import Program
+from codemods.model.ranks import Ranks
 from codemods.model.shares import operand_node
 from codemods.rules.base import PARALLEL, At, Proposal, propose
 
@@ -49,7 +50,7 @@ def fixed_devices(program: Program) -> Iterator[Proposal]:
     if not program.runs_on_ranks or _sees_one_gpu(program):
         return
     for at, edit in (*_in_texts(program), *_in_calls(program)):
-        if not at.place.dormant and not rank_guards(at.place):
+        if not at.place.dormant and not rank_guards(at.place) and not program.derive(Ranks).may_differ(at.place):
             yield propose(
                 FIXED_DEVICE,
                 at,
@@ -174,6 +175,7 @@ def map_location(program: Program) -> Iterator[Proposal]:
             and isinstance(call, ast.Call)
             and not has_unpacking(call)
             and not rank_guards(op.place)
+            and not program.derive(Ranks).may_differ(op.place)
         ):
             # What goes through `load_state_dict` is copied to the right device. Anything else is used where it lands.
             is_used = op in program.training_inputs or any(

@@ -15,6 +15,7 @@ RULES: tuple[Rule, ...] = (
     lockstep.lone_collectives,
     lockstep.lone_forwards,
     lockstep.local_figures,
+    lockstep.evaluations,
     advice.loaders,
     advice.training,
 )

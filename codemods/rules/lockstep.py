@@ -131,7 +131,12 @@ def local_figures(program: Program) -> Iterator[Proposal]:
     for leaving, guard in values.partings():
         what = "skip this step" if isinstance(leaving.node, ast.Continue) else "stop training here"
         yield propose(PARTING, guard, f"one process may {what} while the others go on")
-    for walk, is_reduced in values.sharded_evaluations():
+
+
+def evaluations(program: Program) -> Iterator[Proposal]:
+    if not program.derive(Ranks).wraps or not program.trains:
+        return
+    for walk, is_reduced in program.derive(LocalValues).sharded_evaluations():
         if is_reduced:
             yield propose(PADDED, walk.op, "the shards of this evaluation are padded to one length")
         else:

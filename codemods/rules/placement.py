@@ -130,7 +130,9 @@ def _select(program: Program, first: Op) -> list[Edit]:
         return []
     named = [each.value for each in placement.indices() if each.op.name == DDP]
     is_by_rank = all(is_local_rank(each) or is_global_rank(each) for each in named)
-    if not (ranks.come_from_torchrun and ranks.use_nccl and is_by_rank):
+    if not (ranks.come_from_torchrun and ranks.use_nccl and is_by_rank) or any(
+        map(placement.wrong_device_ids, ranks.wraps)
+    ):
         return []
     code = f"@torch.cuda.set_device({_local_rank(program, start.place)})"
     return [Insert(start.place.source, start.place.statement, code)]

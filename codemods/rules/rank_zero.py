@@ -14,6 +14,7 @@ from codemods.model.effects import LOGGERS, Access, Effects
 from codemods.model.exactness import Exactness
 from codemods.model.launch import depends_on_rank, rank_guards
 from codemods.model.program import Program
+from codemods.model.ranks import Ranks
 from codemods.rules.base import Proposal, propose
 
 EVERY_RANK_WRITES = Code(
@@ -88,6 +89,8 @@ def writes(program: Program) -> Iterator[Proposal]:
 def _is_on_ranks(program: Program, op: Op) -> bool:
     if not program.is_distributed or program.leaves_data_parallel:
         return True
+    if not program.derive(Ranks).run(op.place):
+        return False
     return bool(program.group_starts) and op.time > program.group_starts[0].time or program.trace.is_open
 
 
@@ -207,6 +210,7 @@ def races(program: Program) -> Iterator[Proposal]:
     for write, read in effects.rereads:
         if (
             _is_on_ranks(program, write.op)
+            and not program.derive(Ranks).may_differ(read.place, read.path)
             and not any(_is_between(op, write.op, read.op) for op in barriers)
             and not (write.path and depends_on_rank(write.path))
         ):

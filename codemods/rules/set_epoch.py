@@ -27,7 +27,7 @@ def same_order(program: Program) -> Iterator[Proposal]:
         return
     for each in reshuffles(program):
         if lone := each.on_one_rank:
-            message = "only some ranks call `set_epoch`, so their shards overlap with those of the others"
+            message = "only rank 0 calls `set_epoch`, so its shard overlaps with those of the others"
             yield propose(SAME_ORDER, lone[0], message)
         elif fixed := each.fixed:
             message = "`set_epoch` gets the same number every time, so every epoch has the same batches"

@@ -66,8 +66,8 @@ def shards(program: Program) -> Iterator[Proposal]:
     for op, why in sharding.private_splits():
         yield propose(PRIVATE_SPLIT, op, f"each process splits the data its own way: {why}", *_share(program, op))
     if seed := sharding.common_seed:
-        if op := sharding.noise():
-            yield propose(SAME_NOISE, op, f"the seed at {seed.place} makes every process draw the same numbers here")
+        if draw := sharding.noise():
+            yield propose(SAME_NOISE, draw, f"the seed at {seed.place} makes every process draw the same numbers here")
         elif sharding.dropout():
             yield propose(SAME_DROPOUT, seed, "every process gets this seed")
 
