@@ -1,0 +1,156 @@
+import pytest
+
+from tests.rules.support import assert_left_alone, assert_refused, assert_rewritten, case, script
+
+FORWARDING = """\
+class Wrapper(nn.DataParallel):
+    def __getattr__(self, name):
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(self.module, name)
+"""
+THREAD_BATCHNORM = """\
+class SharedNorm(nn.BatchNorm1d):
+    def __data_parallel_replicate__(self, context, copy_id):
+        self.copy_id = copy_id
+class WithCallback(nn.DataParallel):
+    def replicate(self, module, device_ids):
+        return super().replicate(module, device_ids)
+"""
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        pytest.param(script(model="model = Net().cuda()"), id="one-gpu"),
+        pytest.param(script(model="model = Net()  # nn.DataParallel(model)\nprint('DataParallel')"), id="only-words"),
+        pytest.param(script(top="def DataParallel(m): return m", model="model = DataParallel(Net())"), id="own-name"),
+        pytest.param(script(optimizer="", update="print(loss)"), id="evaluation"),
+        pytest.param(script(optimizer="", setup="model.eval()", update="loss.backward()"), id="saliency"),
+    ],
+)
+def test_left_alone(source):
+    assert_left_alone(source)
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        case(
+            "plain",
+            "DistributedDataParallel(Net().cuda(), device_ids=local_device_ids())",
+            "init_distributed()",
+            "destroy_process_group()",
+            "!nn.DataParallel",
+            "!find_unused_parameters",
+        ),
+        case("moved-after", "DistributedDataParallel(Net().cuda(),", model="model = nn.DataParallel(Net()).cuda()"),
+        case(
+            "moved-next", "DistributedDataParallel(Net().cuda(),", model="model = nn.DataParallel(Net())\nmodel.cuda()"
+        ),
+        case("never-moved", "Net().to(local_device())", model="model = nn.DataParallel(Net())"),
+        case("old-ids-go", "![0, 1]", "!output_device", model="model = nn.DataParallel(Net().cuda(), [0, 1], 0)"),
+        case("by-keyword", "DistributedDataParallel(Net()", model="model = nn.DataParallel(module=Net().cuda())"),
+        case("class-in-a-variable", "DistributedDataParallel(", model="wrap = nn.DataParallel\nmodel = wrap(Net())"),
+        case(
+            "gpu-count-guard",
+            "get_world_size() > 1",
+            model="model = Net().cuda()\nif torch.cuda.device_count() > 1:\n    model = nn.DataParallel(model)",
+        ),
+        case(
+            "guard-the-other-way-round",
+            "get_world_size() == 1",
+            model="model = Net().cuda()\nif sys.argv[1]:\n    pass\nelse:\n    model = nn.DataParallel(model)",
+        ),
+        case(
+            "spare-layer",
+            "find_unused_parameters=True",
+            model="net = Net()\nnet.spare = nn.Linear(1, 1)\nmodel = nn.DataParallel(net.cuda())",
+        ),
+        case("frozen-later", "find_unused_parameters=True", setup="model.module.body.requires_grad_(False)"),
+        case(
+            "frozen-copy",
+            "!find_unused_parameters",
+            setup="ema = copy.deepcopy(model.module)\nfor p in ema.parameters():\n    p.requires_grad_(False)",
+        ),
+        case(
+            "frozen-teacher",
+            "teacher = Replica(",
+            setup="teacher = nn.DataParallel(Net().cuda().requires_grad_(False))",
+            loss="loss = F.mse_loss(out, teacher(x))",
+        ),
+        case(
+            "forwarding-subclass",
+            "class Wrapper(DistributedDataParallel)",
+            top=FORWARDING,
+            model="model = Wrapper(Net().cuda())",
+        ),
+        case(
+            "plain-batchnorm-stays",
+            "!SyncBatchNorm",
+            "!sync_batchnorm",
+            model="model = nn.DataParallel(nn.Sequential(Net(), nn.BatchNorm1d(4)).cuda())",
+        ),
+        case(
+            "thread-batchnorm",
+            "native_sync_batchnorm(",
+            "DDP104",
+            top=THREAD_BATCHNORM,
+            model="model = WithCallback(nn.Sequential(Net(), SharedNorm(4)).cuda())",
+        ),
+        case("time-major", "WholeBatchDDP(", "dim=1", model="model = nn.DataParallel(Net().cuda(), dim=1)"),
+        case(
+            "functional",
+            "out = model(x)",
+            "average_gradients(opt)",
+            model="model = Net().cuda()",
+            forward="out = nn.parallel.data_parallel(model, x)",
+        ),
+        case(
+            "isinstance",
+            "isinstance(model, DistributedDataParallel)",
+            end="core = model.module if isinstance(model, nn.DataParallel) else model",
+        ),
+        case(
+            "exact-type",
+            "hasattr(model, 'module')",
+            end="core = model.module if type(model) is nn.DataParallel else model",
+        ),
+        case("pickled", "DDP180", "!torch.save(model,", end="torch.save(model, 'model.pt')"),
+        case(
+            "moved-to-the-cpu-to-save",
+            "copy.deepcopy(model.module).cpu()",
+            after_epoch="torch.save(model.module.cpu().state_dict(), 'last.pt')\nmodel.cuda()",
+        ),
+    ],
+)
+def test_rewritten(slots, expected):
+    assert_rewritten(slots, expected)
+
+
+def test_sync_batchnorm_on_request():
+    assert_rewritten({}, ["SyncBatchNorm.convert_sync_batchnorm(Net().cuda())"], sync_bn=True)
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        case(
+            "own-scatter",
+            "DDP103",
+            top="class Lopsided(nn.DataParallel):\n    def scatter(self, *given):\n        return given",
+            model="model = Lopsided(Net().cuda())",
+        ),
+        case("reads-device-ids", "DDP103", setup="share = 8 // len(model.device_ids)"),
+        case("by-name", "DDP106", end="wrapped = model.__class__.__name__ == 'DataParallel'"),
+        case(
+            "pickles-an-inner-wrapper",
+            "DDP181",
+            model="model = Net().cuda()\nmodel.body = nn.DataParallel(model.body)",
+            end="torch.save(model, 'model.pt')",
+        ),
+    ],
+)
+def test_refused(slots, expected):
+    assert_refused(slots, expected)

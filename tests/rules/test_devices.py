@@ -1,0 +1,58 @@
+import pytest
+
+from tests.rules.support import assert_refused, assert_rewritten, case
+
+ON_DEVICE = "model = nn.DataParallel(Net().to(device))"
+OPTIONS = """\
+parser = argparse.ArgumentParser()
+parser.add_argument('--gpu', type=int, default=0)
+parser.add_argument('--device', default='cuda:0')
+args = parser.parse_args()
+"""
+
+
+def device(name, written, *expected, top=""):
+    return case(name, *expected, top=f"{top}device = {written}", model=ON_DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        device("plain-cuda", "'cuda'", "device = 'cuda'", "!DDP160"),
+        device("with-a-fallback", "torch.device('cuda' if torch.cuda.is_available() else 'cpu')", "!DDP160"),
+        device("first-gpu", "torch.device('cuda:0')", "torch.device('cuda')"),
+        device("second-gpu", "'cuda:1'", "device = 'cuda'"),
+        device("type-and-index", "torch.device('cuda', 0)", "torch.device('cuda')"),
+        device("bare-index", "torch.device(0)", "!torch.device(0)", "DDP160"),
+        device("f-string", "torch.device(f'cuda:{args.gpu}')", "DDP160", top=OPTIONS),
+        device("concatenated", "'cuda:' + str(args.gpu)", "DDP160", top=OPTIONS),
+        device("option-that-a-user-may-pass", "torch.device(args.device)", "own_gpu(args.device)", top=OPTIONS),
+        device("from-json", "torch.device(json.load(open('run.json'))['device'])", "own_gpu("),
+        device("from-the-environment", "torch.device(os.environ['DEVICE'])", "own_gpu("),
+        case("cuda-with-an-index", "!cuda(0)", forward="out = model(x.cuda(0))"),
+        case("factory-keyword", "!device=0", loss="loss = F.mse_loss(out, torch.ones(4, device=0))"),
+        case("set-device", "!set_device(args.gpu)", top=OPTIONS + "torch.cuda.set_device(args.gpu)"),
+        case(
+            "visible-devices-come-first",
+            "!init_distributed()\nos.environ",
+            top="os.environ['CUDA_VISIBLE_DEVICES'] = '2,3'",
+        ),
+        case("load", "map_location='cpu'", setup="model.load_state_dict(torch.load('start.pt'))"),
+        case(
+            "load-to-the-first-gpu", "!cuda:0", setup="model.load_state_dict(torch.load('a.pt', map_location='cuda:0'))"
+        ),
+        case("load-with-a-location", "!DDP161", setup="model.load_state_dict(torch.load('a.pt', 'cpu'))"),
+        case(
+            "loaded-tensor-is-used-where-it-lands",
+            "map_location=to_own_gpu",
+            setup="anchors = torch.load('anchors.pt')",
+            loss="loss = F.cross_entropy(out * anchors, y)",
+        ),
+    ],
+)
+def test_rewritten(slots, expected):
+    assert_rewritten(slots, expected)
+
+
+def test_visible_devices_set_after_the_wrap_are_refused():
+    assert_refused({"setup": "os.environ['CUDA_VISIBLE_DEVICES'] = '2,3'"}, ["DDP111"])

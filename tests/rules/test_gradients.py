@@ -1,0 +1,80 @@
+import pytest
+
+from tests.rules.support import assert_rewritten, case
+
+HEAD = {
+    "optimizer": "head = nn.Linear(4, 4).cuda()\nopt = torch.optim.SGD([*model.parameters(), *head.parameters()], 1)",
+    "forward": "out = head(model(x))",
+}
+CLIPPED = "opt.zero_grad()\nloss.backward()\nnn.utils.clip_grad_norm_(head.parameters(), 1)\nopt.step()"
+NEXT_LINE = "\n" + " " * 8
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        case("all-inside-the-wrapper", "!average_gradients"),
+        case(
+            "optimizer-on-the-inner-model",
+            "!average_gradients",
+            optimizer="opt = torch.optim.Adam(model.module.parameters())",
+        ),
+        case(
+            "frozen-head-outside",
+            "!average_gradients",
+            setup="head = nn.Linear(4, 4).cuda()",
+            forward="out = head(model(x))",
+        ),
+        case(
+            "accumulation",
+            "!average_gradients",
+            update="loss.backward()\nif epoch % 2:\n    opt.step()\n    opt.zero_grad()",
+        ),
+        case(
+            "head-outside",
+            f"average_gradients(opt, besides=[model]){NEXT_LINE}opt.step()",
+            "share_random_state()",
+            **HEAD,
+        ),
+        case("before-clipping", f"besides=[model]){NEXT_LINE}nn.utils.clip_grad_norm_", update=CLIPPED, **HEAD),
+        case(
+            "parameter-with-its-own-optimizer",
+            "average_gradients(second)",
+            "!average_gradients(opt",
+            setup="scale = torch.ones(1, requires_grad=True)\nsecond = torch.optim.SGD([scale], lr=0.1)",
+            loss="loss = F.cross_entropy(out * scale, y)",
+            update="loss.backward()\nopt.step()\nsecond.step()",
+        ),
+        case(
+            "group-added-later",
+            "average_gradients(opt",
+            setup="head = nn.Linear(4, 4).cuda()\nopt.add_param_group({'params': head.parameters()})",
+            forward="out = head(model(x))",
+        ),
+        case("through-module", "average_gradients(opt)", forward="out = model.module(x)"),
+        case(
+            "through-the-unwrapped-name",
+            "average_gradients(opt)",
+            model="net = Net().cuda()\nmodel = nn.DataParallel(net)",
+            forward="out = net(x)",
+        ),
+        case(
+            "one-forward-two-backwards",
+            "average_gradients(opt)",
+            update="loss.backward(retain_graph=True)\nout.mean().backward()\nopt.step()",
+        ),
+        case(
+            "unfrozen-later",
+            "average_gradients(opt)",
+            model="net = Net().cuda()\nnet.body.requires_grad_(False)\nmodel = nn.DataParallel(net)",
+            after_epoch="for p in net.parameters():\n    p.requires_grad = True",
+        ),
+        case(
+            "layer-replaced-later",
+            "average_gradients(opt)",
+            model="model = nn.DataParallel(Net().cuda())\nmodel.module.head = nn.Linear(4, 2).cuda()",
+        ),
+    ],
+)
+def test_rewritten(slots, expected):
+    assert_rewritten(slots, expected)

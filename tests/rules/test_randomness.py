@@ -1,0 +1,72 @@
+import pytest
+
+from tests.rules.support import assert_rewritten, case
+
+NOISY = "out = model(x + torch.randn_like(x))"
+LOADER = "\nloader = DataLoader(part, batch_size=8, shuffle=True)"
+TORCH_SPLIT = "part, rest = torch.utils.data.random_split(data, [24, 8])" + LOADER
+
+
+def subset(rows):
+    return f"{rows}\npart = torch.utils.data.Subset(data, rows[:24]){LOADER}"
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        case("no-seed-and-no-split", "!share_random_state", "!seed_ranks_apart", forward=NOISY),
+        case("seeded-split", "!share_random_state", top="torch.manual_seed(0)", loader=TORCH_SPLIT),
+        case(
+            "one-seed",
+            "torch.manual_seed(0)",
+            "seed_ranks_apart()\nfor epoch",
+            top="torch.manual_seed(0)",
+            forward=NOISY,
+        ),
+        case(
+            "seeded-again-in-each-epoch",
+            "range(3):\n    seed_ranks_apart()",
+            after_epoch="torch.manual_seed(epoch)",
+            forward=NOISY,
+        ),
+        case("unseeded-split", "share_random_state()", "seed_ranks_apart()", loader=TORCH_SPLIT, forward=NOISY),
+        case("python-shuffle", "share_random_state()", loader=subset("rows = list(range(32))\nrandom.shuffle(rows)")),
+        case(
+            "only-torch-is-seeded",
+            "share_random_state()",
+            top="torch.manual_seed(0)",
+            loader=subset("rows = np.random.permutation(32)"),
+        ),
+        case(
+            "seed-from-the-clock",
+            "DDP150",
+            top="torch.manual_seed(int(time.time()))",
+            loader=TORCH_SPLIT,
+        ),
+        case(
+            "unseeded-generator",
+            "from_rank_zero(np.random.default_rng())",
+            loader=subset("rows = np.random.default_rng().permutation(32)"),
+        ),
+        case(
+            "scikit-learn-split",
+            "share_random_state()",
+            top="from sklearn.model_selection import train_test_split",
+            loader=subset("rows, _ = train_test_split(range(32))"),
+        ),
+        case(
+            "fixed-projection-outside-the-wrapper",
+            "share_random_state()",
+            setup="projection = torch.randn(4, 4).cuda()",
+            forward="out = model(x) @ projection",
+        ),
+        case(
+            "noise-from-a-seeded-generator-of-its-own",
+            "WholeBatches(loader)",
+            setup="noise = torch.Generator().manual_seed(0)",
+            forward="out = model(x + torch.randn(x.shape, generator=noise).cuda())",
+        ),
+    ],
+)
+def test_rewritten(slots, expected):
+    assert_rewritten(slots, expected)

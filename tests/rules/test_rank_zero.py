@@ -1,0 +1,77 @@
+import pytest
+
+from tests.rules.support import assert_rewritten, case
+
+SAVE = "torch.save(model.state_dict(), 'last.pt')"
+LOAD = "model.load_state_dict(torch.load('last.pt'))"
+ON_MAIN = "if is_main_process():\n    "
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        case("reading", "!is_main_process", "!wait_for", top="settings = json.load(open('run.json'))"),
+        case("folder-that-may-exist", "!DDP171", top="os.makedirs('out', exist_ok=True)"),
+        case("clock-that-is-only-printed", "!from_rank_zero", after_epoch="print(time.time())"),
+        case("read-of-another-file", "!wait_for", end=f"{SAVE}\nprint(open('notes.txt').read())"),
+        case("save", ON_MAIN + SAVE, "!wait_for", end=SAVE),
+        case("save-and-copy", f"{ON_MAIN}{SAVE}\n    shutil.copy(", end=f"{SAVE}\nshutil.copy('last.pt', 'best.pt')"),
+        case("numpy", ON_MAIN + "np.savetxt(", end="np.savetxt('sizes.txt', [1])"),
+        case("figure", ON_MAIN + "plt.savefig(", top="import matplotlib.pyplot as plt", end="plt.savefig('loss.png')"),
+        case("table", "DDP170", top="import pandas as pd", end="pd.DataFrame({'a': [1]}).to_csv('log.csv')"),
+        case("open-file", ON_MAIN + "with open(", end="with open('done', 'w') as f:\n    f.write('yes')"),
+        case(
+            "file-kept-open",
+            "open(path_on_main('log'), 'a')",
+            setup="log = open('log', 'a')",
+            after_epoch="print(epoch, file=log)",
+        ),
+        case("logging", ON_MAIN + "logging.basicConfig(", top="logging.basicConfig(filename='run.log')"),
+        case(
+            "summary-writer",
+            "SummaryWriter() if is_main_process() else Silent()",
+            top="from torch.utils.tensorboard import SummaryWriter\nboard = SummaryWriter()",
+        ),
+        case("progress-bar", "disable=not is_main_process()", top="from tqdm import tqdm", walk="tqdm(loader)"),
+        case(
+            "the-model-runs-on-every-rank",
+            "main_only(torch.save)(gather_batch(model(x)),",
+            end="torch.save(model(x), 'preview.pt')",
+        ),
+        case("reload", "wait_for_main_process()\nmodel.load_state_dict(", after_epoch=SAVE, end=LOAD),
+        case(
+            "reload-if-it-exists",
+            "wait_for_main_process()\nif ",
+            after_epoch=SAVE,
+            end=f"if os.path.exists('last.pt'):\n    {LOAD}",
+        ),
+        case(
+            "folder-race",
+            "os.makedirs('out', exist_ok=True)",
+            "!isdir",
+            top="if not os.path.isdir('out'):\n    os.mkdir('out')",
+        ),
+        case(
+            "folder-that-must-be-new", ON_MAIN + "os.makedirs('out')\nwait_for_main_process()", top="os.makedirs('out')"
+        ),
+        case(
+            "time-stamp",
+            "from_rank_zero(time.strftime('%H%M%S'))",
+            top="run = time.strftime('%H%M%S')\nos.makedirs(run, exist_ok=True)",
+            end="torch.save(model.state_dict(), run + '/last.pt')",
+        ),
+        case(
+            "download",
+            "with main_process_first():\n    digits =",
+            top="import torchvision\ndigits = torchvision.datasets.MNIST('data', download=True)",
+        ),
+        case(
+            "cache-made-on-first-use",
+            "DDP170",
+            "wait_for_main_process()",
+            top="if not os.path.exists('cache.pt'):\n    torch.save([1], 'cache.pt')\ncached = torch.load('cache.pt')",
+        ),
+    ],
+)
+def test_rewritten(slots, expected):
+    assert_rewritten(slots, expected)

@@ -1,0 +1,111 @@
+import pytest
+
+from tests.rules.support import assert_rewritten, case
+
+FACTORY = "def batches(rows, shuffle):\n    return DataLoader(rows, batch_size=8, shuffle=shuffle)"
+EVALUATION = "with torch.no_grad():\n    for a, b in held_out:\n        print(model(a.cuda()))"
+ENDLESS = "def endless(source):\n    while True:\n        yield from source"
+
+
+def loader(arguments):
+    return f"loader = DataLoader(data, {arguments})"
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        case(
+            "evaluation-stays-whole",
+            "held_out = DataLoader(data, batch_size=16)",
+            "for a, b in held_out:",
+            "DDP125",
+            setup="held_out = DataLoader(data, batch_size=16)",
+            after_epoch=EVALUATION,
+        ),
+        case(
+            "shuffled",
+            "batch_size=per_rank(8)",
+            "DistributedSampler(data, seed=shared_seed())",
+            "loader.sampler.set_epoch(epoch)",
+            "!shuffle=True",
+            "DDP122",
+        ),
+        case("in-order", "DistributedSampler(data, shuffle=False)", "!set_epoch", loader=loader("batch_size=8")),
+        case(
+            "in-order-with-batchnorm",
+            "shard(",
+            loader=loader("batch_size=8"),
+            model="model = nn.DataParallel(nn.BatchNorm1d(4).cuda())",
+        ),
+        case(
+            "drop-last-on-both",
+            "seed=shared_seed(), drop_last=True)",
+            "!DDP122",
+            loader=loader("batch_size=8, shuffle=True, drop_last=True"),
+        ),
+        case(
+            "computed-shuffle",
+            "DistributedSampler(data, shuffle=sys.argv[1] == 'mix'",
+            loader=loader("batch_size=8, shuffle=sys.argv[1] == 'mix'"),
+        ),
+        case("workers", "num_workers=workers_per_rank(8)", loader=loader("batch_size=8, shuffle=True, num_workers=8")),
+        case(
+            "inline-dataset-is-made-once",
+            "train_set = torch.utils.data.Subset(data, range(16))",
+            "DistributedSampler(train_set",
+            loader="loader = DataLoader(torch.utils.data.Subset(data, range(16)), batch_size=8, shuffle=True)",
+        ),
+        case(
+            "own-sampler-is-kept",
+            "shard(DataLoader(data, 8, sampler=torch.utils.data.SubsetRandomSampler([1, 2])))",
+            loader=loader("8, sampler=torch.utils.data.SubsetRandomSampler([1, 2])"),
+        ),
+        case("batch-sampler", "shard(", "!per_rank", loader=loader("batch_sampler=[[0, 1], [2, 3]]")),
+        case("unpacked-keywords", "shard(", loader=loader("**json.loads(sys.argv[1])")),
+        case(
+            "the-option-keeps-its-meaning",
+            "size = int(sys.argv[1])",
+            "lr=0.1 * size / 256",
+            "per_rank(size)",
+            top="size = int(sys.argv[1])",
+            loader=loader("batch_size=size, shuffle=True"),
+            optimizer="opt = torch.optim.SGD(model.parameters(), lr=0.1 * size / 256)",
+        ),
+        case(
+            "times-the-gpu-count",
+            "DDP123",
+            "!device_count",
+            loader=loader("batch_size=4 * torch.cuda.device_count(), shuffle=True"),
+        ),
+        case(
+            "factory-for-both",
+            "for x, y in shard(loader)",
+            "for a, b in held_out:",
+            "return DataLoader(rows, batch_size=8, shuffle=shuffle)",
+            top=FACTORY,
+            loader="loader, held_out = batches(data, True), batches(data, False)",
+            after_epoch=EVALUATION,
+        ),
+        case("endless-generator", "shard(", top=ENDLESS, setup="stream = endless(loader)", walk="stream"),
+        case(
+            "made-anew-in-each-epoch",
+            "shard(",
+            loader="",
+            walk="DataLoader(data, batch_size=8, shuffle=True)",
+        ),
+        case(
+            "iterable-dataset",
+            "WholeBatchDDP(",
+            "!DistributedSampler",
+            top="class Stream(torch.utils.data.IterableDataset):\n    def __iter__(self):\n        yield from data",
+            loader="loader = DataLoader(Stream(), batch_size=8)",
+        ),
+        case(
+            "batches-sliced-by-hand",
+            "WholeBatchDDP(",
+            loader="loader = [data[i:i + 8] for i in range(0, 32, 8)]",
+        ),
+    ],
+)
+def test_rewritten(slots, expected):
+    assert_rewritten(slots, expected)
