@@ -155,7 +155,7 @@ class NativeAmp:
                 )
 
     def forwards_without_autocast(self) -> Iterator[Op]:
-        path = gradient_path(*(each.loss for each in self.scaled if each.loss))
+        path = {value for each in self.scaled if each.loss for value in gradient_path(each.loss)}
         calls = [op for op in self._gradients.ops("call") if not is_loss_layer(op.args[0])]
         training = [op for op in calls if op in path or op.result in path]
         covered = {op for op in training if not _is_plain(op.place)}

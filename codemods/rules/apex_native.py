@@ -135,7 +135,7 @@ def _autocast(program: Program, amp: NativeAmp) -> Iterator[Proposal]:
         if is_stale:
             message = f"this block holds the step on line {step.place.statement.lineno}, and forward passes after it"
             yield propose(codes.TOO_WIDE, At(block.node, block.place), message, *_narrowed(program, block))
-    for op in amp.forwards_without_autocast():
+    for op in amp.forwards_without_autocast() if amp.scaled else ():
         yield propose(codes.NO_AUTOCAST, op, "the loss is scaled, but this forward pass is not under autocast")
     for op in filter(is_probability_loss, program.trace.ops):
         if autocast_at(op.place):
