@@ -1,0 +1,300 @@
+"""Programs that already use DDP. Each row changes a correct script in one way."""
+
+import pytest
+
+from tests.rules.support import case, script
+from tests.support import CASES, assert_sound, migrate
+
+IMPORTS = """\
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, Subset, random_split
+"""
+LOCAL = "local = int(os.environ['LOCAL_RANK'])\n"
+JOIN = "dist.init_process_group('nccl')\n"
+WRAP = "model = DDP(net, device_ids=[local])"
+SAMPLED = "sampler = DistributedSampler(data)\nloader = DataLoader(data, batch_size=8, sampler=sampler)"
+PLAIN = "loader = DataLoader(data, batch_size=8, shuffle=True)"
+BATCHNORM = f"net = nn.Sequential(Net(), nn.BatchNorm1d(4)).cuda()\n{WRAP}"
+SPARE = "class Spare(Net):\n    def __init__(self):\n        super().__init__()\n        self.extra = nn.Linear(4, 4)\n"
+OPTIONS = "parser = argparse.ArgumentParser()\nargs = parser.parse_args()\n"
+STEP = "opt.zero_grad()\nloss.backward()\nopt.step()\n"
+HEAD = {
+    "optimizer": "head = nn.Linear(4, 4).cuda()\nopt = torch.optim.SGD([*model.parameters(), *head.parameters()], lr=1)",
+    "forward": "out = head(model(x))",
+}
+COUNTED = {"setup": "total = 0", "update": f"{STEP}total += loss.item() * len(x)"}
+EVALUATE = """\
+held, hits = TensorDataset(torch.ones(9, 4)), 0
+with torch.no_grad():
+    for (x,) in DataLoader(held, sampler=DistributedSampler(held)):
+        hits += model(x.cuda()).sum()
+"""
+PREVIEW = "if dist.get_rank() == 0:\n    with torch.no_grad():\n        print(model({}))"
+PLATEAU = "plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(opt)"
+ENDLESS = "def batches():\n    while True:\n        yield from loader"
+
+
+def distributed(start=f"{LOCAL}torch.cuda.set_device(local)\n{JOIN}", epoch="sampler.set_epoch(epoch)", **slots):
+    slots = {"loader": SAMPLED, "model": f"net = Net().cuda()\n{WRAP}", **slots}
+    text = script(**{**slots, "top": IMPORTS + start + slots.get("top", "")})
+    loop = "for epoch in range(3):\n"
+    return text.replace(loop, loop + "".join(f"    {line}\n" for line in epoch.splitlines()))
+
+
+def spawned(body):
+    """One process with rank 0, or several that `spawn` starts."""
+    lines = "".join(f"    {line}\n" for line in distributed(start=f"if many:\n    {JOIN}", **body).splitlines())
+    launch = "if len(sys.argv) > 1:\n    torch.multiprocessing.spawn(work, args=(True,))\nelse:\n    work(0, False)\n"
+    return f"import sys, torch\ndef work(local, many):\n    torch.cuda.set_device(local)\n{lines}{launch}"
+
+
+def assert_quiet(source):
+    outcome = migrate(source)
+    assert [each for each in outcome.findings if each.severity != "note"] == []
+    assert outcome.after == outcome.before
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        case("correct"),
+        case("epoch-through-the-loader", epoch="loader.sampler.set_epoch(epoch)"),
+        case("epoch-under-an-option", top=OPTIONS, epoch="if args.distributed:\n    sampler.set_epoch(epoch)"),
+        case("epoch-if-it-has-one", epoch="if hasattr(sampler, 'set_epoch'):\n    sampler.set_epoch(epoch)"),
+        case("epoch-assigned", epoch="sampler.epoch = epoch"),
+        case("sampler-keeps-order", epoch="", loader=SAMPLED.replace("(data)", "(data, shuffle=False)")),
+        case("new-seed-each-epoch", loader="", epoch=SAMPLED.replace("(data)", "(data, seed=epoch)")),
+        case(
+            "sampler-counts-for-itself",
+            top="class Own(DistributedSampler):\n    def __iter__(self):\n        self.epoch += 1\n"
+            "        return super().__iter__()",
+            loader=SAMPLED.replace("DistributedSampler", "Own"),
+            epoch="",
+        ),
+        case("sharded-by-hand", loader=f"data = Subset(data, range(dist.get_rank(), 32, 2))\n{PLAIN}", epoch=""),
+        case("each-rank-draws-its-own", top="torch.manual_seed(dist.get_rank())", loader=PLAIN, epoch=""),
+        case("unseen-sampler", loader="import lib\nloader = DataLoader(data, sampler=lib.Sampler(data))", epoch=""),
+        case("seeded-split", loader=f"torch.manual_seed(1)\ndata, _ = random_split(data, [24, 8])\n{SAMPLED}"),
+        case("rank-modulo-gpus", start=f"{JOIN}local = dist.get_rank() % 8\ntorch.cuda.set_device(local)\n"),
+        case(
+            "one-visible-gpu",
+            start=f"os.environ['CUDA_VISIBLE_DEVICES'] = os.environ['LOCAL_RANK']\n{JOIN}",
+            model="model = DDP(Net().cuda(), device_ids=[0])",
+        ),
+        case("moved-before-and-after", model=f"net = Net().cuda()\n{WRAP}.cuda()"),
+        case("spare-layer-frozen", top=SPARE, model=f"net = Spare().cuda()\nnet.extra.requires_grad_(False)\n{WRAP}"),
+        case(
+            "partly-frozen",
+            model="net = Net().cuda()\nfor name, p in net.named_parameters():\n    if 'body' in name:\n"
+            f"        p.requires_grad = False\n{WRAP}",
+        ),
+        case(
+            "frozen-and-thawed-each-step",
+            forward="model.requires_grad_(False)\nmodel.requires_grad_(True)\nout = model(x)",
+        ),
+        case(
+            "head-averaged-by-hand",
+            **HEAD,
+            update="loss.backward()\nfor p in head.parameters():\n    dist.all_reduce(p.grad)\nopt.step()",
+        ),
+        case(
+            "head-split-between-ranks",
+            **{**HEAD, "optimizer": HEAD["optimizer"].replace("4, 4", "4, 8 // dist.get_world_size()")},
+        ),
+        case(
+            "either-backward",
+            top=OPTIONS,
+            update="if args.a:\n    loss.backward()\nif not args.a:\n    loss.backward()\nopt.step()",
+        ),
+        case("forward-between-backwards", update="loss.backward()\nmodel(x).sum().backward()\nopt.step()"),
+        case("rank-0-goes-first", setup="if local > 0:\n    dist.barrier()\nif local == 0:\n    dist.barrier()"),
+        case("lone-forward-without-buffers", after_epoch=PREVIEW.format("x")),
+        case(
+            "lone-forward-without-broadcast",
+            model=BATCHNORM.replace("[local]", "[local], broadcast_buffers=False"),
+            after_epoch=PREVIEW.format("x"),
+        ),
+        case(
+            "lone-forward-after-a-common-one",
+            model=BATCHNORM,
+            after_epoch=f"with torch.no_grad():\n    model(x)\n{PREVIEW.format('x')}",
+        ),
+        case("stops-the-job-on-nan", update=f"if not torch.isfinite(loss):\n    sys.exit(1)\n{STEP}"),
+        case("skips-short-batches", update=f"if out.size(0) < 8:\n    continue\n{STEP}"),
+        case("total-over-own-samples", **COUNTED, after_epoch="print(total / len(sampler))"),
+        case("total-times-ranks", **COUNTED, after_epoch="print(total / len(data) * dist.get_world_size())"),
+        case("total-reduced-by-a-library", **COUNTED, after_epoch="import lib\nprint(lib.reduce(total) / len(data))"),
+        case(
+            "plateau-on-a-reduced-copy",
+            setup=PLATEAU,
+            after_epoch="mean = loss.detach().clone()\ndist.all_reduce(mean)\nplateau.step(mean.item())",
+        ),
+        case("evaluation-reduced", end=f"{EVALUATE}dist.all_reduce(hits)\nprint(hits)"),
+        case("rank-from-an-option", top=OPTIONS, end="if args.rank == 0:\n    torch.save(net.state_dict(), 'a.pt')"),
+        case("a-file-for-each-sample", update=f"{STEP}np.save(str(y[0]), x)"),
+        case("writes-to-nowhere", end="sink = open(os.devnull, 'w')"),
+    ],
+)
+def test_left_alone(slots, expected):
+    assert_quiet(distributed(**slots))
+
+
+def test_the_arm_beside_spawn_is_one_process():
+    assert_quiet(spawned({"end": "if local == 0:\n    torch.save(net.state_dict(), 'a.pt')"}))
+
+
+def test_the_arm_under_spawn_is_checked():
+    assert {"DDP170", "DDP301"} <= migrate(spawned({"epoch": "", "end": "torch.save(net.state_dict(), 'a.pt')"})).codes
+
+
+@pytest.mark.parametrize("name", [name for name, folder in CASES.items() if (folder / "reference").is_dir()])
+def test_careful_migrations_are_left_alone(name):
+    folder = CASES[name] / "reference"
+    assert_quiet({path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*.py")})
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        case("no-epoch", "    sampler.set_epoch(epoch)\n    for x, y in loader", epoch=""),
+        case("constant-epoch", "sampler.set_epoch(epoch)", "!set_epoch(0)", epoch="sampler.set_epoch(0)"),
+        case("epoch-once", "    sampler.set_epoch(epoch)", epoch="", setup="sampler.set_epoch(0)"),
+        case(
+            "epoch-on-another-sampler",
+            "sampler.set_epoch(epoch)",
+            "!).set_epoch",
+            epoch="DistributedSampler(data).set_epoch(epoch)",
+        ),
+        case(
+            "sampler-in-a-batch-sampler",
+            "loader.batch_sampler.sampler.set_epoch(epoch)",
+            loader="loader = DataLoader(data, batch_sampler=BatchSampler(DistributedSampler(data), 8, True))",
+            epoch="",
+        ),
+        case(
+            "sampler-only-under-torchrun",
+            "if isinstance(loader.sampler, DistributedSampler):\n        loader.sampler.set_epoch(epoch)",
+            loader=SAMPLED.replace(
+                "DistributedSampler(data)", "RandomSampler(data) if local == -1 else DistributedSampler(data)"
+            ),
+            epoch="",
+        ),
+        case("no-counter", "sampler.set_epoch(sampler.epoch + 1)", setup=ENDLESS, walk="batches()", epoch=""),
+        case(
+            "global-rank-that-also-guards",
+            "set_device(get_local_rank())",
+            "device_ids=[get_local_rank()]",
+            "device(f'cuda:{get_local_rank()}')",
+            "local = dist.get_rank()",
+            start=f"{JOIN}local = dist.get_rank()\ntorch.cuda.set_device(local)\ngpu = torch.device(f'cuda:{{local}}')\n",
+        ),
+        case("no-set-device", "set_device(local)\ndist.init_process_group", start=LOCAL + JOIN),
+        case(
+            "gpu-0-and-no-set-device",
+            "set_device(local)",
+            "!cuda(0)",
+            start=LOCAL + JOIN,
+            model=f"net = Net().cuda(0)\n{WRAP}",
+        ),
+        case("moved-in-a-chain", "DDP(net.cuda(), device_ids=[local])\n", model=f"net = Net()\n{WRAP}.cuda()"),
+        case("moved-next", "DDP(net.to(local), ", "!model.to(", model=f"net = Net()\n{WRAP}\nmodel.to(local)"),
+        case(
+            "all-gpus",
+            "[torch.cuda.current_device()]",
+            model="model = DDP(Net().cuda(), list(range(torch.cuda.device_count())))",
+        ),
+        case("spare-layer", "find_unused_parameters=True", top=SPARE, model=f"net = Spare().cuda()\n{WRAP}"),
+        case("lone-forward", "print(model.module(x))", model=BATCHNORM, after_epoch=PREVIEW.format("x")),
+        case(
+            "lone-forward-of-a-skipped-wrap",
+            "getattr(model, 'module', model)(x)",
+            model=BATCHNORM.replace(WRAP, "model = net\nif dist.get_world_size() > 1:\n    model = DDP(model)"),
+            after_epoch=PREVIEW.format("x"),
+        ),
+        case(
+            "unseeded-split", "manual_seed(shared_seed())", loader=f"data, _ = random_split(data, [24, 8])\n{SAMPLED}"
+        ),
+    ],
+)
+def test_repaired(slots, expected):
+    outcome = migrate(distributed(**slots))
+    assert_sound(outcome)
+    assert_quiet(outcome.after)
+    code = outcome.code()
+    assert [each for each in expected if (each.removeprefix("!") in code) == each.startswith("!")] == [], code
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        case("epoch-on-rank-0", "DDP301", epoch="if local == 0:\n    sampler.set_epoch(epoch)"),
+        case("random-sampler", "DDP302", loader="loader = DataLoader(data, sampler=RandomSampler(data))", epoch=""),
+        case(
+            "split-by-a-rank's-seed",
+            "DDP304",
+            loader=f"np.random.seed(local)\ndata = Subset(data, np.random.permutation(32)[:24])\n{SAMPLED}",
+        ),
+        case("set-device-too-late", "DDP311", start=LOCAL + JOIN, setup="torch.cuda.set_device(local)"),
+        case("trains-the-inner-model", "DDP322", forward="out = net(x)"),
+        case("head-outside", "DDP323", **HEAD),
+        case(
+            "two-forwards-then-two-backwards",
+            "DDP324",
+            update="other = model(x + 1).sum()\nloss.backward()\nother.backward()\nopt.step()",
+        ),
+        case("frozen-after-the-wrap", "DDP325", setup="for p in net.body.parameters():\n    p.requires_grad = False"),
+        case("always-no-sync", "DDP327", forward="with model.no_sync():\n    out = model(x)"),
+        case("barrier-on-rank-0", "DDP330", after_epoch="if epoch % 2 and local == 0:\n    dist.barrier()"),
+        case(
+            "lone-forward-whose-inputs-the-wrapper-moves",
+            "DDP331",
+            model=BATCHNORM,
+            after_epoch=PREVIEW.format("torch.ones(2, 4)"),
+        ),
+        case("skips-a-bad-loss", "DDP332", update=f"if torch.isnan(loss):\n    continue\n{STEP}"),
+        case("plateau", "DDP332", setup=PLATEAU, after_epoch="plateau.step(loss.item())"),
+        case(
+            "patience",
+            "DDP332",
+            setup="waited = 0",
+            after_epoch="waited = 0 if loss.item() < 1 else waited + 1\nif waited > 2:\n    break",
+        ),
+        case("total-over-all-samples", "DDP333", **COUNTED, after_epoch="print(total / len(loader.dataset))"),
+        case("evaluation-of-one-shard", "DDP334", end=f"{EVALUATE}print(hits)"),
+    ],
+)
+def test_left_to_a_person(slots, expected):
+    outcome = migrate(distributed(**slots))
+    assert {each.code for each in outcome.findings if each.severity != "note"} == set(expected)
+    assert outcome.after == outcome.before
+
+
+@pytest.mark.parametrize(
+    ("loss", "said"),
+    [
+        ("F.cross_entropy(out, y)", ""),
+        ("F.cross_entropy(out, y, reduction='sum')", "is a sum"),
+        ("(out[:, 0] * (y > 0)).sum() / (y > 0).sum()", "divides by a count"),
+        ("(out @ out.t()).mean()", "compares samples"),
+    ],
+)
+def test_a_loss_that_is_no_plain_mean_gets_a_note(loss, said):
+    notes = [each.message for each in migrate(distributed(loss=f"loss = {loss}")).findings if each.code == "DDP343"]
+    assert [said in note for note in notes] == [True] * bool(said)
+
+
+def test_a_file_with_no_entry_point_is_told_its_steps_per_epoch():
+    (note,) = migrate("""
+        from torch.utils.data import DataLoader, DistributedSampler
+
+        def train(model, data, size):
+            sampler = DistributedSampler(data)
+            loader = DataLoader(data, batch_size=size, drop_last=True, sampler=sampler)
+            for epoch in range(3):
+                sampler.set_epoch(epoch)
+                for batch in loader:
+                    model.update(batch)
+        """).findings
+    assert note.code == "DDP340"
+    assert "len(dataset) / N / size steps, rounded down" in note.message
