@@ -3,10 +3,13 @@
 import ast
 import copy
 
+import pytest
 from hypothesis import given, note
 from hypothesis import strategies as st
 
 from tests.support import CASES, assert_sound, migrate, old_program
+
+pytestmark = pytest.mark.filterwarnings("ignore::SyntaxWarning")
 
 # Each puts STATEMENT somewhere unusual.
 SURROUNDINGS = (

@@ -66,6 +66,17 @@ def subset(rows):
             setup="noise = torch.Generator().manual_seed(0)",
             forward="out = model(x + torch.randn(x.shape, generator=noise).cuda())",
         ),
+        case("layer-drawn-anew-in-training", "DDP150", after_epoch="model.module.head.reset_parameters()"),
+        case(
+            "noise-on-weights",
+            "DDP150",
+            after_epoch="for p in model.parameters():\n    p.data.add_(torch.randn_like(p))",
+        ),
+        case(
+            "noise-on-gradients",
+            "DDP150",
+            update="loss.backward()\nfor p in model.parameters():\n    p.grad += torch.randn_like(p)\nopt.step()",
+        ),
     ],
 )
 def test_rewritten(slots, expected):

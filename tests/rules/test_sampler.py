@@ -105,6 +105,12 @@ def loader(arguments):
             "WholeBatchDDP(",
             loader="loader = [data[i:i + 8] for i in range(0, 32, 8)]",
         ),
+        case(
+            "gathered-rows-keep-their-order",
+            "!DistributedSampler",
+            loader=loader("batch_size=8"),
+            loss="loss = F.mse_loss(out, x) + (out[1:] - out[:-1]).abs().mean()",
+        ),
     ],
 )
 def test_rewritten(slots, expected):
