@@ -17,7 +17,8 @@ from codemods.model.program import Program
 from codemods.options import Options
 from codemods.plan import ProgramPlan, accepted, settle_shared_code
 from codemods.rules import RULES
-from codemods.rules.project import UNREADABLE
+from codemods.rules.base import Proposal
+from codemods.rules.project import UNREADABLE, whole_program
 from codemods.source import Source
 
 _RECURSION_LIMIT = 8000
@@ -74,7 +75,7 @@ def plan_migration(files: Mapping[str, bytes], options: Options, targets: Collec
         for plan in plans:
             with _blaming(plan.program.entry.path):
                 if _is_of_interest(plan.program):
-                    plan.proposals = accepted([each for rule in RULES for each in rule(plan.program)], options)
+                    plan.proposals = accepted(_proposals(plan.program), options)
         settle_shared_code(plans)
     plans = _concerned([plan for plan in plans if _is_of_interest(plan.program)], targets)
     findings = {finding for plan in plans for finding in plan.findings(options)}
@@ -84,6 +85,15 @@ def plan_migration(files: Mapping[str, bytes], options: Options, targets: Collec
             message = f"does not parse: {error.msg}"
             findings.add(Finding(path, error.lineno or 1, 1, UNREADABLE.id, severity, message, UNREADABLE.remedy))
     return Migration([_report(plan) for plan in plans], sorted(findings), files, options, plans)
+
+
+def _proposals(program: Program) -> list[Proposal]:
+    try:
+        if not program.trace.gave_up:
+            return [each for rule in RULES for each in rule(program)]
+    except RecursionError:
+        program.trace.gave_up = ("one of its values is computed in too many steps", program.trace.places[-1])
+    return list(whole_program(program))
 
 
 def _programs(project: Project, options: Options, targets: Collection[str] | None) -> list[Program]:

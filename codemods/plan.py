@@ -12,7 +12,7 @@ from codemods.findings import Finding, Status
 from codemods.index.syntax import statement_of
 from codemods.model.program import Program
 from codemods.options import Options
-from codemods.rules.base import Proposal
+from codemods.rules.base import PARALLEL, Proposal
 from codemods.rules.project import SHARED_CODE
 
 _SUPPRESSION = re.compile(r"#\s*ddpmigrate:\s*ignore\[([^\]]*)\]")
@@ -79,6 +79,8 @@ def accepted(proposals: list[Proposal], options: Options) -> list[Proposal]:
     silenced = [each for each in proposals if _is_silenced(each, options)]
     unwanted = silenced + [each for each in proposals if not options.reports(each.code.id)]
     broken = {each.group for each in unwanted if each.edits and each.group}
+    # A program that keeps DataParallel has no use for rank guards either.
+    unwanted += [each for each in proposals if PARALLEL in broken and each.code.id.startswith("DDP")]
     return [
         replace(each, edits=()) if each in unwanted or each.group in broken else each
         for each in proposals
@@ -101,7 +103,9 @@ def _clashes(plan: ProgramPlan, plans: list[ProgramPlan]) -> Iterator[Proposal]:
     for proposal in plan.proposals:
         for edit in proposal.edits:
             node = getattr(edit, "node", None)
-            others = plan.program.others_at(statement_of(edit.source, node)) if node else []
+            if node is None:
+                continue
+            others = plan.program.others_at(statement_of(edit.source, node))
             for other in (each for each in plans if each.program in others):
                 name = other.program.entry.path
                 if other.blockers:

@@ -220,8 +220,8 @@ class Builtins(Objects):
             return self.call(args[0], (), {"**": self.op("unknown", (), node)}, node)
         if name in _SPAWN or name in _PROCESSES:
             target = op.argument(0, "fn") if name in _SPAWN else op.kwargs.get("target")
-            given = op.argument(1, "args")
-            rest = given.items if isinstance(given, Object) else []
+            passed = op.argument(1, "args")
+            rest = passed.items if isinstance(passed, Object) else []
             if target is not None:
                 with self.inside(Within(node, op, self.place)):
                     self.call(target, [op, *rest] if name in _SPAWN else rest, {}, node)

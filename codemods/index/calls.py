@@ -9,7 +9,7 @@ from functools import partial
 from codemods.index.builtins import Builtins
 from codemods.index.expectations import option_name
 from codemods.index.memory import NONE, TooComplex
-from codemods.index.names import FUNCTIONAL_PARALLEL, SAME_VALUE_METHODS, SEQUENTIAL, WRAPPERS
+from codemods.index.names import FUNCTIONAL_PARALLEL, MODULE, SAME_VALUE_METHODS, SEQUENTIAL, WRAPPERS
 from codemods.index.objects import is_module
 from codemods.index.values import (
     Arguments,
@@ -28,6 +28,7 @@ from codemods.index.values import (
     Within,
     key_of,
     options,
+    without_grad,
 )
 
 MAX_DEPTH = 200
@@ -40,6 +41,9 @@ def is_optimizer_class(name: str) -> bool:
 
 class Calls(Builtins):
     running: list[ast.AST]
+    results: dict[object, Value]
+    building: dict[object, Value] | None = None  # the blocks of the model whose constructor is running
+    skips_models = False
 
     @abstractmethod
     def run_function(self, function: Function, frame: Frame) -> Value: ...
@@ -68,18 +72,37 @@ class Calls(Builtins):
 
     def _call_module(self, module: Value, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
         op = self.op("call", (module, *args), node, kwargs)
-        if not isinstance(module, Object):
+        if not isinstance(module, Object) or (self.skips_models and is_module(module) and module.kind not in WRAPPERS):
+            return op
+        outer = self._running_modules()
+        key = (
+            (module, outer[0], *(each.value for each in (*args, *kwargs.values()) if isinstance(each, Const)))
+            if outer
+            else None
+        )
+        earlier = self.results.get(key)
+        if isinstance(earlier, Op) and isinstance(outer[0].args[0], Object) and outer[0].args[0].kind in WRAPPERS:
+            op.kwargs = {**kwargs, "as before": earlier}  # it uses the same weights again
             return op
         with self.inside(Within(node, op, self.place)):
             if module.kind in WRAPPERS or module.kind == FUNCTIONAL_PARALLEL:
-                op.result = self._outputs(self.call(module.slots.get("module", NONE), args, kwargs, node), op)
+                op.result = self._outputs(self._through_wrapper(module, op), op)
             elif forward := self.special(module, "forward"):
                 op.result = self.call(forward, args, kwargs, node)
             elif module.kind == SEQUENTIAL:
                 op.result = args[0] if args else NONE
                 for layer in list(module.items):
                     op.result = self.call(layer, (op.result,), {}, node)
+        self.results[key] = op.result or op
         return op.result or op
+
+    def _through_wrapper(self, wrapper: Object, call: Op) -> Value:
+        """Models are most of a trace, and evaluating one that we have been through shows nothing new."""
+        given = (*enumerate(call.args), *call.kwargs.items())
+        key = (wrapper, tuple((name, each.value) for name, each in given if isinstance(each, Const)))
+        if key not in self.results or not without_grad(self.place):
+            self.results[key] = self.call(wrapper.slots.get("module", NONE), call.args[1:], call.kwargs, call.node)
+        return self.results[key]
 
     def _outputs(self, value: Value, call: Op, depth: int = 0) -> Value:
         """Mark each tensor that leaves a wrapper, keeping the containers around them."""
@@ -129,7 +152,11 @@ class Calls(Builtins):
         return isinstance(owner, (Lib, Package, Class)) or name in owner.slots
 
     def _call_own(self, owner: Object, name: str, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value | None:
-        if name == "forward" and is_module(owner) and owner not in self._receivers():
+        if (
+            name == "forward"
+            and is_module(owner)
+            and all(owner is not each.args[0] for each in self._running_modules())
+        ):
             return self._call_module(owner, args, kwargs, node)
         stored = owner.slots.get(name)
         is_stored = stored is not None and not (
@@ -148,12 +175,9 @@ class Calls(Builtins):
             return self.call_method(owner.slots["module"], name, args, kwargs, node)
         return self.container_method(owner, name, args, kwargs, node)
 
-    def _receivers(self) -> list[Value]:
-        return [
-            each.value.args[0]
-            for each in self.context
-            if isinstance(each, Within) and isinstance(each.value, Op) and each.value.name == "call"
-        ]
+    def _running_modules(self) -> list[Op]:
+        managers = (entry.value for entry in self.context if isinstance(entry, Within))
+        return [each for each in managers if isinstance(each, Op) and each.name == "call"]
 
     def call_super(self, name: str, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
         frame = self.place.frame
@@ -174,6 +198,36 @@ class Calls(Builtins):
         return self.op(f".{name}", (receiver, *args), node, kwargs)
 
     def _construct(self, cls: Class, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
+        if cls.base == MODULE and self.building is not None:
+            return self._construct_part(cls, args, kwargs, node)
+        outer = self.building
+        self.building = {} if cls.base == MODULE else outer
+        made = self._instantiate(cls, args, kwargs, node)
+        self.building = outer
+        return made
+
+    def _construct_part(self, cls: Class, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
+        """Within one model, blocks that are built alike at one line are one block, as a loop's would be."""
+        assert self.building is not None
+        given = [*args, *kwargs.values()]
+        key = (
+            cls,
+            node,
+            *(
+                each.value
+                if (isinstance(each, Const)
+                and not isinstance(each.value, (int, float)))
+                or isinstance(getattr(each, "value", None), bool)
+                else Const
+                for each in given
+            ),
+        )
+        holds_modules = any(is_module(each) or isinstance(each, Object) for value in given for each in options(value))
+        if holds_modules or key not in self.building:
+            self.building[key] = self._instantiate(cls, args, kwargs, node)
+        return self.building[key]
+
+    def _instantiate(self, cls: Class, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
         made = self.container(cls.base, (), node)
         made.cls = cls
         self.trace.objects.append(made)
@@ -192,7 +246,7 @@ class Calls(Builtins):
         if len(self.running) > MAX_DEPTH:
             raise TooComplex(f"its calls nest more than {MAX_DEPTH} deep")
         frame = Frame(function.scope.source, function.scope, self.place)
-        frame.function, frame.call, frame.start = function, node, self.tick()
+        frame.function, frame.call, frame.time = function, node, self.tick()
         frame.given = args, kwargs
         frame.receiver = args[0] if args and function.owner else None
         # A module may hold others of its own class, so only a second call on one receiver is recursion.

@@ -192,7 +192,7 @@ class Expressions(Calls):
 
         outer = self.scope
         self.scope = Frame(outer.source, outer)
-        self.scope.start = self.tick()
+        self.scope.time = self.tick()
         produce(node.generators)
         self.scope = outer
         return made
@@ -300,9 +300,9 @@ class Expressions(Calls):
             self.assign(target.value, self.container("list", [value], target, exact=False))
         elif isinstance(target, ast.Attribute):
             owner = self.evaluate(target.value)
-            for each in options(owner):
-                if not isinstance(each, Const):
-                    self.write(getattr(each, "frame", None) or each, target.attr, value, target)
+            for one in options(owner):
+                if not isinstance(one, Const):
+                    self.write(getattr(one, "frame", None) or one, target.attr, value, target)
             if target.attr == "data":
                 self.change(target.value, self.op("setitem", (owner, NONE, value), target))
         elif isinstance(target, ast.Subscript):

@@ -36,6 +36,10 @@ class _Follower(Statements):
         super().__init__(Trace(entry), assumptions)
         self.project, self.home = project, posixpath.dirname(entry.path)
         self._libraries, self.running, self.returned, self.yielded = {}, [], [], []
+        self.results = {}
+        # What a model computes matters only to training and to apex.
+        files = project.closure(entry.path)
+        self.skips_models = not any(word in project.files[path] for path in files for word in (b".backward(", b"apex"))
         self._packages: dict[Located, Package] = {}
         self.frame = self.scope = Frame(entry)
         self.place = Place(ast.Pass(lineno=1, col_offset=0), self.frame, (), 0)
@@ -80,6 +84,8 @@ class _Follower(Statements):
 
     def _load(self, located: Located) -> Package:
         key = Located(located.file, located.folder, "")
+        if located.file == self.trace.entry.path:
+            return Package(self.trace.modules[located.file], None)
         if key not in self._packages:
             package = self._packages[key] = Package(None, located.folder)
             package.slots["<root>"] = Const(located.root)
@@ -91,7 +97,7 @@ class _Follower(Statements):
         return self._packages[key]
 
     def submodule(self, package: Package, name: str) -> Value | None:
-        root = package.slots["<root>"]
+        root = package.slots.get("<root>")
         if package.folder is None or not isinstance(root, Const):
             return None
         located = self.project.inside(package.folder, name, root.value)

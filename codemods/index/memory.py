@@ -28,7 +28,7 @@ from codemods.index.values import (
     options,
 )
 
-MAX_STEPS = 1_500_000
+MAX_STEPS = 600_000
 NONE = Const(None)
 Slot: TypeAlias = tuple[Value, Hashable]
 Changes: TypeAlias = dict[Slot, Value | None]
@@ -71,7 +71,8 @@ class Memory:
         return self.time
 
     def op(self, name: str, args: Arguments, node: ast.AST, kwargs: Keywords | None = None) -> Op:
-        made = Op(name, args, kwargs or {}, node, self.place, self.tick())
+        self.time += 1
+        made = Op(name, args, kwargs or {}, node, self.place, self.time)
         self.trace.ops.append(made)
         return made
 
@@ -89,7 +90,8 @@ class Memory:
         return Choice(distinct, conditions, self.place, self.tick())
 
     def write(self, owner: Value, key: Hashable, value: Value | None, node: ast.AST | None = None) -> None:
-        self.trace.writes.append(Write(owner, key, owner.slots.get(key), value, self.tick(), self.place, node))
+        self.time += 1
+        self.trace.writes.append(Write(owner, key, owner.slots.get(key), value, self.time, self.place, node))
         if value is None:
             owner.slots.pop(key, None)
             return
@@ -112,7 +114,7 @@ class Memory:
         return value
 
     def _carry(self, owner: Value, key: Hashable, value: Value) -> Value:
-        if getattr(owner, "time", getattr(owner, "start", 0)) > self._loops[-1].start:
+        if owner.time > self._loops[-1].start:
             return value
         # Models and loaders are replaced too rarely to be worth blurring.
         if isinstance(value, Object) and (value.cls is not None or value.kind in WRAPPERS):
@@ -206,10 +208,8 @@ class Memory:
         """What was in the slots, of things that existed at `start`, that have changed since."""
         old: Changes = {}
         for write in self.trace.writes[mark:]:
-            owner = write.owner
-            is_older = owner.start <= start if isinstance(owner, Frame) else getattr(owner, "time", 0) <= start
-            if is_older or (isinstance(owner, Frame) and owner.outer is None):
-                old.setdefault((owner, write.key), write.old)
+            if write.owner.time <= start:
+                old.setdefault((write.owner, write.key), write.old)
         return {slot: value for slot, value in old.items() if slot[0].slots.get(slot[1]) is not value}
 
     def _merge(self, arms: list[Arm], test: Value, start: int) -> Arm:

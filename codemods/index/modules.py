@@ -32,6 +32,7 @@ class Located:
 class _Summary:
     imports: tuple[tuple[int, str], ...]  # relative level and dotted name
     has_main_guard: bool
+    acts: bool  # it has a loop or a bare call at the top level
 
 
 def is_main_guard(statement: ast.AST) -> bool:
@@ -156,8 +157,12 @@ class Project:
             reaching |= fresh
             pending.extend(fresh)
         for path in sorted(reaching & self._summaries.keys()):
-            is_library = importers[path] - {path} or posixpath.basename(path) == "__init__.py"
-            if self._summaries[path].has_main_guard or not is_library:
+            summary, (folder, name) = self._summaries[path], posixpath.split(path)
+            users = importers[path] - {path}
+            in_package = posixpath.join(folder, "__init__.py") in self.files and name != "__main__.py"
+            # A script may be imported back by its own modules, as in `from train import args`.
+            is_script = summary.acts and name != "__init__.py" and (not users or users <= self.closure(path))
+            if summary.has_main_guard or is_script or not (users or in_package):
                 yield path
 
 
@@ -165,6 +170,11 @@ def does_something(tree: ast.Module) -> bool:
     """Whether running the file calls anything at all."""
     active = (statement for statement in tree.body if not isinstance(statement, _PASSIVE))
     return any(isinstance(node, ast.Call) for statement in active for node in ast.walk(statement))
+
+
+def _acts(statement: ast.stmt) -> bool:
+    is_call = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)
+    return is_call or isinstance(statement, (ast.For, ast.While, ast.With))
 
 
 def _summarise(tree: ast.Module) -> _Summary:
@@ -176,4 +186,4 @@ def _summarise(tree: ast.Module) -> _Summary:
             prefix = f"{statement.module}." if statement.module else ""
             imports.append((statement.level, statement.module or ""))
             imports += [(statement.level, prefix + alias.name) for alias in statement.names]
-    return _Summary(tuple(dict.fromkeys(imports)), any(map(is_main_guard, tree.body)))
+    return _Summary(tuple(dict.fromkeys(imports)), any(map(is_main_guard, tree.body)), any(map(_acts, tree.body)))

@@ -88,6 +88,7 @@ def canonical(name: str) -> str:
     return name
 
 
+@cache
 def is_torch_module(name: str) -> bool:
     """Whether calling this library name builds an `nn.Module`."""
     package, _, last = name.rpartition(".")

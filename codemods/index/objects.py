@@ -177,7 +177,7 @@ class Objects(Memory, ABC):
     def store_item(self, owner: Value, key: Value, value: Value, node: ast.AST) -> bool:
         """False if `owner` is no container that we know."""
         known = constant(key)
-        containers = [each for each in options(owner) if isinstance(each, (Object, Lib))]
+        containers: list[Value] = [each for each in options(owner) if isinstance(each, (Object, Lib))]
         if known is not None and isinstance(known.value, str):
             containers = [each for each in options(owner) if not isinstance(each, Const)]
         for each in containers:

@@ -248,7 +248,7 @@ class Statements(Expressions):
         ]
         outer, place, defined = self.scope, self.place, len(self.trace.functions)
         self.scope = Frame(outer.source, outer)
-        self.scope.start = self.tick()
+        self.scope.time = self.tick()
         self.run_block(node.body)
         cls.slots, self.scope, self.place = self.scope.slots, outer, place
         for function in self.trace.functions[defined:]:

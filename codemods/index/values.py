@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from codemods.source import Source
@@ -22,6 +22,7 @@ class Value:
     """`slots` holds attributes under their names, and items under `("[]", key)`."""
 
     __slots__ = ("slots",)
+    time = 0  # when it came to be; modules, classes and constants were always there
 
     def __init__(self) -> None:
         self.slots: dict[Hashable, Value] = {}
@@ -55,7 +56,6 @@ class Made(Value):
     __slots__ = ("node", "place", "time")
     node: ast.AST
     place: Place
-    time: int
 
 
 class Op(Made):
@@ -64,7 +64,8 @@ class Op(Made):
     `name` is a library function (`torch.cat`), a method (`.sum`, with the receiver first in `args`),
     an operator (`+`, `<`, `not`), or one of: `attr` and `item` (base, key), `setitem`, `slice`,
     `call` (callee first), `each` (an element of what is iterated), `count` (a position in a loop),
-    `format`, `expected` (the value under torchrun, and without), `output` (what a wrapper returned, and that call), `unknown`, `helper.<one of ours>`.
+    `format`, `expected` (the value under torchrun, and without), `output` (what a wrapper returned,
+    and that call), `unknown`, `helper.<one of ours>`.
     `result` is set where the call was followed all the same: on modules and wrappers.
     """
 
@@ -87,12 +88,13 @@ class Op(Made):
 class Choice(Made):
     """One of `options`, as `conditions` decide. With a `test`, they are its true and its false outcome."""
 
-    __slots__ = ("conditions", "is_open", "options", "test")
+    __slots__ = ("conditions", "is_open", "options", "settled", "test")
 
     def __init__(self, options: list[Value], conditions: Arguments, place: Place, time: int) -> None:
         self.slots, self.options, self.conditions = {}, options, conditions
         self.node, self.place, self.time = place.statement, place, time
         self.test: Value | None = None
+        self.settled: list[Value] | None = None  # `options(self)`, once that cannot change
         self.is_open = False  # the loop that we are in may still add options
 
 
@@ -122,20 +124,20 @@ class Object(Made):
 
 
 class Frame(Value):
-    """The variables of one module, class body, comprehension or call. `start` and `end` are times."""
+    """The variables of one module, class body, comprehension or call. It lasts from `time` to `end`."""
 
     __slots__ = (
-        "given",
         "call",
         "caller",
         "end",
         "function",
+        "given",
         "outer",
         "receiver",
         "redirected",
         "result",
         "source",
-        "start",
+        "time",
     )
 
     def __init__(self, source: Source, outer: Frame | None = None, caller: Place | None = None) -> None:
@@ -146,7 +148,11 @@ class Frame(Value):
         self.receiver: Value | None = None
         self.result: Value | None = None
         self.redirected: dict[str, Frame] = {}  # by `global` and `nonlocal`
-        self.start = self.end = 0
+        self.time = self.end = 0
+
+    @property
+    def start(self) -> int:
+        return self.time
 
 
 class Package(Value):
@@ -247,10 +253,10 @@ class Place:
     context: Context
     time: int
     dormant: bool = False
-    source: Source = field(init=False)
 
-    def __post_init__(self) -> None:
-        self.source = self.frame.source
+    @property
+    def source(self) -> Source:
+        return self.frame.source
 
     def stack(self) -> list[Place]:
         """The statements that are running, from the entry script down to this one."""
@@ -272,25 +278,31 @@ class Place:
 
 
 def options(value: Value | None) -> list[Value]:
-    """Everything that `value` can be, with no `Choice` left."""
+    """Everything that `value` can be, with no `Choice` left. The list is not the caller's to change."""
     if not isinstance(value, Choice):
         return [] if value is None else [value]
+    if value.settled is not None:
+        return value.settled
     found: dict[Value, None] = {}
     pending: list[Value] = [value]
+    is_open = False
     while pending:
         current = pending.pop()
         if current not in found:
             found[current] = None
             if isinstance(current, Choice):
-                pending.extend(reversed(current.options))
-    return [each for each in found if not isinstance(each, Choice)]
+                is_open = is_open or current.is_open
+                pending.extend(reversed(current.settled or current.options))
+    leaves = [each for each in found if not isinstance(each, Choice)]
+    value.settled = None if is_open else leaves
+    return leaves
 
 
 def constant(value: Value | None) -> Const | None:
     """The one constant that `value` is on every path."""
     if not isinstance(value, Choice):
         return value if isinstance(value, Const) else None
-    first, *others = options(value) or [None]
+    first, *others = options(value) or [value]
     if (
         isinstance(first, Const)
         and not is_unsettled(value)
@@ -301,8 +313,7 @@ def constant(value: Value | None) -> Const | None:
 
 
 def is_unsettled(value: Value) -> bool:
-    choices = origins(value, stop=lambda each: not isinstance(each, Choice))
-    return any(isinstance(each, Choice) and each.is_open for each in choices)
+    return isinstance(value, Choice) and bool(options(value)) and value.settled is None
 
 
 def inputs(value: Value) -> Iterable[Value]:
@@ -337,3 +348,18 @@ def key_of(op: Op) -> Any:
     """The constant name or key that an `attr` or `item` reads, or None."""
     key = op.args[1] if op.name in ("attr", "item") else None
     return key.value if isinstance(key, Const) else None
+
+
+def without_grad(place: Place) -> bool:
+    for entry in place.context:
+        manager = entry.value if isinstance(entry, Within) else None
+        if isinstance(manager, (Op, Lib)) and manager.name != "call":
+            if manager.name in ("torch.no_grad", "torch.inference_mode"):
+                return True
+            if (
+                isinstance(manager, Op)
+                and manager.name.endswith("set_grad_enabled")
+                and not getattr(constant(manager.argument(0, "mode")), "value", True)
+            ):
+                return True
+    return False

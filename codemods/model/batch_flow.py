@@ -25,7 +25,7 @@ from codemods.index.values import (
 from codemods.model import tensor_ops as table
 from codemods.model.data import Data
 from codemods.model.facts import is_wrapper, module_calls
-from codemods.model.parameters import is_layer, is_opaque, parts_of, weights_of
+from codemods.model.parameters import is_layer, is_opaque, may_have_batchnorm, parts_of
 from codemods.model.program import Program
 from codemods.model.shares import SAME, ZERO, Fix, Kind, Problem, Share, earliest, operand_node, rows_like, same_as
 from codemods.model.timeline import Timeline
@@ -217,7 +217,7 @@ class BatchFlow:
             problem = Problem(call, Fix.GATHER)
         if problem:
             return Share(problem=problem)
-        is_unseen = any(not isinstance(each, Op) or is_op(each, "call", "unknown", "item") for each in options(inner))
+        is_unseen = not all(map(_is_tensor, options(inner)))
         is_ragged = (any(share.ragged for share in rows) and not _is_reduced(inner)) or self._selects_by_mask(inner)
         return rows_like(*rows).but(
             direct=True,
@@ -238,15 +238,14 @@ class BatchFlow:
                 isinstance(each, Op) and each.name.startswith("torch.") and each.name != "torch.device"
                 for each in options(value)
             )
-            if share.kind is Kind.SAME and is_tensor or share.kind not in (Kind.SAME, Kind.ROWS):
+            if (share.kind is Kind.SAME and is_tensor) or share.kind not in (Kind.SAME, Kind.ROWS):
                 return True
             if share.kind is Kind.ROWS and (share.axis != 0 or share.positions or share.scaled):
                 return True
         regrouped = any(
             share.kind is Kind.ROWS and not share.clean and (share.stacked or share.ragged) for share in shares
         )
-        names = [getattr(each, "name", "") or getattr(each, "kind", "") for each in weights_of(call.args[0])]
-        return regrouped and any("BatchNorm" in name or not name.startswith("torch.nn.") for name in names)
+        return regrouped and may_have_batchnorm(call.args[0])
 
     def _selects_by_mask(self, inner: Value) -> bool:
         return any(
@@ -261,7 +260,7 @@ class BatchFlow:
             is_structural = table.short_name(op) in table.STRUCTURAL or key_of(op) in table.STRUCTURAL_ATTRIBUTES
             return (
                 SAME
-                if is_structural or op.name == "builtins.len" and isinstance(op.args[0], Object)
+                if is_structural or (op.name == "builtins.len" and isinstance(op.args[0], Object))
                 else Share(problem=problem)
             )
         if op.name == "builtins.len" and op.args and all(isinstance(each, Object) for each in options(op.args[0])):
@@ -315,6 +314,14 @@ class _Viewer:
             None,
         )
         return self.flow.seen_from(self.user, value, written)
+
+
+def _is_tensor(value: Value) -> bool:
+    """Whether a model's result is sure not to be a tuple or a dict."""
+    if not isinstance(value, Op) or value.name in ("unknown", "item", "attr", "each"):
+        return False
+    layer = getattr(value.args[0], "name", "") if value.name == "call" else "torch.nn."
+    return layer.startswith("torch.nn.") and not layer.endswith(("RNN", "LSTM", "GRU", "Attention", "Cell"))
 
 
 def _is_reduced(value: Value) -> bool:

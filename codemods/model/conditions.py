@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from codemods.index.trace import Trace
-from codemods.index.values import Const, Place, constant
-from codemods.model.parameters import without_grad
+from codemods.index.values import Const, Place, constant, without_grad
 
 WITH_GRAD = "@torch.is_grad_enabled()"
 

@@ -103,7 +103,7 @@ class Data:
             each for result in results for each in origins(*options(result), stop=lambda value: isinstance(value, Op))
         ]
         is_listed = any(
-            isinstance(each, Object) and not each.exact or is_op(each, "each", "item", "samples") for each in parts
+            (isinstance(each, Object) and not each.exact) or is_op(each, "each", "item", "samples") for each in parts
         )
         return not self.pads(loader) and not is_listed
 

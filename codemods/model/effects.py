@@ -8,6 +8,7 @@ from functools import cached_property
 
 from codemods.index.names import LOADER
 from codemods.index.values import Const, Op, Place, Value, constant, is_op, options, origins
+from codemods.model.facts import module_calls
 from codemods.model.launch import depends_on_rank, rank_guards
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
@@ -95,11 +96,14 @@ def _access(op: Op, position: int = 0, keyword: str = "") -> Access:
 def _pieces(path: Value | None) -> set[object]:
     """The texts and options that a path is made of."""
     found = origins(*options(path), stop=lambda each: is_op(each, "attr", "item", "count", "each", "call", "output"))
-    texts = lambda value: isinstance(value.value, str) and len(value.value) > 2  # noqa: E731
     return {
         each.value if isinstance(each, Const) else each
         for each in found
-        if (texts(each) if isinstance(each, Const) else is_op(each, "attr", "item", *CLOCKS))
+        if (
+            isinstance(each.value, str) and len(each.value) > 2
+            if isinstance(each, Const)
+            else is_op(each, "attr", "item", *CLOCKS)
+        )
     }
 
 
@@ -150,7 +154,7 @@ class Effects:
         return [
             each
             for each in found
-            if each.path is not None and constant(each.path) is None or getattr(constant(each.path), "value", None)
+            if (each.path is not None and constant(each.path) is None) or getattr(constant(each.path), "value", None)
         ]
 
     @cached_property
@@ -194,6 +198,8 @@ class Effects:
         shares_loop = any(loop in read.place.loops for loop in write.place.loops)
         if not shares_loop and (write.op.time > read.op.time or exclusive(write.place, read.place)):
             return False
+        if read.op.name in ("torch.load", "torch.jit.load", "os.listdir", "glob.glob") and _is_text(write.op):
+            return False  # a log or a dump of the options is not what these look for
         first, second = constant(write.path), constant(read.path)
         if first and second:
             return bool(first.value == second.value)
@@ -219,7 +225,7 @@ class Effects:
             return [each for each in found if isinstance(each, Op) and is_reading(each)]
 
         found = readings(*needed)
-        for guard in self.trace.guards:
+        for guard in (each for each in self.trace.guards if probes and not module_calls(each.place)):
             asked = (
                 [probes[op] for op in readings(guard.test) if op in probes] if isinstance(guard.node, ast.If) else []
             )
@@ -227,8 +233,10 @@ class Effects:
                 later = [each for each in changes if each.op.time > probe.op.time and overlap(each, probe)]
                 if later and self._matters(guard.node, guard.place, later):
                     found.append(probe.op)
-        for loop in self.trace.loops:  # `while os.path.exists(name)`
-            found += [op for op in readings(*options(loop.over)) if op in probes and isinstance(loop.node, ast.While)]
+        for loop in (
+            each for each in self.trace.loops if isinstance(each.node, ast.While)
+        ):  # `while os.path.exists(name)`
+            found += [op for op in readings(*options(loop.over)) if op in probes]
         return [op for op in dict.fromkeys(found) if not rank_guards(op.place) and not self._is_shared(op)]
 
     def _matters(self, test: ast.AST, place: Place, later: list[Access]) -> bool:
@@ -259,6 +267,11 @@ class Effects:
 def _opens_for_writing(op: Op) -> bool:
     modes = [each.value for each in options(op.argument(1, "mode")) if isinstance(each, Const)]
     return any(isinstance(mode, str) and set(mode) <= set("rwaxbt+") and set(mode) & set("wax") for mode in modes)
+
+
+def _is_text(op: Op) -> bool:
+    mode = constant(op.argument(1, "mode")) if op.name in _OPENS else None
+    return op.name in _LOG_FILES or (mode is not None and op.name != "gzip.open" and "b" not in str(mode.value))
 
 
 def _is_statement(op: Op) -> bool:

@@ -74,7 +74,7 @@ class _OwnNeeds:
         program = self.program
         return [
             *(wrap.place for wrap in program.wraps),
-            *(each.op.place for each in (*program.training_passes, *program.backwards)),
+            *(op.place for op in program.lockstep),
             *self.particular().values(),
         ]
 
@@ -289,7 +289,9 @@ class Exactness:
         """Whether the ranks talk to each other while a statement runs."""
         place = made if isinstance(made, Place) else made.place
         start, end = place.time, self.trace.end_of(place)
-        statements = {each.place.statement for each in (*self.reductions, *self.gatherings)}
+        statements = {each.place.statement for each in self.reductions} | {
+            each.place.statement for each in self.gatherings
+        }
         calls = [
             *self.program.forwards,
             *(each.op for each in self.program.training_passes),

@@ -19,7 +19,7 @@ from codemods.model.timeline import Timeline
 def gatherings_for(
     program: Program, flow: BatchFlow, problem: Problem
 ) -> tuple[Iterator[Gathering], Iterator[Gathering]]:
-    """The calls around the problem whose arguments would do, and the statements before it after which variables would."""
+    """Ways to gather the arguments of a call around the problem, and the variables at a statement before it."""
     data = program.derive(Data)
     if not all(map(data.stacks, data.training_loaders)):
         return iter(()), iter(())
@@ -62,7 +62,7 @@ def _at_calls(program: Program, flow: BatchFlow, problem: Problem) -> Iterator[G
         inside = [
             each.time for each in trace.between(op.time, trace.end_of(op.place)) if op in module_calls(each.place)
         ]
-        calls.append((op.time - 1, max(inside, default=op.time) + 1, op.node, op.place, op.args, op.kwargs))
+        calls.append((op.time - 1, max(inside, default=op.time), op.node, op.place, op.args, op.kwargs))
     for start, end, node, place, args, kwargs in sorted(calls, key=lambda call: call[0]):
         if not isinstance(node, ast.Call) or place is None or has_unpacking(node) or len(args) < len(node.args):
             continue
@@ -71,13 +71,13 @@ def _at_calls(program: Program, flow: BatchFlow, problem: Problem) -> Iterator[G
             written[0] = node.func.value
         keywords = {each.arg: each.value for each in node.keywords}
         given = [*zip(args, written, strict=True), *((value, keywords.get(name)) for name, value in kwargs.items())]
-        user = Op("sink", (), {}, node, place, start)
+        user = Op("sink", (), {}, node, place, start + 1)
         local = [
             (value, at_node, share)
             for value, at_node in given
             if (share := flow.seen_from(user, value)).is_local or share.problem
         ]
-        has_step = any(start <= each.op.time <= end for each in (*program.backwards, *program.steps))
+        has_step = any(start <= op.time <= end for op in program.trace.named(".backward", ".step"))
         is_fit = all(at_node is not None and _can_join(share) for _, at_node, share in local)
         if local and is_fit and not has_step and _is_closed(program, start, end):
             values = frozenset(each for value, _, _ in local for each in _with_contents(value))

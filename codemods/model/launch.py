@@ -40,7 +40,8 @@ def dormant_branches(program: Program) -> dict[ast.AST, bool]:
     taken as off, and the DataParallel path is migrated.
     """
     is_ours = any(op.name == "helper.init_distributed" for op in program.group_starts)
-    if not (program.data_parallel_wraps or is_ours) or not program.trains:
+    starts = program.trace.named(INIT_GROUP, "torch.multiprocessing.spawn", FUNCTIONAL_PARALLEL)
+    if not starts or not (program.data_parallel_wraps or is_ours) or not program.trains:
         return {}
     training = {guard for backward in program.backwards for guard in backward.op.place.guards}
     # Beside `data_parallel` there is usually a plain call for one GPU, which is what it becomes itself.
@@ -51,4 +52,9 @@ def dormant_branches(program: Program) -> dict[ast.AST, bool]:
         for guard in own[-1:] if op.name.endswith("spawn") else [g for g in own if g not in training]:
             is_on = any(map(is_local_rank_option, origins(guard.test)))
             switches[guard.node] = guard.taken == is_on
+    # A setting that some branch may assign is a new value at each test, but it is the same switch.
+    by_text = {ast.unparse(node.test): taken for node, taken in switches.items() if isinstance(node, ast.If)}
+    for node in (g.node for wrap in program.wraps for g in wrap.place.guards if isinstance(g.node, ast.If)):
+        if (text := ast.unparse(node.test)) in by_text:
+            switches.setdefault(node, by_text[text])
     return switches

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from functools import cache, lru_cache
 
 from codemods.index.names import MODULE, WRAPPERS, is_torch_module
 from codemods.index.values import (
@@ -11,7 +12,6 @@ from codemods.index.values import (
     Const,
     Object,
     Op,
-    Place,
     Value,
     constant,
     inputs,
@@ -19,6 +19,7 @@ from codemods.index.values import (
     key_of,
     options,
     origins,
+    without_grad,
 )
 
 _WEIGHTLESS = re.compile(
@@ -44,7 +45,6 @@ _DETACHING = frozenset(
     }
     | {"==", "!=", "<", "<=", ">", ">=", ".eq", ".ne", "torch.zeros_like", "torch.ones_like", "torch.randn_like"}
 )
-_NO_GRAD = ("torch.no_grad", "torch.inference_mode")
 
 
 def is_parameter(value: Value) -> bool:
@@ -56,7 +56,13 @@ def is_parameter(value: Value) -> bool:
 
 def is_layer(value: Value) -> bool:
     """A library module with weights of its own."""
-    name = value.name if isinstance(value, Op) else value.kind if isinstance(value, Object) and value.cls else ""
+    if isinstance(value, Op):
+        return _has_weights(value.name)
+    return isinstance(value, Object) and value.cls is not None and _has_weights(value.kind)
+
+
+@cache
+def _has_weights(name: str) -> bool:
     is_container = name in WRAPPERS or name == MODULE or name.endswith(("Sequential", "List", "Dict"))
     return is_torch_module(name) and not is_container and not _WEIGHTLESS.match(name)
 
@@ -113,17 +119,23 @@ def root_of(value: Value) -> Value:
     return value
 
 
-def weights_of(module: Value) -> set[Value]:
+@lru_cache(maxsize=64)
+def weights_of(module: Value) -> frozenset[Value]:
     """The layers and parameters of a module. Where we cannot see them, the unknown thing stands for them."""
     roots = options(module)
-    return {
+    return frozenset(
         part
         for part in parts_of(module)
         if is_layer(part)
         or is_op(part, "torch.nn.Parameter")
         or is_opaque(part)
         or (part in roots and isinstance(part, Op))
-    }
+    )
+
+
+def may_have_batchnorm(module: Value) -> bool:
+    names = (getattr(each, "name", None) or getattr(each, "kind", "") for each in weights_of(module))
+    return any("BatchNorm" in name or not name.startswith("torch.nn.") for name in names)
 
 
 def weights_listed(listing: Value) -> set[Value]:
@@ -147,33 +159,27 @@ def weights_listed(listing: Value) -> set[Value]:
     return found
 
 
-def without_grad(at: Op | Place) -> bool:
-    for entry in (at.place if isinstance(at, Op) else at).context:
-        manager = getattr(entry, "value", None)
-        name = getattr(manager, "name", "")
-        if name in _NO_GRAD:
-            return True
-        if isinstance(manager, Op) and name.endswith("set_grad_enabled"):
-            enabled = constant(manager.argument(0, "mode"))
-            if enabled is not None and not enabled.value:
-                return True
-    return False
-
-
 def gradient_path(*losses: Value) -> set[Value]:
     """Every value that a backward pass from these losses may go through."""
-
-    def is_cut(value: Value) -> bool:
-        if not isinstance(value, Op):
-            return False
-        if value.name in _DETACHING or (value.name == "attr" and key_of(value) in ("data", "shape")):
-            return True
-        return is_layer(value) or is_parameter(value) or without_grad(value)
-
-    path = {value for value in origins(*losses, stop=lambda v: is_cut(v) or is_op(v, "output"))}
-    pending = [value for value in path if isinstance(value, Op) and value.name == "output" and not is_cut(value)]
-    while pending:  # through a wrapper's result, and not through the record of its call
-        fresh = set(origins(pending.pop().args[0], stop=lambda v: v in path or is_cut(v) or is_op(v, "output"))) - path
-        path |= fresh
-        pending += [value for value in fresh if isinstance(value, Op) and value.name == "output" and not is_cut(value)]
-    return {v for v in path if not isinstance(v, Const) and (is_layer(v) or is_parameter(v) or not is_cut(v))}
+    path: set[Value] = set()
+    seen, pending = set(losses), list(losses)
+    while pending:
+        value = pending.pop()
+        behind = inputs(value)
+        if isinstance(value, Op):
+            if is_layer(value) or is_parameter(value):
+                behind = ()
+            elif (
+                value.name in _DETACHING
+                or (value.name == "attr" and key_of(value) in ("data", "shape"))
+                or without_grad(value.place)
+            ):
+                continue
+            elif value.name == "output":
+                behind = value.args[:1]  # through a wrapper's result, and not through the record of its call
+        path.add(value)
+        for each in behind:
+            if each not in seen and not isinstance(each, Const):
+                seen.add(each)
+                pending.append(each)
+    return path

@@ -192,7 +192,7 @@ class Program:
         batches = {each.op for each in self.passes}
         losses = [backward.loss for backward in self.backwards]
         return frozenset(
-            origins(*losses, stop=lambda value: value in batches or isinstance(value, Object) and value.cls)
+            origins(*losses, stop=lambda value: value in batches or (isinstance(value, Object) and value.cls))
         )
 
     @cached_property
@@ -209,6 +209,11 @@ class Program:
         training = {loop for backward in self.backwards for loop in backward.op.place.loops}
         yields = any(isinstance(node, (ast.Yield, ast.YieldFrom)) for loop in walking for node in ast.walk(loop.node))
         return bool(walking) and training.isdisjoint(walking) and not yields
+
+    @property
+    def lockstep(self) -> list[Op]:
+        """What every rank must do together: forward and backward passes, and the walks over training data."""
+        return [*self.forwards, *(each.op for each in self.backwards), *(each.op for each in self.training_passes)]
 
     @cached_property
     def group_starts(self) -> list[Op]:

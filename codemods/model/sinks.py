@@ -85,7 +85,7 @@ def _rate_changes(program: Program) -> list[tuple[Value, Place]]:
 
 def _decisions(program: Program) -> Iterator[Sink]:
     trace, timeline, effects = program.trace, program.derive(Timeline), program.derive(Effects)
-    together = [*program.forwards, *(each.op for each in (*program.backwards, *program.training_passes))]
+    together = program.lockstep
     places = [op.place for op in (*together, *trace.named(".step", ".load_state_dict", ".requires_grad_"))]
     loops = {loop for op in together for loop in op.place.loops}
     places += [place for _, place in program.derive(_rate_changes)]

@@ -23,9 +23,11 @@ class Startup:
         effects, randomness = program.derive(Effects), program.derive(Randomness)
         # These talk to the other ranks. The rest only need the right GPU.
         talking = [*effects.meetings, *randomness.own_generators]
-        talking += [each.init for each in (*program.wraps, *program.derive(Data).training_loaders)] + [
-            each.op for each in program.backwards
-        ]
+        talking += (
+            [each.init for each in program.wraps]
+            + [each.init for each in program.derive(Data).training_loaders]
+            + [each.op for each in program.backwards]
+        )
         on_gpu = [op for op in self.trace.ops if op.name in _USES_GPU or "device" in op.kwargs]
         self._talking = min(talking, key=lambda op: op.time)
         self._uses = [*talking, *on_gpu, *(op for op, _ in randomness.setup_draws)]
@@ -71,10 +73,8 @@ class Startup:
         parsed = [op.time for op in self.trace.named(".parse_args", ".parse_known_args") if op.time < place.time]
         for statement in reversed(block[: block.index(place.statement)]) if block is not place.source.tree.body else ():
             runs = self.trace.runs.get(statement, [])
-            is_preamble = (
-                isinstance(statement, (ast.Import, ast.ImportFrom, ast.Global))
-                or isinstance(getattr(statement, "value", None), ast.Constant)
-                and isinstance(statement, ast.Expr)
+            is_preamble = isinstance(statement, (ast.Import, ast.ImportFrom, ast.Global)) or (
+                isinstance(getattr(statement, "value", None), ast.Constant) and isinstance(statement, ast.Expr)
             )
             if is_preamble or len(runs) != 1 or runs[0].time < max([after, *parsed]):
                 break

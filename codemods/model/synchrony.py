@@ -11,7 +11,7 @@ from codemods.index.expectations import implied
 from codemods.index.objects import is_module
 from codemods.index.values import Guard, Made, Object, Op, Value, constant, is_op, key_of, options, origins
 from codemods.model.facts import Backward, Optimizer, Wrap, module_calls, wrapper_call
-from codemods.model.parameters import is_layer, is_opaque, parts_of, weights_listed, weights_of
+from codemods.model.parameters import is_layer, is_opaque, may_have_batchnorm, parts_of, weights_listed, weights_of
 from codemods.model.program import Program
 from codemods.model.timeline import exclusive
 
@@ -153,8 +153,7 @@ class WrapUse:
 
     @cached_property
     def has_buffers(self) -> bool:
-        names = [getattr(each, "name", None) or getattr(each, "kind", "") for each in self.weights]
-        return any("BatchNorm" in name or not name.startswith("torch.nn.") for name in names)
+        return may_have_batchnorm(self.wrap.module)
 
     @cached_property
     def idle(self) -> list[Made]:
@@ -199,8 +198,9 @@ class WrapUse:
 
     def _may_be_module(self, value: Value) -> bool:
         return value in options(self.wrap.module) or any(
-            is_op(each, "call") and _owner(each.args[0]) is value for each in self.program.gradient_path
-        )  # type: ignore[attr-defined]
+            isinstance(each, Op) and each.name == "call" and _owner(each.args[0]) is value
+            for each in self.program.gradient_path
+        )
 
     def _is_optional(self, weight: Made, call: Op) -> bool:
         """Whether a layer that is always built is used under a test that has nothing to do with it."""

@@ -101,7 +101,7 @@ class Operation:
         is_total = name in table.REDUCING and len(self.all) == 1
         if result.kind is Kind.WHOLE and (is_total or self._loss_settings() is not None or name == "item"):
             return Share(rough=result.rough, drawn=result.drawn)
-        if name in table.NEUTRAL or name in ("attr", "item") and self.first.global_size:
+        if name in table.NEUTRAL or (name in ("attr", "item") and self.first.global_size):
             return self.first if len(self.all) == 1 or self.first.global_size else result
         sizes = [share.global_size for share in self.all if share.kind is Kind.SAME and share.global_size]
         if sizes and name in ("+", "-", "*", "//"):
@@ -213,6 +213,8 @@ class Operation:
                 return SAME if op.name.startswith(".") and not first.is_local else None
             if op.name in (".item", "builtins.float"):
                 return Share(Kind.MEAN) if first.direct else None
+            if name in ("numpy", "tolist", "array", "asarray"):
+                return first.but(clean=False, stacked=first.stacked and UNCOUNTED)  # only tensors can be gathered
             return first
         if name in table.LIKE:
             return rows_like(first)
@@ -237,7 +239,7 @@ class Operation:
     def _each(self) -> Share | None:
         if self.first.kind is Kind.SHAPE:
             return self.first  # `*x.shape`
-        return self.first.but(field=self.first.field - 1) if self.first.field > 1 else None
+        return self.first.but(field=0) if self.first.field > 1 else None
 
     def _item(self) -> Share | None:
         first, key, index = self.first, self.op.args[1], self.shares[1]
@@ -248,8 +250,8 @@ class Operation:
             return None if first.axis is None or known is _UNKNOWN else self._count() if known == first.axis else SAME
         if first.kind is not Kind.ROWS:  # a table that each sample looks into
             return rows_like(index) if not first.is_local and not index.positions else None
-        if "unpacked" in self.op.kwargs and first.direct:
-            return first  # a model that returns a tuple on some paths only
+        if "unpacked" in self.op.kwargs:
+            return first.but(field=0)  # nobody unpacks a batch into its samples
         if isinstance(known, str) or (
             first.field
             and not index.is_local
@@ -257,7 +259,7 @@ class Operation:
             and not is_op(key, "slice")
             and key is not NONE
         ):
-            return first.but(field=max(first.field - 1, 1 if isinstance(known, str) else 0))
+            return first.but(field=int(isinstance(known, str)))
         if is_op(key, "slice") and first.field > 1 and not index.is_local:
             return first if not is_op(self.op.args[0], "each") or "unpacked" in self.op.kwargs else None
         return self._indexed(key)
@@ -280,7 +282,16 @@ class Operation:
         if literal(lead) is Ellipsis or (
             isinstance(lead, Op) and lead.name == "slice" and all(each is NONE for each in lead.args)
         ):
-            return rows_like(first).but(widened=NONE in keys, flat=len(keys) == 2 and isinstance(literal(keys[1]), int))
+            return rows_like(first).but(
+                widened=NONE in keys
+                or (
+                    len(keys) == 2
+                    and isinstance(keys[1], Op)
+                    and keys[1].name == "slice"
+                    and literal(keys[1].args[1]) == 1
+                ),
+                flat=len(keys) == 2 and isinstance(literal(keys[1]), int),
+            )
         if is_op(lead, "slice") and first.stacked and shares[0].kind is Kind.SIZE:
             return rows_like(first).but(stacked=0, clean=True)
         return None
@@ -338,6 +349,7 @@ class Operation:
             stacked=first.stacked and UNCOUNTED,
             axis=0 if literal(lead) == -1 else None,
             flat=len(self.all) == 2 and lead is given,
+            widened=len(self.op.args) == 3 and literal(self.op.args[2]) == 1,
         )
 
     def _elementwise(self) -> Share | None:
@@ -353,7 +365,7 @@ class Operation:
             "expand_as",
             "where",
         )
-        if is_pairwise:
+        if is_pairwise or (any(share.widened for share in rows) and any(share.flat for share in rows)):
             return None
         is_linear = _ARITHMETIC.get(self.name, self.name) in ("+", "-", "*", "/") and all(
             share.direct for share in rows
@@ -420,7 +432,7 @@ class Operation:
         if name == "masked_select":
             return rows_like(*rows).but(ragged=True, clean=False)
         if name in ("items", "values", "get", "tuple", "list") and first.field:
-            return first.but(field=3 if name == "items" else 2)
+            return first.but(field=2)
         return self._rearranged() if first.kind is Kind.ROWS and len(rows) == 1 else None
 
     def _rearranged(self) -> Share | None:
@@ -510,9 +522,7 @@ class Operation:
         if reduction == "none":
             return rows_like(*rows).but(
                 flat=name in table.CLASS_LOSSES
-                or takes_more
-                and "BCE" not in name
-                and "binary" not in name
+                or (takes_more and "BCE" not in name and "binary" not in name)
                 or all(s.flat for s in rows)
             )
         if reduction == "sum":
@@ -541,8 +551,7 @@ class Operation:
             is_plain = literal(layer.argument(0, "dim")) not in (0, _UNKNOWN)
         if (
             is_plain
-            or name.startswith("torchvision.models.vgg")
-            and "_bn" not in name
+            or (name.startswith("torchvision.models.vgg") and "_bn" not in name)
             or (self.is_frozen(self.op) and not name.endswith("Loss"))
         ):
             return rows_like(*rows).but(field=int(not is_plain), flat=False)

@@ -73,11 +73,9 @@ def later_move(program: Program, wrap: Wrap) -> Move | None:
     is_chained = isinstance(call.func, ast.Attribute) and call.func.value is wrap.node
     if op.name == ".to" and (device is None or len(op.args) + len(op.kwargs) > 2):
         return None
-    if not is_chained and device is not None and not isinstance(device, ast.Constant):
-        if not isinstance(device, (ast.Name, ast.Attribute)) or program.trace.value_of(
-            device, wrap.place
-        ) is not op.argument(1, "device"):
-            return None
+    is_later = not is_chained and device is not None and not isinstance(device, ast.Constant)
+    if is_later and device is not None and program.trace.value_of(device, wrap.place) is not op.argument(1, "device"):
+        return None
     block = block_of(source, wrap.place.statement)
     is_next = statement in block and block.index(statement) == block.index(wrap.place.statement) + 1
     if device is None and not is_chained and any(guard not in wrap.place.guards for guard in op.place.guards):

@@ -184,7 +184,10 @@ def _replaced(program: Program, use: WrapUse) -> Proposal:
         edits.append(Comment(source, wrap.place.statement, f"find_unused_parameters: {_without_line(use.unused)}"))
     message = "`DataParallel` becomes `DistributedDataParallel`"
     if "Replica" in class_for(program, use):
-        message = f"`DataParallel` becomes a plain wrapper, since {(use.reducer_fails or 'other models that it wraps need that') if use.is_trained else 'it is not trained'}"
+        reason = (
+            (use.reducer_fails or "other models that it wraps need that") if use.is_trained else "it is not trained"
+        )
+        message = f"`DataParallel` becomes a plain wrapper, since {reason}"
     return propose(DATA_PARALLEL_USED, wrap, message, *edits, group=PARALLEL, exclusive=True)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from codemods.edits import DropArgument, Edit, Replace, ReplaceStatement, SetArgument
 from codemods.findings import Code
-from codemods.index.expectations import is_parsed_arguments
+from codemods.index.expectations import environment_variable, is_parsed_arguments, option_name
 from codemods.index.memory import NONE
 from codemods.index.syntax import block_of, has_unpacking
 from codemods.index.values import Const, Op, Place, Value, constant, is_op, key_of, options, origins
@@ -49,7 +49,7 @@ _CONFIG_READERS = (
 def fixed_devices(program: Program) -> Iterator[Proposal]:
     if not program.runs_on_ranks or _sees_one_gpu(program):
         return
-    for at, edit in (*_in_texts(program), *_in_calls(program)):
+    for at, edit in (*_in_texts(program), *_in_calls(program), *_in_options(program)):
         if not at.place.dormant and not rank_guards(at.place) and not program.derive(Ranks).may_differ(at.place):
             yield propose(
                 FIXED_DEVICE,
@@ -86,6 +86,31 @@ def _in_texts(program: Program) -> Iterator[tuple[At, Edit]]:
             yield At(written, place), Replace(place.source, written, "@own_gpu($it)" if keeps_choice else "'cuda'")
 
 
+def _in_options(program: Program) -> Iterator[tuple[At, Edit]]:
+    """`--device cuda:0` is passed to every process."""
+    for op in program.trace.named(".add_argument") if _is_migrating(program) else ():
+        given = [
+            each
+            for use in program.trace.named(".to", "torch.device")
+            for each in options(use.args[-1] if use.args else None)
+        ]
+        is_device = any(
+            isinstance(each, Op) and key_of(each) == option_name(op) and is_parsed_arguments(each.args[0])
+            for each in given
+        )
+        is_text = getattr(
+            op.kwargs.get("type"), "name", "builtins.str"
+        ) == "builtins.str" and op.kwargs.keys().isdisjoint(("choices", "action", "nargs"))
+        defaults = [str(getattr(each, "value", "")) for each in options(op.kwargs.get("default"))]
+        if (
+            is_device
+            and is_text
+            and any(each.startswith(("cuda", "cpu")) for each in defaults)
+            and isinstance(op.node, ast.Call)
+        ):
+            yield At(op.node, op.place), SetArgument(op.place.source, op.node, "type", "@own_gpu")
+
+
 def _is_own(value: Value) -> bool:
     own = ("torch.cuda.current_device", "helper.own_gpu", "helper.get_local_rank", "helper.local_device", ".get_device")
     return depends_on_rank(value) or any(
@@ -101,7 +126,7 @@ def _is_number(value: Value) -> bool:
 
 def _is_from_config(value: Value) -> bool:
     chain = origins(value, stop=lambda each: isinstance(each, Op) and each.name not in ("item", "attr", ".get"))
-    return any(is_op(each, *_CONFIG_READERS) for each in chain)
+    return any(is_op(each, *_CONFIG_READERS) or environment_variable(each) for each in chain)
 
 
 def _names_gpu(program: Program, value: Value) -> bool:

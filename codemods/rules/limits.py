@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from codemods.findings import Code
 from codemods.index.expectations import is_local_rank_option
-from codemods.index.values import Within, origins
+from codemods.index.values import Within, is_op, origins
 from codemods.model.data import Data
 from codemods.model.program import Program
 from codemods.model.timeline import Timeline
@@ -18,7 +18,8 @@ NO_TRAINING_LOOP = Code(
     "no-training-loop",
     "blocker",
     "The program wraps a model and seems to train it, but we cannot follow it from its start to the optimizer's step.",
-    "Run ddpmigrate on the whole project. If a framework or a closure runs the step, migrate it with that framework's own DDP support.",
+    "Run ddpmigrate on the whole project. If a framework or a closure runs the step, "
+    "migrate it with that framework's own DDP support.",
 )
 CAUGHT_STEP = Code(
     "DDP191",
@@ -40,7 +41,8 @@ OTHER_DDP_MODE = Code(
     "DDP193",
     "other-ddp-mode",
     "warning",
-    "The script can also start DDP in a way of its own. We migrate its DataParallel path, and that mode would now start a second process group.",
+    "The script can also start DDP in a way of its own. We migrate its DataParallel path, "
+    "and that mode would now start a second process group.",
     "Start it with torchrun and without that mode's options, and remove that code.",
 )
 ONLY_ALONE = Code(
@@ -108,6 +110,12 @@ def caught_steps(program: Program) -> Iterator[Proposal]:
         (*program.training_forwards, *(each.op for each in program.backwards)) if program.leaves_data_parallel else ()
     ):
         for entry in op.place.context:
+            if (
+                isinstance(entry, Within)
+                and is_op(entry.value, "contextlib.suppress")
+                and timeline.in_training_loop(entry.place)
+            ):
+                yield propose(CAUGHT_STEP, At(entry.node, entry.place), "this lets one process skip a step")
             if isinstance(entry, Within) and isinstance(entry.node, ast.Try) and timeline.in_training_loop(entry.place):
                 for handler in filter(_goes_on, entry.node.handlers):
                     yield propose(

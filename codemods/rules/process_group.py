@@ -83,7 +83,7 @@ def local_rank_option(program: Program) -> Iterator[Proposal]:
             code = f"int(@os.environ.get('LOCAL_RANK', {'$it' if default is not None else 0}))"
             if default is None and "default" in op.kwargs:
                 code = "int(@os.environ['LOCAL_RANK']) if 'LOCAL_RANK' in @os.environ else $it"
-            edits = [
+            edits: list[Edit] = [
                 SetArgument(source, op.node, "default", code),
                 *([DropArgument(source, op.node, required)] if required else []),
             ]

@@ -43,7 +43,7 @@ SHARED_CODE = Code(
     "shared-code",
     "blocker",
     "Programs that run the same lines are migrated together or not at all: an edit for one would change the other.",
-    "Settle the other program's blocker, leave it out with `--exclude`, or give each program its own copy of the lines.",
+    "Settle the other program's blocker, leave it out with `--exclude`, or give each its own copy of the lines.",
 )
 CODES = (UNREADABLE, UNREADABLE_IMPORT, ASYNC_ARGUMENT, TOO_COMPLEX, SHARED_CODE)
 

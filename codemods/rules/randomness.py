@@ -56,7 +56,7 @@ def _sharing(program: Program, randomness: Randomness, is_whole: bool) -> Iterat
     loops, first = program.derive(Timeline).training_loops, program.backwards[0].op
     draws = randomness.setup_draws + [(first, library) for library in sorted(ALL) if is_whole]
     unseeded = [op for op, library in draws if not randomness.is_seeded(library, op.time)]
-    if unseeded and program.is_distributed:
+    if unseeded and program.group_starts:
         start = program.group_starts[0]
         late = [op for op in unseeded if op.time > start.time]
         yield from [_share(late[0], start.place, after=True)] if late else []

@@ -42,7 +42,7 @@ UNSTABLE_NAME = Code(
     "DDP173",
     "unstable-name",
     "warning",
-    "Each process reads the clock or the disk at its own moment, so they disagree on the run's folder or on what is in it.",
+    "Each process reads the clock or the disk at its own moment, so they disagree on the run's folder.",
     "Let rank 0 look, and send its answer to the others.",
 )
 DOWNLOAD_RACE = Code(
@@ -91,7 +91,7 @@ def _is_on_ranks(program: Program, op: Op) -> bool:
         return True
     if not program.derive(Ranks).run(op.place):
         return False
-    return bool(program.group_starts) and op.time > program.group_starts[0].time or program.trace.is_open
+    return (bool(program.group_starts) and op.time > program.group_starts[0].time) or program.trace.is_open
 
 
 def _can_guard(program: Program, access: Access) -> bool:

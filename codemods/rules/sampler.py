@@ -1,0 +1,200 @@
+"""Training loaders give each rank its slice of every batch."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from codemods.edits import DropArgument, Edit, Insert, Replace, SetArgument, parts
+from codemods.findings import Code
+from codemods.index.memory import NONE
+from codemods.index.objects import is_loader
+from codemods.index.syntax import enclosing, has_unpacking, is_repeatable
+from codemods.index.values import Op, constant, options
+from codemods.model.conditions import condition
+from codemods.model.data import Data
+from codemods.model.effects import Effects
+from codemods.model.epochs import epoch_sites, repeating_loop
+from codemods.model.exactness import Exactness
+from codemods.model.facts import Loader, Pass
+from codemods.model.program import Program
+from codemods.model.synchrony import Synchrony
+from codemods.model.timeline import Timeline
+from codemods.rules.base import PARALLEL, Proposal, propose
+
+UNSHARDED = Code(
+    "DDP120",
+    "unsharded-loader",
+    "warning",
+    "Under DDP each process has its own loader. Unless they share the samples and the batch size between them, "
+    "every process trains on all the data, and the batch is as many times larger as there are processes.",
+    "Give the loader a `DistributedSampler` and its share of the batch size, and call `set_epoch` before each pass.",
+)
+MIXED_LOADER = Code(
+    "DDP121",
+    "mixed-loader",
+    "blocker",
+    "The same lines make and walk both training and evaluation loaders. Only the training one may be sharded.",
+    "Build or walk the training loader in a statement of its own.",
+)
+LAST_BATCH = Code(
+    "DDP122",
+    "last-batch",
+    "note",
+    "When the last batch of an epoch does not divide between the processes, a few samples are repeated in it, or "
+    "count slightly more than the others. All other batches are exact.",
+    "Pass `drop_last=True` if even that matters.",
+)
+CODES = (UNSHARDED, MIXED_LOADER, LAST_BATCH)
+
+_NEEDS_GENERAL_FORM = ("sampler", "batch_sampler", "generator", "worker_init_fn", "**")
+
+
+def loaders(program: Program) -> Iterator[Proposal]:
+    if not program.leaves_data_parallel:
+        return
+    data, is_whole = program.derive(Data), program.derive(Exactness).whole_batch
+    for loader in data.training_loaders:
+        passes = [each for each in program.training_passes if each.loader is loader]
+        if data.distributed_samplers(loader) or data.is_iterable(loader):
+            continue
+        if is_whole:
+            # A loader that is left alone gives every rank the whole batch too, only more slowly.
+            fit = [each for each in passes if all(map(is_loader, options(each.op.args[0])))]
+            edits = [edit for each in fit if (edit := _at_pass(program, each, "@WholeBatches($it)"))]
+        else:
+            edits = (
+                _plain_sampler(program, loader, passes)
+                or _at_constructor(program, loader)
+                or _at_passes(program, passes)
+            )
+            if not edits:
+                yield propose(MIXED_LOADER, passes[0].op, "we cannot tell training from evaluation here")
+        if edits:
+            yield propose(
+                UNSHARDED,
+                loader.value if isinstance(loader.value, Op) else loader.init,
+                "each process must load its own part of every batch",
+                *edits,
+                group=PARALLEL,
+                exclusive=True,
+            )
+            if not getattr(constant(loader.argument("drop_last")), "value", False):
+                yield propose(
+                    LAST_BATCH,
+                    loader.init,
+                    "a last batch that does not divide between the processes is not split exactly",
+                )
+
+
+def _is_for_training_alone(program: Program, loader: Loader) -> bool:
+    """Whether every loader that this call makes, in any program, is walked for training and nothing else."""
+    for each in [program, *program.others_at(loader.init.place.statement)]:
+        made = [other for other in each.loaders if other.init.node is loader.init.node]
+        walks = [walk for walk in each.passes if walk.loader in made]
+        is_whole = each.derive(Exactness).whole_batch
+        if made and (
+            not each.leaves_data_parallel or is_whole or any(walk not in each.training_passes for walk in walks)
+        ):
+            return False
+        if any(not any(walk.loader is other for walk in walks) for other in made):
+            return False
+    return isinstance(loader.value, Op) and isinstance(loader.init.node, ast.Call)
+
+
+def _plain_sampler(program: Program, loader: Loader, passes: list[Pass]) -> list[Edit]:
+    call, place = loader.init.node, loader.init.place
+    dataset, shuffle = loader.written("dataset"), loader.written("shuffle")
+    shuffles = getattr(constant(loader.argument("shuffle") or NONE), "value", "maybe")
+    is_read = any(loader.value in options(op.args[0]) for op in program.trace.named("setting"))
+    # A DistributedSampler deals ordered samples out in turn, which would regroup them for BatchNorm.
+    regroups = shuffles is not True and any(use.has_buffers for use in program.derive(Synchrony).uses.values())
+    if (
+        not isinstance(call, ast.Call)
+        or has_unpacking(call)
+        or len(call.args) > 2
+        or dataset is None
+        or loader.written("batch_size") is None
+        or any(loader.argument(name) for name in _NEEDS_GENERAL_FORM)
+        or is_read
+        or regroups
+        or program.derive(Timeline).in_training_loop(place)
+        or not _is_for_training_alone(program, loader)
+    ):
+        return []
+    source, edits = place.source, list[Edit]()
+    for each in passes if shuffles else ():
+        site = next((site for site in epoch_sites(program, each) if site.counter), None)
+        if site is None and (repeating_loop(each) or len(passes) > 1):
+            return []
+        if site is not None:
+            if program.is_shared(site.place.statement) and not program.is_shared(place.statement):
+                return []
+            edits.append(
+                Insert(site.place.source, site.place.statement, f"{site.loader}.sampler.set_epoch({site.counter})")
+            )
+    if (
+        len(edits) > len({each.op.node for each in passes})
+        or len({getattr(edit, "node", None) for edit in edits}) < len(edits)
+        or len(passes) > 1
+    ):
+        return []  # two passes with one epoch number would have one order
+    named, arguments = {"dataset": dataset}, ["$dataset"]
+    if not is_repeatable(dataset):
+        is_direct = getattr(place.statement, "value", None) is call or all(
+            isinstance(node, (ast.Call, ast.stmt, ast.Module)) for node in enclosing(source, call)
+        )
+        if not is_direct or any(program.is_within(op, loader.init) for op in program.derive(Effects).downloads):
+            return []
+        edits += [
+            Insert(source, place.statement, "%train_set = $dataset", parts=parts(dataset=dataset)),
+            SetArgument(source, call, "dataset", "%train_set", 0),
+        ]
+        named, arguments = {}, ["%train_set"]
+    if shuffles is not True:
+        arguments.append("shuffle=$shuffle" if shuffle else "shuffle=False")
+    if shuffles:
+        arguments.append("seed=@shared_seed()")
+    if (drop_last := loader.written("drop_last")) is not None and getattr(
+        constant(loader.argument("drop_last")), "value", True
+    ):
+        arguments.append("drop_last=$drop_last")
+        named["drop_last"] = drop_last
+    if shuffle is not None:
+        named["shuffle"] = shuffle
+        edits.append(DropArgument(source, call, shuffle))
+    if loader.written("num_workers") and getattr(constant(loader.argument("num_workers")), "value", 2) not in (0, 1):
+        edits.append(SetArgument(source, call, "num_workers", "@workers_per_rank($it)"))
+    sampler = f"@torch.utils.data.DistributedSampler({', '.join(arguments)})"
+    return [
+        *edits,
+        SetArgument(source, call, "batch_size", "@per_rank($it)", 1),
+        SetArgument(source, call, "sampler", sampler, parts=parts(**named)),
+    ]
+
+
+def _at_constructor(program: Program, loader: Loader) -> list[Edit]:
+    if not _is_for_training_alone(program, loader) or not isinstance(loader.init.node, ast.Call):
+        return []
+    return [Replace(loader.init.place.source, loader.init.node, "@shard($it)")]
+
+
+def _at_passes(program: Program, passes: list[Pass]) -> list[Edit]:
+    edits = [_at_pass(program, each, "@shard($it)") for each in passes]
+    return [edit for edit in edits if edit] if all(edits) else []
+
+
+def _at_pass(program: Program, each: Pass, code: str) -> Edit | None:
+    node, place = each.op.node, each.op.place
+    walks = [other for other in program.passes if other.op.node is node]
+    wanted = {other.op.place.time: other.op.place for other in walks if other in program.training_passes}
+    others = [run for run in program.trace.runs[place.statement] if run.time not in wanted and not run.dormant]
+    is_mixed = any(other.op.place.time in wanted for other in walks if other not in program.training_passes)
+    only_if = None if is_mixed else condition(program.trace, list(wanted.values()), others)
+    is_loader_itself = isinstance(node, ast.expr) and not any(
+        op.node is node and op.result is not None and getattr(op.result, "kind", "") == "iterator"
+        for op in program.trace.by_node[node]
+    )
+    if only_if is None or not isinstance(node, ast.expr) or not is_loader_itself:
+        return None
+    return Replace(place.source, node, f"{code} if {only_if} else $it" if only_if else code)
