@@ -80,7 +80,7 @@ class Calls(Builtins):
             if outer
             else None
         )
-        earlier = self.results.get(key)
+        earlier = self.results.get(key) if outer else None
         if isinstance(earlier, Op) and isinstance(outer[0].args[0], Object) and outer[0].args[0].kind in WRAPPERS:
             op.kwargs = {**kwargs, "as before": earlier}  # it uses the same weights again
             return op

@@ -270,7 +270,9 @@ class Synchrony:
     def left_out(self, optimizer: Optimizer) -> list[Value]:
         """The weights of an optimizer that get gradients, and that no DDP averages."""
         covered = {weight for use in self.reduced for weight in use.weights}
-        used = {_owner(each) for each in self.program.gradient_path}
+        path = self.program.gradient_path
+        called = {_owner(each.args[0]) for each in path if isinstance(each, Op) and each.args and each.name.startswith(("call", "."))}
+        used = {_owner(each) for each in path if not is_opaque(each)} | called
         by_hand = {
             weight for use in self.uses.values() if use.is_trained and use not in self.reduced for weight in use.weights
         }

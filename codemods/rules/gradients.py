@@ -82,9 +82,10 @@ def _after(program: Program, backward: Backward, optimizers: list[Optimizer], re
             if set(optimizers) <= set(program.optimizers_of(value)) and not isinstance(place.statement, ast.Return):
                 statement = place.statement
                 if backward.scaled_by is not None and place.frame is backward.scaled_by.place.frame:
-                    statement = next(
+                    block = next(
                         each for each in enclosing(place.source, backward.scaled_by.node) if isinstance(each, ast.stmt)
                     )
+                    statement = block if len(getattr(block, "body", ())) == 1 else statement
                 return Insert(
                     place.source,
                     statement,
