@@ -17,6 +17,7 @@ from ddpmigrate.verify.verdict import Verdict, obstacle
 
 SCOUT_SEED = 77  # what changes with the seed is random in OLD too
 OVERFLOW_STEPS = 3
+TOO_FEW_BATCHES = ("StopIteration", "ZeroDivisionError", "UnboundLocalError")  # from scripts that count on more
 Progress = Callable[[str], None]
 
 
@@ -85,6 +86,7 @@ class Session:
         if not scout.ran or not scout.steps:
             return checks.summarise_failure(scout, self.runner.facts)
         size = sizing.choose(scout)
+        self.base = replace(self.base, work_limit=sizing.patience(scout))
         evidence = self._compare(scout, size)
         if gentler := _gentler(size, evidence):
             evidence = self._compare(scout, gentler)
@@ -115,8 +117,9 @@ class Session:
             scout = launched if launched.ran and launched["group"] and launched.steps else scout
 
         self.progress("Running OLD on the same samples")
-        follow = replace(scout.job, purpose="replay", seed=job.seed, work_limit=None, leader=new.job.folder)
-        old = self.runner.run(replace(follow, size=size if new.ran else replace(size, steps=len(new.steps) + 1)))
+        reached = max(len(rank["step"]) for rank in new.ranks)
+        follow = replace(scout.job, purpose="replay", seed=job.seed, work_limit=job.work_limit, leader=new.job.folder)
+        old = self.runner.run(replace(follow, size=size if new.ran else replace(size, steps=reached + 1)))
         return Evidence(scout, old, new, never_grouped and can_group, self._again)
 
     def _again(self, run: Run, purpose: str) -> Run:
@@ -131,7 +134,7 @@ class Session:
 def _gentler(size: Size, evidence: Evidence) -> Size | None:
     """A size to try instead, where the shrinking itself may be what went wrong."""
     old, new = evidence.old, evidence.new
-    if old.crash and "StopIteration" in old.crash["error"] + old.crash["message"]:  # it counts its batches itself
+    if old.crash and any(name in old.crash["error"] + old.crash["message"] for name in TOO_FEW_BATCHES):
         return replace(size, batches=None, skip_after=None)
     if old.crash and size.image_side:
         return replace(size, image_side=None, narrow=True)

@@ -25,9 +25,9 @@ def scout(job: Job, run: Callable[[Job], Run]) -> Run:
         if result.outcome == "slow":
             result = run(replace(job, size=replace(size, image_side=IMAGE_SIDE), work_limit=FORWARD_WORK))
             if result.outcome == "slow":
-                result = run(replace(job, size=replace(size, image_side=IMAGE_SIDE, narrow=True)))
+                result = run(replace(job, size=replace(size, image_side=IMAGE_SIDE, narrow=True), work_limit=RUN_WORK))
             if not result.ran:
-                result = run(replace(job, size=replace(size, narrow=True)))
+                result = run(replace(job, size=replace(size, narrow=True), work_limit=10 * RUN_WORK))
         if result.outcome != "crashed" or not was_thinned(result):
             break
     return result
@@ -43,6 +43,10 @@ def _thinning(run: Run) -> float:
         return 1.0
     kept = samples * (run.job.gpus if len(run.ranks) == 1 else 1)
     return max([1.0, *(len(each["order"][0]) / kept for each in run["pass"] if each["order"])])
+
+
+def patience(scouted: Run) -> float:
+    return max(Job.work_limit, 10 * float(scouted.steps[0]["work"]))
 
 
 def choose(scouted: Run) -> Size:

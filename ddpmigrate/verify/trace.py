@@ -51,6 +51,11 @@ class Run:
         return self.outcome in ("finished", "stopped")
 
     @property
+    def failed(self) -> bool:
+        """A run that was ended for taking no more steps has neither run through nor failed."""
+        return not self.ran and self.outcome != "slow"
+
+    @property
     def steps(self) -> list[Event]:
         return self.ranks[0]["step"]
 

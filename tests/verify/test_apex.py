@@ -114,6 +114,12 @@ def fused(old, new):
         ),
         row("FusedSGD", **fused("FusedSGD({}, 0.1, 0.9, 0, 0.1, True)", "torch.optim.SGD({}, 0.1, 0.9, 0, 0.1, True)")),
         row("FusedAdagrad", **fused("FusedAdagrad({}, weight_decay=0.1)", "torch.optim.Adagrad({}, weight_decay=0.1)")),
+        row(
+            "FusedLayerNorm with another epsilon",
+            "epsilon",
+            old={"net": "import apex; net[1] = apex.normalization.FusedLayerNorm(8, eps=1e-6)"},
+            new={"net": "net[1] = nn.LayerNorm(8)"},
+        ),
         row("FusedLAMB kept", **fused("FusedLAMB({})", "__import__('apex').optimizers.FusedLAMB({})")),
         row("FusedLAMB swapped for AdamW", "update", **fused("FusedLAMB({})", "torch.optim.AdamW({}, eps=1e-6)")),
         row(

@@ -67,6 +67,7 @@ OPTIONAL = {
         row("a run folder named on each rank", "own-folder", save=IN_FOLDER, before=STAMPED.format("")),
         row("a log for each rank, or none", before="print(1, file=open(f'log{R}' if W > 1 else os.devnull, 'w'))"),
         row("a pickled wrapper", "pickled-wrapper", save="if R == 0: torch.save(model, 'model.pt')"),
+        row("a log no longer written", "files", old={"after": "print('done', file=open('log', 'w'))"}),
         row("a checkpoint no longer saved", "checkpoint-missing", new={"save": ""}),
         row("an optional DDP branch", old={**NEW, **OPTIONAL}, new={**OPTIONAL, "start": JOIN}),
         row("a rank read from a flag that torchrun does not pass", "no-group", new=OPTIONAL),

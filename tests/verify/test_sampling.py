@@ -55,6 +55,9 @@ SLICED = {
 }
 RANDOM_SPLIT = "rows = np.random.permutation(36)[:24]; train_set = TensorDataset(X[rows], Y[rows])"
 SHARDED_VAL = "val_loader = DataLoader(val_set, 6 // W, sampler=DistributedSampler(val_set, shuffle=False))"
+SPLIT = "train_set, val_set = random_split(TensorDataset(X, Y), [24, 12])"
+IN_ORDER = "loader = DataLoader(train_set, 12 // W, sampler=range(R, 24, W))"
+FOLD = "fold = Subset(train_set, range(12 * epoch, 12 * epoch + 12))\n"
 WEIGHTS = "WeightedRandomSampler({}, 48 // W)"
 
 
@@ -74,8 +77,37 @@ WEIGHTS = "WeightedRandomSampler({}, 48 // W)"
             old={"loader": BY_GROUP},
             new={"loader": "loader = DataLoader(train_set, 2, sampler=DistributedSampler(train_set))"},
         ),
+        row(
+            "three batches that change places",
+            data=GROUPS.replace("6", "3").replace(", 4)", ", 8)"),
+            epochs="12",
+            loader=BY_GROUP,
+            new={"loader": BY_GROUP.replace("Groups()", "Share(Groups())")},
+        ),
+        row(
+            "a new loader for each fold",
+            loader="",
+            old={"new_epoch": FOLD + "loader = DataLoader(fold, 12, shuffle=True)"},
+            new={"new_epoch": FOLD + "loader = DataLoader(fold, 6, sampler=DistributedSampler(fold))"},
+        ),
         row("a copied loader with rank 0's order", data=GROUPS, new={"loader": COPIED}),
         row("shuffling added", "shuffled", old={"loader": "loader = DataLoader(train_set, 12)"}),
+        row(
+            "shuffling added to a split",
+            "shuffled",
+            data=SPLIT[:-1] + ", g)",
+            old={"loader": "loader = DataLoader(train_set, 12)"},
+        ),
+        row(
+            "another random split, unshuffled, with evaluation sharded",
+            data=SPLIT,
+            loader=IN_ORDER,
+            new={
+                "data": SPLIT[:-1] + ", g)",
+                "val_loader": SHARDED_VAL,
+                "evaluate": OLD["evaluate"] + "\ndist.all_reduce(val)",
+            },
+        ),
         row(
             "shuffling lost",
             "fixed-order",

@@ -49,6 +49,11 @@ def test_a_heavy_model_gets_few_small_pictures_and_a_wrong_batch_size_still_show
     trees.write(*programs(**HEAVY, new={"loader": NEW["loader"].replace(" // W", "")})).expect(1, "batch-size")
 
 
+def test_a_long_computation_without_a_step_ends_the_runs(trees, monkeypatch):
+    monkeypatch.setattr(sizing, "patience", lambda scouted: 1e8)
+    assert said(trees.write(*programs(after="while True: net(X.cuda())")).expect(0).unreached, "long computation")
+
+
 def test_the_tiny_model_is_named_and_keeps_the_layers(trees):
     assert said(trees.write(*programs(net=WIDE)).expect(0, tiny_model=True).replaced, "8 channels wide")
     synchronised = WIDE + "\nnet = nn.SyncBatchNorm.convert_sync_batchnorm(net)"

@@ -73,7 +73,7 @@ SKIP = "if {}: continue\nloss.backward()"
             "gradients",
             loss="loss = F.cross_entropy(model(x), y, ignore_index=0)",
         ),
-        row("gradient penalty with noise for each sample", loss=PENALTY),
+        row("gradient penalty with noise for each sample", loss=PENALTY, net="del net[1]"),
         row("moving average", **EMA),
         row(
             "moving average with another decay",
@@ -103,6 +103,10 @@ SKIP = "if {}: continue\nloss.backward()"
             "dropout inside and outside the model",
             net="net.add_module('drop', nn.Dropout(0.3))",
             loss="loss = F.cross_entropy(F.dropout(model(x), 0.2), y)",
+        ),
+        row(
+            "layers that could draw, and do not",
+            net="net = nn.Sequential(net, nn.Dropout(0), nn.RReLU(), nn.Dropout())",
         ),
         row("dropout under activation checkpointing", net=CHECKPOINTED),
         row("noise in the model, in evaluation too", net=NOISY),

@@ -7,7 +7,7 @@ from typing import Any
 
 from ddpmigrate.verify.checks.evidence import Evidence, close, counted, without_digits
 from ddpmigrate.verify.trace import Event, Run
-from ddpmigrate.verify.verdict import Finding, difference, note, obstacle
+from ddpmigrate.verify.verdict import Finding, Weight, difference, note, obstacle
 
 VALUE_LIMIT = 1e-3
 ROUNDING = 1e-6
@@ -63,12 +63,13 @@ def _copies(evidence: Evidence) -> Iterator[Finding]:
     old, new = written(evidence.old), written(evidence.new)
     saved = {without_digits(event["path"]) for event in evidence.old["save"]}
     if lost := [path for form, path in old.items() if form not in new and form not in saved]:
-        yield note("files", f"NEW does not write {', '.join(lost[:3])}, which OLD writes")
+        report = note if new.keys() - old.keys() else difference  # it may only have another name
+        yield _unless_random(evidence, report("files", f"NEW does not write {', '.join(lost[:3])}, which OLD writes"))
 
 
 def _unless_random(evidence: Evidence, finding: Finding) -> Finding:
     draws = [event for event in evidence.old["unaligned"] if not event["setup"]]
-    if not draws:
+    if not draws or finding.weight is Weight.NOTE:
         return finding
     return obstacle(
         "randomness", f"{finding.message}, but OLD's {draws[0]['name']} at {draws[0]['site']} was not aligned"

@@ -10,7 +10,7 @@ from ddpmigrate.verify.trace import Event, Rank
 Order = list[list[str]]
 
 
-@dataclass
+@dataclass(eq=False)
 class Epoch:
     """One pass of OLD's, as its own sampler drew it, and the passes of NEW's ranks that stand for it."""
 

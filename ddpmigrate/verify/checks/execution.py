@@ -23,10 +23,15 @@ LONGEST_MESSAGE = 400
 
 def check(evidence: Evidence) -> Iterator[Finding]:
     old, new = evidence.old, evidence.new
-    if not new.ran and not _fails_alone_too(evidence):
+    if new.failed and not _fails_alone_too(evidence):
         yield _new_failure(new)
-    elif not old.ran:
+    elif old.failed:
         yield old_failure(old)
+    elif "slow" in (old.outcome, new.outcome):
+        end = next(event for run in (new, old) for event in run["end"] if event["how"] == "slow")
+        evidence.unreached.append(f"what follows the long computation at {end['site']}, after step {end['step']}")
+        if len(old.steps) != len(new.steps):
+            yield obstacle("too-long", "one script computes for too long without a step", end["site"])
     if len(new.ranks) > 1 and new.ran:
         yield from _mismatched_collectives(new)
     if len(new.ranks) == 1 and evidence.scout.gpus > 1:
@@ -48,9 +53,9 @@ def _fails_alone_too(evidence: Evidence) -> bool:
 
 
 def _fail_alike(old: Run, new: Run) -> bool:
-    if old.outcome != new.outcome or len(old.steps) != len(new.steps):
-        return False
-    return old.crash is None or new.crash is None or old.crash["error"] == new.crash["error"]
+    if old.crash and new.crash:
+        return all(old.crash[key] == new.crash[key] for key in ("error", "step"))
+    return old.outcome == new.outcome and len(old.steps) == len(new.steps)
 
 
 def _what_happened(run: Run) -> tuple[str, str]:
@@ -86,7 +91,7 @@ def _new_failure(new: Run) -> Finding:
 
 
 def old_failure(old: Run) -> Finding:
-    if old.ran:
+    if not old.failed:
         advice = (
             "Pass the arguments that make it train, after --. Updates without a torch.optim.Optimizer are not seen."
         )

@@ -25,7 +25,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         yield difference(
             "extra-scaler", "NEW scales its loss, and OLD trains in plain float32", new["scaler"][0]["site"]
         )
-    elif new["scaler"] and new.ran:
+    elif new["scaler"] and not new.failed:
         yield from _overflow(evidence, evidence.again(new, "overflow"), dynamic)
 
 
@@ -59,8 +59,8 @@ def _overflow(evidence: Evidence, run: Run, dynamic: bool) -> Iterator[Finding]:
         if step["overflowed"] or not all(math.isfinite(norm) for norm, _ in step["gradients"]):
             yield difference("overflow", "after an overflow, NEW does not skip the step", step["site"], advice)
             return
-    if not run.ran or (any(training.drift(run)) and not any(training.drift(evidence.new))):
-        what = "drift apart" if run.ran else "hang" if run.outcome == "hung" else "crash"
+    if run.failed or (any(training.drift(run)) and not any(training.drift(evidence.new))):
+        what = "drift apart" if not run.failed else "hang" if run.outcome == "hung" else "crash"
         where = run.crash["site"] if run.crash else run["scaler"][0]["site"]
         yield difference("overflow", f"after an overflow on one rank, NEW's ranks {what}", where, advice)
     elif dynamic and not all(rank["scale_lowered"] for rank in run.ranks):

@@ -21,9 +21,11 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     epochs = line_up(evidence)
     yield from _contents(evidence, [epoch for epoch in epochs if epoch.new])
     by_loader: dict[tuple[str, str], list[Epoch]] = defaultdict(list)
+    first_site: dict[int, str] = {}  # a loader may be started at several lines, or made anew for each epoch
     for epoch in epochs:
         if epoch.trains and epoch.new:
-            by_loader[epoch.old[0]["dataset"], epoch.old[0]["site"]].append(epoch)
+            own = epoch.old[0]
+            by_loader[own["dataset"], first_site.setdefault(own["loader"], own["site"])].append(epoch)
         elif epoch.trains and evidence.both_ran and not by_loader:
             message = f"NEW has no pass like OLD's over {epoch.old[0]['dataset']} at {epoch.old[0]['site']}"
             yield obstacle("unpaired", message)
@@ -36,7 +38,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         if not passes[0].comparable:
             yield obstacle("other-dataset", f"NEW reads {passes[0].new[0]['dataset']} where OLD reads {dataset}")
         elif not any(finding.check != "padding" for finding in findings):
-            yield from _selection(evidence, passes)
+            for loader in dict.fromkeys(epoch.old[0]["loader"] for epoch in passes):  # folds share a line
+                yield from _selection(evidence, [epoch for epoch in passes if epoch.old[0]["loader"] == loader])
             yield from _shuffling(evidence, passes)
         yield from _augmentation(evidence, passes[0])
 
@@ -114,7 +117,7 @@ def _described(sizes: list[int]) -> str:
 def _survey(evidence: Evidence, epochs: list[Epoch]) -> list[Order]:
     """Many more orders from OLD's own sampler."""
     own = epochs[0].old[0]
-    events = [event for event in evidence.old.ranks[0]["survey"] if event["number"] == own["number"]]
+    events = [event for event in evidence.old.ranks[0]["survey"] if event["number"] == own["loader"]]
     return [epochs[0].order_of({**own, "order": order}) for event in events for order in event["orders"]]
 
 
@@ -189,29 +192,33 @@ def _unlike(survey: list[Order], orders: list[Order], features: Callable[[Order]
 
 
 def _shuffling(evidence: Evidence, epochs: list[Epoch]) -> Iterator[Finding]:
-    first = epochs[0]
+    first, survey = epochs[0], _survey(evidence, epochs)
     if len(set(flat(first.old_order))) < FEWEST_TO_JUDGE_ORDER:
         return
-    for before, after in pairwise(epochs):
-        if before.old_order != after.old_order and before.new_order == after.new_order:
-            advice = "Call set_epoch on the loader's own sampler before each pass."
-            yield difference("fixed-order", "OLD reshuffles, and NEW repeats the same order", after.site, advice)
-            return
-    if first.by_content and not first.old[0]["streamed"]:
+    few_orders = len(set(map(str, survey))) < len(survey)  # as where only a few whole batches change places
+    pairs = [(a, b) for a, b in pairwise(epochs) if a.old[0]["step"] != b.old[0]["step"]]
+    repeated = [b for a, b in pairs if a.new_order == b.new_order]
+    reshuffles = any(a.old_order != b.old_order for a, b in pairs if b in repeated)
+    if reshuffles and (not few_orders or len(repeated) == len(pairs) > 1):
+        advice = "Call set_epoch on the loader's own sampler before each pass."
+        yield difference("fixed-order", "OLD reshuffles, and NEW repeats the same order", repeated[0].site, advice)
+    if first.by_content:
         return
-    old_sorted = all(_in_sequence(each) for epoch in epochs for each in epoch.old) and not first.old[0]["streamed"]
-    if old_sorted and list(map(set, first.old_order))[:-1] != list(map(set, first.new_order))[:-1]:
-        advice = "DistributedSampler shuffles unless it is given shuffle=False."
-        yield difference("shuffled", "OLD reads its samples in sequence, and NEW does not", first.site, advice)
-    elif not old_sorted and not first.old[0]["streamed"] and all(map(_in_sequence, first.new)):
+    new_in_sequence = all(each["in_sequence"] for epoch in epochs for each in epoch.new)
+    old_in_sequence = all(each["in_sequence"] for epoch in epochs for each in epoch.old)
+    distinct = len(set(map(str, survey)))
+    if (old_in_sequence and not distinct) or (distinct == 1 and not first.old[0]["needs_epoch"]):
+        old, new = (list(map(set, order))[:-1] for order in (first.old_order, first.new_order))
+        same_samples = set(flat(first.old_order)) == set(flat(first.new_order))
+        if old != new and (same_samples or not new_in_sequence):
+            advice = "DistributedSampler shuffles unless it is given shuffle=False."
+            yield difference(
+                "shuffled", "OLD reads its samples in one set order, and NEW in another", first.site, advice
+            )
+    elif not few_orders and new_in_sequence and not old_in_sequence:
         yield difference("fixed-order", "OLD shuffles, and NEW reads its samples in sequence", first.site)
-    elif len(epochs) > 1 and first.old_order == epochs[1].old_order and first.new_order != epochs[1].new_order:
+    elif pairs and not repeated and all(a.old_order == b.old_order for a, b in pairs):
         yield note("reshuffled", "OLD repeats one order in every epoch, and NEW reshuffles", first.site)
-
-
-def _in_sequence(recorded: Event) -> bool:
-    items = [item for batch in recorded["order"] for item in batch][:-1]  # the last may be padding
-    return all(isinstance(item, int) for item in items) and items == sorted(items)
 
 
 def _augmentation(evidence: Evidence, epoch: Epoch) -> Iterator[Finding]:

@@ -18,6 +18,7 @@ RANKS_LIMIT = 1e-5
 def check(evidence: Evidence) -> Iterator[Finding]:
     old, new = evidence.old, evidence.new
     yield from _noise(evidence)
+    yield from _epsilons(old, new)
     apart = list(drift(new)) if not any(drift(old)) else []
     yield from apart
     pairs = list(zip(old.steps, new.steps, strict=False))
@@ -197,6 +198,14 @@ def _plateau(evidence: Evidence) -> Iterator[Finding]:
                     f"rank {rank.number} gives ReduceLROnPlateau {theirs['value']:.6g}, and OLD {mine['value']:.6g}"
                 )
                 yield difference("plateau", message, theirs["site"], "Reduce the number over all ranks first.")
+
+
+def _epsilons(old: Run, new: Run) -> Iterator[Finding]:
+    for event in new["epsilon"] if old.steps else ():
+        before = [each["value"] for each in old["epsilon"] if each["shapes"] == event["shapes"]]
+        if before and event["value"] not in before:
+            message = f"a normalisation layer has eps={event['value']}, and OLD's has eps={before[0]}"
+            yield difference("epsilon", message, event["site"])
 
 
 def _noise(evidence: Evidence) -> Iterator[Finding]:

@@ -102,6 +102,7 @@ def install() -> None:
     _pretend_class(torch, "Generator", _generator(torch.Generator))
     for kind in ("Float", "Double", "Half", "Long", "Int", "Short", "Char", "Byte", "Bool"):
         setattr(torch.cuda, f"{kind}Tensor", _legacy_type(getattr(torch, f"{kind}Tensor")))
+    torch.Tensor.record_stream = _nothing
     if gpus.real_count:
         torch.cuda.set_device(gpus.backing(0))
     _hook_defaults()

@@ -14,6 +14,7 @@ ANYWHERE = -2  # made inside torch, which is told the truth and so could not ask
 real_count = 0  # above 0, pretend GPUs are backed by real ones
 current = 0
 default = CPU
+sees_all = True  # or torch hides some operations from the hooks, and an unknown tensor may be on a GPU
 _places: dict[int, tuple[int, int]] = {}  # storage address: (place, weak reference that keeps the address taken)
 _sweep_at = 10_000
 _used: set[str] = set()
@@ -40,7 +41,7 @@ def place_of_storage(storage: Any) -> int:
     if storage is None:
         return ANYWHERE
     entry = _places.get(storage._cdata)
-    return entry[0] if entry else ANYWHERE if here.in_backward else CPU
+    return entry[0] if entry else CPU if sees_all and not here.in_backward else ANYWHERE
 
 
 def place(tensor: Any) -> int:

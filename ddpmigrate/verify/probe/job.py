@@ -30,7 +30,7 @@ class Job:
     device: str = "cpu"
     size: Size = field(default_factory=Size)
     seed: int = 1000
-    work_limit: float | None = None
+    work_limit: float = 1e11  # multiplications without a step (an attack, a long sampling), after which the run ends
     tops: tuple[str, ...] = ()  # of both scripts: a file in either is named by its path there
     setup: str | None = None
     model: str | None = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
+import weakref
 from typing import Any, Iterator
 
 from . import clock, pairing, randomness, samples, streams, tape
@@ -16,12 +17,15 @@ data = torch.utils.data
 MOST_LISTED = 2000  # batches
 SURVEY_PASSES, LARGEST_SURVEY = 120, 400  # orders drawn, and samples in each
 
+MOST_SURVEYS = 4
+
 _numbers = itertools.count()
 _unused: list[int] = []  # passes that gave a batch that no backward has followed yet
+_loaders: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by the number of their first pass
 _forwarded = False
 _latest: int | None = None  # the pass that is being looped over
 _evaluations: set[int] = set()
-_to_survey: dict[str, tuple[int, Any, list[Any]]] = {}
+_to_survey: dict[int, tuple[Any, list[Any]]] = {}
 
 
 def note_forward() -> None:
@@ -63,12 +67,20 @@ def _loading() -> Iterator[None]:
         yield
 
 
-def _list_order(loader: Any, layers: list[Any]) -> list[list[Any]]:
+def _drawn(loader: Any) -> list[list[Any]]:
     with setting(here, in_loader=True):
         batches = itertools.islice(loader._index_sampler, MOST_LISTED + 1)
-        listed = [list(batch) if loader._auto_collation else [batch] for batch in batches]
+        return [list(batch) if loader._auto_collation else [batch] for batch in batches]
+
+
+def _resolved(drawn: list[list[Any]], layers: list[Any]) -> list[list[Any]]:
     with quietly():
-        return [[samples.plain_index(index, layers) for index in batch] for batch in listed]
+        return [[samples.plain_index(index, layers) for index in batch] for batch in drawn]
+
+
+def _in_sequence(drawn: list[list[Any]]) -> bool:
+    items = [item for batch in drawn for item in batch][:-1]  # the last may be padding
+    return all(type(item) is int for item in items) and items == sorted(items)
 
 
 def _shortened(order: list[list[Any]], complete: bool, endless: bool) -> list[list[Any]]:
@@ -91,6 +103,7 @@ class Batches:
         self.loader, self.site, self.number = loader, site(), next(_numbers)
         self.streamed = isinstance(loader.dataset, data.IterableDataset)
         self.order: list[list[Any]] | None = None
+        self.in_sequence = True
         self.queue: collections.deque[list[Pick]] | None = None
         with quietly():
             torch.empty((), dtype=torch.int64).random_(generator=loader.generator)  # as torch does, for its workers
@@ -114,7 +127,8 @@ class Batches:
             self.order = self._read_stream()
         elif self.order is None:
             self.dataset, self.layers = samples.underlying(self.loader.dataset)
-            self.order = _list_order(self.loader, self.layers)
+            drawn = _drawn(self.loader)
+            self.order, self.in_sequence = _resolved(drawn, self.layers), _in_sequence(drawn)
             self.complete = len(self.order) <= MOST_LISTED
         return self.order
 
@@ -135,7 +149,7 @@ class Batches:
         own = Pass(
             run.rank, self.number, run.steps, self.site, f"{name}({count})", order, self.complete, length, chosen
         )
-        self.own = own
+        own.in_sequence, self.own = self.in_sequence, own
         tape.write("pass", own)
         others = pairing.partners(own) if tape.following() else []
         with _loading():
@@ -146,7 +160,12 @@ class Batches:
             )
         run.emit(
             "pass",
-            **{key: getattr(own, key) for key in ("number", "site", "dataset", "order", "complete", "length")},
+            **{
+                key: getattr(own, key)
+                for key in ("number", "site", "dataset", "order", "complete", "length", "in_sequence")
+            },
+            needs_epoch=hasattr(self.loader.sampler, "set_epoch"),
+            loader=_loaders.setdefault(self.loader, self.number),
             catalogue=catalogue,
             streamed=self.streamed,
             partners=[[each.rank, each.number] for each in others],
@@ -156,7 +175,7 @@ class Batches:
         if others and not pairing.trains(others[0]):
             _evaluations.add(self.number)
         elif others and not self.streamed and own.total <= LARGEST_SURVEY and run.job.purpose == "replay":
-            _to_survey.setdefault(own.dataset + own.site, (self.number, self.loader, self.layers))
+            _to_survey.setdefault(_loaders[self.loader], (self.loader, self.layers))
         if others and (self.loader._auto_collation or pairing.is_whole(own, others)):
             return collections.deque(pairing.batches_to_follow(own, others))
         return collections.deque([Pick(item) for item in batch] for batch in chosen)
@@ -208,12 +227,12 @@ def _pickled(sample: Any) -> bytes | None:
 
 def survey_samplers() -> None:
     """Draws many more orders from OLD's own samplers. This may upset them, so it comes last."""
-    for number, loader, layers in _to_survey.values():
+    for number, (loader, layers) in list(_to_survey.items())[:MOST_SURVEYS]:
         batcher = loader.batch_sampler
         if run.ranks > 1 or (type(batcher) is data.BatchSampler and type(batcher.sampler) is data.SequentialSampler):
             continue
         with contextlib.suppress(Exception), quietly():
-            run.emit("survey", number=number, orders=[_list_order(loader, layers) for _ in range(SURVEY_PASSES)])
+            run.emit("survey", number=number, orders=[_resolved(_drawn(loader), layers) for _ in range(SURVEY_PASSES)])
 
 
 def install() -> None:

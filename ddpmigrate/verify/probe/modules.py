@@ -15,6 +15,8 @@ _named: weakref.WeakSet[Any] = weakref.WeakSet()
 def _call(real: Hook, module: Any, *args: Any, **kwargs: Any) -> Any:
     if module._parameters and args and isinstance(args[0], torch.Tensor) and torch.is_grad_enabled():
         run.layer_inputs += args[0].numel()
+    if type(module.__dict__.get("eps", "")) in (float, type(None)) and not run.steps:
+        _note_epsilon(module)
     outermost = not here.modules
     here.modules.append(module)
     try:
@@ -23,6 +25,12 @@ def _call(real: Hook, module: Any, *args: Any, **kwargs: Any) -> Any:
         return _call_outermost(real, module, args, kwargs)
     finally:
         here.modules.pop()
+
+
+def _note_epsilon(norm: Any) -> None:
+    """Another epsilon changes the gradients by less than their limit, until activations become small."""
+    shapes = [list(parameter.shape) for parameter in norm.parameters(recurse=False)]
+    run.emit_once("epsilon", shapes=str(shapes), value=norm.eps)
 
 
 def _call_outermost(real: Hook, module: Any, args: Any, kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ from . import gpus, precision, randomness
 from .gpus import ANYWHERE, CPU
 from .patching import TORCH, Hook, is_internal, torch
 from .stand_ins import small_model
-from .state import here, run
+from .state import here, run, site
 
 Tensor = torch.Tensor
 
@@ -53,6 +53,13 @@ def watching() -> Any:
     if hasattr(Watcher, "__enter__"):
         return Watcher()
     return torch.overrides.push_torch_function_mode(Watcher)
+
+
+def sees_indexing() -> bool:
+    """Releases up to 2.0 index a tensor without asking the hooks."""
+    with watching():
+        index = torch.zeros(1, dtype=torch.long)
+        return gpus.place(gpus.put(torch.zeros(1), ANYWHERE)[index]) == ANYWHERE
 
 
 def _caller() -> str:
@@ -109,7 +116,7 @@ def _compute(name: str, func: Hook, args: Any, kwargs: dict[str, Any]) -> Any:
     if name == "as_tensor" and inputs and result is inputs[0] and where != places[0]:
         result = result.clone()
     outputs = _tensors((result,))
-    if where != CPU:
+    if where != CPU or not gpus.sees_all:
         shared = {storage._cdata for storage in storages if storage is not None}
         for output in outputs[:1] if name in ("_pack_padded_sequence", "_pad_packed_sequence") else outputs:
             storage = gpus.storage_of(output)
@@ -140,8 +147,8 @@ def _count_work(name: str, inputs: list[Any], output: Any) -> None:
         width = inputs[0].shape[-1]
         each += inputs[1][0].numel() if name.startswith("conv") else width * (8 if len(inputs) > 3 else 1)
     run.work += WORK_PER_CALL + each * output.numel()
-    if run.job.work_limit and run.work > run.job.work_limit * (run.steps + 1):
-        run.end("slow")
+    if run.work - run.work_at_step > run.job.work_limit:
+        run.end("slow", site=site())
 
 
 def moved(tensor: Any, where: int, dtype: Any = None, copy: bool = False) -> Any:
@@ -226,5 +233,4 @@ SPECIAL: dict[str, Hook] = {
     "cpu": lambda name, func, args, kwargs: moved(args[0], CPU),
     "half": lambda name, func, args, kwargs: moved(args[0], gpus.place(args[0]), precision.computed_as(torch.half)),
     "pin_memory": lambda name, func, args, kwargs: args[0],
-    "record_stream": lambda name, func, args, kwargs: None,
 }

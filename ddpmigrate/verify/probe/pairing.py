@@ -23,6 +23,7 @@ class Pass:
     complete: bool  # or the sampler has more than was listed
     length: int | None
     chosen: list[list[Any]]  # the batches that are really loaded
+    in_sequence: bool = True  # as the sampler counts
     taken: bool = False
 
     @property
@@ -88,11 +89,18 @@ def batches_to_follow(own: Pass, others: list[Pass]) -> list[list[Pick]]:
     picks = {repr(pick.item): pick for batch in joined for pick in batch}
     mine = [[picks.get(repr(item)) for item in batch] for batch in own.order]
     same_size = len(own.order[0]) == sum(len(each.order[0]) for each in shares if each.order)
-    flat = [item for batch in own.order for item in batch]
-    in_order = all(type(item) is int for item in flat) and flat == sorted(flat)
     each_once = len(picks) == sum(map(len, joined)) and own.total == sum(each.total for each in shares)
-    if same_size and each_once and (len(shares) == 1 or not in_order):
+    if same_size and each_once and (len(shares) == 1 or not own.in_sequence):
         return joined
+    if not any(pick for batch in mine for pick in batch) or _is_other_split(own, shares):
+        flat, size = list(picks.values()), len(own.order[0])
+        return [flat[start : start + size] for start in range(0, len(flat), size)]
     if all(each.chosen == each.order for each in shares):
         return [[pick or Pick(item) for pick, item in zip(*pair)] for pair in zip(mine, own.order)]
-    return [kept for kept in ([pick for pick in batch if pick] for batch in mine) if kept] or joined
+    return [kept for kept in ([pick for pick in batch if pick] for batch in mine) if kept]
+
+
+def _is_other_split(own: Pass, others: list[Pass]) -> bool:
+    """Whether NEW evaluates on samples that OLD does not, as after a random split."""
+    known = {repr(item) for batch in own.order for item in batch}
+    return own.complete and any(repr(item) not in known for each in others for batch in each.chosen for item in batch)

@@ -7,7 +7,7 @@ from typing import Any
 
 from . import gpus
 from .patching import Hook, around, pretend, torch
-from .state import here, quietly, run
+from .state import here, run
 
 apex_casts = False  # apex O1 is on, for the whole process
 apex_optional = False  # inside a float_function, whose own layers may run in either precision
@@ -113,16 +113,14 @@ def _hook_scaler() -> None:
         parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
         if self.is_enabled() and _halved.intersection(map(id, parameters)):
             raise ValueError("Attempting to unscale FP16 gradients.")
-        with quietly():
-            return real(self, optimizer)
+        return real(self, optimizer)
 
     @around(scaler, "update")
     def update(real: Hook, self: Any, *args: Any, **kwargs: Any) -> None:
-        with quietly():
-            before = self.get_scale()
-            real(self, *args, **kwargs)
-            if self.get_scale() < before:
-                run.emit_once("scale_lowered")
+        before = self.get_scale()
+        real(self, *args, **kwargs)
+        if self.get_scale() < before:
+            run.emit_once("scale_lowered")
 
 
 def _unscale(gradients: list[Any], found: Any, inverse: Any) -> None:

@@ -81,6 +81,7 @@ def main(job: Job, root: str, rank: int, ranks: int) -> NoReturn:
         part.install()
     for part in (files, checkpoints, printing, clock, apex, datasets, loggers, weights, small_model):
         part.install()
+    gpus.sees_all = operations.sees_indexing()
     with operations.watching():
         _live(lambda: _run_script(script))
 

@@ -80,7 +80,7 @@ class Draw:
     name: str
     shape: tuple[int, ...]
     site: str
-    state: bytes
+    state: bytes  # of its generator; empty if nothing was drawn
     value: Any  # None where it is large or cannot be split by sample
     on_gpu: bool
     taken: bool = False
@@ -118,7 +118,10 @@ def _draw(request: Request) -> Any:
         return _follow(request)
     state = tape.dumps(request.stream.get())
     result = request.call()
-    if state != tape.dumps(request.stream.get()):
+    if state == tape.dumps(request.stream.get()):
+        if request.name in DRAW_INSIDE:  # it holds the place, for OLD's call that draws nothing either
+            tape.write("draw", Draw(run.steps, request.name, request.shape or (), site(), b"", None, False))
+    else:
         shape = _shape(result) if request.shape is None else request.shape
         keep = request.by_sample and not request.remake and len(shape) > 0 and math.prod(shape) <= LARGEST_KEPT
         value = result if keep and (run.started or request.shape is None) else None
@@ -165,7 +168,7 @@ def _follow(request: Request) -> Any:
     in_replica = here.replica is not None and len(ranks) > 1
     found = _for_replica(request, shape) if in_replica else _for_whole(request, shape, ranks[0])
     if isinstance(found, Draw):
-        if request.own_seed and not run.started:
+        if not found.state or (request.own_seed and not run.started):
             return request.call() if request.shape is not None else natural
         request.stream.set(tape.loads(found.state))
         return request.call()
@@ -243,7 +246,12 @@ def _for_replica(request: Request, shape: tuple[int, ...]) -> Any:
     match = next((draw for draw in own if draw.shape == shape), None)
     if match is not None:
         match.taken = True
-        if number and math.prod(shape) > 1 and any(each.state == match.state for each in _recorded(0)[run.steps]):
+        if (
+            number
+            and match.state
+            and math.prod(shape) > 1
+            and any(each.state == match.state for each in _recorded(0)[run.steps])
+        ):
             _same_noise(request, match)
     return match
 
@@ -272,7 +280,8 @@ def torch_draw(name: str, func: Hook, args: Any, kwargs: dict[str, Any], on_gpu:
         own_seed=generator is not None,
     )
     if name in DROPOUT:
-        if not kwargs.get("training", kwargs.get("train", args[2] if len(args) > 2 else True)):
+        given = {**dict(zip(("input", "p", "training"), args)), **kwargs}
+        if not (given.get("p", True) and given.get("training", given.get("train", True))):
             return func(*args, **kwargs)
         options = {key: value for key, value in kwargs.items() if key not in ("input", "inplace")}
         remake = request.remake = lambda shape: func(first.new_ones(shape), *args[1:3], **options)

@@ -34,6 +34,7 @@ class Process:
         self.batches = 0
         self.syncs = 0  # collectives of all ranks: what happens between two of them has no order
         self.work = 0.0  # roughly, multiplications in forward passes
+        self.work_at_step = 0.0
         self.layer_inputs = 0  # numbers fed to layers in training
         self._said: set[str] = set()
 

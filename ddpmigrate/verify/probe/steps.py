@@ -17,7 +17,7 @@ from .state import here, quietly, run, setting, site
 SETTINGS = ("lr", "momentum", "dampening", "nesterov", "betas", "eps", "weight_decay", "alpha", "amsgrad")
 NOISE_FLOOR = 1e-2  # of all gradients together: a bias before BatchNorm has a gradient that is only rounding
 WEIGHT_ROUNDING = 1e-3  # of the weights; times the limit on errors, this is float32's precision
-MOST_BACKWARDS_PER_STEP = 64
+LARGE = 100_000
 
 _names: dict[int, str] = {}
 _optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -43,7 +43,7 @@ def is_trained(module: Any) -> bool:
 def _stop_if_done() -> None:
     if run.ranks > 1 and run.job.launcher != "python" and not run.grouped:
         run.end("alone")
-    if run.steps >= run.job.size.steps or run.backwards >= MOST_BACKWARDS_PER_STEP * (run.steps + 1):
+    if run.steps >= run.job.size.steps:
         loaders.survey_samplers()
         run.end("stopped")
 
@@ -105,7 +105,10 @@ def _norm(tensor: Any) -> float:
 
 
 def _wide(tensor: Any) -> Any:
-    return torch.complex128 if tensor.is_complex() else torch.float64
+    """The type to add up in. Widening a large tensor would take longer than the step."""
+    if tensor.is_complex():
+        return torch.complex128
+    return torch.float32 if tensor.numel() > LARGE and tensor.dtype == torch.float32 else torch.float64
 
 
 def _sketch(tensor: Any) -> list[float]:
@@ -192,7 +195,7 @@ def _step(real: Hook, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             tape.store(f"step-{run.steps}", {"shapes": facts["shapes"], "gradients": gradients, "weights": weights})
     run.emit("step", losses=list(_losses), **facts)
     _losses.clear()
-    run.steps += 1
+    run.steps, run.work_at_step = run.steps + 1, run.work
     clock.tick()
     return result
 
