@@ -12,9 +12,9 @@ from functools import cached_property
 from itertools import pairwise
 
 from codemods.index.names import DDP, MODULE
-from codemods.index.values import Made, Object, Op, Place, Value, Within, constant, is_op, origins
+from codemods.index.values import Made, Object, Op, Place, Value, Within, constant, is_op, origins, without_grad
 from codemods.model.facts import Backward, may_be, wrapper_call
-from codemods.model.parameters import is_layer, is_opaque, parts_of, weights_listed, weights_of, without_grad
+from codemods.model.parameters import is_layer, is_opaque, parts_of, weights_listed, weights_of
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks, always_with, is_world_size, may_tell_ranks_apart, numbers_behind, setting
 from codemods.model.synchrony import Synchrony, WrapUse
@@ -114,7 +114,7 @@ class Reducer:
     @cached_property
     def bypass(self) -> Op | None:
         """A training call of the wrapped layers, where none goes through the wrapper."""
-        called = {op.args[0] for op in self.program.forwards if not without_grad(op)}
+        called = {op.args[0] for op in self.program.forwards if not without_grad(op.place)}
         if any(use.wrap.value in called for use in self._wraps_of_model) or not self.is_native:
             return None
         trained = [op for op in self.use.bypasses if op.args[0] in self.program.trained_weights]

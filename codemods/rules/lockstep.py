@@ -7,10 +7,9 @@ from collections.abc import Iterator
 
 from codemods.edits import Edit, Replace
 from codemods.findings import Code
-from codemods.index.values import Const, Op, Value, is_op, options, origins
+from codemods.index.values import Const, Op, Value, is_op, options, origins, without_grad
 from codemods.model.facts import wrapper_call
 from codemods.model.local_values import LocalValues
-from codemods.model.parameters import without_grad
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
 from codemods.model.reducer import Reducer, reducers
@@ -92,7 +91,7 @@ def lone_forwards(program: Program) -> Iterator[Proposal]:
             if side == "first" and broadcasts and op not in program.training_forwards:
                 yield propose(LONE_FORWARD, op, _WHO[side], *_unwrap(program, reducer, op))
             elif side == "all":
-                broadcasts = not without_grad(op)
+                broadcasts = not without_grad(op.place)
 
 
 def _unwrap(program: Program, reducer: Reducer, op: Op) -> list[Edit]:

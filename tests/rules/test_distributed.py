@@ -20,7 +20,8 @@ SPARE = "class Spare(Net):\n    def __init__(self):\n        super().__init__()\
 OPTIONS = "parser = argparse.ArgumentParser()\nargs = parser.parse_args()\n"
 STEP = "opt.zero_grad()\nloss.backward()\nopt.step()\n"
 HEAD = {
-    "optimizer": "head = nn.Linear(4, 4).cuda()\nopt = torch.optim.SGD([*model.parameters(), *head.parameters()], lr=1)",
+    "optimizer": "head = nn.Linear(4, 4).cuda()\n"
+    "opt = torch.optim.SGD([*model.parameters(), *head.parameters()], lr=1)",
     "forward": "out = head(model(x))",
 }
 COUNTED = {"setup": "total = 0", "update": f"{STEP}total += loss.item() * len(x)"}
@@ -133,6 +134,12 @@ def assert_quiet(source):
         case("evaluation-reduced", end=f"{EVALUATE}dist.all_reduce(hits)\nprint(hits)"),
         case("rank-from-an-option", top=OPTIONS, end="if args.rank == 0:\n    torch.save(net.state_dict(), 'a.pt')"),
         case("a-file-for-each-sample", update=f"{STEP}np.save(str(y[0]), x)"),
+        case(
+            "checkpoint-beside-a-log",
+            top=OPTIONS,
+            setup="if local == 0:\n    log = open(args.folder / 'log.txt', 'a')\n"
+            "state = torch.load(args.folder / 'start.pt', map_location='cpu')",
+        ),
         case("writes-to-nowhere", end="sink = open(os.devnull, 'w')"),
     ],
 )
@@ -187,7 +194,8 @@ def test_careful_migrations_are_left_alone(name):
             "device_ids=[get_local_rank()]",
             "device(f'cuda:{get_local_rank()}')",
             "local = dist.get_rank()",
-            start=f"{JOIN}local = dist.get_rank()\ntorch.cuda.set_device(local)\ngpu = torch.device(f'cuda:{{local}}')\n",
+            start=f"{JOIN}local = dist.get_rank()\ntorch.cuda.set_device(local)\n",
+            top="gpu = torch.device(f'cuda:{local}')",
         ),
         case("no-set-device", "set_device(local)\ndist.init_process_group", start=LOCAL + JOIN),
         case(
@@ -298,3 +306,14 @@ def test_a_file_with_no_entry_point_is_told_its_steps_per_epoch():
         """).findings
     assert note.code == "DDP340"
     assert "len(dataset) / N / size steps, rounded down" in note.message
+
+
+def test_a_switch_that_a_branch_assigns_turns_off_the_wrap_with_the_group():
+    outcome = migrate(
+        script(
+            top=f"{IMPORTS}{OPTIONS}args.distributed = args.nodes > 1\nif args.distributed:\n    {JOIN}",
+            model="if args.debug:\n    args.distributed = False\n"
+            "if args.distributed:\n    model = DDP(Net().cuda())\nelse:\n    model = nn.DataParallel(Net().cuda())",
+        )
+    )
+    assert {"DDP110", "DDP193"} <= outcome.codes
