@@ -104,7 +104,7 @@ def fused(old, new):
             "FP16_Optimizer",
             new=NATIVE,
             old={
-                "optimizer": "from apex.fp16_utils import *\nnet.half(); opt = FP16_Optimizer(opt, dynamic_loss_scale=True)",
+                "optimizer": "from apex.fp16_utils import *\nnet.half(); opt = FP16_Optimizer(opt, 1, True)",
                 "backward": "opt.backward(loss)",
             },
         ),

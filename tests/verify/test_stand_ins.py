@@ -14,7 +14,7 @@ LONG = {
 }
 WIDE = "net = nn.Sequential(nn.Linear(6, 32), nn.Linear(32, 32), nn.BatchNorm1d(32), nn.Linear(32, 3))"
 HEAVY = {
-    "data": "train_set = TensorDataset(X[:24, :3, None, None].expand(-1, -1, 200, 200) * torch.arange(200) / 200, Y[:24])",
+    "data": "train_set = TensorDataset(torch.randn(24, 3, 200, 200, generator=g), Y[:24])",
     "net": "net = nn.Sequential(nn.Conv2d(3, 3, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())",
     "evaluate": "val = torch.ones(())",
 }

@@ -59,6 +59,13 @@ CHECKPOINTED = """
             return checkpoint(super().forward, x, use_reentrant=True)
     net = nn.Sequential(nn.Linear(6, 8), Saving(nn.Dropout(0.5), nn.Linear(8, 3)))
 """
+CLOSURE = """
+    def again():
+        loss = F.cross_entropy(model(x), y)
+        loss.backward()
+        return loss
+    loss = opt.step(again)
+"""
 MIXUP = "loss = F.cross_entropy(model((x + x[torch.randperm(len(x))]) / 2), y)"
 SKIP = "if {}: continue\nloss.backward()"
 
@@ -93,7 +100,7 @@ SKIP = "if {}: continue\nloss.backward()"
             optimizer="opt = torch.optim.LBFGS(net.parameters(), lr=0.1, max_iter=1)",
             loss="",
             backward="",
-            step="def again(): global loss; loss = F.cross_entropy(model(x), y); loss.backward(); return loss\nopt.step(again)",
+            step=CLOSURE,
         ),
         row(
             "unfrozen after the wrap", "drift", net="net[0].requires_grad_(False)", before="net[0].requires_grad_(True)"
