@@ -6,6 +6,7 @@ It also switches off what needs a package or a file that has no bearing on the t
 import importlib
 import os
 import sys
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -50,6 +51,8 @@ def pytorch_template():
         total, count, _ = tracker._data.loc[key]
         tracker._data.loc[key] = total + value * n, count + n, (total + value * n) / (count + n)
 
+    config = Path("config.json")
+    config.write_text(config.read_text().replace('"n_gpu": 1', '"n_gpu": 2'))
     tracker = importlib.import_module("utils").MetricTracker
     tracker.reset, tracker.update = reset, update
 

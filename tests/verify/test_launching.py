@@ -66,6 +66,16 @@ OPTIONAL = {
         ),
         row("a run folder named on each rank", "own-folder", save=IN_FOLDER, before=STAMPED.format("")),
         row("a log for each rank, or none", before="print(1, file=open(f'log{R}' if W > 1 else os.devnull, 'w'))"),
+        row(
+            "a run folder with a random name",
+            save=IN_FOLDER,
+            before="import uuid; folder = uuid.uuid4().hex\nif R == 0: os.mkdir(folder)",
+        ),
+        row(
+            "a list of GPU scalars reduced on the CPU",
+            "crash",
+            new={"after": "dist.all_reduce(torch.tensor([val, val]))"},
+        ),
         row("a pickled wrapper", "pickled-wrapper", save="if R == 0: torch.save(model, 'model.pt')"),
         row("a log no longer written", "files", old={"after": "print('done', file=open('log', 'w'))"}),
         row("a checkpoint no longer saved", "checkpoint-missing", new={"save": ""}),

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import PurePath
 from typing import Any
 
 from ddpmigrate.verify.checks.evidence import Evidence, close, counted, without_digits
@@ -51,8 +52,8 @@ def _saves(run: Run) -> dict[tuple[str, int], list[Event]]:
 
 
 def _renamed(key: tuple[str, int], other: tuple[str, int], old: dict[tuple[str, int], Any]) -> bool:
-    """A name may hold a time or a loss; or NEW saves under a temporary name first."""
-    same_name = without_digits(key[0]) == without_digits(other[0]) or other[0].startswith(key[0])
+    """A name may hold a time or a loss, and a folder a random id; or NEW saves under a temporary name first."""
+    same_name = without_digits(PurePath(other[0]).name).startswith(without_digits(PurePath(key[0]).name))
     return key[1] == other[1] and other not in old and same_name
 
 

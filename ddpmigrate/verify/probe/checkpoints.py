@@ -90,6 +90,7 @@ def _save(real: Hook, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
 
 def _load(real: Hook, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
     if isinstance(f, (str, os.PathLike)) and not os.path.exists(f):
+        files.record("read", f)
         run.emit("missing", path=files.shown(f), site=site())
         return weights.missing(f"the missing file {files.shown(f)}")
     loaded = real(f, map_location, *args, **kwargs)

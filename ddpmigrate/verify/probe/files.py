@@ -53,7 +53,7 @@ def shown(path: Any) -> str:
     return name if top is None else os.path.relpath(name, top)
 
 
-def _record(action: str, path: Any) -> None:
+def record(action: str, path: Any) -> None:
     name = shown(path)
     if mode.recording and not name.endswith((".py", ".pyc", ".lock")) and "site-packages" not in name:
         run.emit_once("file", action=action, path=name, at=run.syncs, site=site())
@@ -73,7 +73,7 @@ def for_writing(path: Any, action: str = "write", content: str = "keep") -> Any:
     name = _real_name(path)
     if name is None:
         return path
-    _record(action, path)
+    record(action, path)
     target = run.root + name
     with locked():
         shadow.own(run.root, os.path.dirname(name))
@@ -120,7 +120,7 @@ def _hook_opening() -> None:
         if set(mode) & set("wax+"):
             return real(for_writing(file, content="drop" if "w" in mode else "keep"), mode, *args, **kwargs)
         if _real_name(file) is not None and run.ranks > 1:
-            _record("read", file)
+            record("read", file)
         return real(for_reading(file), mode, *args, **kwargs)
 
     @around(os, "open")

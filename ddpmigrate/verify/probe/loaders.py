@@ -18,6 +18,7 @@ MOST_LISTED = 2000  # batches
 SURVEY_PASSES, LARGEST_SURVEY = 120, 400  # orders drawn, and samples in each
 
 MOST_SURVEYS = 4
+WORK_PER_SAMPLE = 1e7  # in multiplications that take as long
 
 _numbers = itertools.count()
 _unused: list[int] = []  # passes that gave a batch that no backward has followed yet
@@ -199,6 +200,7 @@ class Batches:
         _unused.append(self.number)
         _forwarded, _latest, run.started = False, self.number, True
         run.batches += 1
+        run.work += WORK_PER_SAMPLE * len(batch)
         clock.tick()
         return self.loader.collate_fn(batch if self.loader._auto_collation else batch[0])
 

@@ -17,7 +17,7 @@ Tensor = torch.Tensor
 MIXING = {
     *("copy_", "__getitem__", "__setitem__", "index_put_", "index_put", "view_as", "expand_as", "reshape_as"),
     *("resize_as_", "is_same_size", "_has_compatible_shallow_copy_type", "ctc_loss", "tensor_split", "module_load"),
-    *("_pack_padded_sequence", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu", "new_tensor", "tensor"),
+    *("_pack_padded_sequence", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu", "new_tensor"),
 }
 # These return no tensor that needs a place.
 QUERIES = {
@@ -92,7 +92,8 @@ def _compute(name: str, func: Hook, args: Any, kwargs: dict[str, Any]) -> Any:
     inputs = _tensors((*args, *kwargs.values()))
     storages = [gpus.storage_of(tensor) for tensor in inputs]
     places = [gpus.place_of_storage(storage) for storage in storages]
-    where = _common_place(name, inputs, places)
+    from_list = name in ("tensor", "as_tensor") and args and not isinstance(args[0], Tensor)
+    where = gpus.default if from_list else _common_place(name, inputs, places)
     requested = _requested(kwargs["device"]) if kwargs.get("device") is not None else None
     if requested is not None:
         where = requested

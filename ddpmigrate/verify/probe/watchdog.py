@@ -8,16 +8,19 @@ import sys
 import threading
 import time
 
-from .state import run, site, stack
+from .state import PROBE, run, site, stack
 
 TICK_SECONDS = 0.1
 BUSY_SECONDS = 0.002  # of CPU time in a tick; gloo's idle threads use less
 TICKS_IN_A_COLLECTIVE = 15
 TICKS_ELSEWHERE = 300
 WAITING_IN = {
-    "probe/ddp.py": "DistributedDataParallel",
-    "probe/collectives.py": "a collective",
-    "probe/steps.py": "backward",
+    ("ddp.py", "_init"): "DistributedDataParallel()",
+    ("ddp.py", "_forward"): "a forward through DistributedDataParallel",
+    ("collectives.py", "_init"): "init_process_group",
+    ("collectives.py", "_new_group"): "new_group",
+    ("collectives.py", "collective"): "a collective",
+    ("steps.py", "_backward"): "backward",
 }
 
 
@@ -48,8 +51,8 @@ def _watch(main: int) -> None:
         if ticks % 10 == 0:
             _mark("line", site(frame))
         if idle_ticks in (TICKS_IN_A_COLLECTIVE, TICKS_ELSEWHERE):
-            names = [each.f_code.co_filename for each in stack(frame)]
-            what = next((what for name in names for end, what in WAITING_IN.items() if name.endswith(end)), None)
+            calls = ((each.f_code.co_filename.replace(PROBE, ""), each.f_code.co_name) for each in stack(frame))
+            what = next((WAITING_IN[call] for call in calls if call in WAITING_IN), None)
             if what or idle_ticks == TICKS_ELSEWHERE:
                 _mark("idle", f"{site(frame)} in {what}" if what else site(frame) or "an unknown line")
         del frame
