@@ -28,6 +28,7 @@ from codemods.index.values import (
     Within,
     key_of,
     options,
+    root_of,
     without_grad,
 )
 
@@ -37,6 +38,12 @@ _MAX_CALLEES = 40
 
 def is_optimizer_class(name: str) -> bool:
     return name.startswith(("torch.optim.", "apex.optimizers.")) and "lr_scheduler" not in name and "swa_" not in name
+
+
+def _note_call(callee: Value) -> None:
+    for each in options(callee):
+        if isinstance(root := root_of(each), Op):
+            root.is_called = True
 
 
 class Calls(Builtins):
@@ -65,6 +72,7 @@ class Calls(Builtins):
                 arms = [partial(self.call, each, args, kwargs, node) for each in candidates]
                 return self.alternatives(node, arms, callee.conditions)
         if isinstance(callee, Op) and callee.name == "attr" and not is_module(callee.args[0]):
+            _note_call(callee)
             return self.op(f".{key_of(callee)}", (callee.args[0], *args), node, kwargs)
         if method := self.special(callee, "__call__"):
             return self.call(method, args, kwargs, node)
@@ -72,6 +80,7 @@ class Calls(Builtins):
 
     def _call_module(self, module: Value, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
         op = self.op("call", (module, *args), node, kwargs)
+        _note_call(module)
         if not isinstance(module, Object) or (self.skips_models and is_module(module) and module.kind not in WRAPPERS):
             return op
         outer = self._running_modules()
@@ -133,8 +142,12 @@ class Calls(Builtins):
         if name == "forward":
             return self._call_module(owner, args, kwargs, node)
         op = self.op(f".{name}", (owner, *args), node, kwargs)
+        if any(isinstance(each, (Op, Choice)) for each in args) and op.name not in SAME_VALUE_METHODS:
+            _note_call(owner)
         if op.name in SAME_VALUE_METHODS:
             op.result = owner
+            if name == "apply" and len(args) == 1 and isinstance(args[0], (Function, Bound)):
+                self.call(args[0], (self.op("each", (self.op(".modules", (owner,), node),), node),), {}, node)
         elif name == "add_argument" and isinstance(kwargs.get("default"), (Op, Choice)):
             self.option_defaults[option_name(op)] = kwargs["default"]
         return op.result or op
@@ -215,8 +228,7 @@ class Calls(Builtins):
             node,
             *(
                 each.value
-                if (isinstance(each, Const)
-                and not isinstance(each.value, (int, float)))
+                if (isinstance(each, Const) and not isinstance(each.value, (int, float)))
                 or isinstance(getattr(each, "value", None), bool)
                 else Const
                 for each in given

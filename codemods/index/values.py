@@ -69,12 +69,13 @@ class Op(Made):
     `result` is set where the call was followed all the same: on modules and wrappers.
     """
 
-    __slots__ = ("args", "kwargs", "name", "result")
+    __slots__ = ("args", "is_called", "kwargs", "name", "result")
 
     def __init__(self, name: str, args: Arguments, kwargs: Keywords, node: ast.AST, place: Place, time: int) -> None:
         self.slots, self.name, self.args, self.kwargs = {}, name, args, kwargs
         self.node, self.place, self.time = node, place, time
         self.result: Value | None = None
+        self.is_called = False  # it, or an attribute of it, is applied to something: so it may be a model
 
     def argument(self, position: int | None, keyword: str = "") -> Value | None:
         if position is not None and position < len(self.args):
@@ -342,6 +343,13 @@ def origins(*values: Value, stop: Any = None) -> Iterator[Value]:
 
 def is_op(value: Value | None, *names: str) -> bool:
     return isinstance(value, Op) and value.name in names
+
+
+def root_of(value: Value) -> Value:
+    """The `model` of `model.layers[0].weight`."""
+    while isinstance(value, Op) and value.name in ("attr", "item"):
+        value = value.args[0]
+    return value
 
 
 def key_of(op: Op) -> Any:

@@ -9,7 +9,7 @@ from functools import cached_property
 from codemods.index.names import LOADER
 from codemods.index.values import Const, Op, Place, Value, constant, is_op, options, origins
 from codemods.model.facts import module_calls
-from codemods.model.launch import depends_on_rank, rank_guards
+from codemods.model.launch import all_ranks_meet, depends_on_rank, rank_guards
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
 from codemods.model.shares import operand_node
@@ -190,7 +190,7 @@ class Effects:
         found = []
         for read in (*self.loads, *reads):
             earlier = [write for write in (*self.writes, *self.opened) if self._feeds(write, read)]
-            if earlier and not rank_guards(read.place):
+            if earlier and all_ranks_meet(self.program, read.place):
                 found.append((max(earlier, key=lambda write: write.op.time), read))
         return found
 
@@ -237,7 +237,7 @@ class Effects:
             each for each in self.trace.loops if isinstance(each.node, ast.While)
         ):  # `while os.path.exists(name)`
             found += [op for op in readings(*options(loop.over)) if op in probes]
-        return [op for op in dict.fromkeys(found) if not rank_guards(op.place) and not self._is_shared(op)]
+        return [op for op in dict.fromkeys(found) if all_ranks_meet(self.program, op.place) and not self._is_shared(op)]
 
     def _matters(self, test: ast.AST, place: Place, later: list[Access]) -> bool:
         """Whether a test of the disk that rank 0 goes on to change decides more than making a folder."""

@@ -18,12 +18,13 @@ from codemods.model.conditions import WITH_GRAD, condition
 from codemods.model.data import Data
 from codemods.model.facts import is_wrapper, wrapper_call
 from codemods.model.gathering import gatherings_for
-from codemods.model.launch import rank_guards
+from codemods.model.launch import all_ranks_meet, rank_guards
 from codemods.model.parameters import is_layer
 from codemods.model.program import Program
 from codemods.model.shares import Fix, Kind, Problem, operand_node
 from codemods.model.sinks import Sink, sinks_of
 from codemods.model.timeline import Timeline
+from codemods.model.weight_changes import is_random, weight_changes
 
 _MAX_CHANGES = 80
 # These leave a value that all ranks share as it is, so they are right in evaluation too.
@@ -95,6 +96,9 @@ class _OwnNeeds:
                 )
             if data.mixes(loader):
                 return WholeBatchReason(loader.init.node, loader.init.place, "the collate function combines samples")
+        for op in program.derive(weight_changes):
+            if self.timeline.in_training_loop(op.place) and is_random(op):
+                return WholeBatchReason(op.node, op.place, "weights or gradients get random numbers during training")
         built = [op for op in program.trained_weights if isinstance(op, Op) and is_layer(op)]
         for op in sorted(built, key=lambda each: each.time):
             if self.timeline.in_training_loop(op.place):
@@ -270,7 +274,7 @@ class Exactness:
         """Rank 0 decides wherever ranks that are nearly alike must not part ways."""
         flow = self.flow or BatchFlow(self.program, {}, [])
         for sink in self.sinks:
-            if sink.must_agree and sink.node is not None and not rank_guards(sink.user.place):
+            if sink.must_agree and sink.node is not None and all_ranks_meet(self.program, sink.user.place):
                 share = flow(sink.value)
                 is_rough = share.rough if self.flow else self._is_rough_anyway(sink)
                 if is_rough and not is_op(sink.value, "helper.from_rank_zero"):

@@ -107,13 +107,22 @@ def _at_statements(program: Program, problem: Problem) -> Iterator[Gathering]:
             continue
         local = {str(name): value for name, value in trace.slots_at(place.frame, start).items()}
         read = _read_after(place, loops[-1].node)
-        rows = {name: value for name, value in local.items() if name in read and flow(value).kind is Kind.ROWS}
+        rows = {
+            name: value
+            for name, value in local.items()
+            if name in read and flow(value).kind is Kind.ROWS and not _is_carried(value, start)
+        }
         if rows and all(_can_join(flow(value)) for value in rows.values()):
             values = frozenset(each for value in rows.values() for each in _with_contents(value))
             names = tuple(sorted(rows, key=read.index))
             yield Gathering(
                 place, start, end, values, names=names, stacks=tuple(flow(rows[name]).stacked for name in names)
             )
+
+
+def _is_carried(value: Value, start: int) -> bool:
+    """What the previous step left after this point has been gathered already."""
+    return any(each.time > start for each in options(value))
 
 
 def _read_after(place: Place, loop: ast.AST) -> list[str]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 
 from codemods.index.expectations import environment_variable, is_local_rank_option, under_torchrun
-from codemods.index.names import FUNCTIONAL_PARALLEL, INIT_GROUP
-from codemods.index.values import Guard, Place, Value, is_op, origins
+from codemods.index.names import FUNCTIONAL_PARALLEL, INIT_GROUP, LOADER
+from codemods.index.values import Guard, Op, Place, Value, Within, is_op, origins
 from codemods.model.program import Program
 
 _RANKS = ("torch.distributed.get_rank", "helper.is_main_process", "torch.multiprocessing.spawn")
@@ -31,6 +31,27 @@ def rank_guards(place: Place) -> list[Guard]:
         if len({bool(each) for each in outcomes}) > 1 if outcomes else depends_on_rank(guard.test):
             found.append(guard)
     return found
+
+
+def all_ranks_meet(program: Program, place: Place) -> bool:
+    """Whether every run of a statement is one that all ranks' main processes make together."""
+    barriers = [op for op in program.trace.named("torch.distributed.barrier") if rank_guards(op.place)]
+    for run in program.trace.runs.get(place.statement, [place]):
+        frames = [step.frame for step in run.stack()]
+        takes_turns = any(
+            op.place.frame in frames and op.time < run.time for op in barriers if _is_pending(op, barriers, run)
+        )
+        loads = any(getattr(frame.function and frame.function.node, "name", "") == "__getitem__" for frame in frames)
+        collates = any(isinstance(entry, Within) and is_op(entry.value, LOADER) for entry in run.context)
+        if rank_guards(run) or takes_turns or loads or collates:
+            return False
+    return True
+
+
+def _is_pending(barrier: Op, barriers: list[Op], run: Place) -> bool:
+    """Whether some ranks wait at `barrier` until the others reach its twin, after `run`."""
+    before = [op for op in barriers if op.place.frame is barrier.place.frame and op.time < run.time]
+    return len(before) % 2 == 1
 
 
 def dormant_branches(program: Program) -> dict[ast.AST, bool]:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Iterator
 from functools import cache, lru_cache
 
+from codemods.index.expectations import is_parsed_arguments
 from codemods.index.names import MODULE, WRAPPERS, is_torch_module
 from codemods.index.values import (
     Choice,
@@ -19,6 +21,7 @@ from codemods.index.values import (
     key_of,
     options,
     origins,
+    root_of,
     without_grad,
 )
 
@@ -27,7 +30,7 @@ _WEIGHTLESS = re.compile(
     r"|Identity|Flatten|Unflatten|Upsampl\w+|Softplus|Softsign|Softmin|Mish|Hard\w+|Threshold|Fold|Unfold"
     r"|PixelUnshuffle|CosineSimilarity|PairwiseDistance|LocalResponseNorm)$"
 )
-_LISTINGS = (".parameters", ".named_parameters", ".modules", ".named_modules", ".children", ".named_children")
+LISTINGS = (".parameters", ".named_parameters", ".modules", ".named_modules", ".children", ".named_children")
 # Gradients do not pass through these.
 _DETACHING = frozenset(
     {
@@ -113,10 +116,12 @@ def parts_of(module: Value) -> Iterator[Value]:
         seen.update(children)
 
 
-def root_of(value: Value) -> Value:
-    while isinstance(value, Op) and value.name in ("attr", "item"):
-        value = value.args[0]
-    return value
+def _may_be_model(value: Value) -> bool:
+    """Models hold options and other foreign things too."""
+    if not isinstance(value, Op):
+        return True
+    is_plain = value.name.partition(".")[0] in sys.stdlib_module_names or is_parsed_arguments(value)
+    return value.is_called and not is_plain
 
 
 @lru_cache(maxsize=64)
@@ -128,7 +133,7 @@ def weights_of(module: Value) -> frozenset[Value]:
         for part in parts_of(module)
         if is_layer(part)
         or is_op(part, "torch.nn.Parameter")
-        or is_opaque(part)
+        or (is_opaque(part) and _may_be_model(part))
         or (part in roots and isinstance(part, Op))
     )
 
@@ -143,18 +148,23 @@ def weights_listed(listing: Value) -> set[Value]:
     found: set[Value] = set()
 
     def is_end(value: Value) -> bool:
-        if isinstance(value, Op) and value.name in _LISTINGS:
+        if isinstance(value, Op) and value.name in LISTINGS:
             return not any(is_op(root_of(each), "each") for each in options(value.args[0]))  # a part of another listing
         return is_parameter(value) or is_layer(value)
 
     for value in origins(listing, stop=is_end):
-        if isinstance(value, Op) and value.name in _LISTINGS:
+        if isinstance(value, Op) and value.name in LISTINGS:
             found |= weights_of(value.args[0]) if is_end(value) else set()
         elif is_end(value):
             found.add(value)
         elif isinstance(value, Object) and value.cls is not None:
             found |= weights_of(value) if value.kind == MODULE else set()
-        elif isinstance(value, Op) and value.name.startswith(".") and is_opaque(value) and value.args[0] not in found:
+        elif (
+            isinstance(value, Op)
+            and value.name.startswith(".")
+            and is_opaque(value)
+            and any(isinstance(each, Op) and each.is_called for each in options(root_of(value.args[0])))
+        ):
             found |= weights_of(root_of(value.args[0]))
     return found
 

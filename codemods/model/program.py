@@ -13,9 +13,9 @@ from codemods.index.modules import Project
 from codemods.index.names import APEX_DDP, DDP, INIT_GROUP, LOADER, OUR_WRAPPERS
 from codemods.index.syntax import argument_node
 from codemods.index.trace import Trace
-from codemods.index.values import Made, Object, Op, Value, is_op, options, origins
+from codemods.index.values import Made, Object, Op, Value, is_op, options, origins, root_of
 from codemods.model.facts import Backward, Loader, Optimizer, Pass, Step, Wrap, is_wrapper, wrapper_call
-from codemods.model.parameters import gradient_path, is_opaque, root_of, weights_listed, weights_of
+from codemods.model.parameters import gradient_path, is_opaque, weights_listed, weights_of
 from codemods.options import Options
 from codemods.source import Source
 

@@ -9,17 +9,20 @@ from codemods.index.names import FUNCTIONAL_PARALLEL
 from codemods.index.values import Op, is_op, options, origins
 from codemods.model.data import Data
 from codemods.model.facts import wrapper_call
+from codemods.model.launch import all_ranks_meet
 from codemods.model.parameters import is_layer, is_opaque, is_parameter
 from codemods.model.program import Program
 from codemods.model.synchrony import Synchrony
 from codemods.model.tensor_ops import CLOCKS, random_library
 from codemods.model.timeline import Timeline
+from codemods.model.weight_changes import weight_changes
 
 ALL = frozenset({"torch", "numpy", "random"})
 _SEEDS = {
     **dict.fromkeys(("torch.manual_seed", "torch.random.manual_seed", "torch.seed"), frozenset({"torch"})),
     **dict.fromkeys(("torch.cuda.manual_seed", "torch.cuda.manual_seed_all"), frozenset[str]()),
     **dict.fromkeys(("transformers.set_seed", "pytorch_lightning.seed_everything"), ALL),
+    **dict.fromkeys(("torch.set_rng_state", "numpy.random.set_state", "random.setstate"), frozenset[str]()),
     "numpy.random.seed": frozenset({"numpy"}),
     "random.seed": frozenset({"random"}),
 }
@@ -75,6 +78,7 @@ class Randomness:
         ]
         surveys = [each for each in self.program.passes if each not in self.program.training_passes]
         unseen += [each.op for each in surveys if each.op in self.program.training_inputs]
+        unseen += [op for op in self.program.derive(weight_changes) if not self.timeline.is_training(op)]
         return found + [(op, library) for op in unseen for library in ALL]
 
     def _is_after_training(self, op: Op) -> bool:
@@ -120,7 +124,7 @@ class Randomness:
     @cached_property
     def own_generators(self) -> list[Op]:
         """Generators that the script makes for itself with no seed."""
-        made = self.trace.named(*_UNSEEDED)
+        made = [op for op in self.trace.named(*_UNSEEDED) if all_ranks_meet(self.program, op.place)]
         return [
             op for op in made if not op.kwargs and self.is_unsteady(op) and not self.timeline.in_batch_loop(op.place)
         ]

@@ -15,6 +15,7 @@ from codemods.model.launch import rank_guards
 from codemods.model.program import Program
 from codemods.model.shares import Fix, Kind, Problem, operand_node
 from codemods.model.timeline import Timeline
+from codemods.model.weight_changes import weight_changes
 
 _STOPS = ("sys.exit", "builtins.exit", "builtins.quit", "os._exit")
 
@@ -53,7 +54,14 @@ class Sink:
 
 
 def sinks_of(program: Program) -> list[Sink]:
-    found = [*_losses(program), *_decisions(program), *_schedules(program), *_saved(program), *_totals(program)]
+    found = [
+        *_losses(program),
+        *_decisions(program),
+        *_schedules(program),
+        *_saved(program),
+        *_totals(program),
+        *_lasting(program),
+    ]
     return [sink for sink in found if not sink.user.place.dormant and wrapper_call(sink.user.place) is None]
 
 
@@ -133,6 +141,22 @@ def _schedules(program: Program) -> Iterator[Sink]:
     for _, read in program.derive(Effects).rereads:
         if read.path is not None:
             yield Sink("path", read.op, read.path, read.written, must_agree=True)
+
+
+def _lasting(program: Program) -> Iterator[Sink]:
+    """What training writes into weights, datasets and samplers must be the same on every rank."""
+    timeline = program.derive(Timeline)
+    given = [each for loader in program.loaders for each in (*loader.init.args, *loader.init.kwargs.values())]
+    holders = {
+        each for each in origins(*given) if isinstance(each, (Object, Op)) and each.time < program.backwards[0].op.time
+    }
+    for write in program.trace.writes:
+        if write.node and write.new and write.owner in holders and timeline.in_training_loop(write.place):
+            is_data = getattr(write.owner, "kind", None) or getattr(write.owner, "name", "")
+            if is_data.startswith(("torch.utils.data.", "torchvision.datasets.")) or write.owner in given:
+                yield Sink("exact", _user(write.node, write.place, write.new), write.new, None)
+    for op in program.derive(weight_changes):
+        yield Sink("exact", _user(op.node, op.place, op), op, None)
 
 
 def _saved(program: Program) -> Iterator[Sink]:

@@ -89,9 +89,7 @@ class WrapUse:
             return "its layers are also trained without the wrapper"
         if self.second_backward is not None:
             return "two backward passes follow one forward pass"
-        if any(
-            not self.weights.isdisjoint(origins(op.args[0])) for op in trace.named("torch.autograd.grad") if op.args
-        ):
+        if any(not self.weights.isdisjoint(origins(op)) for op in trace.named("torch.autograd.grad")):
             return "the loss holds a gradient of the model"
         if self.is_frozen_early and any(each.thaws and each.time > made for each in self.freezes):
             return "weights are unfrozen after the wrap"
@@ -271,7 +269,11 @@ class Synchrony:
         """The weights of an optimizer that get gradients, and that no DDP averages."""
         covered = {weight for use in self.reduced for weight in use.weights}
         path = self.program.gradient_path
-        called = {_owner(each.args[0]) for each in path if isinstance(each, Op) and each.args and each.name.startswith(("call", "."))}
+        called = {
+            _owner(each.args[0])
+            for each in path
+            if isinstance(each, Op) and each.args and each.name.startswith(("call", "."))
+        }
         used = {_owner(each) for each in path if not is_opaque(each)} | called
         by_hand = {
             weight for use in self.uses.values() if use.is_trained and use not in self.reduced for weight in use.weights

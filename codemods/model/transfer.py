@@ -489,7 +489,12 @@ class Operation:
         if name not in table.ELEMENT_LOSSES and name not in table.CLASS_LOSSES:
             return None
         extra = {f"#{index}": each for index, each in enumerate(made.args[offset:])}
-        return name, {**made.kwargs, **extra}
+        assigned = {
+            key: each
+            for key in ("weight", "ignore_index", "reduction")
+            if (each := made.slots.get(key)) and not is_op(each, "attr")
+        }
+        return name, {**made.kwargs, **extra, **assigned}
 
     def _loss(self, name: str, settings: Mapping[str, Value]) -> Share | None:
         rows = [share for share in self.all if share.kind is Kind.ROWS]

@@ -6,12 +6,13 @@ import ast
 from dataclasses import dataclass
 
 from codemods.index.syntax import argument_node, block_of
-from codemods.index.values import Object, Op, options
+from codemods.index.values import Object, Op, is_op, options, origins
 from codemods.model.exactness import Exactness
 from codemods.model.facts import Wrap, may_be
 from codemods.model.parameters import parts_of
 from codemods.model.program import Program
 from codemods.model.synchrony import Synchrony, WrapUse
+from codemods.model.timeline import exclusive
 
 DDP_CODE = "@torch.nn.parallel.DistributedDataParallel"
 
@@ -53,10 +54,19 @@ def is_moved_before(program: Program, wrap: Wrap) -> bool:
     moved = {
         part
         for op in _moves(program)
-        if op.time < wrap.value.time and _is_module_like(op)
+        if op.time < wrap.value.time and _is_module_like(op) and _precedes(op, wrap)
         for part in parts_of(op.args[0])
     }
     return all(each in moved for each in options(wrap.module))
+
+
+def _precedes(move: Op, wrap: Wrap) -> bool:
+    """Whether the move is made on every way to the wrap, on a machine with a GPU."""
+    own = [
+        guard for guard in move.place.guards if guard not in wrap.place.guards and not isinstance(guard.node, ast.Call)
+    ]
+    asks_for_gpu = all(any(is_op(each, "torch.cuda.is_available") for each in origins(guard.test)) for guard in own)
+    return asks_for_gpu and not exclusive(move.place, wrap.place)
 
 
 def _is_module_like(op: Op) -> bool:

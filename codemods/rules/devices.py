@@ -11,7 +11,7 @@ from codemods.findings import Code
 from codemods.index.expectations import environment_variable, is_parsed_arguments, option_name
 from codemods.index.memory import NONE
 from codemods.index.syntax import block_of, has_unpacking
-from codemods.index.values import Const, Op, Place, Value, constant, is_op, key_of, options, origins
+from codemods.index.values import Const, Op, Place, Value, constant, is_op, key_of, options, origins, root_of
 from codemods.model.launch import depends_on_rank, rank_guards
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
@@ -35,15 +35,6 @@ NO_MAP_LOCATION = Code(
 CODES = (FIXED_DEVICE, NO_MAP_LOCATION)
 
 _INDEXED = {".cuda": 1, "torch.cuda.set_device": 0, "torch.cuda.device": 0}
-_CONFIG_READERS = (
-    "json.load",
-    "json.loads",
-    "yaml.load",
-    "yaml.safe_load",
-    "yaml.full_load",
-    "tomllib.load",
-    "omegaconf.OmegaConf.load",
-)
 
 
 def fixed_devices(program: Program) -> Iterator[Proposal]:
@@ -125,8 +116,16 @@ def _is_number(value: Value) -> bool:
 
 
 def _is_from_config(value: Value) -> bool:
-    chain = origins(value, stop=lambda each: isinstance(each, Op) and each.name not in ("item", "attr", ".get"))
-    return any(is_op(each, *_CONFIG_READERS) or environment_variable(each) for each in chain)
+    """Whether a value is read from a settings file, the environment, or settings that we cannot see."""
+    for each in options(value):
+        root = root_of(each)
+        if environment_variable(each):
+            return True
+        if isinstance(root, Op) and root is not each and not is_parsed_arguments(root) and key_of(each) != "dtype":  # type: ignore[arg-type]
+            is_tensor = root.name.startswith(("torch.", ".")) or "." not in root.name
+            if not is_tensor:
+                return True
+    return False
 
 
 def _names_gpu(program: Program, value: Value) -> bool:

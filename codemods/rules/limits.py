@@ -59,7 +59,14 @@ CONSOLE_SCRIPT = Code(
     "The training starts in a function that parses options, and that an installed command presumably calls.",
     "Start that command with `torchrun --standalone --nproc_per_node=gpu --no-python COMMAND`.",
 )
-CODES = (CONSOLE_SCRIPT, NO_TRAINING_LOOP, CAUGHT_STEP, UNSEEN_CODE, OTHER_DDP_MODE, ONLY_ALONE)
+FORWARD_HOOK = Code(
+    "DDP196",
+    "forward-hook",
+    "warning",
+    "We do not follow what a hook keeps. It now holds one process's samples, which is right for a plain mean only.",
+    "If a loss or a decision uses it in any other way, return it from the model instead.",
+)
+CODES = (FORWARD_HOOK, CONSOLE_SCRIPT, NO_TRAINING_LOOP, CAUGHT_STEP, UNSEEN_CODE, OTHER_DDP_MODE, ONLY_ALONE)
 
 _HARMLESS_ERRORS = {"KeyboardInterrupt", "StopIteration", "SystemExit"}
 
@@ -92,6 +99,8 @@ def assumptions(program: Program) -> Iterator[Proposal]:
     trace, first = program.trace, program.backwards[0].op
     if unseen := program.derive(Data).unseen_code():
         yield propose(UNSEEN_CODE, first, f"we cannot see {', '.join(f'`{name}`' for name in unseen[:4])}")
+    for op in trace.named(".register_forward_hook"):
+        yield propose(FORWARD_HOOK, op, "we assume that nothing but a mean is taken of what this hook sees")
     for op in trace.named("torch.distributed.init_process_group", dormant=True) if not program.is_distributed else ():
         yield propose(OTHER_DDP_MODE, op, "this is not how the migrated script starts its processes")
     for op in trace.named("each", dormant=True) if program.is_distributed else ():

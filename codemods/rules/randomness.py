@@ -10,6 +10,7 @@ from codemods.findings import Code
 from codemods.index.syntax import enclosing
 from codemods.index.values import Loop, Op, Place
 from codemods.model.exactness import Exactness
+from codemods.model.launch import all_ranks_meet
 from codemods.model.program import Program
 from codemods.model.randomness import ALL, Randomness
 from codemods.model.startup import Startup
@@ -64,7 +65,11 @@ def _sharing(program: Program, randomness: Randomness, is_whole: bool) -> Iterat
         startup = program.derive(Startup)
         yield _share(unseeded[0], startup.place, code=startup.guarded(_SHARE))
     for op in randomness.seeds if draws else ():
-        if randomness.is_unsteady(op) and isinstance(op.place.statement, ast.Expr):
+        if (
+            randomness.is_unsteady(op)
+            and isinstance(op.place.statement, ast.Expr)
+            and all_ranks_meet(program, op.place)
+        ):
             yield _share(op, op.place, after=True)
     for op in randomness.own_generators:
         if isinstance(op.node, ast.expr):

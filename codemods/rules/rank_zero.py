@@ -12,7 +12,7 @@ from codemods.index.syntax import argument_node, has_unpacking, statements
 from codemods.index.values import Op, Place, constant
 from codemods.model.effects import LOGGERS, Access, Effects
 from codemods.model.exactness import Exactness
-from codemods.model.launch import depends_on_rank, rank_guards
+from codemods.model.launch import all_ranks_meet, depends_on_rank, rank_guards
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
 from codemods.rules.base import Proposal, propose
@@ -234,7 +234,7 @@ def races(program: Program) -> Iterator[Proposal]:
             )
     for op in effects.downloads:
         statement = op.place.statement
-        if not rank_guards(op.place) and not any(each.time < op.time for each in barriers):
+        if all_ranks_meet(program, op.place):
             edit = Enclose(op.place.source, statement, statement, "with @main_process_first():")
             yield propose(DOWNLOAD_RACE, op, "every process downloads this", edit)
 

@@ -107,8 +107,9 @@ def _plain_sampler(program: Program, loader: Loader, passes: list[Pass]) -> list
     dataset, shuffle = loader.written("dataset"), loader.written("shuffle")
     shuffles = getattr(constant(loader.argument("shuffle") or NONE), "value", "maybe")
     is_read = any(loader.value in options(op.args[0]) for op in program.trace.named("setting"))
-    # A DistributedSampler deals ordered samples out in turn, which would regroup them for BatchNorm.
-    regroups = shuffles is not True and any(use.has_buffers for use in program.derive(Synchrony).uses.values())
+    # A DistributedSampler deals ordered samples out in turn, which would regroup them for BatchNorm or a gather.
+    has_buffers = any(use.has_buffers for use in program.derive(Synchrony).uses.values())
+    regroups = shuffles is not True and (has_buffers or bool(program.derive(Exactness).gatherings))
     if (
         not isinstance(call, ast.Call)
         or has_unpacking(call)
