@@ -14,6 +14,7 @@ from codemods.index.follow import follow
 from codemods.index.modules import Project
 from codemods.model.launch import dormant_branches
 from codemods.model.program import Program
+from codemods.model.unreached import unreached_wraps
 from codemods.options import Options
 from codemods.plan import ProgramPlan, accepted, settle_shared_code
 from codemods.rules import RULES
@@ -117,7 +118,8 @@ def _programs(project: Project, options: Options, targets: Collection[str] | Non
 def _is_of_interest(program: Program) -> bool:
     trace = program.trace
     imports_apex = any(each.name.partition(".")[0] == "apex" for each in trace.imports)
-    return bool(program.all_wraps or imports_apex or trace.gave_up or trace.named(*_OF_INTEREST, dormant=True))
+    has_wraps = program.all_wraps or program.derive(unreached_wraps)
+    return bool(has_wraps or imports_apex or trace.gave_up or trace.named(*_OF_INTEREST, dormant=True))
 
 
 def _concerned(plans: list[ProgramPlan], targets: Collection[str] | None) -> list[ProgramPlan]:

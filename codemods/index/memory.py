@@ -19,6 +19,7 @@ from codemods.index.values import (
     Frame,
     Guard,
     Keywords,
+    Lib,
     Loop,
     Object,
     Op,
@@ -219,6 +220,7 @@ class Memory:
             relevant = staying if owner is self.place.frame else arms
             values = [arm.changes.get(slot, owner.slots.get(key)) for arm in relevant]
             if any(value is not None for value in values):
+                values = [value or self._unassigned(owner, key) for value in values]
                 self.write(owner, key, self._join(values, test, start))
         for arm in arms:
             if arm.left == "jump" and self._jumps and arm not in staying:
@@ -230,6 +232,15 @@ class Memory:
         left = "" if "" in lefts else next((each for each in ("jump", "return") if each in lefts), "raise")
         values = [arm.value for arm in arms]
         return Arm(self._join(values, test, start) if any(values) else None, left)
+
+    def _unassigned(self, owner: Value, key: Hashable) -> Value | None:
+        """What a slot holds where the program has not assigned it: an option's own value, or the class's."""
+        if isinstance(owner, Object) and owner.cls and isinstance(key, str):
+            return owner.cls.member(key)
+        if isinstance(owner, (Op, Lib)) or (isinstance(owner, Object) and owner.items):
+            name, label = ("item", key[1]) if isinstance(key, tuple) else ("attr", key)
+            return self.op(name, (owner, Const(label)), self.place.statement)
+        return None
 
     def _join(self, values: list[Value | None], test: Value, start: int) -> Value:
         values = list(without_wrapped(values, start))

@@ -162,7 +162,8 @@ class Project:
             in_package = posixpath.join(folder, "__init__.py") in self.files and name != "__main__.py"
             # A script may be imported back by its own modules, as in `from train import args`.
             is_script = summary.acts and name != "__init__.py" and (not users or users <= self.closure(path))
-            if summary.has_main_guard or is_script or not (users or in_package):
+            is_command = not users and (not in_package or b"def main(" in self.files[path])
+            if summary.has_main_guard or is_script or is_command:
                 yield path
 
 

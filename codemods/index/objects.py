@@ -209,6 +209,8 @@ class Objects(Memory, ABC):
                 return self.elements(candidates[0], node)
             if any(isinstance(each, Object) or is_loader(each) for each in candidates):
                 return [item for each in candidates for item in self.elements(each, node)[0]], False
+        if isinstance(value, Object) and isinstance(value.node, ast.SetComp):
+            self.op("each", (value,), node)  # its order is the process's own
         if isinstance(value, Object) and not is_loader(value):
             if method := self.special(value, "__iter__"):
                 iterator = self.call(method, (), {}, node)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import ast
 from functools import cached_property
 
 from codemods.index.memory import NONE
 from codemods.index.names import FUNCTIONAL_PARALLEL
+from codemods.index.syntax import argument_node
 from codemods.index.values import Op, is_op, options, origins
 from codemods.model.data import Data
-from codemods.model.facts import wrapper_call
+from codemods.model.facts import module_calls, wrapper_call
 from codemods.model.launch import all_ranks_meet
-from codemods.model.parameters import is_layer, is_opaque, is_parameter
+from codemods.model.parameters import LISTINGS, is_layer, is_opaque, is_parameter
 from codemods.model.program import Program
 from codemods.model.synchrony import Synchrony
 from codemods.model.tensor_ops import CLOCKS, random_library
@@ -120,6 +122,32 @@ class Randomness:
             and not any(isinstance(each, Op) and random_library(each) for each in origins(*op.args))
             for op in self.seeds
         )
+
+    @cached_property
+    def set_walks(self) -> list[tuple[ast.expr, Op]]:
+        """Where set-up takes the order of a set, as for a vocabulary. Each process orders strings in its own way."""
+        found = []
+        for op in self.trace.named("each", "builtins.list", "builtins.tuple"):
+            node = op.node if op.name == "each" else argument_node(op.node, 0)
+            sets = [
+                each
+                for each in options(op.argument(0))
+                if is_op(each, "builtins.set") or isinstance(getattr(each, "node", None), ast.SetComp)
+            ]
+            if (
+                not sets
+                or not isinstance(node, ast.expr)
+                or self.timeline.is_training(op)
+                or not all_ranks_meet(self.program, op.place)
+            ):
+                continue
+            is_sorted = any(
+                each.name == "builtins.sorted" for each in self.trace.by_node.get(op.place.source.parents[node], ())
+            )
+            holds_weights = any(is_op(each, *LISTINGS) or is_layer(each) for each in origins(*sets))
+            if not is_sorted and not holds_weights and not module_calls(op.place):
+                found.append((node, op))
+        return found
 
     @cached_property
     def own_generators(self) -> list[Op]:

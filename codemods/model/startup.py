@@ -22,7 +22,7 @@ class Startup:
         self.program, self.trace = program, program.trace
         effects, randomness = program.derive(Effects), program.derive(Randomness)
         # These talk to the other ranks. The rest only need the right GPU.
-        talking = [*effects.meetings, *randomness.own_generators]
+        talking = [*effects.meetings, *randomness.own_generators, *(op for _, op in randomness.set_walks)]
         talking += (
             [each.init for each in program.wraps]
             + [each.init for each in program.derive(Data).training_loaders]

@@ -162,7 +162,15 @@ class WrapUse:
             if each.freezes and each.time < self.wrap.value.time and each.weights != self.weights
             for w in each.weights
         }
-        known = [each for each in self.weights - frozen if isinstance(each, Op) and not is_opaque(each)]
+        # A layer that is put into a library's model is called from code that we do not see.
+        inserted = {
+            part
+            for each in self.weights & self.program.gradient_path
+            if isinstance(each, Op)
+            for part in parts_of(each)
+            if part is not each
+        }
+        known = [each for each in self.weights - frozen - inserted if isinstance(each, Op) and not is_opaque(each)]
         return sorted(
             (each for each in known if any(each not in backward.path for backward in self.backwards)),
             key=lambda each: each.time,

@@ -11,6 +11,7 @@ from codemods.index.values import Within, is_op, origins
 from codemods.model.data import Data
 from codemods.model.program import Program
 from codemods.model.timeline import Timeline
+from codemods.model.unreached import unreached_wraps
 from codemods.rules.base import At, Proposal, propose
 
 NO_TRAINING_LOOP = Code(
@@ -66,13 +67,32 @@ FORWARD_HOOK = Code(
     "We do not follow what a hook keeps. It now holds one process's samples, which is right for a plain mean only.",
     "If a loss or a decision uses it in any other way, return it from the model instead.",
 )
-CODES = (FORWARD_HOOK, CONSOLE_SCRIPT, NO_TRAINING_LOOP, CAUGHT_STEP, UNSEEN_CODE, OTHER_DDP_MODE, ONLY_ALONE)
+UNREACHED_WRAP = Code(
+    "DDP197",
+    "unreached-wrap",
+    "warning",
+    "No script that we can follow gets to this wrap, so it is left as it is. A launcher library may call the code, "
+    "or nothing may.",
+    "If it is used for training, call that function from a script, and run ddpmigrate again.",
+)
+CODES = (
+    UNREACHED_WRAP,
+    FORWARD_HOOK,
+    CONSOLE_SCRIPT,
+    NO_TRAINING_LOOP,
+    CAUGHT_STEP,
+    UNSEEN_CODE,
+    OTHER_DDP_MODE,
+    ONLY_ALONE,
+)
 
 _HARMLESS_ERRORS = {"KeyboardInterrupt", "StopIteration", "SystemExit"}
 
 
 def unfollowed(program: Program) -> Iterator[Proposal]:
     wraps = [wrap for wrap in program.data_parallel_wraps if not wrap.place.dormant]
+    for source, node in program.derive(unreached_wraps):
+        yield Proposal(UNREACHED_WRAP, source, node, "we cannot see what runs this")
     if not wraps:
         return
     if program.trace.is_open and program.trains and program.trace.named(".parse_args"):

@@ -75,6 +75,9 @@ def _sharing(program: Program, randomness: Randomness, is_whole: bool) -> Iterat
         if isinstance(op.node, ast.expr):
             edit = Replace(op.place.source, op.node, "@from_rank_zero($it)")
             yield propose(UNSHARED_DRAW, op, "each process would seed this generator for itself", edit, group=PARALLEL)
+    for node, op in randomness.set_walks if not program.is_distributed else ():
+        edit = Replace(op.place.source, node, "@from_rank_zero(list($it))")
+        yield propose(UNSHARED_DRAW, op, "each process would get this set in an order of its own", edit, group=PARALLEL)
     if is_whole:
         return
     for op in randomness.reorderings:

@@ -215,12 +215,10 @@ def races(program: Program) -> Iterator[Proposal]:
             and not (write.path and depends_on_rank(write.path))
         ):
             place = _before_read(program, write.place, read.place)
-            yield propose(
-                READ_RACE,
-                read,
-                f"this reads what {write.place} writes",
-                Insert(place.source, place.statement, "@wait_for_main_process()", order=-2),
-            )
+            edit = Insert(place.source, place.statement, "@wait_for_main_process()", order=-2)
+            # Ranks are made to agree on such tests only in a program that we take off DataParallel.
+            may_part = any(guard.place.loops for guard in place.guards) and not program.leaves_data_parallel
+            yield propose(READ_RACE, read, f"this reads what {write.place} writes", *([] if may_part else [edit]))
     if not program.leaves_data_parallel:
         return
     started = program.group_starts[0].time if program.group_starts else 0

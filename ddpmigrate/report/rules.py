@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import re
 import textwrap
 from importlib.resources import files
@@ -26,11 +27,15 @@ def example(code: Code) -> list[str]:
     return [block for file in candidates if file.is_file() for block in _FENCED.findall(file.read_text("utf-8"))]
 
 
-def explain(code: Code) -> str:
+def explain(code: Code, is_brief: bool = False) -> str:
     parts = [f"## {code.id} {code.name}", f"Severity: {code.severity}", _wrap(code.why)]
     parts.append(_wrap(f"What to do: {code.remedy}"))
-    for title, block in zip(("Before:", "After:"), example(code), strict=False):
-        parts += title, block
+    blocks = example(code)
+    if is_brief and blocks:
+        parts.append(_difference(*blocks))
+    else:
+        for title, block in zip(("Before:", "After:"), blocks, strict=False):
+            parts += title, block
     return "\n\n".join(parts) + "\n"
 
 
@@ -40,8 +45,14 @@ def code_table() -> str:
 
 
 def rules_page() -> str:
-    intro = "# Rules\n\nThis page is made by `ddpmigrate explain --all > docs/rules.md`.\n"
-    return "\n".join([intro, code_table(), *map(explain, CODES.values())])
+    intro = "# Rules\n\nThis page is made by `ddpmigrate explain --all > docs/rules.md`. `ddpmigrate explain CODE`\nshows each example in full.\n"
+    return "\n".join([intro, code_table(), *(explain(code, is_brief=True) for code in CODES.values())])
+
+
+def _difference(before: str, after: str) -> str:
+    lines = difflib.unified_diff(before.splitlines()[1:-1], after.splitlines()[1:-1], n=0, lineterm="")
+    telling = (line for line in list(lines)[2:] if not re.fullmatch(r"@@.*|.\s*|.(import|from (?!apex)).*", line))
+    return "\n".join(["```diff", *telling, "```"])
 
 
 def _wrap(text: str) -> str:
