@@ -118,7 +118,7 @@ def _programs(project: Project, options: Options, targets: Collection[str] | Non
 def _is_of_interest(program: Program) -> bool:
     trace = program.trace
     imports_apex = any(each.name.partition(".")[0] == "apex" for each in trace.imports)
-    has_wraps = program.all_wraps or program.derive(unreached_wraps)
+    has_wraps = bool(program.all_wraps) or bool(program.derive(unreached_wraps))
     return bool(has_wraps or imports_apex or trace.gave_up or trace.named(*_OF_INTEREST, dormant=True))
 
 

@@ -70,7 +70,7 @@ def _is_silenced(proposal: Proposal, options: Options) -> bool:
     last = first if is_compound else getattr(proposal.node, "end_lineno", None) or first
     if proposal.node in proposal.source.parents:
         first = min(first, statement_of(proposal.source, proposal.node).lineno)
-    comments = (_SUPPRESSION.search(line) for line in proposal.source.lines[first - 1 : last])
+    comments = (_SUPPRESSION.search(proposal.source.comments.get(line, "")) for line in range(first, last + 1))
     return any(proposal.code.id in re.split(r"[,\s]+", comment[1]) for comment in comments if comment)
 
 

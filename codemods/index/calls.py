@@ -142,6 +142,9 @@ class Calls(Builtins):
         if name == "forward":
             return self._call_module(owner, args, kwargs, node)
         op = self.op(f".{name}", (owner, *args), node, kwargs)
+        if name in ("register_forward_hook", "register_forward_pre_hook") and args:
+            seen = self.op("hooked", (owner,), node)
+            self.call(args[0], (owner, seen, seen), {}, node)
         if any(isinstance(each, (Op, Choice)) for each in args) and op.name not in SAME_VALUE_METHODS:
             _note_call(owner)
         if op.name in SAME_VALUE_METHODS:
@@ -223,17 +226,11 @@ class Calls(Builtins):
         """Within one model, blocks that are built alike at one line are one block, as a loop's would be."""
         assert self.building is not None
         given = [*args, *kwargs.values()]
-        key = (
-            cls,
-            node,
-            *(
-                each.value
-                if (isinstance(each, Const) and not isinstance(each.value, (int, float)))
-                or isinstance(getattr(each, "value", None), bool)
-                else Const
-                for each in given
-            ),
-        )
+        # Sizes do not change what a block does, but switches may.
+        switches = [
+            each.value if isinstance(each, Const) and type(each.value) not in (int, float) else ... for each in given
+        ]
+        key = (cls, node, *kwargs, *switches)
         holds_modules = any(is_module(each) or isinstance(each, Object) for value in given for each in options(value))
         if holds_modules or key not in self.building:
             self.building[key] = self._instantiate(cls, args, kwargs, node)

@@ -29,7 +29,7 @@ from codemods.model.parameters import is_layer, is_opaque, may_have_batchnorm, p
 from codemods.model.program import Program
 from codemods.model.shares import SAME, ZERO, Fix, Kind, Problem, Share, earliest, operand_node, rows_like, same_as
 from codemods.model.timeline import Timeline
-from codemods.model.transfer import Operation
+from codemods.model.transfer.operation import Operation
 
 _BEFORE = {Fix.SUM: (Kind.SUM, Kind.SIZE), Fix.MEAN: (Kind.MEAN,), Fix.SIZE: (Kind.SIZE,), Fix.TIMES: (Kind.SUM,)}
 _MAX_ROUNDS = 6
@@ -130,6 +130,8 @@ class BatchFlow:
             return SAME
         if value.name == "each" and (batch := self.data.batch_share(value)) is not None:
             return batch
+        if value.name == "hooked":
+            return Share(problem=Problem(value, Fix.GATHER))
         if value.name == "output":
             return self._output(value)
         return self._operation(value)

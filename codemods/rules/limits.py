@@ -9,6 +9,7 @@ from codemods.findings import Code
 from codemods.index.expectations import is_local_rank_option
 from codemods.index.values import Within, is_op, origins
 from codemods.model.data import Data
+from codemods.model.parameters import parts_of
 from codemods.model.program import Program
 from codemods.model.timeline import Timeline
 from codemods.model.unreached import unreached_wraps
@@ -63,9 +64,10 @@ CONSOLE_SCRIPT = Code(
 FORWARD_HOOK = Code(
     "DDP196",
     "forward-hook",
-    "warning",
-    "We do not follow what a hook keeps. It now holds one process's samples, which is right for a plain mean only.",
-    "If a loss or a decision uses it in any other way, return it from the model instead.",
+    "blocker",
+    "Under DataParallel a hook ran once for each GPU, and what it kept depended on their number and order. Under "
+    "DDP it sees one process's samples.",
+    "Return the value from the model instead.",
 )
 UNREACHED_WRAP = Code(
     "DDP197",
@@ -119,8 +121,10 @@ def assumptions(program: Program) -> Iterator[Proposal]:
     trace, first = program.trace, program.backwards[0].op
     if unseen := program.derive(Data).unseen_code():
         yield propose(UNSEEN_CODE, first, f"we cannot see {', '.join(f'`{name}`' for name in unseen[:4])}")
-    for op in trace.named(".register_forward_hook"):
-        yield propose(FORWARD_HOOK, op, "we assume that nothing but a mean is taken of what this hook sees")
+    for op in trace.named("hooked"):
+        wrapped = {part for wrap in program.wraps for part in (wrap.value, *parts_of(wrap.module))}
+        if op in program.training_inputs and not wrapped.isdisjoint(origins(op.args[0])):
+            yield propose(FORWARD_HOOK, op, "the loss uses what this hook keeps")
     for op in trace.named("torch.distributed.init_process_group", dormant=True) if not program.is_distributed else ():
         yield propose(OTHER_DDP_MODE, op, "this is not how the migrated script starts its processes")
     for op in trace.named("each", dormant=True) if program.is_distributed else ():

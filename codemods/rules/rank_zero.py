@@ -233,8 +233,8 @@ def races(program: Program) -> Iterator[Proposal]:
     for op in effects.downloads:
         statement = op.place.statement
         if all_ranks_meet(program, op.place):
-            edit = Enclose(op.place.source, statement, statement, "with @main_process_first():")
-            yield propose(DOWNLOAD_RACE, op, "every process downloads this", edit)
+            in_turn = Enclose(op.place.source, statement, statement, "with @main_process_first():")
+            yield propose(DOWNLOAD_RACE, op, "every process downloads this", in_turn)
 
 
 def _is_between(barrier: Op, write: Op, read: Op) -> bool:

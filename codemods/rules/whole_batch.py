@@ -9,7 +9,8 @@ from codemods.edits import Edit, Insert, Replace, parts
 from codemods.findings import Code
 from codemods.model.batch_flow import Gathering
 from codemods.model.data import Data
-from codemods.model.exactness import Exactness, Reduction
+from codemods.model.exactness import Exactness
+from codemods.model.needs import Reduction
 from codemods.model.program import Program
 from codemods.model.shares import Fix
 from codemods.rules.base import PARALLEL, At, Proposal, propose

@@ -26,7 +26,7 @@ def device(name, written, *expected, top=""):
         device("bare-index", "torch.device(0)", "!torch.device(0)", "DDP160"),
         device("f-string", "torch.device(f'cuda:{args.gpu}')", "DDP160", top=OPTIONS),
         device("concatenated", "'cuda:' + str(args.gpu)", "DDP160", top=OPTIONS),
-        device("option-that-a-user-may-pass", "torch.device(args.device)", "own_gpu(args.device)", top=OPTIONS),
+        device("option-that-a-user-may-pass", "torch.device(args.device)", "type=own_gpu", top=OPTIONS),
         device("from-json", "torch.device(json.load(open('run.json'))['device'])", "own_gpu("),
         device("from-the-environment", "torch.device(os.environ['DEVICE'])", "own_gpu("),
         case("cuda-with-an-index", "!cuda(0)", forward="out = model(x.cuda(0))"),

@@ -37,6 +37,12 @@ def test_rewritten(slots, expected):
             optimizer="",
             update="model.zero_grad()\nloss.backward()\nfor p in model.parameters():\n    p.data -= 0.1 * p.grad",
         ),
+        case(
+            "sum-of-what-a-hook-kept",
+            "DDP196",
+            setup="kept = []\nmodel.module.body.register_forward_hook(lambda layer, given, made: kept.append(made))",
+            loss="loss = F.cross_entropy(out, y) + sum(each.pow(2).sum() for each in kept)",
+        ),
     ],
 )
 def test_refused(slots, expected):

@@ -66,12 +66,6 @@ def test_only_a_plain_mean_over_samples_is_left_as_it_is(name):
             end="torch.save({'accuracy': hits / len(data)}, 'result.pt')",
         ),
         case(
-            "sum-of-what-a-hook-kept",
-            "DDP13",
-            setup="kept = []\nmodel.module.body.register_forward_hook(lambda layer, given, made: kept.append(made))",
-            loss="loss = F.cross_entropy(out, y) + sum(each.pow(2).sum() for each in kept)",
-        ),
-        case(
             "sampler-weights-follow-the-losses",
             "DDP13",
             loader="hard = torch.utils.data.WeightedRandomSampler(torch.ones(32), 32)\n"

@@ -1,0 +1,236 @@
+"""What it takes for losses, decisions and saved figures to be those of the whole batch.
+
+The ways are tried in order: nothing, adding up a few numbers over the ranks, gathering the tensors
+that one call needs, gathering in the middle of the step, and running the whole loop on the whole batch.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from codemods.index.syntax import argument_node
+from codemods.index.values import Op, Place, Value, options
+from codemods.model.batch_flow import BatchFlow, Gathering, can_be_fixed_in_place
+from codemods.model.conditions import WITH_GRAD, condition
+from codemods.model.data import Data
+from codemods.model.facts import wrapper_call
+from codemods.model.gathering import gatherings_for
+from codemods.model.launch import rank_guards
+from codemods.model.parameters import is_layer
+from codemods.model.program import Program
+from codemods.model.shares import Fix, Kind, Problem, operand_node
+from codemods.model.sinks import sinks_of
+from codemods.model.timeline import Timeline
+from codemods.model.weight_changes import is_random, weight_changes
+
+_MAX_CHANGES = 80
+# These leave a value that all ranks share as it is, so they are right in evaluation too.
+_HARMLESS = (Fix.MEAN, Fix.SHARE, Fix.WEIGH_MEAN, Fix.WEIGH_LOSS, Fix.WEIGH_CLASSES)
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """`only_if` is code that tells the runs that need it from the others, or ''."""
+
+    fix: Fix
+    node: ast.expr
+    place: Place
+    only_if: str = ""
+
+
+@dataclass(frozen=True)
+class WholeBatchReason:
+    node: ast.AST
+    place: Place
+    text: str
+
+
+class Needs:
+    """What one program needs, whatever other programs share its code."""
+
+    flow: BatchFlow | None = None
+
+    def __init__(self, program: Program) -> None:
+        self.program, self.trace = program, program.trace
+        self.timeline = program.derive(Timeline)
+        self.reductions: list[Reduction] = []
+        self.gatherings: list[Gathering] = []
+        self.gathered_if: dict[Gathering, str] = {}
+        self.whole_batch = self._cannot_shard() if program.leaves_data_parallel else None
+        self.sinks = sinks_of(program) if program.leaves_data_parallel else []
+        if program.leaves_data_parallel and self.whole_batch is None:
+            self.whole_batch = self._solve()
+
+    def particular(self) -> dict[object, Place]:
+        """The changes that would be wrong for a program that does not need them."""
+        found: dict[object, Place] = {
+            (each.node, each.fix, each.only_if): each.place for each in self.reductions if each.fix not in _HARMLESS
+        }
+        return found | {(each.place.statement, each.arguments, each.names): each.place for each in self.gatherings}
+
+    def touched(self) -> list[Place]:
+        program = self.program
+        return [
+            *(wrap.place for wrap in program.wraps),
+            *(op.place for op in program.lockstep),
+            *self.particular().values(),
+        ]
+
+    def _cannot_shard(self) -> WholeBatchReason | None:
+        program, data = self.program, self.program.derive(Data)
+        for wrap in program.wraps:
+            if wrap.is_data_parallel and getattr(wrap.init.argument(3, "dim"), "value", 0) != 0:
+                return WholeBatchReason(wrap.node, wrap.place, "the batch is not the first axis")
+        if not program.training_passes:
+            first = program.backwards[0].op
+            return WholeBatchReason(first.node, first.place, "the batches come from no DataLoader that we can find")
+        for loader in data.training_loaders:
+            if data.is_iterable(loader):
+                return WholeBatchReason(loader.init.node, loader.init.place, "no sampler can shard this loader")
+            if data.pads(loader) and not program.is_distributed:
+                return WholeBatchReason(
+                    loader.init.node, loader.init.place, "the collate function may pad to the longest sample"
+                )
+            if data.mixes(loader):
+                return WholeBatchReason(loader.init.node, loader.init.place, "the collate function combines samples")
+        for op in program.derive(weight_changes):
+            if self.timeline.in_training_loop(op.place) and is_random(op):
+                return WholeBatchReason(op.node, op.place, "weights or gradients get random numbers during training")
+        built = [op for op in program.trained_weights if isinstance(op, Op) and is_layer(op)]
+        for op in sorted(built, key=lambda each: each.time):
+            if self.timeline.in_training_loop(op.place):
+                return WholeBatchReason(op.node, op.place, "layers are added during training")
+        return None
+
+    def _solve(self) -> WholeBatchReason | None:
+        chosen: dict[ast.AST, Reduction] = {}
+        refused: set[tuple[ast.AST, Fix]] = set()
+        cuts: Iterator[Gathering] | None = None
+        first: Problem | None = None
+        for _ in range(_MAX_CHANGES):
+            flow = self.flow = BatchFlow(
+                self.program, {node: each.fix for node, each in chosen.items()}, self.gatherings
+            )
+            flow.settle([sink.value for sink in self.sinks] + self._affected())
+            problem = min(self._problems(flow), key=lambda each: each.at.time, default=None)
+            if problem is None:
+                if (misfit := self._condition_all(flow, chosen)) is None:
+                    return None
+                refused.add((misfit.node, misfit.fix))
+                chosen.clear()
+            elif reduction := next(
+                (r for r in self._reductions(problem) if r.node not in chosen and (r.node, r.fix) not in refused), None
+            ):
+                chosen[reduction.node] = reduction
+            else:
+                first = first or problem
+                chosen.clear()
+                calls, later = gatherings_for(self.program, flow, problem)
+                if cuts is None and (gathering := next(filter(self._can_tell, calls), None)):
+                    self.gatherings.append(gathering)
+                    continue
+                cuts = cuts or filter(self._can_tell, later)
+                if (cut := next(cuts, None)) is None:
+                    break
+                self.gatherings = [cut]
+        at = first.at if first else self.program.backwards[0].op
+        return WholeBatchReason(at.node, at.place, "this needs the whole batch")
+
+    def _affected(self) -> list[Value]:
+        """After a gather, even a figure that is only printed must not mix gathered and local rows."""
+        ops = (op for each in self.gatherings if each.names for op in self.trace.between(each.start, each.end))
+        return [op for op in ops if op.result is None and wrapper_call(op.place) is None]
+
+    def _problems(self, flow: BatchFlow) -> Iterator[Problem]:
+        for sink in self.sinks:
+            if problem := sink.problem(flow):
+                yield problem
+        for op in self._affected():
+            kinds = (
+                {flow.seen_from(op, each).kind for each in op.args if isinstance(op, Op)}
+                if isinstance(op, Op)
+                else set()
+            )
+            if isinstance(op, Op) and Kind.WHOLE in kinds and kinds - {Kind.SAME, Kind.WHOLE}:
+                yield Problem(op, Fix.GATHER)
+
+    def _reductions(self, problem: Problem) -> Iterator[Reduction]:
+        """The places where a fix may go, best first."""
+        fix, operand, at = problem.fix, problem.operand, problem.at
+        sites: list[tuple[ast.AST | None, Place]] = []
+        if fix in (Fix.WEIGH_MEAN, Fix.WEIGH_LOSS, Fix.WEIGH_CLASSES):
+            is_plain = isinstance(at.node, ast.Call) and (
+                fix is Fix.WEIGH_MEAN or argument_node(at.node, 1) is not None
+            )
+            sites = (
+                [(at.node, at.place)]
+                if is_plain and (fix is not Fix.WEIGH_CLASSES or argument_node(at.node, 3) is None)
+                else []
+            )
+        elif fix is not Fix.GATHER:
+            sites = [(problem.node, at.place)]
+            if isinstance(operand, Op) and can_be_fixed_in_place(operand) and fix in (Fix.SUM, Fix.MEAN, Fix.SHARE):
+                # Where it is made, one reduction serves every use. But not once for each step, or for each caller.
+                is_near = operand.place.frame is at.place.frame or not self.timeline.in_batch_loop(operand.place)
+                is_near = is_near and len(operand.place.loops) <= len(at.place.loops)
+                sites.insert(0 if is_near else 1, (operand.node, operand.place))
+            sites += self._terms(operand) if fix in (Fix.SUM, Fix.MEAN) and problem.node is None else []
+        for node, place in sites:
+            if isinstance(node, ast.expr) and not rank_guards(place) and wrapper_call(place) is None:
+                is_size = fix is Fix.SIZE and self.program.derive(Data).is_uneven
+                yield Reduction(Fix.SUM if is_size else fix, node, place)
+
+    def _terms(self, total: Value | None) -> list[tuple[ast.AST | None, Place]]:
+        """What `total += term` adds, for a total that cannot be reduced where it is used."""
+        ops = [each for each in options(total) if isinstance(each, Op) and isinstance(each.node, ast.AugAssign)]
+        return [(operand_node(op, 1), op.place) for op in ops if op.name == "+"]
+
+    def _condition_all(self, flow: BatchFlow, chosen: dict[ast.AST, Reduction]) -> Reduction | None:
+        """Keep the reductions, each for the runs that need it. Gives one whose runs cannot be told apart."""
+        kept = []
+        for node, each in chosen.items():
+            source, runs = each.place.source, self.trace.runs[each.place.statement]
+            users = [op for around in (node, source.parents[node]) for op in self.trace.by_node.get(around, ())]
+            flow.settle(users)
+            wanted = flow.needed_at.get(node, {})
+            others = [place for place in runs if place.time not in wanted and not place.dormant]
+            is_harmless = each.fix in _HARMLESS and not any(map(rank_guards, others))
+            only_if = "" if is_harmless or not wanted else condition(self.trace, list(wanted.values()), others)
+            # One gather where training calls a shared loss reads better than a test around each of its sums.
+            if only_if is None or only_if == WITH_GRAD:
+                return each
+            if wanted:
+                kept.append(Reduction(each.fix, each.node, each.place, only_if))
+        self.reductions = kept
+        return None
+
+    def _can_tell(self, gathering: Gathering) -> bool:
+        """Whether the runs of the statement that see sharded batches can be told from the others."""
+        same = next(
+            (
+                each
+                for each in self.gatherings
+                if each.place.statement is gathering.place.statement and each.arguments == gathering.arguments
+            ),
+            None,
+        )
+        if same is not None:
+            self.gathered_if[gathering] = self.gathered_if[same]
+            return same.start != gathering.start
+        runs = [place for place in self.trace.runs[gathering.place.statement] if not place.dormant]
+        wanted = [place for place in runs if self._sees_shards(place)]
+        only_if = condition(self.trace, wanted, [place for place in runs if place not in wanted]) if wanted else None
+        self.gathered_if[gathering] = only_if or ""
+        return only_if is not None and not rank_guards(gathering.place)
+
+    def _sees_shards(self, place: Place) -> bool:
+        assert self.flow is not None
+        plain = BatchFlow(self.program, {}, [])
+        shares = [
+            plain(op)
+            for op in self.trace.between(place.time, self.trace.end_of(place))
+            if wrapper_call(op.place) is None
+        ]
+        return any(share.is_local or share.problem for share in shares)

@@ -1,0 +1,1 @@
+"""How each kind of operation passes shares on. `operation.py` is the way in."""

@@ -1,0 +1,168 @@
+"""Operations that reshape per-sample tensors, or work along an axis."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from codemods.index.values import Object, is_op, options
+from codemods.model import tensor_ops as table
+from codemods.model.shares import SAME, UNCOUNTED, Fix, Kind, Share, rows_like
+from codemods.model.transfer.operands import ARITHMETIC, UNKNOWN, Operands, literal
+
+
+class Axes(Operands):
+    def _reshaped(self) -> Share | None:
+        first, given = self.first, self.op.argument(1, "shape")
+        if given is None or first.kind is not Kind.ROWS:
+            return rows_like(*self.all) if self.shares.get(1, SAME).kind is Kind.SHAPE else None
+        lead = given.items[0] if isinstance(given, Object) and given.items else given
+        size = self.of(lead) if lead is not given else self.shares.get(1, SAME)
+        if self.name in ("split", "chunk", "narrow"):
+            is_undone = size.kind is Kind.SIZE or self.name == "chunk"
+            return rows_like(first).but(stacked=0, clean=True, field=2) if is_undone else self._axes()
+        if first.axis != 0:
+            return rows_like(first).but(axis=None, clean=False) if not size.is_local else None
+        if size.global_size and size.global_size.fix is Fix.PER_RANK and lead is given:
+            return self.needs(Fix.PER_RANK, 1)
+        if any(share.is_local for share in self.all[2:]):
+            return None
+        if size.kind in (Kind.SIZE, Kind.SHAPE, Kind.SUM):
+            return rows_like(first).but(
+                clean=first.clean and not is_op(lead, "*"),
+                flat=len(self.all) == 2 and size.kind is not Kind.SHAPE and lead is given,
+            )
+        if self.name in ("repeat", "expand"):
+            return rows_like(first) if literal(lead) in (1, -1) else None
+        # Flattening keeps each sample's elements together. Any other shape mixes them.
+        return rows_like(first).but(
+            clean=False,
+            stacked=first.stacked and UNCOUNTED,
+            axis=0 if literal(lead) == -1 else None,
+            flat=len(self.all) == 2 and lead is given,
+            widened=len(self.op.args) == 3 and literal(self.op.args[2]) == 1,
+        )
+
+    def _elementwise(self) -> Share | None:
+        rows = [share for share in self.all if share.kind is Kind.ROWS]
+        if not rows or len({share.axis for share in rows}) > 1:
+            return None
+        is_pairwise = len({share.widened for share in rows}) > 1 and self.name not in (
+            "*",
+            "/",
+            "mul",
+            "div",
+            "masked_fill",
+            "expand_as",
+            "where",
+        )
+        if is_pairwise or (any(share.widened for share in rows) and any(share.flat for share in rows)):
+            return None
+        is_linear = ARITHMETIC.get(self.name, self.name) in ("+", "-", "*", "/") and all(share.direct for share in rows)
+        return rows_like(*rows).but(direct=is_linear, widened=all(share.widened for share in rows))
+
+    def _axis_argument(self, position: int) -> tuple[Any, ...] | None:
+        given = literal(self.op.argument(position, "dim") or self.op.kwargs.get("axis"))
+        return None if given is None else given if isinstance(given, tuple) else (given,)
+
+    def _spares_samples(self, axes: tuple[Any, ...]) -> bool:
+        """A negative axis lies behind the batch's, unless there may be no other."""
+        axis = self.first.axis
+        return axis == 0 and all(
+            isinstance(each, int) and (each > 0 or (each < 0 and not self.first.flat)) for each in axes
+        )
+
+    def _reduced(self) -> Share | None:
+        first, name = self.first, self.name
+        if first.kind is not Kind.ROWS:
+            return None
+        if self.op.name == "builtins.sum":  # of a list of tensors, or of one tensor's rows
+            return rows_like(first).but(direct=first.direct) if isinstance(self.op.args[0], Object) else Share(Kind.SUM)
+        axes = self._axis_argument(table.REDUCING[name])
+        if axes is not None and self._spares_samples(axes):
+            kept = literal(self.op.kwargs.get("keepdim") or self.op.argument(table.REDUCING[name] + 1), False)
+            return rows_like(first).but(field=int(name in ("max", "min", "median")), flat=kept is not True)
+        if name not in ("sum", "mean") or (axes is not None and (UNKNOWN in axes or first.axis is None)):
+            return None
+        if axes is not None and first.axis not in axes:
+            return rows_like(first).but(axis=0, clean=True) if axes == (0,) and first.axis == 1 else None
+        if name == "sum":
+            return Share(Kind.SUM)
+        if not first.ragged:
+            return Share(Kind.MEAN)
+        return self.needs(Fix.WEIGH_MEAN, 0) if axes is None and self.op.name in (".mean", "torch.mean") else None
+
+    def _axes(self) -> Share | None:
+        name, first = self.name, self.first
+        rows = [share for share in self.all if share.kind is Kind.ROWS]
+        if not rows:
+            return None
+        aligned = all(share.axis == 0 for share in rows)
+        if name in table.PER_SAMPLE:
+            axes = self._axis_argument(2) if name in ("normalize", "cosine_similarity") else None
+            only_first = len(rows) == 1 or name in ("bmm", "pairwise_distance", "cosine_similarity", "grid_sample")
+            is_fine = first.kind is Kind.ROWS and aligned and only_first and self._spares_samples(axes or ())
+            return (
+                rows_like(*rows).but(flat=name in ("pairwise_distance", "cosine_similarity"))
+                if is_fine and not (len(rows) > 1 and any(s.widened for s in rows))
+                else None
+            )
+        if name in ("@", "matmul", "mm"):
+            return rows_like(first) if rows == [first] and aligned and self.shares[1].kind is not Kind.ROWS else None
+        if name in ("gather", "index_select", "take") and not first.is_local:
+            return rows_like(*rows)
+        if name in table.ALONG_AXIS:
+            axes = self._axis_argument(table.ALONG_AXIS[name]) or ((-1,) if "soft" in name else (0,))
+            is_many = name in ("topk", "sort", "chunk", "split", "unbind")
+            is_fine = aligned and first.kind is Kind.ROWS and self._spares_samples(axes)
+            return rows_like(*rows).but(field=2 * is_many) if is_fine else None
+        if name in ("cat", "concat", "stack"):
+            return self._joined()
+        if name == "masked_select":
+            return rows_like(*rows).but(ragged=True, clean=False)
+        if name in ("items", "values", "get", "tuple", "list") and first.field:
+            return first.but(field=2)
+        return self._rearranged() if first.kind is Kind.ROWS and len(rows) == 1 else None
+
+    def _rearranged(self) -> Share | None:
+        name, first = self.name, self.first
+        given = [literal(each) for each in (*self.op.args[1:], *self.op.kwargs.values())]
+        given = list(given[0]) if given and isinstance(given[0], tuple) else given
+        if first.axis is None or UNKNOWN in given:
+            return None
+        axis: int | None = first.axis
+        if name == "unsqueeze" and given:
+            axis = first.axis + (0 <= given[0] <= first.axis)
+        elif name == "flatten":
+            return (
+                rows_like(first).but(clean=first.clean and bool(given and given[0]), flat=not (given and given[0]))
+                if axis == 0
+                else None
+            )
+        elif name == "squeeze":
+            return rows_like(first).but(direct=first.direct, flat=True) if axis == 0 else None
+        elif name in ("t", "transpose"):
+            if len(given) not in (0, 2):
+                return None
+            one, other = given or (0, 1)
+            axis = other if first.axis == one else one if first.axis == other else first.axis
+        elif name == "permute" and first.axis in given:
+            axis = given.index(first.axis)
+        else:
+            return None
+        axis = axis if axis is not None and axis >= 0 else None
+        return rows_like(first).but(
+            axis=axis, clean=first.clean and axis == 0, widened=name == "unsqueeze" and axis == 0, flat=False
+        )
+
+    def _joined(self) -> Share | None:
+        first, listed = self.first, self.op.args[0]
+        parts = [self.of(item) for each in options(listed) for item in getattr(each, "items", [each])]
+        axes = self._axis_argument(1) or (0,)
+        if first.axis != 0 or any(part.kind is not Kind.ROWS for part in parts) or UNKNOWN in axes:
+            return None
+        if axes != (0,):
+            return rows_like(*parts)
+        if self.name == "stack":
+            return rows_like(*parts).but(clean=False, axis=1)
+        is_counted = isinstance(listed, Object) and listed.exact and all(part.clean for part in parts)
+        return rows_like(*parts).but(clean=False, stacked=len(parts) if is_counted else UNCOUNTED)

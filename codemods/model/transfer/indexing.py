@@ -1,0 +1,105 @@
+"""Attributes, items and sizes of per-sample tensors."""
+
+from __future__ import annotations
+
+from codemods.index.memory import NONE
+from codemods.index.values import Object, Op, Value, is_op, key_of
+from codemods.model.shares import SAME, Kind, Share, rows_like
+from codemods.model.transfer.operands import UNKNOWN, Operands, literal
+
+
+class Indexing(Operands):
+    def _attr(self) -> Share | None:
+        key, first = key_of(self.op), self.first
+        if key == "shape":
+            return first.but(kind=Kind.SHAPE, field=0)
+        if key == "grad":
+            return first.but(scaled=True)
+        if key == "T":
+            return first.but(axis=1 - first.axis, clean=False) if first.axis in (0, 1) else None
+        return first if key in ("data", "values", "indices") or first.field else None
+
+    def _each(self) -> Share | None:
+        if self.first.kind is Kind.SHAPE:
+            return self.first  # `*x.shape`
+        return self.first.but(field=0) if self.first.field > 1 else None
+
+    def _item(self) -> Share | None:
+        first, key, index = self.first, self.op.args[1], self.shares[1]
+        known = literal(key)
+        if first.kind is Kind.SHAPE:
+            if is_op(key, "slice"):
+                return first if literal(key.args[0]) in (None, 0) else SAME  # type: ignore[attr-defined]
+            return None if first.axis is None or known is UNKNOWN else self._count() if known == first.axis else SAME
+        if first.kind is not Kind.ROWS:  # a table that each sample looks into
+            return rows_like(index) if not first.is_local and not index.positions else None
+        if "unpacked" in self.op.kwargs:
+            return first.but(field=0)  # nobody unpacks a batch into its samples
+        if isinstance(known, str) or (
+            first.field
+            and not index.is_local
+            and not isinstance(key, Object)
+            and not is_op(key, "slice")
+            and key is not NONE
+        ):
+            return first.but(field=int(isinstance(known, str)))
+        if is_op(key, "slice") and first.field > 1 and not index.is_local:
+            return first if not is_op(self.op.args[0], "each") or "unpacked" in self.op.kwargs else None
+        return self._indexed(key)
+
+    def _indexed(self, key: Value) -> Share | None:
+        first = self.first
+        keys = key.items if isinstance(key, Object) and key.kind == "tuple" else [key]
+        shares = [self.of(each) for each in keys]
+        if first.axis != 0 or not keys:
+            return None
+        lead, rest = keys[0], shares[1:]
+        if shares[0].positions:
+            return rows_like(first).but(flat=True) if rest else None
+        if shares[0].kind is Kind.ROWS:
+            return first.but(ragged=True, clean=False, field=0, direct=False, flat=True)
+        if any(share.is_local for share in rest):
+            return None
+        if lead is NONE:
+            return rows_like(first).but(axis=1, clean=False)
+        if literal(lead) is Ellipsis or (
+            isinstance(lead, Op) and lead.name == "slice" and all(each is NONE for each in lead.args)
+        ):
+            return rows_like(first).but(
+                widened=NONE in keys
+                or (
+                    len(keys) == 2
+                    and isinstance(keys[1], Op)
+                    and keys[1].name == "slice"
+                    and literal(keys[1].args[1]) == 1
+                ),
+                flat=len(keys) == 2 and isinstance(literal(keys[1]), int),
+            )
+        if is_op(lead, "slice") and first.stacked and shares[0].kind is Kind.SIZE:
+            return rows_like(first).but(stacked=0, clean=True)
+        return None
+
+    def _setitem(self) -> Share | None:
+        is_whole = self.op.args[1] is NONE
+        if self.first.kind is not Kind.ROWS or (not is_whole and self._indexed(self.op.args[1]) is None):
+            return None
+        return self.reduce_scalar() or rows_like(self.first)
+
+    def _count(self) -> Share:
+        return Share(Kind.SUM if self.first.ragged and (not self.first.clean or self.of.uneven) else Kind.SIZE)
+
+    def _size(self) -> Share | None:
+        axis = literal(self.op.argument(1, "dim"))
+        if self.name == "size":
+            if axis is None:
+                return self.first.but(kind=Kind.SHAPE, field=0)
+            return (
+                None
+                if self.first.axis is None or axis is UNKNOWN
+                else self._count()
+                if axis == self.first.axis
+                else SAME
+            )
+        if self.name == "len":
+            return self._count() if self.first.axis == 0 else None
+        return Share(Kind.SUM if self.first.ragged else Kind.SIZE)

@@ -1,0 +1,105 @@
+"""torch's losses, and layers outside any wrapper."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from codemods.index.values import Op, Value, is_op, options
+from codemods.model import tensor_ops as table
+from codemods.model.facts import is_wrapper
+from codemods.model.parameters import weights_of
+from codemods.model.shares import Fix, Kind, Share, rows_like
+from codemods.model.transfer.operands import UNKNOWN, Operands, literal
+
+
+def _keeps_samples_apart(model: Value) -> bool:
+    """Whether a model is wrapped, or is made of torch layers of which none looks at the whole batch."""
+    names = [getattr(each, "name", "") for each in weights_of(model)]
+    return is_wrapper(model) or all(
+        name.startswith("torch.nn.") and not table.LOOKS_ACROSS_SAMPLES.match(name) for name in names
+    )
+
+
+class Losses(Operands):
+    def _loss_settings(self) -> tuple[str, Mapping[str, Value]] | None:
+        """A torch loss's name, and its options by keyword."""
+        op = self.op
+        made, offset = (op.args[0], 0) if op.name == "call" else (op, 2)
+        if not isinstance(made, Op) or not made.name.startswith("torch.nn."):
+            return None
+        name = made.name.rpartition(".")[2]
+        if name not in table.ELEMENT_LOSSES and name not in table.CLASS_LOSSES:
+            return None
+        extra = {f"#{index}": each for index, each in enumerate(made.args[offset:])}
+        assigned = {
+            key: each
+            for key in ("weight", "ignore_index", "reduction")
+            if (each := made.slots.get(key)) and not is_op(each, "attr")
+        }
+        return name, {**made.kwargs, **extra, **assigned}
+
+    def _loss(self, name: str, settings: Mapping[str, Value]) -> Share | None:
+        rows = [share for share in self.all if share.kind is Kind.ROWS]
+        reduction = literal(settings.get("reduction"), "mean")
+        if literal(settings.get("size_average")) is not None or literal(settings.get("reduce")) is not None:
+            reduces, averages = (literal(settings.get(key), True) for key in ("reduce", "size_average"))
+            reduction = (
+                UNKNOWN
+                if UNKNOWN in (reduces, averages)
+                else "none"
+                if reduces is False
+                else "sum"
+                if averages is False
+                else "mean"
+            )
+        takes_more = (
+            name in table.CLASS_LOSSES
+            or "cross_entropy" in name
+            or "BCE" in name
+            or "argin" in name
+            or "mbedding" in name
+        )
+        if (
+            "**" in settings
+            or reduction is UNKNOWN
+            or f"#{int(takes_more) + ('triplet' in name)}" in settings
+            or len({s.axis for s in rows}) > 1
+        ):
+            return None
+        if reduction == "none":
+            return rows_like(*rows).but(
+                flat=name in table.CLASS_LOSSES
+                or (takes_more and "BCE" not in name and "binary" not in name)
+                or all(s.flat for s in rows)
+            )
+        if reduction == "sum":
+            return Share(Kind.SUM)
+        ragged = any(share.ragged for share in rows)
+        if name in table.CLASS_LOSSES:
+            weighted = literal(settings.get("weight") or settings.get("#0")) is not None
+            if weighted or ragged or "ignore_index" in settings or self.ignores_targets:
+                return self.needs(Fix.WEIGH_CLASSES)
+        elif ragged:
+            return self.needs(Fix.WEIGH_LOSS) if reduction == "mean" else None
+        return Share(Kind.MEAN)
+
+    def _layer(self) -> Share | None:
+        """A call of a module that we cannot look into, outside any wrapper."""
+        layer, rows = self.op.args[0], [share for share in self.all if share.kind is Kind.ROWS]
+        while isinstance(layer, Op) and layer.name in ("attr", "item"):
+            layer = layer.args[0]
+        name = getattr(layer, "name", None) or getattr(layer, "kind", "")
+        if isinstance(layer, Op) and name == "copy.deepcopy" and all(map(_keeps_samples_apart, options(layer.args[0]))):
+            return rows_like(*rows).but(field=1, flat=False) if all(share.axis == 0 for share in rows) else None
+        if any(share.axis != 0 for share in rows):
+            return None
+        is_plain = name.startswith("torch.nn.") and not table.LOOKS_ACROSS_SAMPLES.match(name)
+        if name.startswith("torch.nn.") and "Softmax" in name and isinstance(layer, Op):
+            is_plain = literal(layer.argument(0, "dim")) not in (0, UNKNOWN)
+        if (
+            is_plain
+            or (name.startswith("torchvision.models.vgg") and "_bn" not in name)
+            or (self.is_frozen(self.op) and not name.endswith("Loss"))
+        ):
+            return rows_like(*rows).but(field=int(not is_plain), flat=False)
+        return None

@@ -1,0 +1,67 @@
+"""An operation with the shares of its operands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from codemods.index.values import Object, Op, Value, constant
+from codemods.model import tensor_ops as table
+from codemods.model.shares import SAME, Fix, Kind, Problem, Share, operand_node
+
+_SCALARS = {Kind.SUM: Fix.SUM, Kind.MEAN: Fix.MEAN, Kind.SIZE: Fix.SIZE}
+
+ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "div": "/", "true_divide": "/"}
+
+UNKNOWN = object()
+
+
+def literal(value: Value | None, default: Any = None) -> Any:
+    if value is None:
+        return default
+    if isinstance(value, Object) and value.kind in ("tuple", "list") and value.exact:
+        return tuple(literal(item) for item in value.items)
+    return known.value if (known := constant(value)) else UNKNOWN
+
+
+class Viewer(Protocol):
+    """Gives the share of any value, as the operation sees it."""
+
+    @property
+    def uneven(self) -> bool: ...
+
+    def __call__(self, value: Value) -> Share: ...
+
+
+@dataclass
+class Operands:
+    """`shares` has each operand's share under its position or keyword, and `of` looks inside containers."""
+
+    op: Op
+    shares: Mapping[int | str, Share]
+    of: Viewer
+    ignores_targets: bool  # the program marks targets with -100, which cross entropy skips
+    is_frozen: Callable[[Op], bool]
+
+    def __post_init__(self) -> None:
+        self.name = table.short_name(self.op)
+        self.all = list(self.shares.values())
+        self.first = self.shares.get(0, SAME)
+
+    def needs(self, fix: Fix, position: int | str | None = None) -> Share:
+        if position is None:
+            return Share(problem=Problem(self.op, fix))
+        operand = self.op.kwargs[position] if isinstance(position, str) else self.op.args[position]
+        return Share(problem=Problem(self.op, fix, operand, operand_node(self.op, position)))
+
+    def whole_batch(self) -> Share:
+        return self.needs(Fix.GATHER)
+
+    def reduce_scalar(self, *kinds: Kind) -> Share | None:
+        """Ask for the old value of the first operand that is a per-rank sum, mean or size."""
+        for kind in kinds or _SCALARS:
+            for position, share in self.shares.items():
+                if share.kind is kind:
+                    return self.needs(_SCALARS[kind], position)
+        return None

@@ -1,0 +1,92 @@
+"""The share of an operation's result, from the shares of its operands.
+
+Whatever is not known to keep samples apart is taken to need the whole batch.
+"""
+
+from __future__ import annotations
+
+from codemods.index.values import Const, key_of
+from codemods.model import tensor_ops as table
+from codemods.model.shares import SAME, UNCOUNTED, ZERO, Fix, Kind, Problem, Share, rows_like, same_as
+from codemods.model.transfer.axes import Axes
+from codemods.model.transfer.indexing import Indexing
+from codemods.model.transfer.losses import Losses
+from codemods.model.transfer.operands import literal
+from codemods.model.transfer.scalars import Scalars
+
+
+class Operation(Scalars, Indexing, Axes, Losses):
+    def result(self) -> Share:
+        op, name = self.op, self.name
+        if name in table.STRUCTURAL or (op.name == "attr" and key_of(op) in table.STRUCTURAL_ATTRIBUTES):
+            return SAME
+        if name in table.FACTORIES and (made := self._factory()):
+            return made
+        if not any(share.is_local for share in self.all):
+            return self._from_same()
+        if any(isinstance(each, Const) and isinstance(each.value, str) for each in op.args) and name in ("==", "!="):
+            return SAME  # a key of the batch
+        if drawn := next((share.drawn for share in self.all if share.drawn and share.kind is Kind.SAME), None):
+            return Share(problem=Problem(drawn, Fix.SHARE, drawn))
+        if (sized := next((s for s in self.all if s.kind is Kind.WHOLE), None)) is not None:
+            return Share(problem=sized.global_size) if sized.global_size else self.whole_batch()
+        if not any(share.kind in (Kind.ROWS, Kind.SHAPE) for share in self.all):
+            return self._scalars()
+        if any(share.positions for share in self.all) and name not in table.NEUTRAL and op.name != "item":
+            return self.whole_batch()
+        if any(share.scaled for share in self.all) and name not in table.NEUTRAL and op.name != "attr":
+            return rows_like(*self.all) if name == "sign" else self.whole_batch()
+        return self._rows() or self.whole_batch()
+
+    def _from_same(self) -> Share:
+        result, name = same_as(*self.all), self.name
+        if self.first.kind is Kind.WHOLE and (name in ("size", "len", "numel") or key_of(self.op) == "shape"):
+            is_other_axis = literal(self.op.argument(1, "dim"), 0) != 0 and name == "size"
+            return SAME if is_other_axis else Share(global_size=Problem(self.op, Fix.GATHER))
+        is_total = name in table.REDUCING and len(self.all) == 1
+        if result.kind is Kind.WHOLE and (is_total or self._loss_settings() is not None or name == "item"):
+            return Share(rough=result.rough, drawn=result.drawn)
+        if name in table.NEUTRAL or (name in ("attr", "item") and self.first.global_size):
+            return self.first if len(self.all) == 1 or self.first.global_size else result
+        sizes = [share.global_size for share in self.all if share.kind is Kind.SAME and share.global_size]
+        if sizes and name in ("+", "-", "*", "//"):
+            return result.but(global_size=result.global_size or sizes[0])
+        if sizes and name in ("arange", "eye", "randperm", "range", "expand", "repeat"):
+            return result.but(kind=Kind.WHOLE, global_size=None)
+        return (
+            ZERO
+            if name in ("+", "*", "/") and self.first.zero and all(s.zero or name != "+" for s in self.all)
+            else result
+        )
+
+    def _rows(self) -> Share | None:
+        op, name, first = self.op, self.name, self.first
+        if op.name in ("attr", "item", "each", "setitem"):
+            return getattr(self, f"_{op.name}")()  # type: ignore[no-any-return]
+        if first.kind is Kind.SHAPE and name in ("len", "==", "!="):
+            return SAME
+        if name in ("size", "len", "numel", "nelement"):
+            return self._size()
+        if name in table.RESHAPING or (name in ("split", "chunk", "narrow") and first.stacked):
+            return self._reshaped()
+        if (settings := self._loss_settings()) is not None:
+            return self.reduce_scalar() or self._loss(*settings)
+        if scalar := self.reduce_scalar():
+            return scalar
+        if name in table.NEUTRAL:
+            if first.kind is not Kind.ROWS:
+                return SAME if op.name.startswith(".") and not first.is_local else None
+            if op.name in (".item", "builtins.float"):
+                return Share(Kind.MEAN) if first.direct else None
+            if name in ("numpy", "tolist", "array", "asarray"):
+                return first.but(clean=False, stacked=first.stacked and UNCOUNTED)  # only tensors can be gathered
+            return first
+        if name in table.LIKE:
+            return rows_like(first)
+        if name in table.ELEMENTWISE or (name in ("max", "min") and self.shares.get(1, SAME).kind is Kind.ROWS):
+            return self._elementwise()
+        if name in table.REDUCING:
+            return self._reduced()
+        if op.name == "call":
+            return self._layer()
+        return self._axes()

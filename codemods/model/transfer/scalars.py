@@ -1,0 +1,94 @@
+"""Sums, means and sizes, and the tensors that are made from sizes."""
+
+from __future__ import annotations
+
+from codemods.index.values import Object
+from codemods.model import tensor_ops as table
+from codemods.model.shares import SAME, ZERO, Fix, Kind, Problem, Share, operand_node, rows_like
+from codemods.model.transfer.operands import ARITHMETIC, Operands
+
+_PRODUCTS = {(Kind.MEAN, Kind.SIZE): Kind.SUM, (Kind.SIZE, Kind.MEAN): Kind.SUM}
+
+_QUOTIENTS = {(Kind.SUM, Kind.SIZE): Kind.MEAN, (Kind.SIZE, Kind.SIZE): Kind.SAME}
+
+
+class Scalars(Operands):
+    def _factory(self) -> Share | None:
+        """A new tensor has rows if its first dimension is a batch size."""
+        op, name = self.op, self.name
+        if op.name in (".normal_", ".uniform_"):
+            return None
+        skip = int(op.name.startswith("."))
+        position: int | str = (
+            "size" if "size" in op.kwargs else len(op.args) - 1 if name in ("randint", "normal", "uniform") else skip
+        )
+        size = self.shares.get(position)
+        if size is None:
+            return SAME if skip else None
+        given = op.kwargs[position] if isinstance(position, str) else op.args[position]
+        dimensions = (
+            [self.of(each) for each in given.items] if isinstance(given, Object) else [size, *self.all[skip + 1 :]]
+        )
+        if (
+            name in ("Tensor", "FloatTensor", "LongTensor", "new")
+            and size.kind not in (Kind.SIZE, Kind.SHAPE)
+            and not size.global_size
+        ):
+            return None
+        if not dimensions or not any(each.is_local or each.global_size for each in dimensions):
+            return ZERO if "zeros" in name else SAME if skip else None
+        first = dimensions[0]
+        if first.kind is Kind.SAME and first.global_size:
+            written = given.written[0][1] if isinstance(given, Object) and given.written else operand_node(op, position)
+            is_fixable = first.global_size.fix is Fix.PER_RANK and written is not None
+            fix = Problem(op, Fix.PER_RANK, given.items[0] if isinstance(given, Object) else given, written)
+            return Share(Kind.WHOLE, global_size=fix if is_fixable else None)
+        sizes = [index for index, each in enumerate(dimensions) if each.is_local]
+        if len(sizes) != 1 or dimensions[sizes[0]].kind not in (Kind.SIZE, Kind.SHAPE, Kind.SUM):
+            return self.whole_batch()
+        size = dimensions[sizes[0]]
+        return (
+            rows_like(size)
+            if size.kind is Kind.SHAPE
+            else Share(Kind.ROWS, axis=sizes[0], clean=not sizes[0], ragged=size.kind is Kind.SUM)
+        )
+
+    def _scalars(self) -> Share:
+        op, name = self.op, ARITHMETIC.get(self.name, self.name)
+        local = [share for share in self.all if share.is_local]
+        kinds = tuple(share.kind for share in self.all[:2])
+        if (
+            name in ("expand", "repeat", "view", "reshape", "resize")
+            and kinds == (Kind.SAME, Kind.SIZE)
+            and len(local) == 1
+        ):
+            return Share(Kind.ROWS)
+        if name == "arange" and all(share.kind is Kind.SIZE for share in local):
+            return Share(Kind.ROWS, positions=True)
+        is_linear = name in table.NEUTRAL or name in ("sum", "mean", "stack", "cat", "squeeze", "unsqueeze", "view")
+        if (
+            (is_linear or op.name in ("attr", "item", "each", "slice"))
+            and len(local) == 1
+            and (self.first.is_local or op.name == "slice")
+        ):
+            return Share(local[0].kind)
+        if op.name == "builtins.len":
+            return SAME
+        if name in ("+", "-") and len(self.all) == 2:
+            terms = {share.kind for share in self.all if not share.zero}
+            if len(terms) == 1 or terms == {Kind.SAME, Kind.MEAN}:
+                return Share(local[0].kind)
+            return (
+                Share(Kind.SUM) if terms == {Kind.SUM, Kind.SIZE} else self.reduce_scalar(Kind.SUM, Kind.SIZE) or SAME
+            )
+        if name in ("*", "/") and len(self.all) == 2:
+            if kinds[1] is Kind.SAME or (name == "*" and kinds[0] is Kind.SAME):
+                return Share(local[0].kind)
+            if kind := (_PRODUCTS if name == "*" else _QUOTIENTS).get(kinds):  # type: ignore[arg-type]
+                return Share(kind)
+        if name == "//" and kinds == (Kind.SIZE, Kind.SAME):
+            return Share(Kind.SIZE)
+        is_number = name in table.ELEMENTWISE or name in ("max", "min", "not", "and", "or", "compare", "format")
+        if any(share.kind is Kind.SIZE for share in local) and not is_number:
+            return self.whole_batch()
+        return self.reduce_scalar() or SAME
