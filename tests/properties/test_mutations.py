@@ -2,6 +2,7 @@
 
 import ast
 import copy
+from random import Random
 
 import pytest
 from hypothesis import given, note
@@ -10,6 +11,9 @@ from hypothesis import strategies as st
 from tests.support import CASES, assert_sound, migrate, old_program
 
 pytestmark = pytest.mark.filterwarnings("ignore::SyntaxWarning")
+
+# hypothesis mixes constants of whatever modules are loaded into larger numbers, and the examples would then vary.
+randoms = st.tuples(*[st.integers(0, 99)] * 4).map(lambda digits: Random(str(digits)))
 
 # Each puts STATEMENT somewhere unusual.
 SURROUNDINGS = (
@@ -80,7 +84,7 @@ def compiles(source):
 
 def test_a_mutated_fixture_gives_a_valid_rewrite_or_a_finding(examples):
     @examples(40)
-    @given(st.sampled_from(sorted(set(CASES) - {"async-keyword"})), st.randoms(use_true_random=True), st.integers(1, 6))
+    @given(st.sampled_from(sorted(set(CASES) - {"async-keyword"})), randoms, st.integers(1, 6))
     def check(name, random, changes):
         files = old_program(name)
         for _ in range(changes):
@@ -100,11 +104,12 @@ def test_a_mutated_fixture_gives_a_valid_rewrite_or_a_finding(examples):
 
 def test_a_damaged_fixture_gives_a_valid_rewrite_or_a_finding(examples):
     @examples(15)
-    @given(st.sampled_from(list(CASES)), st.integers(0, 3000), st.integers(0, 200), st.binary(max_size=4))
-    def check(name, start, length, noise):
+    @given(st.sampled_from(list(CASES)), randoms)
+    def check(name, random):
         files = old_program(name)
         path = max(files, key=lambda path: len(files[path]))
-        start %= len(files[path])
+        start, length = random.randrange(len(files[path])), random.randrange(200)
+        noise = random.randbytes(random.randrange(4))
         files[path] = files[path][:start] + noise + files[path][start + length :]
         outcome = migrate(files)
         if compiles(files[path]):
