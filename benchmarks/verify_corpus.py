@@ -44,7 +44,8 @@ ARGUMENTS = {
     "DeepLabV3Plus-Pytorch": "--gpu_id 0,1 --crop_size 65 --batch_size 4 --crop_val --val_interval 4 --total_itrs 8",
     "open-reid": "-d viper -a resnet18 -b 8 --num-instances 2 --height 64 --width 32",
     "pix2pixHD": "--gpu_ids 0,1 --batchSize 2 --loadSize 64 --ngf 4 --ndf 4 --no_vgg_loss --no_html",
-    "SRFBN_CVPR19": "-opt options/train/train_SRFBN_example.json",
+    "SRFBN_CVPR19": "-opt small.json",
+    "style-based-gan-pytorch": "faces --max_size 8",
     "human-pose-estimation.pytorch": "--cfg experiments/mpii/resnet50/256x256_d256x3_adam_lr1e-3.yaml --gpus 0,1",
 }
 

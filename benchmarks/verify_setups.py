@@ -4,6 +4,7 @@ It also switches off what needs a package or a file that has no bearing on the t
 """
 
 import importlib
+import json
 import os
 import sys
 from pathlib import Path
@@ -36,10 +37,10 @@ def replace_samples(dataset, count, sample):
 
 
 def voc(root):
-    for number in range(12):
+    for number in range(44):
         picture(f"{root}/JPEGImages/{number}.jpg", 80)
         picture(f"{root}/SegmentationClass/{number}.png", 80, top=21, channels=())
-    for split, numbers in (("train", range(8)), ("val", range(8, 12))):
+    for split, numbers in (("train", range(40)), ("val", range(40, 44))):
         write(f"{root}/ImageSets/Segmentation/{split}.txt", numbers)
 
 
@@ -67,6 +68,7 @@ def vit_pytorch():
 def pytorch_deeplab_xception():
     unneeded("pycocotools", "pycocotools.coco")
     voc("voc")
+    importlib.import_module("utils.summaries").TensorboardSummary.visualize_image = lambda *args: None
     importlib.import_module("mypath").Path.db_root_dir = staticmethod(lambda dataset: "voc")
     importlib.import_module("dataloaders.datasets.sbd").SBDSegmentation = lambda args, split: importlib.import_module(
         "dataloaders.datasets.pascal"
@@ -134,6 +136,23 @@ def autoformer():
 def pix2pixhd():
     unneeded("dominate", "dominate.tags")
     importlib.import_module("fractions").gcd = importlib.import_module("math").gcd
+
+
+def srfbn_cvpr19():
+    for size, side in (("HR", 48), ("LR", 12)):
+        for number in range(4):
+            picture(f"{size}/{number}.png", side)
+    lines = Path("options/train/train_SRFBN_example.json").read_text().splitlines()
+    options = json.loads("".join(line.split("//")[0] for line in lines))
+    options["gpu_ids"], options["use_chop"], options["networks"]["num_features"] = [0, 1], False, 4
+    for data in options["datasets"].values():
+        data.update(dataroot_HR="HR", dataroot_LR="LR", data_type="img", batch_size=4, LR_size=8)
+    write("small.json", [json.dumps(options)])
+
+
+def style_based_gan_pytorch():
+    unneeded("lmdb")
+    replace_samples(importlib.import_module("dataset").MultiResolutionDataset, 64, lambda index: torch.randn(3, 8, 8))
 
 
 def open_reid():
