@@ -35,7 +35,7 @@ from codemods.index.values import (
     options,
 )
 
-_DICTS = ("builtins.dict", "collections.OrderedDict", "easydict.EasyDict")
+_DICTS = ("builtins.dict", "collections.OrderedDict", "easydict.EasyDict", "munch.Munch", "addict.Dict")
 _NAMESPACES = ("argparse.Namespace", "types.SimpleNamespace")
 _COPIES = ("builtins.list", "builtins.tuple")
 _ITERATORS = (

@@ -174,7 +174,9 @@ class Calls(Builtins):
             and all(owner is not each.args[0] for each in self._running_modules())
         ):
             return self._call_module(owner, args, kwargs, node)
-        stored = owner.slots.get(name)
+        stored = owner.slots.get(name) or (
+            owner.slots.get(("[]", name)) if owner.kind == "dict" and not hasattr(dict, name) else None
+        )
         is_stored = stored is not None and not (
             isinstance(stored, Op) and stored.name == "attr" and stored.args[0] is owner
         )

@@ -302,7 +302,9 @@ class Expressions(Calls):
             owner = self.evaluate(target.value)
             for one in options(owner):
                 if not isinstance(one, Const):
-                    self.write(getattr(one, "frame", None) or one, target.attr, value, target)
+                    is_entry = isinstance(one, Object) and one.kind == "dict"
+                    key = ("[]", target.attr) if is_entry else target.attr
+                    self.write(getattr(one, "frame", None) or one, key, value, target)
             if target.attr == "data":
                 self.change(target.value, self.op("setitem", (owner, NONE, value), target))
         elif isinstance(target, ast.Subscript):

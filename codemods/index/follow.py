@@ -47,6 +47,7 @@ class _Follower(Statements):
     def run_module(self, source: Source, name: str, package: Package | None = None) -> Frame:
         frame = Frame(source, caller=self.place if package else None)
         frame.slots.update({"__name__": Const(name), "__file__": Const(source.path)})
+        frame.time = self.time  # an import in one arm of a branch is not undone for the other
         self.trace.modules[source.path] = frame
         self.mutable |= mutable_keys(source.tree)
         if package is not None:

@@ -96,14 +96,11 @@ class Project:
             return self._descend(start, dotted.split(".") if dotted else [])
         if first in KNOWN_LIBRARIES or first in sys.builtin_module_names:
             return None
-        namespace = None
         for root in self._search_path(first, importer, home):
             top = self.inside(root, first, root)
             if top is not None and (chain := self._descend(top, rest)) is not None:
-                if chain[-1].file is not None:
-                    return chain
-                namespace = namespace or chain
-        return namespace
+                return chain
+        return None
 
     def _search_path(self, name: str, importer: str, home: str) -> list[str]:
         """Scripts extend `sys.path` in too many ways to follow, so the nearest folder that has the name wins."""

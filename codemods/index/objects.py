@@ -85,6 +85,8 @@ class Objects(Memory, ABC):
             return self._bind(owner.member(name), None, owner, node)
         if name in ("batch_size", "sampler", "batch_sampler") and is_loader(owner):
             self.op("setting", (owner, Const(name)), node)  # these change when a loader is rebuilt for one rank
+        if isinstance(owner, Object) and owner.kind == "dict" and ("[]", name) in owner.slots:
+            return self.read(owner, ("[]", name))
         if (stored := self.read(owner, name)) is not None:
             return stored
         if isinstance(owner, Object):
@@ -104,8 +106,6 @@ class Objects(Memory, ABC):
             return owner.cls
         if owner.kind in WRAPPERS and "module" in owner.slots:
             return self.attribute(owner.slots["module"], name, node)
-        if owner.kind == "dict" and ("[]", name) in owner.slots:
-            return self.read(owner, ("[]", name))
         if name == "module" and is_module(owner):
             return None
         owner.slots[name] = self.op("attr", (owner, Const(name)), node)

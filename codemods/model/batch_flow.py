@@ -46,6 +46,7 @@ class Gathering:
     start: int
     end: int
     values: frozenset[Value]
+    node: ast.AST
     arguments: tuple[ast.expr, ...] = ()
     names: tuple[str, ...] = ()
     stacks: tuple[int, ...] = ()  # for each argument or name, how many batches it holds one after another, or 0

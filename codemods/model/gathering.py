@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from codemods.index.syntax import enclosing, has_unpacking
-from codemods.index.values import Arguments, Keywords, Object, Op, Place, Value, is_op, options
+from codemods.index.values import Arguments, Frame, Keywords, Object, Op, Place, Value, is_op, options
 from codemods.model.batch_flow import BatchFlow, Gathering
 from codemods.model.data import Data
 from codemods.model.facts import module_calls, wrapper_call
@@ -53,71 +54,94 @@ def _with_contents(value: Value) -> Iterator[Value]:
             yield from _with_contents(inner)
 
 
+class _Call(NamedTuple):
+    start: int
+    end: int
+    node: ast.AST | None
+    place: Place | None
+    args: Arguments
+    kwargs: Keywords
+
+
+def _call_of(program: Program, made: Frame | Op) -> _Call:
+    if isinstance(made, Frame):
+        return _Call(made.start, made.end, made.call, made.caller, *made.given)
+    later = program.trace.between(made.time, program.trace.end_of(made.place))
+    end = max((op.time for op in later if made in module_calls(op.place)), default=made.time)
+    return _Call(made.time - 1, end, made.node, made.place, made.args, made.kwargs)
+
+
 def _at_calls(program: Program, flow: BatchFlow, problem: Problem) -> Iterator[Gathering]:
-    trace, at = program.trace, problem.at
-    calls: list[tuple[int, int, ast.AST | None, Place | None, Arguments, Keywords]] = []
-    for frame in (place.frame for place in at.place.stack() if place.frame.function):
-        calls.append((frame.start, frame.end, frame.call, frame.caller, *frame.given))
-    for op in [*module_calls(at.place), *([at] if isinstance(at, Op) else [])]:
-        inside = [
-            each.time for each in trace.between(op.time, trace.end_of(op.place)) if op in module_calls(each.place)
-        ]
-        calls.append((op.time - 1, max(inside, default=op.time), op.node, op.place, op.args, op.kwargs))
-    for start, end, node, place, args, kwargs in sorted(calls, key=lambda call: call[0]):
-        if not isinstance(node, ast.Call) or place is None or has_unpacking(node) or len(args) < len(node.args):
-            continue
-        written: list[ast.expr | None] = [None] * (len(args) - len(node.args)) + list(node.args)
-        if written and written[0] is None and isinstance(node.func, ast.Attribute):
-            written[0] = node.func.value
-        keywords = {each.arg: each.value for each in node.keywords}
-        given = [*zip(args, written, strict=True), *((value, keywords.get(name)) for name, value in kwargs.items())]
-        user = Op("sink", (), {}, node, place, start + 1)
-        local = [
-            (value, at_node, share)
-            for value, at_node in given
-            if (share := flow.seen_from(user, value)).is_local or share.problem
-        ]
-        has_step = any(start <= op.time <= end for op in program.trace.named(".backward", ".step"))
-        is_fit = all(at_node is not None and _can_join(share) for _, at_node, share in local)
-        if local and is_fit and not has_step and _is_closed(program, start, end):
-            values = frozenset(each for value, _, _ in local for each in _with_contents(value))
-            yield Gathering(
-                place,
-                start,
-                end,
-                values,
-                arguments=tuple(at_node for _, at_node, _ in local if at_node),
-                stacks=tuple(share.stacked for _, _, share in local),
-            )
+    at = problem.at
+    around: list[Frame | Op] = [place.frame for place in at.place.stack() if place.frame.function]
+    around += [*module_calls(at.place), *([at] if isinstance(at, Op) else [])]
+    calls = sorted((_call_of(program, each) for each in around), key=lambda call: call.start)
+    return filter(None, (_at_call(program, flow, call) for call in calls))
+
+
+def _at_call(program: Program, flow: BatchFlow, call: _Call) -> Gathering | None:
+    start, end, node, place, args, kwargs = call
+    if not isinstance(node, ast.Call) or place is None or has_unpacking(node) or len(args) < len(node.args):
+        return None
+    written: list[ast.expr | None] = [*[None] * (len(args) - len(node.args)), *node.args]
+    if written and written[0] is None and isinstance(node.func, ast.Attribute):
+        written[0] = node.func.value
+    keywords = {each.arg: each.value for each in node.keywords}
+    given = [*zip(args, written, strict=True), *((value, keywords.get(name)) for name, value in kwargs.items())]
+    user = Op("sink", (), {}, node, place, start + 1)
+    shares = [(value, at_node, flow.seen_from(user, value)) for value, at_node in given]
+    local = [(value, at_node, share) for value, at_node, share in shares if share.is_local or share.problem]
+    has_step = any(start <= op.time <= end for op in program.trace.named(".backward", ".step"))
+    is_fit = all(at_node is not None and _can_join(share) for _, at_node, share in local)
+    if not local or not is_fit or has_step or not _is_closed(program, start, end):
+        return None
+    values = frozenset(each for value, _, _ in local for each in _with_contents(value))
+    arguments = tuple(at_node for _, at_node, _ in local if at_node)
+    return Gathering(place, start, end, values, node, arguments, stacks=tuple(share.stacked for _, _, share in local))
 
 
 def _at_statements(program: Program, problem: Problem) -> Iterator[Gathering]:
-    trace, flow = program.trace, BatchFlow(program, {}, [])
     loops = [loop for loop in problem.place.loops if loop in program.derive(Timeline).batch_loops]
     earlier = [op for op in program.forwards if loops and loops[-1].start < op.time < problem.at.time]
     for place in reversed(earlier[-1].place.stack()) if earlier else ():
-        start = trace.end_of(place)
-        end = min(place.frame.end or loops[-1].end, loops[-1].end)
-        if not start < problem.at.time <= end or not _is_closed(program, start, end) or wrapper_call(place):
-            continue
-        if any(
-            guard.place.time > loops[-1].start and not guard.early and guard not in problem.place.guards
-            for guard in place.guards
-        ):
-            continue
-        local = {str(name): value for name, value in trace.slots_at(place.frame, start).items()}
-        read = _read_after(place, loops[-1].node)
-        rows = {
-            name: value
-            for name, value in local.items()
-            if name in read and flow(value).kind is Kind.ROWS and not _is_carried(value, start)
-        }
-        if rows and all(_can_join(flow(value)) for value in rows.values()):
-            values = frozenset(each for value in rows.values() for each in _with_contents(value))
-            names = tuple(sorted(rows, key=read.index))
-            yield Gathering(
-                place, start, end, values, names=names, stacks=tuple(flow(rows[name]).stacked for name in names)
-            )
+        own = [guard for guard in place.guards if guard.place.time > loops[-1].start and not guard.early]
+        gathering = _after(program, place) if all(guard in problem.place.guards for guard in own) else None
+        if gathering is not None and gathering.start < problem.at.time <= gathering.end:
+            yield gathering
+
+
+def _after(program: Program, place: Place) -> Gathering | None:
+    """Gather every per-sample variable that the rest of the step reads."""
+    trace, flow = program.trace, BatchFlow(program, {}, [])
+    loops = [loop for loop in place.loops if loop in program.derive(Timeline).batch_loops]
+    if not loops or wrapper_call(place):
+        return None
+    start, end = trace.end_of(place), min(place.frame.end or loops[-1].end, loops[-1].end)
+    variables = trace.slots_at(place.frame, start)
+    read = {name: variables[name] for name in _read_after(place, loops[-1].node) if name in variables}
+    rows = {name: v for name, v in read.items() if flow(v).kind is Kind.ROWS and not _is_carried(v, start)}
+    if not rows or not all(_can_join(flow(value)) for value in rows.values()) or not _is_closed(program, start, end):
+        return None
+    values = frozenset(each for value in rows.values() for each in _with_contents(value))
+    stacks = tuple(flow(value).stacked for value in rows.values())
+    return Gathering(place, start, end, values, place.statement, names=tuple(rows), stacks=stacks)
+
+
+def in_every_run(program: Program, flow: BatchFlow, first: Gathering, runs: list[Place]) -> list[Gathering]:
+    """One edit serves all these runs, and every function that the call may stand for. Empty if it cannot."""
+    trace = program.trace
+    if first.names:
+        found = [_after(program, run) for run in runs]
+    else:
+        made: list[Frame | Op] = [frame for frame in trace.frames if frame.call is first.node]
+        made += [op for op in trace.by_node.get(first.node, ()) if op.name not in ("unknown", "attr")]
+        times = {run.time for run in runs}
+        calls = [call for each in made if (call := _call_of(program, each)).place and call.place.time in times]
+        outermost = [call for call in calls if not any(other.start < call.start < other.end for other in calls)]
+        found = [_at_call(program, flow, call) for call in outermost]
+    shape = (first.arguments, first.names, first.stacks)
+    alike = [each for each in found if each and (each.arguments, each.names, each.stacks) == shape]
+    return alike if len(alike) == len(found) else []
 
 
 def _is_carried(value: Value, start: int) -> bool:

@@ -16,7 +16,7 @@ from codemods.model.batch_flow import BatchFlow, Gathering, can_be_fixed_in_plac
 from codemods.model.conditions import WITH_GRAD, condition
 from codemods.model.data import Data
 from codemods.model.facts import wrapper_call
-from codemods.model.gathering import gatherings_for
+from codemods.model.gathering import gatherings_for, in_every_run
 from codemods.model.launch import rank_guards
 from codemods.model.parameters import is_layer
 from codemods.model.program import Program
@@ -107,7 +107,7 @@ class Needs:
     def _solve(self) -> WholeBatchReason | None:
         chosen: dict[ast.AST, Reduction] = {}
         refused: set[tuple[ast.AST, Fix]] = set()
-        cuts: Iterator[Gathering] | None = None
+        cuts: Iterator[list[Gathering]] | None = None
         first: Problem | None = None
         for _ in range(_MAX_CHANGES):
             flow = self.flow = BatchFlow(
@@ -128,13 +128,13 @@ class Needs:
                 first = first or problem
                 chosen.clear()
                 calls, later = gatherings_for(self.program, flow, problem)
-                if cuts is None and (gathering := next(filter(self._can_tell, calls), None)):
-                    self.gatherings.append(gathering)
+                if cuts is None and (found := next(self._completed(flow, calls), None)):
+                    self.gatherings = [*self.gatherings, *found]
                     continue
-                cuts = cuts or filter(self._can_tell, later)
+                cuts = cuts or self._completed(flow, later)
                 if (cut := next(cuts, None)) is None:
                     break
-                self.gatherings = [cut]
+                self.gatherings = cut
         at = first.at if first else self.program.backwards[0].op
         return WholeBatchReason(at.node, at.place, "this needs the whole batch")
 
@@ -206,27 +206,25 @@ class Needs:
         self.reductions = kept
         return None
 
-    def _can_tell(self, gathering: Gathering) -> bool:
-        """Whether the runs of the statement that see sharded batches can be told from the others."""
-        same = next(
-            (
-                each
-                for each in self.gatherings
-                if each.place.statement is gathering.place.statement and each.arguments == gathering.arguments
-            ),
-            None,
-        )
-        if same is not None:
-            self.gathered_if[gathering] = self.gathered_if[same]
-            return same.start != gathering.start
-        runs = [place for place in self.trace.runs[gathering.place.statement] if not place.dormant]
-        wanted = [place for place in runs if self._sees_shards(place)]
-        only_if = condition(self.trace, wanted, [place for place in runs if place not in wanted]) if wanted else None
-        self.gathered_if[gathering] = only_if or ""
-        return only_if is not None and not rank_guards(gathering.place)
+    def _completed(self, flow: BatchFlow, candidates: Iterator[Gathering]) -> Iterator[list[Gathering]]:
+        """Each candidate whose runs with sharded batches can be told from the others, for all of those runs."""
+        for first in candidates:
+            runs = [place for place in self.trace.runs[first.place.statement] if not place.dormant]
+            wanted = [place for place in runs if self._sees_shards(place)]
+            only_if = (
+                condition(self.trace, wanted, [place for place in runs if place not in wanted]) if wanted else None
+            )
+            is_new = all(each.node is not first.node for each in self.gatherings)
+            if (
+                is_new
+                and only_if is not None
+                and not rank_guards(first.place)
+                and (found := in_every_run(self.program, flow, first, wanted))
+            ):
+                self.gathered_if.update(dict.fromkeys(found, only_if))
+                yield found
 
     def _sees_shards(self, place: Place) -> bool:
-        assert self.flow is not None
         plain = BatchFlow(self.program, {}, [])
         shares = [
             plain(op)

@@ -77,7 +77,12 @@ def batch_sizes(program: Program) -> Iterator[Proposal]:
                 )
     for loader in data.training_loaders:
         size, call = loader.argument("batch_size"), loader.init.node
-        if size is not None and data.distributed_samplers(loader) and not _follows_ranks(size):
+        if (
+            program.is_distributed
+            and size is not None
+            and data.distributed_samplers(loader)
+            and not _follows_ranks(size)
+        ):
             if isinstance(call, ast.Call) and loader.written("batch_size"):
                 edit = SetArgument(loader.init.place.source, call, "batch_size", "@per_rank($it)", 1)
                 yield propose(
