@@ -284,7 +284,8 @@ class Calls(Builtins):
         for parameter in (*signature.posonlyargs, *signature.args, *signature.kwonlyargs):
             name = parameter.arg
             value = args.pop(0) if args and parameter not in signature.kwonlyargs else kwargs.pop(name, None)
-            if value is None and unlisted is not None:
+            # Settings files hold no functions.
+            if value is None and unlisted is not None and not isinstance(function.defaults.get(name), (Lib, Function)):
                 value = self.item(unlisted, Const(name), node)
             self.write(frame, name, value or function.defaults.get(name) or self.op("unknown", (), parameter))
         if signature.vararg:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from codemods.index.syntax import argument_node
-from codemods.index.values import Op, Place, Value, options
+from codemods.index.values import Op, Place, Value, is_op, options, origins
 from codemods.model.batch_flow import BatchFlow, Gathering, can_be_fixed_in_place
 from codemods.model.conditions import WITH_GRAD, condition
 from codemods.model.data import Data
@@ -113,7 +113,7 @@ class Needs:
             flow = self.flow = BatchFlow(
                 self.program, {node: each.fix for node, each in chosen.items()}, self.gatherings
             )
-            flow.settle([sink.value for sink in self.sinks] + self._affected())
+            flow.settle([*(sink.value for sink in self.sinks), *self._affected()])
             problem = min(self._problems(flow), key=lambda each: each.at.time, default=None)
             if problem is None:
                 if (misfit := self._condition_all(flow, chosen)) is None:
@@ -138,7 +138,7 @@ class Needs:
         at = first.at if first else self.program.backwards[0].op
         return WholeBatchReason(at.node, at.place, "this needs the whole batch")
 
-    def _affected(self) -> list[Value]:
+    def _affected(self) -> list[Op]:
         """After a gather, even a figure that is only printed must not mix gathered and local rows."""
         ops = (op for each in self.gatherings if each.names for op in self.trace.between(each.start, each.end))
         return [op for op in ops if op.result is None and wrapper_call(op.place) is None]
@@ -148,12 +148,13 @@ class Needs:
             if problem := sink.problem(flow):
                 yield problem
         for op in self._affected():
-            kinds = (
-                {flow.seen_from(op, each).kind for each in op.args if isinstance(op, Op)}
-                if isinstance(op, Op)
-                else set()
-            )
-            if isinstance(op, Op) and Kind.WHOLE in kinds and kinds - {Kind.SAME, Kind.WHOLE}:
+            kinds = {flow.seen_from(op, each).kind for each in op.args}
+            if Kind.WHOLE in kinds and kinds - {Kind.SAME, Kind.WHOLE}:
+                yield Problem(op, Fix.GATHER)
+        # A wrapper takes one rank's rows, and nothing that was made from all of them.
+        for op in self.program.training_forwards if self.gatherings else ():
+            given = origins(*op.args[1:], *op.kwargs.values(), stop=lambda each: is_op(each, "output"))
+            if any(g.start < each.time <= g.end for each in given for g in self.gatherings):
                 yield Problem(op, Fix.GATHER)
 
     def _reductions(self, problem: Problem) -> Iterator[Reduction]:

@@ -63,7 +63,7 @@ def insert_before(inserted: Sequence[Item], items: Sequence[Item]) -> list[Item]
     first = statements[0]
     lines = list(first.leading_lines)
     cut = max((index + 1 for index, line in enumerate(lines) if not line.comment), default=0)
-    stands_apart = isinstance(first, cst.FunctionDef | cst.ClassDef) or _blanks(lines) > 1
+    stands_apart = isinstance(first, cst.FunctionDef | cst.ClassDef)
     own = [BLANK] * (_blanks(lines[:cut][::-1]) if stands_apart else 0) + lines[cut:]
     return [Gap(lines[:cut]), *inserted, first.with_changes(leading_lines=own), *statements[1:], Gap(rest)]
 

@@ -141,10 +141,8 @@ def _plain_sampler(program: Program, loader: Loader, passes: list[Pass]) -> list
     ):
         return []  # two passes with one epoch number would have one order
     named, arguments = {"dataset": dataset}, ["$dataset"]
+    is_direct = all(isinstance(node, (ast.Call, ast.stmt, ast.Module)) for node in enclosing(source, call))
     if not is_repeatable(dataset):
-        is_direct = getattr(place.statement, "value", None) is call or all(
-            isinstance(node, (ast.Call, ast.stmt, ast.Module)) for node in enclosing(source, call)
-        )
         if not is_direct or any(program.is_within(op, loader.init) for op in program.derive(Effects).downloads):
             return []
         edits += [
@@ -167,6 +165,9 @@ def _plain_sampler(program: Program, loader: Loader, passes: list[Pass]) -> list
     if loader.written("num_workers") and getattr(constant(loader.argument("num_workers")), "value", 2) not in (0, 1):
         edits.append(SetArgument(source, call, "num_workers", "@workers_per_rank($it)"))
     sampler = f"@torch.utils.data.DistributedSampler({', '.join(arguments)})"
+    if is_direct:
+        edits.append(Insert(source, place.statement, f"%train_sampler = {sampler}", order=1, parts=parts(**named)))
+        sampler, named = "%train_sampler", {}
     return [
         *edits,
         SetArgument(source, call, "batch_size", "@per_rank($it)", 1),
