@@ -136,6 +136,8 @@ def _gentler(size: Size, evidence: Evidence) -> Size | None:
     old, new = evidence.old, evidence.new
     if old.crash and any(name in old.crash["error"] + old.crash["message"] for name in TOO_FEW_BATCHES):
         return replace(size, batches=None, skip_after=None)
+    if old.crash and old["skip"]:  # it may keep a record of every round
+        return replace(size, skip_after=None)
     if old.crash and size.image_side:
         return replace(size, image_side=None, narrow=True)
     if (old.crash or new.crash) and sizing.was_thinned(old) and not (new.crash and "Import" in new.crash["error"]):

@@ -35,6 +35,11 @@ def test_fewer_epochs_show_although_they_are_skipped(trees):
     trees.write(*programs(**LONG, new={"epochs": "400"})).expect(1, "step-count")
 
 
+def test_a_script_that_counts_its_epochs_skips_none(trees):
+    history = {"before": "seen = []", "report": "seen.append(val); seen[epoch]"}
+    assert not said(trees.write(*programs(**LONG, **history)).expect(0).replaced, "its last round")
+
+
 def test_a_script_that_counts_its_own_batches_gets_them_all(trees):
     counted = "(next(feed) for feed in [iter(loader)] * len(loader))"
     assert not said(trees.write(*programs(**LONG, batches=counted)).expect(0).replaced, "each pass")
