@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ast
+import gc
 import shlex
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -13,6 +14,7 @@ from codemods.findings import Finding, ProgramReport
 from codemods.index.follow import follow
 from codemods.index.modules import Project
 from codemods.model.launch import dormant_branches
+from codemods.model.parameters import weights_of
 from codemods.model.program import Program
 from codemods.model.unreached import unreached_wraps
 from codemods.options import Options
@@ -42,27 +44,36 @@ class Migration:
     findings: list[Finding] = field(default_factory=list)
     _files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     _options: Options = field(default_factory=Options, repr=False)
-    _plans: list[ProgramPlan] = field(default_factory=list, repr=False)
+    _batches: Callable[[], Iterable[list[ProgramPlan]]] = field(default=list, repr=False)
 
     def render(self) -> dict[str, bytes]:
         """The new bytes of every changed or added file."""
-        plans = [plan for plan in self._plans if plan.edits(self._options)]
-        if not plans:
-            return {}
-        from codemods.rewrite import EditError  # libcst is slow to import
-        from codemods.rewrite.project import render_plans
-
-        try:
-            with _deep_recursion():
-                changed = render_plans(plans, self._files, self._options)
-        except EditError as error:
-            raise RenderError(str(error)) from error
-        for path, data in changed.items():
-            try:
-                Source(path, data)
-            except SyntaxError as error:
-                raise RenderError(f"{path}: our rewrite of it does not parse ({error})") from error
+        changed: dict[str, bytes] = {}
+        with _deep_recursion():
+            for batch in self._batches():
+                changed |= _rendered(
+                    [plan for plan in batch if plan.edits(self._options)], {**self._files, **changed}, self._options
+                )
+                del batch
         return changed
+
+
+def _rendered(plans: list[ProgramPlan], files: Mapping[str, bytes], options: Options) -> dict[str, bytes]:
+    if not plans:
+        return {}
+    from codemods.rewrite import EditError  # libcst is slow to import
+    from codemods.rewrite.project import render_plans
+
+    try:
+        changed = render_plans(plans, files, options)
+    except EditError as error:
+        raise RenderError(str(error)) from error
+    for path, data in changed.items():
+        try:
+            Source(path, data)
+        except SyntaxError as error:
+            raise RenderError(f"{path}: our rewrite of it does not parse ({error})") from error
+    return changed
 
 
 def plan_migration(files: Mapping[str, bytes], options: Options, targets: Collection[str] | None = None) -> Migration:
@@ -70,22 +81,51 @@ def plan_migration(files: Mapping[str, bytes], options: Options, targets: Collec
 
     Only programs that contain one of `targets` (default: all) are planned, and those that share edits with them.
     """
+    reports: list[ProgramReport] = []
+    findings: set[Finding] = set()
     with _deep_recursion():
         project = Project(files)
-        plans = [ProgramPlan(program) for program in _programs(project, options, targets)]
-        for plan in plans:
-            with _blaming(plan.program.entry.path):
-                if _is_of_interest(plan.program):
-                    plan.proposals = accepted(_proposals(plan.program), options)
-        settle_shared_code(plans)
-    plans = _concerned([plan for plan in plans if _is_of_interest(plan.program)], targets)
-    findings = {finding for plan in plans for finding in plan.findings(options)}
+        batches = project.batches(targets)
+
+        def planned() -> Iterator[list[ProgramPlan]]:
+            for entries in batches:
+                yield _plans(project, entries, options, targets)
+                if len(batches) > 1:
+                    project.forget_trees()
+                    weights_of.cache_clear()
+                    gc.collect()
+
+        kept = []
+        for plans in planned():
+            reports += map(_report, plans)
+            findings.update(finding for plan in plans for finding in plan.findings(options))
+            # A project of several batches is planned again to be rendered, so that one batch is in memory at a time.
+            kept += [plans] if len(batches) == 1 else []
+            del plans
     for path, error in project.errors.items():
         if (targets is None or path in targets) and options.reports(UNREADABLE.id):
             severity = "warning" if path in project.relevant else UNREADABLE.severity
             message = f"does not parse: {error.msg}"
             findings.add(Finding(path, error.lineno or 1, 1, UNREADABLE.id, severity, message, UNREADABLE.remedy))
-    return Migration([_report(plan) for plan in plans], sorted(findings), files, options, plans)
+    has_edits = any(each.status == "migrated" or options.partial for each in reports)
+    return Migration(
+        sorted(reports, key=lambda each: each.entry),
+        sorted(findings),
+        files,
+        options,
+        planned if has_edits and not kept else kept.copy,
+    )
+
+
+def _plans(
+    project: Project, entries: list[str], options: Options, targets: Collection[str] | None
+) -> list[ProgramPlan]:
+    plans = [ProgramPlan(program) for program in _programs(project, entries, options) if _is_of_interest(program)]
+    for plan in plans:
+        with _blaming(plan.program.entry.path):
+            plan.proposals = accepted(_proposals(plan.program), options)
+    settle_shared_code(plans)
+    return _concerned(plans, targets)
 
 
 def _proposals(program: Program) -> list[Proposal]:
@@ -97,14 +137,10 @@ def _proposals(program: Program) -> list[Proposal]:
     return list(whole_program(program))
 
 
-def _programs(project: Project, options: Options, targets: Collection[str] | None) -> list[Program]:
-    closures = {entry: project.closure(entry) for entry in project.entries()}
-    if targets is not None:
-        reach = {path for closure in closures.values() if not closure.isdisjoint(targets) for path in closure}
-        closures = {entry: closure for entry, closure in closures.items() if not closure.isdisjoint(reach)}
+def _programs(project: Project, entries: list[str], options: Options) -> list[Program]:
     runners: dict[ast.stmt, list[Program]] = {}
     programs: list[Program] = []
-    for source in filter(None, map(project.source, closures)):
+    for source in filter(None, map(project.source, entries)):
         with _blaming(source.path):
             program = Program(follow(project, source), options, runners, project, programs)
             if assumptions := dormant_branches(program):

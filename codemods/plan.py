@@ -23,7 +23,6 @@ TODO = "TODO(ddpmigrate):"
 class ProgramPlan:
     program: Program
     proposals: list[Proposal] = field(default_factory=list)
-    is_target: bool = True
 
     @property
     def blockers(self) -> list[Proposal]:

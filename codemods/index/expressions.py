@@ -303,8 +303,8 @@ class Expressions(Calls):
             for one in options(owner):
                 if not isinstance(one, Const):
                     is_entry = isinstance(one, Object) and one.kind == "dict"
-                    key = ("[]", target.attr) if is_entry else target.attr
-                    self.write(getattr(one, "frame", None) or one, key, value, target)
+                    slot = ("[]", target.attr) if is_entry else target.attr
+                    self.write(getattr(one, "frame", None) or one, slot, value, target)
             if target.attr == "data":
                 self.change(target.value, self.op("setitem", (owner, NONE, value), target))
         elif isinstance(target, ast.Subscript):

@@ -7,7 +7,7 @@ import posixpath
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from codemods.index.names import KNOWN_LIBRARIES
@@ -16,6 +16,7 @@ from codemods.source import Source
 
 # A program that mentions none of these has nothing to migrate or check.
 _RELEVANT = re.compile(rb"DataParallel|data_parallel|apex|DistributedSampler|init_process_group|GradScaler")
+BATCH_BYTES = 4_000_000
 _PASSIVE = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -52,13 +53,17 @@ class Project:
         self._folders: set[str] = set()
         self._roots_of: dict[str, set[str]] = defaultdict(set)
         self._imported: dict[tuple[str, str], list[str]] = {}
+        is_large = sum(map(len, files.values())) > BATCH_BYTES
         for path in files:
             self._register(path)
             if (source := self.source(path)) is not None:
                 self._summaries[path] = _summarise(source.tree)
-                # Trees are large, and most are never looked at again.
-                if path not in self.relevant:
-                    del self._sources[path]
+            if is_large:
+                self.forget_trees()
+
+    def forget_trees(self) -> None:
+        """A tree takes some fifty times the memory of its text."""
+        self._sources.clear()
 
     def _register(self, path: str) -> None:
         folder, name = posixpath.split(path.removesuffix(".py"))
@@ -139,6 +144,31 @@ class Project:
             found |= fresh
             pending.extend(fresh)
         return found
+
+    def batches(self, targets: Collection[str] | None) -> list[list[str]]:
+        """The entries that bear on `targets`, in lots that share no file and, if possible, fit in memory."""
+        closures = {entry: self.closure(entry) for entry in self.entries()}
+        if targets is not None:
+            reach = {path for closure in closures.values() if not closure.isdisjoint(targets) for path in closure}
+            closures = {entry: closure for entry, closure in closures.items() if not closure.isdisjoint(reach)}
+        users: dict[str, list[str]] = defaultdict(list)
+        for entry, closure in closures.items():
+            for path in closure:
+                users[path].append(entry)
+        lots: list[list[str]] = []
+        size = BATCH_BYTES
+        while closures:
+            if size >= BATCH_BYTES:
+                lots.append([])
+                size = 0
+            pending = [next(iter(closures))]
+            while pending:
+                entry = pending.pop()
+                lots[-1] += [entry] if entry in closures else []
+                for path in closures.pop(entry, ()):
+                    size += len(self.files[path]) if path in users else 0
+                    pending += users.pop(path, ())
+        return [sorted(lot) for lot in lots]
 
     def entries(self) -> Iterator[str]:
         """Files that have a main guard or that nothing imports, and that can reach something of interest."""

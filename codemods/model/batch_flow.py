@@ -297,6 +297,11 @@ class BatchFlow:
         return is_model and not is_wrapper(call.args[0]) and switched(".eval") and not switched(".train")
 
 
+def unchanged_flow(program: Program) -> BatchFlow:
+    """The flow with sharded loaders, and no fix at all."""
+    return BatchFlow(program, {}, [])
+
+
 @dataclass
 class _Viewer:
     flow: BatchFlow

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import permutations
 
-from codemods.index.values import Made, Place, is_op, options
-from codemods.model.batch_flow import BatchFlow
+from codemods.index.values import Made, Op, Place, is_op, options
+from codemods.model.batch_flow import unchanged_flow
 from codemods.model.facts import is_wrapper
 from codemods.model.launch import all_ranks_meet
 from codemods.model.needs import Needs, Reduction, WholeBatchReason
@@ -49,7 +49,7 @@ class Exactness:
 
     def _agreements(self) -> Iterator[Reduction]:
         """Rank 0 decides wherever ranks that are nearly alike must not part ways."""
-        flow = self.flow or BatchFlow(self.program, {}, [])
+        flow = self.flow or self.program.derive(unchanged_flow)
         for sink in self.sinks:
             if sink.must_agree and sink.node is not None and all_ranks_meet(self.program, sink.user.place):
                 share = flow(sink.value)
@@ -59,12 +59,23 @@ class Exactness:
 
     def _is_rough_anyway(self, sink: Sink) -> bool:
         """On whole batches all ranks compute the same, but each with its own clock and rounding."""
-        share = BatchFlow(self.program, {}, [])(sink.value)
+        share = self.program.derive(unchanged_flow)(sink.value)
         return (
             (share.rough and not share.drawn)
             or share.problem is not None
             or (share.is_local and not self.timeline.in_batch_loop(sink.user.place))
         )
+
+    def printed_part(self) -> Op | None:
+        """The first report of a figure that stays one rank's."""
+        flow = self.flow
+        reports = self.trace.named(
+            "builtins.print", ".info", ".write", ".add_scalar", ".set_description", "logging.info"
+        )
+        for op in filter(self.timeline.is_training, reports) if flow else ():
+            if flow and any(share.is_local or share.problem for share in map(flow, op.args)):
+                return op
+        return None
 
     def has_collective(self, made: Made | Place) -> bool:
         """Whether the ranks talk to each other while a statement runs."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from codemods.index.syntax import enclosing, has_unpacking
 from codemods.index.values import Arguments, Frame, Keywords, Object, Op, Place, Value, is_op, options
-from codemods.model.batch_flow import BatchFlow, Gathering
+from codemods.model.batch_flow import BatchFlow, Gathering, unchanged_flow
 from codemods.model.data import Data
 from codemods.model.facts import module_calls, wrapper_call
 from codemods.model.program import Program
@@ -112,7 +112,7 @@ def _at_statements(program: Program, problem: Problem) -> Iterator[Gathering]:
 
 def _after(program: Program, place: Place) -> Gathering | None:
     """Gather every per-sample variable that the rest of the step reads."""
-    trace, flow = program.trace, BatchFlow(program, {}, [])
+    trace, flow = program.trace, program.derive(unchanged_flow)
     loops = [loop for loop in place.loops if loop in program.derive(Timeline).batch_loops]
     if not loops or wrapper_call(place):
         return None

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from codemods.index.syntax import argument_node
 from codemods.index.values import Op, Place, Value, is_op, options, origins
-from codemods.model.batch_flow import BatchFlow, Gathering, can_be_fixed_in_place
+from codemods.model.batch_flow import BatchFlow, Gathering, can_be_fixed_in_place, unchanged_flow
 from codemods.model.conditions import WITH_GRAD, condition
 from codemods.model.data import Data
 from codemods.model.facts import wrapper_call
@@ -226,7 +226,7 @@ class Needs:
                 yield found
 
     def _sees_shards(self, place: Place) -> bool:
-        plain = BatchFlow(self.program, {}, [])
+        plain = self.program.derive(unchanged_flow)
         shares = [
             plain(op)
             for op in self.trace.between(place.time, self.trace.end_of(place))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ast
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 from codemods.index.values import Made, Op, Place, Value
 
@@ -46,8 +47,7 @@ class Problem:
         return self.at.place
 
 
-@dataclass(frozen=True)
-class Share:
+class Share(NamedTuple):
     kind: Kind = Kind.SAME
     problem: Problem | None = None
     # SAME and WHOLE
@@ -72,7 +72,7 @@ class Share:
         return self.kind not in (Kind.SAME, Kind.WHOLE)
 
     def but(self, **changes: object) -> Share:
-        return replace(self, **changes)  # type: ignore[arg-type]
+        return self._replace(**changes)  # type: ignore[arg-type]
 
 
 UNCOUNTED = -1

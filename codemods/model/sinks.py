@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from codemods.index.values import Guard, Loop, Object, Op, Place, Value, is_op, key_of, options, origins
-from codemods.model.batch_flow import BatchFlow
+from codemods.model.batch_flow import BatchFlow, unchanged_flow
 from codemods.model.effects import Effects
 from codemods.model.facts import wrapper_call
 from codemods.model.launch import rank_guards
@@ -180,7 +180,7 @@ def _leaves(user: Op, value: Value, node: ast.expr | None, seen: set[Value]) -> 
 
 def _totals(program: Program) -> Iterator[Sink]:
     """One rank's total, divided by something that stayed global, would be shown too small."""
-    timeline, flow = program.derive(Timeline), BatchFlow(program, {}, [])
+    timeline, flow = program.derive(Timeline), program.derive(unchanged_flow)
     for op in program.trace.named("/"):
         if (
             not timeline.is_training(op)

@@ -95,6 +95,7 @@ def short_name(op: Op) -> str:
         "torch.cuda",
         "torch.linalg",
         "numpy",
+        "numpy.random",
         "builtins",
         "copy",
     ):

@@ -100,6 +100,14 @@ def _levels(program: Program, setup: Setup) -> Iterator[Proposal]:
 
 
 def _relies_on_casts(program: Program, setup: Setup) -> bool:
+    return program.derive(_cast_reliance)[setup]
+
+
+def _cast_reliance(program: Program) -> dict[Setup, bool]:
+    return {setup: _needs_casts(program, setup) for setup in program.derive(setups)}
+
+
+def _needs_casts(program: Program, setup: Setup) -> bool:
     level, may_change = usual_level(program, setup), isinstance(literal(setup.written("opt_level")), ast.AST)
     if setup.written("cast_model_outputs") or has_float64_inputs(program, if_unsure=level in ("O0", "O2", "O3")):
         return True

@@ -35,7 +35,7 @@ EVALUATION_BATCH = Code(
     "evaluation-on-each-rank",
     "note",
     "Evaluation loaders stay whole, so that every process gets the old figures. Each evaluation batch now has to "
-    "fit on one GPU, and what is printed of the training loss is rank 0's part of the batch.",
+    "fit on one GPU.",
     "Lower the evaluation batch size if it runs out of memory.",
 )
 CODES = (GPU_COUNT_FACTOR, BRANCH_BATCH, EVALUATION_BATCH)

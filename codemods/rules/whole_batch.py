@@ -61,7 +61,23 @@ PADDED_PER_RANK = Code(
     "Each process pads to the longest of its own samples. A model that masks its padding does not notice.",
     "If padding reaches the loss or the model's statistics, pad to a fixed length.",
 )
-CODES = (PART_OF_BATCH, ACROSS_SAMPLES, WHOLE_BATCH_LOOP, SHARED_DECISION, NEEDS_WHOLE_BATCH, PADDED_PER_RANK)
+PRINTED_PART = Code(
+    "DDP136",
+    "printed-part",
+    "note",
+    "A training figure that is only printed or logged is now that of rank 0's part of the batch. Adding it up over "
+    "the processes would slow every step.",
+    "Average it over the processes if you need the exact figure.",
+)
+CODES = (
+    PRINTED_PART,
+    PART_OF_BATCH,
+    ACROSS_SAMPLES,
+    WHOLE_BATCH_LOOP,
+    SHARED_DECISION,
+    NEEDS_WHOLE_BATCH,
+    PADDED_PER_RANK,
+)
 
 _WAYS = {
     Fix.SUM: ("@sum_over_ranks($it)", "this is one process's part of a total"),
@@ -97,6 +113,8 @@ def same_mathematics(program: Program) -> Iterator[Proposal]:
         yield propose(
             ACROSS_SAMPLES, at, "this needs the samples of all processes", *edits, group=PARALLEL, exclusive=True
         )
+    if (shown := exactness.printed_part()) is not None:
+        yield propose(PRINTED_PART, shown, "this shows rank 0's part of the batch")
     for loader in data.training_loaders if reason is None else ():
         if data.pads(loader):
             yield propose(PADDED_PER_RANK, loader.init, "the collate function now sees one process's samples")

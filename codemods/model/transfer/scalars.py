@@ -16,7 +16,8 @@ class Scalars(Operands):
     def _factory(self) -> Share | None:
         """A new tensor has rows if its first dimension is a batch size."""
         op, name = self.op, self.name
-        if op.name in (".normal_", ".uniform_"):
+        has_no_size = op.name.startswith("numpy.") and name in ("randint", "normal", "uniform") and len(op.args) < 3
+        if op.name in (".normal_", ".uniform_") or (has_no_size and "size" not in op.kwargs):
             return None
         skip = int(op.name.startswith("."))
         position: int | str = (
