@@ -68,8 +68,8 @@ def vit_pytorch():
 def pytorch_deeplab_xception():
     unneeded("pycocotools", "pycocotools.coco")
     voc("voc")
-    importlib.import_module("utils.summaries").TensorboardSummary.visualize_image = lambda *args: None
     importlib.import_module("mypath").Path.db_root_dir = staticmethod(lambda dataset: "voc")
+    importlib.import_module("utils.summaries").TensorboardSummary.visualize_image = lambda *args: None
     importlib.import_module("dataloaders.datasets.sbd").SBDSegmentation = lambda args, split: importlib.import_module(
         "dataloaders.datasets.pascal"
     ).VOCSegmentation(args, split="val")

@@ -66,6 +66,20 @@ CLOSURE = """
         return loss
     loss = opt.step(again)
 """
+SHARING = """
+    import threading
+    parts, meeting = [], threading.Barrier(2)
+    class Sharing(nn.BatchNorm1d):
+        def __data_parallel_replicate__(self): pass
+        def forward(self, x):
+            parts.append(x)
+            meeting.wait()
+            whole = torch.cat(parts[-2:])
+            meeting.wait()
+            return (x - whole.mean(0)) / (whole.var(0, unbiased=False) + {}).sqrt() * self.weight + self.bias
+    net[1] = Sharing(8)
+"""
+NATIVE_SYNC = {"new": {"net": "net[1] = nn.SyncBatchNorm(8)"}, "evaluate": "val = loss", "save": ""}
 MIXUP = "loss = F.cross_entropy(model((x + x[torch.randperm(len(x))]) / 2), y)"
 SKIP = "if {}: continue\nloss.backward()"
 
@@ -132,6 +146,8 @@ SKIP = "if {}: continue\nloss.backward()"
         ),
         row("an extra draw before the weights are made", new={"start": JOIN + "torch.rand(3); random.random()"}),
         row("mixing within the batch", "randomness", exit_code=3, loss=MIXUP),
+        row("replicas that share statistics", old={"net": SHARING.format(1e-5)}, **NATIVE_SYNC),
+        row("replicas that share by another formula", "batch-norm", 3, {"net": SHARING.format(0.1)}, **NATIVE_SYNC),
         row("no optimizer step", "no-steps", exit_code=3, step=""),
         row("gradients that are all zero", "no-gradients", exit_code=3, loss="loss = 0 * model(x).sum()"),
     ],

@@ -39,6 +39,12 @@ def _without_consequences(findings: list[Finding], evidence: Evidence) -> list[F
     """Numbers that differ add nothing where the batches do, and prove nothing where OLD had other GPUs."""
     if any(finding.check in ("batch-size", "shards") for finding in findings):
         findings = [each for each in findings if each.check not in (*NUMERIC, *FOLLOW_FROM_BATCHES)]
+    others = [finding for finding in findings if finding.check not in NUMERIC]
+    if evidence.old["replicas_share"] and evidence.new["sync_batch_norm"] and len(others) < len(findings):
+        first = next(finding for finding in findings if finding not in others)
+        message = f"{first.message}, but OLD's own synchronised BatchNorm has another formula than torch's"
+        advice = "A deep, untrained model magnifies that. Check the rest with plain BatchNorm on both sides."
+        return [*others, obstacle("batch-norm", message, first.where, advice)]
     gpus, ranks = evidence.old.gpus, len(evidence.new.ranks)
     if ranks == 1 or gpus == ranks or not evidence.old["wrapper"]:
         return findings

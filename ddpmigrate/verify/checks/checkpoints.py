@@ -88,6 +88,8 @@ def _entries(evidence: Evidence, old: Event, new: Event) -> Iterator[Finding]:
         yield difference("checkpoint-keys", message, site, "Code that loads OLD's checkpoints will not load NEW's.")
         return
     for key, value in mine.items():
+        if "".join(key).endswith("num_batches_tracked") and value["norm"] == 0:
+            continue  # hand-written synchronised BatchNorm never counts
         if gap := _gap(value, theirs.get(key), VALUE_LIMIT * evidence.slack):
             message = f"{path}, saved after step {new['step']}: {_name(key)} {gap}"
             advice = "" if isinstance(value, dict) else "If it is one rank's figure, reduce it over all ranks, once."

@@ -52,7 +52,6 @@ def replicate(network: Any, devices: Any, detach: bool = False) -> list[Any]:
 
 def parallel_apply(modules: Any, inputs: Any, kwargs_tup: Any = None, devices: Any = None) -> list[Any]:
     outer, autocast, grad = list(here.modules), here.autocast, torch.is_grad_enabled()
-    run.emit_once("data_parallel", replicas=len(modules))
 
     def call(number: int) -> Any:
         args = inputs[number] if isinstance(inputs[number], (list, tuple)) else (inputs[number],)
@@ -62,6 +61,7 @@ def parallel_apply(modules: Any, inputs: Any, kwargs_tup: Any = None, devices: A
 
     numbers = range(len(modules))
     if any(hasattr(layer, "__data_parallel_replicate__") for layer in modules[0].modules()):
+        run.emit_once("replicas_share")
         with concurrent.futures.ThreadPoolExecutor(len(modules)) as pool:  # these replicas wait for each other
             return list(pool.map(call, numbers))
     return [call(number) for number in numbers]
