@@ -55,7 +55,7 @@ def test_a_heavy_model_gets_few_small_pictures_and_a_wrong_batch_size_still_show
 
 
 def test_a_long_computation_without_a_step_ends_the_runs(trees, monkeypatch):
-    monkeypatch.setattr(sizing, "patience", lambda scouted: 1e8)
+    monkeypatch.setattr(sizing, "patience", lambda scouted: 5e8)
     assert said(trees.write(*programs(after="while True: net(X.cuda())")).expect(0).unreached, "long computation")
 
 
