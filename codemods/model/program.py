@@ -13,7 +13,7 @@ from codemods.index.modules import Project
 from codemods.index.names import APEX_DDP, DDP, INIT_GROUP, LOADER, OUR_WRAPPERS
 from codemods.index.syntax import argument_node
 from codemods.index.trace import Trace
-from codemods.index.values import Made, Object, Op, Value, is_op, options, origins, root_of
+from codemods.index.values import Loop, Made, Object, Op, Value, is_op, options, origins, root_of
 from codemods.model.facts import Backward, Loader, Optimizer, Pass, Step, Wrap, is_wrapper, wrapper_call
 from codemods.model.parameters import gradient_path, is_opaque, weights_listed, weights_of
 from codemods.options import Options
@@ -197,15 +197,22 @@ class Program:
 
     @cached_property
     def training_passes(self) -> list[Pass]:
-        return [each for each in self.passes if each.op in self.training_inputs and not self._is_survey(each)]
+        """With them, a look at one batch of the same loaders, such as `next(iter(loader))`."""
+        feeding = [each for each in self.passes if each.op in self.training_inputs and not self._is_survey(each)]
+        loaders = {each.loader for each in feeding}
+        return [each for each in self.passes if each in feeding or (each.loader in loaders and not self._walks(each))]
 
-    def _is_survey(self, each: Pass) -> bool:
-        """Whether a loop walks the loader to its end without training, say to count its classes."""
-        walking = [
+    def _walks(self, each: Pass) -> list[Loop]:
+        """The loops that take their batches from this pass."""
+        return [
             loop
             for loop in self.trace.loops
             if each.op in origins(*options(loop.element), stop=lambda value: isinstance(value, Op))
         ]
+
+    def _is_survey(self, each: Pass) -> bool:
+        """Whether a loop walks the loader to its end without training, say to count its classes."""
+        walking = self._walks(each)
         training = {loop for backward in self.backwards for loop in backward.op.place.loops}
         yields = any(isinstance(node, (ast.Yield, ast.YieldFrom)) for loop in walking for node in ast.walk(loop.node))
         return bool(walking) and training.isdisjoint(walking) and not yields

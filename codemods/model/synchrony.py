@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import posixpath
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -180,7 +181,7 @@ class WrapUse:
     def unused(self) -> str | None:
         """Why some weights may get no gradient, if any may."""
         if self.idle:
-            return f"the layer at {self.idle[0].place} takes no part in the loss"
+            return f"a layer in {_file(self.idle[0])} takes no part in the loss"
         if any(each.freezes and each.time > self.wrap.value.time for each in self.freezes):
             return "weights are frozen after the wrap"
         calls: dict[Value, list[Op]] = {}
@@ -197,9 +198,9 @@ class WrapUse:
             if (name.startswith("torchvision.") and not is_whole_model) or (
                 is_opaque(weight) and self._may_be_module(weight)
             ):
-                return f"we cannot see which weights of the model at {weight.place} are used"
+                return f"we cannot see which weights of a model in {_file(weight)} are used"
             if weight in calls and all(self._is_optional(weight, op) for op in calls[weight]):
-                return f"the layer at {weight.place} is used only on some conditions"
+                return f"a layer in {_file(weight)} is used only on some conditions"
         return None
 
     def _may_be_module(self, value: Value) -> bool:
@@ -289,6 +290,11 @@ class Synchrony:
         hidden = {weight for use in self.uses.values() if use.is_hidden for weight in use.weights}
         found = [each for each in optimizer.weights - (covered - hidden) if each in used or each in by_hand]
         return sorted(found, key=lambda each: getattr(each, "time", 0))
+
+
+def _file(made: Made) -> str:
+    """The reason ends up in a comment, where a line number would be stale at once."""
+    return posixpath.basename(made.place.source.path)
 
 
 def _asks_if_training(guard: Guard) -> bool:

@@ -91,6 +91,8 @@ def _refusal(program: Program, wrap: Wrap) -> str | None:
             return f"`{cls.node.name}` is also used by a script that stays in one process"
     if not isinstance(wrap.node, ast.Call) or argument_node(wrap.node, 0, "module") is None:
         return "the wrapped model is not written in this call"
+    if wrap.kind == FUNCTIONAL_PARALLEL and argument_node(wrap.node, 1, "inputs") is None:
+        return "the inputs are not written in this call"
     if wrap.kind == FUNCTIONAL_PARALLEL and (
         program.derive(Exactness).whole_batch or "module_kwargs" in wrap.init.kwargs
     ):
@@ -181,7 +183,7 @@ def _replaced(program: Program, use: WrapUse) -> Proposal:
         code += " if @torch.distributed.is_initialized() else $it"
     edits.append(Replace(source, target, code, parts=parts(**named)))
     if "find_unused_parameters" in settings and not program.is_shared(wrap.place.statement):
-        edits.append(Comment(source, wrap.place.statement, f"find_unused_parameters: {_without_line(use.unused)}"))
+        edits.append(Comment(source, wrap.place.statement, f"find_unused_parameters: {use.unused}"))
     message = "`DataParallel` becomes `DistributedDataParallel`"
     if "Replica" in class_for(program, use):
         reason = (
@@ -189,15 +191,6 @@ def _replaced(program: Program, use: WrapUse) -> Proposal:
         )
         message = f"`DataParallel` becomes a plain wrapper, since {reason}"
     return propose(DATA_PARALLEL_USED, wrap, message, *edits, group=PARALLEL, exclusive=True)
-
-
-def _without_line(reason: str | None) -> str:
-    """Line numbers in a comment would be stale at once."""
-    return (
-        " ".join(word.rpartition("/")[2].partition(":")[0] for word in (reason or "").split())
-        .replace("the layer at", "a layer in")
-        .replace("model at", "model in")
-    )
 
 
 def _settings(program: Program, use: WrapUse) -> dict[str, str]:

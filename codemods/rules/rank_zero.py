@@ -9,12 +9,14 @@ from codemods.edits import Edit, Enclose, Insert, KeepBlock, Replace, SetArgumen
 from codemods.findings import Code
 from codemods.index.names import PROGRESS_BARS
 from codemods.index.syntax import argument_node, has_unpacking, statements
-from codemods.index.values import Op, Place, constant
+from codemods.index.values import Op, Place, constant, options
 from codemods.model.effects import LOGGERS, Access, Effects
 from codemods.model.exactness import Exactness
+from codemods.model.facts import is_wrapper
 from codemods.model.launch import all_ranks_meet, depends_on_rank, rank_guards
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
+from codemods.model.shares import operand_node
 from codemods.rules.base import Proposal, propose
 
 EVERY_RANK_WRITES = Code(
@@ -141,6 +143,11 @@ def loggers(program: Program) -> Iterator[Proposal]:
         else:
             continue
         yield propose(EVERY_RANK_WRITES, op, "every process logs here", edit)
+    for op in program.trace.named(".add_graph", "torch.onnx.export"):
+        position = int(op.name.startswith("."))
+        if (model := operand_node(op, position)) is not None and any(map(is_wrapper, options(op.args[position]))):
+            edit = Replace(op.place.source, model, "@unwrapped($it)")
+            yield propose(EVERY_RANK_WRITES, op, "rank 0 alone will run this model, so not through its wrapper", edit)
 
 
 def folders(program: Program) -> Iterator[Proposal]:
