@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset, WeightedRandomSampler
 
-helpers = sys.modules["ddp_utils"] = types.ModuleType("ddp_utils")
+helpers = sys.modules["all_helpers"] = types.ModuleType("all_helpers")
 for file in sorted(Path(resources.files("codemods.helpers")).glob("[0-9]_*.py.in")):
     exec(compile(file.read_text(), file, "exec"), vars(helpers))
 
