@@ -49,7 +49,7 @@ def _note_call(callee: Value) -> None:
 class Calls(Builtins):
     running: list[ast.AST]
     results: dict[object, Value]
-    building: dict[object, Value] | None = None  # the blocks of the model whose constructor is running
+    building: dict[object, Value] | None = None  # the parts of the module whose constructor is running
     skips_models = False
 
     @abstractmethod
@@ -216,27 +216,22 @@ class Calls(Builtins):
         return self.op(f".{name}", (receiver, *args), node, kwargs)
 
     def _construct(self, cls: Class, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
-        if cls.base == MODULE and self.building is not None:
-            return self._construct_part(cls, args, kwargs, node)
-        outer = self.building
-        self.building = {} if cls.base == MODULE else outer
-        made = self._instantiate(cls, args, kwargs, node)
-        self.building = outer
-        return made
-
-    def _construct_part(self, cls: Class, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
-        """Within one model, blocks that are built alike at one line are one block, as a loop's would be."""
-        assert self.building is not None
+        """Parts of one module that are built alike at one line are one part, as a loop's would be."""
         given = [*args, *kwargs.values()]
         # Sizes do not change what a block does, but switches may.
         switches = [
             each.value if isinstance(each, Const) and type(each.value) not in (int, float) else ... for each in given
         ]
-        key = (cls, node, *kwargs, *switches)
-        holds_modules = any(is_module(each) or isinstance(each, Object) for value in given for each in options(value))
-        if holds_modules or key not in self.building:
-            self.building[key] = self._instantiate(cls, args, kwargs, node)
-        return self.building[key]
+        key, siblings = (cls, node, *kwargs, *switches), self.building
+        is_plain = not any(is_module(each) or isinstance(each, Object) for value in given for each in options(value))
+        if siblings is not None and is_plain and key in siblings:
+            return siblings[key]
+        self.building = {} if cls.base == MODULE else None
+        made = self._instantiate(cls, args, kwargs, node)
+        self.building = siblings
+        if siblings is not None and cls.base == MODULE:
+            siblings[key] = made
+        return made
 
     def _instantiate(self, cls: Class, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
         made = self.container(cls.base, (), node)

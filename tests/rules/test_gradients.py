@@ -7,6 +7,25 @@ HEAD = {
     "forward": "out = head(model(x))",
 }
 CLIPPED = "opt.zero_grad()\nloss.backward()\nnn.utils.clip_grad_norm_(head.parameters(), 1)\nopt.step()"
+TWINS = """
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+    def forward(self, x):
+        return self.layer(x)
+class Tower(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = Block()
+    def forward(self, x):
+        return self.block(x)
+class Twins(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = Tower()
+        self.second = Tower()
+"""
 NEXT_LINE = "\n" + " " * 8
 
 
@@ -14,6 +33,14 @@ NEXT_LINE = "\n" + " " * 8
     ("slots", "expected"),
     [
         case("all-inside-the-wrapper", "!average_gradients"),
+        case(
+            "twin-outside-the-wrapper",
+            "average_gradients",
+            top=TWINS,
+            setup="twins = Twins().cuda()\ninner = nn.DataParallel(twins.first)",
+            optimizer="opt = torch.optim.SGD([*model.parameters(), *twins.parameters()], 1)",
+            forward="out = twins.second(inner(model(x)))",
+        ),
         case(
             "optimizer-on-the-inner-model",
             "!average_gradients",
