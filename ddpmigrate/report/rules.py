@@ -45,7 +45,10 @@ def code_table() -> str:
 
 
 def rules_page() -> str:
-    intro = "# Rules\n\nThis page is made by `ddpmigrate explain --all > docs/rules.md`. `ddpmigrate explain CODE`\nshows each example in full.\n"
+    intro = (
+        "# Rules\n\nThis page is made by `ddpmigrate explain --all > docs/rules.md`.\n"
+        "`ddpmigrate explain CODE` shows each example in full.\n"
+    )
     return "\n".join([intro, code_table(), *(explain(code, is_brief=True) for code in CODES.values())])
 
 

@@ -36,8 +36,8 @@ NEXT_LINE = "\n" + " " * 8
         case(
             "twin-outside-the-wrapper",
             "average_gradients",
-            top=TWINS,
-            setup="twins = Twins().cuda()\ninner = nn.DataParallel(twins.first)",
+            top=TWINS + "twins = Twins().cuda()",
+            setup="inner = nn.DataParallel(twins.first)",
             optimizer="opt = torch.optim.SGD([*model.parameters(), *twins.parameters()], 1)",
             forward="out = twins.second(inner(model(x)))",
         ),
