@@ -93,13 +93,13 @@ class Additions:
     def _helpers_in_file(self) -> Iterator[tuple[str, str]]:
         by_name = {self._names.get(helper, helper): helper for helper in catalogue()}
         for node in self._body:
-            if node not in self._survey.kept:
+            if not self._survey.keeps(node):
                 continue
             if isinstance(node, ast.FunctionDef | ast.ClassDef) and (helper := recognise(node)):
                 yield helper, node.name
             elif isinstance(node, ast.ImportFrom) and not _is_standard(node.module or "."):
                 for alias in node.names:
-                    if alias.name in by_name and alias in self._survey.kept:
+                    if alias.name in by_name and self._survey.keeps(alias):
                         yield by_name[alias.name], alias.asname or alias.name
 
     def _site(self, edit: CodeEdit) -> Site:

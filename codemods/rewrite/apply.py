@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import io
+import re
 import tokenize
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from difflib import SequenceMatcher
 
 import libcst as cst
@@ -14,6 +16,7 @@ from codemods.rewrite import EditError
 from codemods.rewrite.additions import Additions
 from codemods.rewrite.expressions import Expressions, Style
 from codemods.rewrite.locate import Locator
+from codemods.rewrite.outline import Outline, first_indent
 from codemods.rewrite.placeholders import usual_quote
 from codemods.rewrite.statements import Statements
 from codemods.rewrite.survey import Survey
@@ -56,23 +59,40 @@ def _rewrite(
     text = source.data.decode(encoding)
     if source.async_lines:
         text = without_async(text)
-    try:
-        module = cst.parse_module(text)
-        module = module.with_changes(has_trailing_newline=text.endswith(("\n", "\r")))
-        style = Style(module.default_indent, module.default_newline, usual_quote(source.text))
+    with _blaming(source):
+        indent_line, indent = first_indent(source)
+        newline = re.search(r"\r\n?|\n", text)
+        style = Style(indent, newline[0] if newline else "\n", usual_quote(source.text))
         survey = Survey(source, edits)
         additions = Additions(survey, style, names, exported)
         add_helpers(additions)
         additions.imports.drop_orphans()
+        outline = Outline(text, survey, additions.imports.extended, indent_line)
+        module = _parsed(source, outline)
         locator = Locator(source, module)
         expressions = Expressions(survey, locator, style, additions.spellings)
         statements = Statements(survey, locator, expressions, style.indent, additions.imports.extended)
         new = statements.module(module, additions.top_level()).code
-        return _with_quirks_of(text, module.code, new).encode(encoding, "backslashreplace")
+        return outline.filled_in(_with_quirks_of(outline.text, module.code, new)).encode(encoding, "backslashreplace")
+
+
+def _parsed(source: Source, outline: Outline) -> cst.Module:
+    try:
+        module = cst.parse_module(outline.text)
     except cst.ParserSyntaxError as error:
-        raise EditError(f"{source.path}:{error.raw_line}: libcst cannot read this file: {error.message}") from error
-    except (cst.CSTValidationError, RecursionError) as error:
-        raise EditError(f"{source.path}:1: libcst cannot write this file: {error}") from error
+        line = outline.line_in_file(error.raw_line)
+        raise EditError(f"{source.path}:{line}: libcst cannot read this file: {error.message}") from error
+    return module.with_changes(has_trailing_newline=outline.text.endswith(("\n", "\r")))
+
+
+@contextmanager
+def _blaming(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except EditError:
+        raise
+    except Exception as error:
+        raise EditError(f"{source.path}:1: we failed to rewrite it ({type(error).__name__}: {error})") from error
 
 
 def _with_quirks_of(original: str, reprinted: str, new: str) -> str:

@@ -45,24 +45,17 @@ class Expressions:
         self._survey, self._locator, self._style, self._spellings = survey, locator, style, spellings
         self._source = survey.source
         self._done: dict[ast.expr, cst.BaseExpression | None] = {}
-        self.touched: set[ast.AST] = set()
+        self._touched = survey.with_ancestors(survey.by_node)
         for node in survey.by_node:
-            self.touch(node)
-            if node in survey.kept or survey.on(node, e.Replace):
+            if survey.keeps(node) or survey.on(node, e.Replace):
                 locator.find(node)
-
-    def touch(self, node: ast.AST) -> None:
-        above: ast.AST | None = node
-        while above and above not in self.touched:
-            self.touched.add(above)
-            above = self._source.parents.get(above)
 
     def with_operands(self, node: ast.AST, twin: _Node, skipped: frozenset[ast.expr] = frozenset()) -> _Node:
         """`twin` with the edits made below `node`, outside its blocks. The same object if there are none."""
         swaps = {
             self._locator.find(operand): self.rewritten(operand)
             for operand in self._locator.operands(node)
-            if operand in self.touched and operand not in skipped
+            if operand in self._touched and operand not in skipped
         }
         return graft(twin, swaps) if swaps else twin
 
@@ -124,7 +117,7 @@ class Expressions:
     def _own(self, node: ast.expr) -> cst.BaseExpression:
         twin = self._locator.find(node)
         assert isinstance(twin, cst.BaseExpression)
-        if node not in self.touched:
+        if node not in self._touched:
             return twin
         if isinstance(node, ast.Call) and isinstance(twin, cst.Call):
             return self._call(node, twin)

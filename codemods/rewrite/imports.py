@@ -7,6 +7,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 
 from codemods.edits import DropImport
@@ -57,7 +58,6 @@ class Imports:
         self.scopes = Scopes(survey)
         self.scopes.read_after |= set(exported)
         self._removable = survey.source.path.rpartition("/")[2] != "__init__.py"
-        self._chains = {ast.unparse(node) for node in survey.source.parents if _is_dotted(node)}
         self._used: set[str] = set()
         self._displaced: set[Imported] = set()
         self.new: dict[NewImport, int] = {}  # with the slot of the first use
@@ -96,7 +96,7 @@ class Imports:
                 isinstance(node, ast.ImportFrom)
                 and "." * node.level + (node.module or "") == module
                 and node.names[0].name != "*"
-                and node in self._survey.kept
+                and self._survey.keeps(node)
             ):
                 return node
         return None
@@ -150,6 +150,10 @@ class Imports:
         usual = _usual_import(dotted)
         through = spelling[: len(spelling) - len(dotted) + len(usual.module)]
         return "." not in through or any(chain.startswith(through + ".") for chain in self._chains)
+
+    @cached_property
+    def _chains(self) -> set[str]:
+        return {ast.unparse(node) for node in self._survey.source.parents if _is_dotted(node)}
 
     def _reuse(self, imported: Imported, spelling: str) -> str:
         self._used.add(imported.name)

@@ -109,7 +109,8 @@ class _Shift(cst.CSTTransformer):
 
 def with_comments_of(original: Statement, items: Sequence[Item]) -> list[Item]:
     """`items` replace `original`: put the comments that they lack above them."""
-    lost = _comments([original]) - _comments(items)
+    had = _comments([original])
+    lost = had and had - _comments(items)
     lines = [comment_line(text) for text in lost.elements() if not _PRAGMA.match(text)]
     return below_comments(lines, items)
 

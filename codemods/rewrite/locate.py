@@ -45,7 +45,7 @@ class Locator:
             if not isinstance(node, ast.JoinedStr):
                 operands.sort(key=lambda operand: (operand.lineno, operand.col_offset))
             self._pair(node, operands, list(_cst_operands(twin)))
-            self._pair(node, list(_ast_statements(node)), list(_cst_statements(twin)))
+            self._pair(node, list(inner_statements(node)), list(_cst_statements(twin)))
             self._operands[node] = operands
         return self._operands[node]
 
@@ -115,7 +115,8 @@ def _is_piece_of(parent: cst.CSTNode, child: cst.BaseExpression) -> bool:
     )
 
 
-def _ast_statements(node: ast.AST) -> Iterator[ast.stmt]:
+def inner_statements(node: ast.AST) -> Iterator[ast.stmt]:
+    """The statements of all the blocks of `node`, in order."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.stmt):
             yield child

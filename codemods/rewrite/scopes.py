@@ -13,6 +13,9 @@ from codemods.rewrite.survey import Survey, code_of
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _SCOPES = (*_FUNCTIONS, ast.ClassDef, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp, ast.Module)
+_IMPORTS = (ast.Import, ast.ImportFrom)
+_NAMED = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.ExceptHandler, ast.MatchAs, ast.MatchStar)
+_WITH_NAMES = {*_IMPORTS, *_NAMED, ast.Name, ast.arg, ast.Global, ast.Constant}
 
 
 @dataclass(frozen=True)
@@ -33,14 +36,15 @@ class Scopes:
         self.bindings: dict[str, dict[ast.AST, list[Imported | None]]] = defaultdict(lambda: defaultdict(list))
         self._dropped: set[str] = set()
         for node in self._parents:
-            self._record(node)
+            if type(node) in _WITH_NAMES:
+                self._record(node)
         self.imports.sort(key=lambda imported: imported.statement.lineno)
 
     def _record(self, node: ast.AST) -> None:
-        kept = node in self._survey.kept
-        if isinstance(node, ast.Import | ast.ImportFrom):
+        kept = self._survey.keeps(node)
+        if isinstance(node, _IMPORTS):
             for alias, name, dotted in imported_names(node):
-                if alias in self._survey.kept:
+                if self._survey.keeps(alias):
                     self.imports.append(Imported(node, alias, name, dotted))
                     self.bindings[name][next(self.around(node))].append(self.imports[-1])
                 else:
@@ -117,8 +121,4 @@ def _bound_by(node: ast.AST) -> str | None:
         return node.id
     if isinstance(node, ast.arg):
         return node.arg
-    if isinstance(
-        node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.ExceptHandler | ast.MatchAs | ast.MatchStar
-    ):
-        return node.name
-    return None
+    return node.name if isinstance(node, _NAMED) else None

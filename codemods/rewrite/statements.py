@@ -47,9 +47,7 @@ class Statements:
         """`extended` has the names to add to `from` imports."""
         self._survey, self._locator, self._expressions = survey, locator, expressions
         self._indent, self._extended = indent, extended
-        self._touched = expressions.touched
-        for node in extended:
-            expressions.touch(node)
+        self._touched = survey.with_ancestors([*survey.by_node, *extended])
 
     def module(self, module: cst.Module, added: Mapping[int, Sequence[Item]]) -> cst.Module:
         """`added` has new top-level code, by the number of the file's statements that precede it."""

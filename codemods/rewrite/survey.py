@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeAlias, TypeVar
 
@@ -53,7 +53,8 @@ class Survey:
         for edit in dict.fromkeys(edits):
             if not isinstance(edit, e.Respell):
                 self.add(edit)
-        self.kept: set[ast.AST] = set()
+        self.parts = [part for here in self.by_node.values() for edit in here for _, part in edit.parts]
+        self._lost: set[ast.AST] = set()
         self._written: set[CodeEdit] = set()
         self._walk()
         # The edits whose code is in the new file.
@@ -78,6 +79,18 @@ class Survey:
     def on(self, node: ast.AST, kind: type[_Kind]) -> list[_Kind]:
         return [edit for edit in self.by_node.get(node, ()) if isinstance(edit, kind)]
 
+    def keeps(self, node: ast.AST) -> bool:
+        return node not in self._lost
+
+    def with_ancestors(self, nodes: Iterable[ast.AST]) -> set[ast.AST]:
+        found: set[ast.AST] = set()
+        for node in nodes:
+            above: ast.AST | None = node
+            while above and above not in found:
+                found.add(above)
+                above = self.source.parents.get(above)
+        return found
+
     def nested(self, edits: list[_Substitute]) -> list[_Substitute]:
         """Substitutes for one node, innermost first."""
         distinct = list({meaning(edit): edit for edit in edits}.values())
@@ -95,6 +108,8 @@ class Survey:
         return blocks.pop() if blocks else None
 
     def _walk(self) -> None:
+        """Goes only where the edits are: any other subtree stays or goes whole."""
+        opened = self.with_ancestors([*self.by_node, *self.parts])
         pending: list[ast.AST] = [self.source.tree]
         reached: set[ast.AST] = set()
         while pending:
@@ -104,9 +119,11 @@ class Survey:
             reached.add(node)
             if node in self.by_node:
                 pending += self._through_edits(node)
-            else:
-                self.kept.add(node)
+            elif node in opened:
                 pending += ast.iter_child_nodes(node)
+        self._lost |= opened - reached
+        for child in {child for node in opened for child in ast.iter_child_nodes(node)} - opened - reached:
+            self._lost.update(ast.walk(child))
 
     def _through_edits(self, node: ast.AST) -> Iterator[ast.AST]:
         substitutes: list[CodeEdit] = [*self.on(node, e.Replace), *self.on(node, e.ReplaceStatement)]
@@ -117,12 +134,13 @@ class Survey:
         if not all(map(uses_it, substitutes)):
             if self.kept_block(node):
                 raise EditError.at(self.source, node, "one edit replaces this statement and another keeps its block")
+            self._lost.add(node)
             return
         if block := self.kept_block(node):
+            self._lost.add(node)
             for name in kept_fields(node, block):
                 yield from getattr(node, name)
             return
-        self.kept.add(node)
         gone: set[ast.AST | None] = {edit.argument for edit in self.on(node, e.DropArgument)}
         gone |= {edit.alias for edit in self.on(node, e.DropImport)}
         for setting in self.on(node, e.SetArgument):

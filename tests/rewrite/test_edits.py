@@ -1,6 +1,7 @@
 import ast
 from textwrap import dedent
 
+import libcst
 import pytest
 
 from codemods import edits as e
@@ -343,3 +344,37 @@ def test_drop_import():
     file = File("from a import (\n    b,\n    c,\n)\n")
     statement = file.source.tree.body[0]
     file.add(e.DropImport, statement, statement.names[0]).becomes("from a import (\n    c,\n)\n")
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "@first\n@second\ndef f():\n\tpass\n",
+        "@(\n\tfirst\n)\ndef f():\n\tpass\n",
+        "if p:\n\tq\nelif r:\n\ts\n\t# still inside\n",
+        "p = 'é'; q = 2;\n",
+        "p = 1; \\\nq = 2\n",
+        "p = '''\n\t# text\n'''  # comment\n",
+        "_ddpmigrate_statement_0 = 1\nprint(_ddpmigrate_statement_0)\n",
+    ],
+)
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_what_libcst_is_not_shown_keeps_its_bytes_and_sets_the_style(rest, newline):
+    def saved(statement):
+        return f"def g():\n\tpass\n{rest}{statement}\n{rest}z = 0".replace("\n", newline).encode()
+
+    assert File(saved("y = a")).enclose("y = a", "if b:").data() == saved("if b:\n\ty = a")
+
+
+def test_libcst_reads_only_the_statements_that_are_edited(monkeypatch):
+    read, parse = [], libcst.parse_module
+    monkeypatch.setattr(libcst, "parse_module", lambda text: read.append(text) or parse(text))
+    text = "class A:\n    def f():\n        return far\n    def g():\n        near = 1\n        return {}\nafter = 2\n"
+    File(text.format("a")).replace("a", "b").becomes(text.format("b"))
+    assert {"far", "near", "after", "return"} & set("".join(read).split()) == {"return"}
+
+
+def test_an_error_of_ours_names_the_file(monkeypatch):
+    monkeypatch.setattr(libcst, "parse_module", lambda text: {}[0])
+    with pytest.raises(EditError, match=r"lib/net\.py:1: .*KeyError"):
+        File("y = a", "lib/net.py").replace("a", "b").data()
