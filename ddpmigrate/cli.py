@@ -6,8 +6,6 @@ import signal
 import sys
 from collections.abc import Sequence
 from enum import Enum
-from importlib.machinery import PathFinder
-from importlib.util import module_from_spec
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -216,9 +214,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     # Unwind as for Ctrl-C, so that a half-done rewrite is undone and scratch folders go.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    _put_own_codemods_first()
     try:
-        if own[:1] not in ([], ["-h"], ["--help"]) or "_DDPMIGRATE_COMPLETE" in os.environ:
-            _load_own_codemods()
         app(own, prog_name="ddpmigrate", obj=script_args)
     except (Refusal, OSError) as error:
         _fail(str(error), error)
@@ -235,12 +232,12 @@ def _split_script_arguments(argv: list[str]) -> tuple[list[str], tuple[str, ...]
     return argv, ()
 
 
-def _load_own_codemods() -> None:
-    """Takes the `codemods` that was installed beside us, not a namesake that comes earlier on the path."""
-    spec = PathFinder.find_spec("codemods", [str(Path(__file__).parent.parent)])
-    if spec and spec.loader and "codemods" not in sys.modules:
-        sys.modules["codemods"] = module_from_spec(spec)
-        spec.loader.exec_module(sys.modules["codemods"])
+def _put_own_codemods_first() -> None:
+    """The user may have a package of that name. Ours is inside this package in a wheel, and beside it in a checkout."""
+    package = Path(__file__).parent
+    folder = str(package / "_engine" if (package / "_engine").is_dir() else package.parent)
+    if sys.path[:1] != [folder]:
+        sys.path.insert(0, folder)
 
 
 def _exit(status: int, exit_zero: bool = False) -> NoReturn:
