@@ -1,5 +1,6 @@
 """The helpers that migrated projects are given, on real gloo ranks, against the same sums done in one process."""
 
+import contextlib
 import copy
 import datetime
 import multiprocessing
@@ -20,7 +21,14 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset, WeightedRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    RandomSampler,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
 helpers = sys.modules["all_helpers"] = types.ModuleType("all_helpers")
 for file in sorted(Path(resources.files("codemods.helpers")).glob("[0-9]_*.py.in")):
@@ -114,6 +122,25 @@ def plain_values_are_shared_and_added(rank, ranks):
     assert (helpers.sum_over_ranks(own).item(), own.item()) == (total, rank)
 
 
+@contextlib.contextmanager
+def collectives(expected):
+    before = dist.group.WORLD._get_sequence_number_for_group()
+    yield
+    assert dist.group.WORLD._get_sequence_number_for_group() - before == expected
+
+
+@on_ranks
+def numbers_and_decisions_take_one_exchange(rank, ranks):
+    halves = 0.5 if rank == 1 else 0  # a total that nothing was added to is still an integer
+    with collectives(5):
+        assert helpers.decided_by_rank_zero(numpy.True_ if rank == 0 else None) is True
+        assert helpers.sum_over_ranks(halves) == 0.5
+        assert repr(helpers.sum_over_ranks(numpy.float32(2))) == repr(numpy.float32(2 * ranks))
+        assert repr(helpers.sum_over_ranks(True)) == repr(ranks)
+        assert repr(helpers.gather_totals(2, 1.0, halves)) == repr([2 * ranks, float(ranks), 0.5])
+    assert_close(helpers.gather_totals(1, torch.ones(2)), [ranks, torch.full((2,), float(ranks))])
+
+
 @on_ranks
 def a_batch_size_must_divide(rank, ranks):
     assert helpers.per_rank(12) * ranks == 12
@@ -189,6 +216,25 @@ def uneven_gathers_carry_gradients(rank, ranks):
 
 
 @on_ranks
+def equal_parts_are_gathered_in_one_exchange(rank, ranks):
+    def loss(gather):
+        def of(out, x):
+            rows, squares, targets = gather(out, out.t().square().t(), x)
+            return F.cross_entropy(rows.mul_(2) @ (squares + targets).t(), torch.arange(len(rows))) + out.mean()
+
+        return lambda out, x: of(out.clone(), x)
+
+    assert_same_step(loss(lambda out, *rest: (out.clone(), *rest)), loss(helpers.gather_equal), rank, ranks)
+    with collectives(1):
+        rows, constants = helpers.gather_equal(table(2).requires_grad_(), table(2, 3))
+        rows.sum().backward()
+    assert not constants.requires_grad
+    whole = helpers.gather_equal({"pair": Pair(torch.tensor(rank).short(), torch.tensor([rank == 1])), "name": "a"})
+    assert whole["name"] == "a"
+    assert_close(whole["pair"], Pair(torch.arange(ranks).short(), torch.arange(ranks) == 1))
+
+
+@on_ranks
 def gathers_keep_structure_and_types(rank, ranks):
     whole = helpers.gather_batch({"pair": Pair(torch.tensor(rank), torch.tensor([rank == 1])), "name": "train"})
     assert whole["name"] == "train"
@@ -205,7 +251,8 @@ def missing_gradients_are_averaged_as_zeros(rank, ranks):
     (everywhere.sum() * rank + (on_one.sum() if rank == 1 else 0)).backward()
     wrapped.module.weight.grad = torch.full((1, 1), float(rank))
     optimizer = torch.optim.SGD([{"params": [everywhere, nowhere]}, {"params": [on_one, *wrapped.parameters()]}], lr=1)
-    helpers.average_gradients(optimizer, besides=[wrapped])
+    with collectives(1):
+        helpers.average_gradients(optimizer, besides=[wrapped])
     assert_close(everywhere.grad, torch.full((2,), (ranks - 1) / 2))
     assert_close(on_one.grad, torch.full((2,), 1 / ranks))
     assert nowhere.grad is None  # or weight decay would start to move it
@@ -327,6 +374,7 @@ def joined(loader):
 @on_ranks
 def shards_make_up_the_batches_of_rank_zero(rank, ranks):
     data = torch.arange(21)
+    helpers.ShardedBatchSampler.rank_zero_draws = True
     for options in (
         {"batch_size": 6},
         {"batch_size": 6, "shuffle": True},
@@ -342,6 +390,38 @@ def shards_make_up_the_batches_of_rank_zero(rank, ranks):
             assert joined(helpers.shard(loader)) == expected
         assert len(helpers.shard(loader)) == len(loader)
         assert helpers.shard(helpers.shard(loader)) is helpers.shard(loader)
+    helpers.ShardedBatchSampler.rank_zero_draws = False
+
+
+@on_ranks
+def torchs_samplers_need_no_exchange_after_the_first_pass(rank, ranks):
+    data, odd = torch.arange(24), list(range(1, 24, 2))
+    for sampler, pool in (
+        (RandomSampler(data), list(range(24))),
+        (SubsetRandomSampler(numpy.array(odd)), odd),
+        (WeightedRandomSampler(data % 2, 12, replacement=False), odd),
+    ):
+        loader = helpers.shard(DataLoader(data, 6, sampler=sampler))
+        first = joined(loader)
+        with collectives(0):
+            parts = list(loader)
+        second = joined(parts)
+        assert first != second
+        assert sorted(numpy.ravel(first)) == sorted(numpy.ravel(second)) == pool
+
+
+@on_ranks
+def rank_zero_draws_from_a_pool_that_differs_or_changes(rank, ranks):
+    def drawn(loader):
+        return sorted(numpy.ravel(joined(helpers.shard(loader))))
+
+    data, own = torch.arange(24), list(range(rank, rank + 6))
+    assert drawn(DataLoader(data, 6, sampler=SubsetRandomSampler(own))) == list(range(6))
+    pool = list(range(10, 16))
+    loader = DataLoader(data, 6, sampler=SubsetRandomSampler(pool))
+    assert drawn(loader) == pool
+    pool[:] = [each + 1 for each in own]
+    assert drawn(loader) == list(range(1, 7))
 
 
 @on_ranks

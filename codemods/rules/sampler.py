@@ -10,7 +10,7 @@ from codemods.findings import Code
 from codemods.index.memory import NONE
 from codemods.index.objects import is_loader
 from codemods.index.syntax import enclosing, has_unpacking, is_repeatable
-from codemods.index.values import Op, constant, options
+from codemods.index.values import Op, constant, options, origins
 from codemods.model.conditions import condition
 from codemods.model.data import Data
 from codemods.model.effects import Effects
@@ -18,8 +18,9 @@ from codemods.model.epochs import epoch_sites, repeating_loop
 from codemods.model.exactness import Exactness
 from codemods.model.facts import Loader, Pass
 from codemods.model.program import Program
+from codemods.model.redrawing import order_change
 from codemods.model.synchrony import Synchrony
-from codemods.model.timeline import Timeline
+from codemods.model.timeline import Timeline, exclusive
 from codemods.rules.base import PARALLEL, Proposal, propose
 
 UNSHARDED = Code(
@@ -62,14 +63,12 @@ def loaders(program: Program) -> Iterator[Proposal]:
             # A loader that is left alone gives every rank the whole batch too, only more slowly.
             fit = [each for each in passes if all(map(is_loader, options(each.op.args[0])))]
             edits = [edit for each in fit if (edit := _at_pass(program, each, "@WholeBatches($it)"))]
-        else:
-            edits = (
-                _plain_sampler(program, loader, passes)
-                or _at_constructor(program, loader)
-                or _at_passes(program, passes)
-            )
+            edits += _rank_zero_draws(program, loader) if edits else []
+        elif not (edits := program.derive(_plain_samplers)[loader]):
+            edits = _at_constructor(program, loader) or _at_passes(program, passes)
             if not edits:
                 yield propose(MIXED_LOADER, passes[0].op, "we cannot tell training from evaluation here")
+            edits += _rank_zero_draws(program, loader) if edits else []
         if edits:
             yield propose(
                 UNSHARDED,
@@ -87,6 +86,26 @@ def loaders(program: Program) -> Iterator[Proposal]:
                 )
 
 
+def has_equal_parts(program: Program) -> bool:
+    """Whether all ranks get equally many samples of every batch, the last one included."""
+    data = program.derive(Data)
+
+    def is_even(loader: Loader) -> bool:
+        drops_last = getattr(constant(loader.argument("drop_last")), "value", False)
+        return not data.collates(loader) and bool(drops_last or program.derive(_plain_samplers)[loader])
+
+    return not program.is_distributed and all(map(is_even, data.training_loaders))
+
+
+def _rank_zero_draws(program: Program, loader: Loader) -> list[Edit]:
+    """An attribute and not an argument, since the project may hold a copy of `shard` that takes none."""
+    loops = program.derive(Timeline).training_loops
+    if not loops or order_change(program, loader) is None:
+        return []
+    code = "@ShardedBatchSampler.rank_zero_draws = True  # the order depends on what happens between passes"
+    return [Insert(loops[0].place.source, loops[0].place.statement, code, order=-9)]
+
+
 def _is_for_training_alone(program: Program, loader: Loader) -> bool:
     """Whether every loader that this call makes, in any program, is walked for training and nothing else."""
     for each in [program, *program.others_at(loader.init.place.statement)]:
@@ -100,6 +119,16 @@ def _is_for_training_alone(program: Program, loader: Loader) -> bool:
         if any(not any(walk.loader is other for walk in walks) for other in made):
             return False
     return isinstance(loader.value, Op) and isinstance(loader.init.node, ast.Call)
+
+
+def _plain_samplers(program: Program) -> dict[Loader, list[Edit]]:
+    """All the loaders that one call makes must take the same form."""
+    edits = {
+        loader: _plain_sampler(program, loader, [each for each in program.training_passes if each.loader is loader])
+        for loader in program.derive(Data).training_loaders
+    }
+    unfit = {loader.init.node for loader, found in edits.items() if not found}
+    return {loader: [] if loader.init.node in unfit else found for loader, found in edits.items()}
 
 
 def _plain_sampler(program: Program, loader: Loader, passes: list[Pass]) -> list[Edit]:
@@ -119,6 +148,7 @@ def _plain_sampler(program: Program, loader: Loader, passes: list[Pass]) -> list
         or any(loader.argument(name) for name in _NEEDS_GENERAL_FORM)
         or is_read
         or regroups
+        or (shuffles and _is_paired(program, passes))
         or program.derive(Timeline).in_training_loop(place)
         or not _is_for_training_alone(program, loader)
     ):
@@ -173,6 +203,21 @@ def _plain_sampler(program: Program, loader: Loader, passes: list[Pass]) -> list
         SetArgument(source, call, "batch_size", "@per_rank($it)", 1),
         SetArgument(source, call, "sampler", sampler, parts=parts(**named)),
     ]
+
+
+def _is_paired(program: Program, passes: list[Pass]) -> bool:
+    """Two `DistributedSampler`s with one seed would put the same samples of their datasets together in every epoch."""
+    others = [
+        other.op
+        for other in program.training_passes
+        if any(other.op is not each.op and other.loader is not each.loader for each in passes)
+    ]
+    for backward in program.backwards if others else ():
+        feeding = set(origins(backward.loss))
+        own = [each.op for each in passes if each.op in feeding]
+        if any(op in feeding and not exclusive(op.place, mine.place) for op in others for mine in own):
+            return True
+    return False
 
 
 def _at_constructor(program: Program, loader: Loader) -> list[Edit]:

@@ -5,15 +5,19 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from codemods.edits import Edit, Insert, Replace, parts
+from codemods.edits import DropArgument, Edit, Insert, Replace, parts
 from codemods.findings import Code
+from codemods.index.values import is_op
 from codemods.model.batch_flow import Gathering
 from codemods.model.data import Data
+from codemods.model.equal_parts import has_equal_gradients, has_equal_shapes
 from codemods.model.exactness import Exactness
+from codemods.model.joint_totals import joint_totals
 from codemods.model.needs import Reduction
 from codemods.model.program import Program
 from codemods.model.shares import Fix
 from codemods.rules.base import PARALLEL, At, Proposal, propose
+from codemods.rules.sampler import has_equal_parts
 
 PART_OF_BATCH = Code(
     "DDP130",
@@ -103,13 +107,18 @@ def same_mathematics(program: Program) -> Iterator[Proposal]:
             yield propose(
                 WHOLE_BATCH_LOOP, reason, f"every process runs the loop on the whole batch, since {reason.text}"
             )
+    together = joint_totals(program, exactness.reductions)
     for each in exactness.reductions:
+        if _is_decided(program, each):
+            continue
         code = SHARED_DECISION if each.fix is Fix.SHARE else PART_OF_BATCH
         is_exclusive = each.fix in (Fix.SUM, Fix.SIZE, Fix.TIMES, Fix.PER_RANK)
-        yield propose(code, each, _WAYS[each.fix][1], _reduced(each), group=PARALLEL, exclusive=is_exclusive)
+        edits = _summed_together(each, together[each]) if each in together else [_reduced(each)]
+        yield propose(code, each, _WAYS[each.fix][1], *edits, group=PARALLEL, exclusive=is_exclusive)
     for gathering in exactness.gatherings:
         at = At(gathering.place.statement, gathering.place)
-        edits = _gathered(gathering, exactness.gathered_if[gathering])
+        gathered = _gathered_in_one if _is_plain(program, exactness, gathering) else _gathered
+        edits = list(gathered(gathering, exactness.gathered_if[gathering]))
         yield propose(
             ACROSS_SAMPLES, at, "this needs the samples of all processes", *edits, group=PARALLEL, exclusive=True
         )
@@ -120,8 +129,29 @@ def same_mathematics(program: Program) -> Iterator[Proposal]:
             yield propose(PADDED_PER_RANK, loader.init, "the collate function now sees one process's samples")
 
 
+def _is_test(each: Reduction) -> bool:
+    return each.fix is Fix.SHARE and getattr(each.place.source.parents[each.node], "test", None) is each.node
+
+
+def _is_decided(program: Program, each: Reduction) -> bool:
+    return _is_test(each) and any(
+        is_op(op, "helper.decided_by_rank_zero") for op in program.trace.by_node.get(each.node, ())
+    )
+
+
+def _summed_together(each: Reduction, group: list[Reduction]) -> list[Edit]:
+    names = list(dict.fromkeys(ast.unparse(other.node) for other in group))
+    listed, first = ", ".join(names), group[0].place
+    code = f"{', '.join(f'%all_{name}' for name in names)} = @gather_totals({listed})"
+    code += f" if {each.only_if} else ({listed})" * bool(each.only_if)
+    return [
+        Insert(first.source, first.statement, code, order=1),
+        Replace(first.source, each.node, f"%all_{ast.unparse(each.node)}"),
+    ]
+
+
 def _reduced(each: Reduction) -> Edit:
-    code, call = _WAYS[each.fix][0], each.node
+    code, call = "@decided_by_rank_zero($it)" if _is_test(each) else _WAYS[each.fix][0], each.node
     named: dict[str, ast.expr] = {}
     if "$it" not in code:
         assert isinstance(call, ast.Call)
@@ -142,5 +172,41 @@ def _gathered(gathering: Gathering, only_if: str) -> Iterator[Edit]:
     for argument, stacks in zip(gathering.arguments, gathering.stacks, strict=False):
         yield Replace(source, argument, joined("$it", stacks) + f" if {only_if} else $it" * bool(only_if))
     if names:
-        code = f"{', '.join(names)} = {', '.join(map(joined, names, gathering.stacks))}"
-        yield Insert(source, gathering.place.statement, f"if {only_if}:\n    {code}" if only_if else code, after=True)
+        yield _assigned(gathering, ", ".join(map(joined, names, gathering.stacks)), only_if)
+
+
+def _is_plain(program: Program, exactness: Exactness, gathering: Gathering) -> bool:
+    """Whether `gather_equal` is exact in every run of this gathering."""
+    flow, runs = exactness.flow, [each for each in exactness.gatherings if each.node is gathering.node]
+    return (
+        flow is not None
+        and not any(gathering.stacks)
+        and not program.is_shared(gathering.place.statement)
+        and has_equal_parts(program)
+        and all(has_equal_shapes(program, each) and has_equal_gradients(program, flow, each) for each in runs)
+    )
+
+
+def _gathered_in_one(gathering: Gathering, only_if: str) -> Iterator[Edit]:
+    source, call, arguments = gathering.place.source, gathering.node, gathering.arguments
+    if gathering.names:
+        yield _assigned(gathering, f"@gather_equal({', '.join(gathering.names)})", only_if)
+    elif isinstance(call, ast.Call) and not only_if and _are_neighbours(call, arguments):
+        others = {f"a{index}": node for index, node in enumerate(arguments[1:])}
+        code = f"*@gather_equal($it, {', '.join(f'${name}' for name in others)})"
+        yield Replace(source, arguments[0], code, parts=parts(**others))
+        yield from (DropArgument(source, call, node) for node in others.values())
+    else:
+        code = "@gather_equal($it)" + f" if {only_if} else $it" * bool(only_if)
+        yield from (Replace(source, node, code) for node in arguments)
+
+
+def _are_neighbours(call: ast.Call, arguments: tuple[ast.expr, ...]) -> bool:
+    runs = (tuple(call.args[start : start + len(arguments)]) for start in range(len(call.args)))
+    return len(arguments) > 1 and arguments in runs
+
+
+def _assigned(gathering: Gathering, wholes: str, only_if: str) -> Edit:
+    code = f"{', '.join(gathering.names)} = {wholes}"
+    code = f"if {only_if}:\n    {code}" if only_if else code
+    return Insert(gathering.place.source, gathering.place.statement, code, after=True)

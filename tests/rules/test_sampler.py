@@ -5,6 +5,8 @@ from tests.rules.support import assert_rewritten, case
 FACTORY = "def batches(rows, shuffle):\n    return DataLoader(rows, batch_size=8, shuffle=shuffle)"
 EVALUATION = "with torch.no_grad():\n    for a, b in held_out:\n        print(model(a.cuda()))"
 ENDLESS = "def endless(source):\n    while True:\n        yield from source"
+PICKED = "pool = [1, 2]\nloader = DataLoader(data, 8, sampler=torch.utils.data.SubsetRandomSampler(pool))"
+RANK_ZERO_DRAWS = "ShardedBatchSampler.rank_zero_draws = True"
 
 
 def loader(arguments):
@@ -59,6 +61,20 @@ def loader(arguments):
             "own-sampler-is-kept",
             "shard(DataLoader(data, 8, sampler=torch.utils.data.SubsetRandomSampler([1, 2])))",
             loader=loader("8, sampler=torch.utils.data.SubsetRandomSampler([1, 2])"),
+        ),
+        case("a-steady-sampler", "shard(", "!rank_zero_draws", loader=PICKED),
+        case("a-sampler-that-is-set", RANK_ZERO_DRAWS, loader=PICKED, after_epoch="loader.sampler.indices = [epoch]"),
+        case("a-pool-that-grows", RANK_ZERO_DRAWS, loader=PICKED, after_epoch="pool.append(epoch)"),
+        case("a-seed-for-each-epoch", RANK_ZERO_DRAWS, loader=PICKED, after_epoch="torch.manual_seed(epoch)"),
+        case("a-restored-state", RANK_ZERO_DRAWS, loader=PICKED, setup="torch.set_rng_state(torch.load('rng.pt'))"),
+        case(
+            "two-loaders-have-orders-of-their-own",
+            "!DistributedSampler",
+            "other = shard(",
+            setup="other = DataLoader(data, batch_size=8, shuffle=True)",
+            walk="zip(loader, other)",
+            forward="out = model(x[0]) + model(y[0])",
+            loss="loss = out.mean()",
         ),
         case("batch-sampler", "shard(", "!per_rank", loader=loader("batch_sampler=[[0, 1], [2, 3]]")),
         case("unpacked-keywords", "shard(", loader=loader("**json.loads(sys.argv[1])")),

@@ -1,12 +1,19 @@
 import pytest
 
+from codemods.helpers import catalogue
 from tests.properties.programs import Recipe
 from tests.properties.shapes import LOSSES
-from tests.rules.support import assert_rewritten, case
+from tests.rules.support import assert_rewritten, case, script
 from tests.support import migrate
 
-COLLECTIVES = ("!over_ranks", "!gather_batch", "!whole_batch", "!WholeBatch", "!get_world_size")
+COLLECTIVES = ("!over_ranks", "!gather_", "!whole_batch", "!WholeBatch", "!get_world_size")
 TOTAL = {"setup": "total = 0", "update": "opt.zero_grad()\nloss.backward()\nopt.step()\ntotal += loss.item()"}
+PAIRS = "loss = (out @ out.t()).logsumexp(1).mean()"
+CONTRAST = "def contrast(a, b):\n    return (a @ b.t()).logsumexp(1).mean()\n"
+COUNTS = {
+    "setup": "hits = 0\nmisses = 0",
+    "loss": "loss = out.mean()\nhits += out.sum().item()\nmisses += x.sum().item()",
+}
 MEANS_OF_SAMPLES = {"mean", "sum-by-size", "batchmean", "focal", "row-norm"}
 
 
@@ -31,7 +38,7 @@ def test_only_a_plain_mean_over_samples_is_left_as_it_is(name):
             "whole_batch_class_loss(F.cross_entropy,",
             loss="loss = F.cross_entropy(out, y, weight=torch.rand(4))",
         ),
-        case("pairs", "DDP131", "gather_batch(", loss="loss = (out @ out.t()).logsumexp(1).mean()"),
+        case("pairs", "DDP131", "gather_equal(", "!gather_batch", loss=PAIRS),
         case(
             "batch-size-in-a-shape",
             "per_rank(size)",
@@ -54,7 +61,7 @@ def test_only_a_plain_mean_over_samples_is_left_as_it_is(name):
         case(
             "time-limit",
             "DDP133",
-            "from_rank_zero(",
+            "if decided_by_rank_zero(time.time()",
             setup="start = time.time()",
             after_epoch="if time.time() - start > 3600:\n    break",
         ),
@@ -64,6 +71,18 @@ def test_only_a_plain_mean_over_samples_is_left_as_it_is(name):
             setup="hits = 0",
             loss="loss = F.cross_entropy(out, y)\nhits += (out.argmax(1) == y).sum().item()",
             end="torch.save({'accuracy': hits / len(data)}, 'result.pt')",
+        ),
+        case(
+            "totals-share-an-exchange",
+            "all_hits, all_misses = gather_totals(hits, misses)\na = all_hits / len(data)\nb = all_misses / len(data)",
+            end="a = hits / len(data)\nb = misses / len(data)\ntorch.save([a, b], 'result.pt')",
+            **COUNTS,
+        ),
+        case(
+            "a-total-that-changes-in-between",
+            "!gather_totals",
+            end="a = hits / len(data)\nmisses *= 2\nb = misses / len(data)\ntorch.save([a, b], 'result.pt')",
+            **COUNTS,
         ),
         case(
             "sampler-weights-follow-the-losses",
@@ -76,3 +95,44 @@ def test_only_a_plain_mean_over_samples_is_left_as_it_is(name):
 )
 def test_rewritten(slots, expected):
     assert_rewritten(slots, expected)
+
+
+def model_that_returns(expression):
+    return {
+        "top": f"{CONTRAST}class Odd(Net):\n    def forward(self, x):\n        h = self.head(self.body(x))\n"
+        f"        return {expression}",
+        "model": "model = nn.DataParallel(Odd().cuda())",
+        "loss": "loss = contrast(out, out)",
+    }
+
+
+CHEAP, GENERAL = ("gather_equal(", "!gather_batch"), ("gather_batch(", "!gather_equal")
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        case("one-exchange", "contrast(*gather_equal(out, x))"),
+        case("scaled-beside-a-term-of-its-own", *CHEAP, loss="loss = (contrast(out, x) + F.mse_loss(out, x)) / 2"),
+        case("last-batch-dropped", *CHEAP, "shard(", loader="loader = DataLoader(data, 8, True, drop_last=True)"),
+        case("reshaped", *CHEAP, **model_that_returns("F.normalize(h.view(h.size(0), -1)[:, :2], dim=1)")),
+        case("uneven-last-batch", *GENERAL, "shard(", loader="loader = DataLoader(data, 8, True)"),
+        case("used-by-each-sample", *GENERAL, loss="loss = F.mse_loss(out * contrast(out, x), x)"),
+        case("times-a-weight-of-the-rank", "!gather_equal", loss="loss = (contrast(out, x) * x).mean()"),
+        case("after-a-sum-with-samples", *GENERAL, loss="loss = (contrast(out, x) + out).exp().mean()"),
+        case("unseen-loss", *GENERAL, top="from lib import contrast"),
+        case("rows-found-in-the-model", *GENERAL, **model_that_returns("h[h[:, 0].nonzero()[:, 0]]")),
+        case("rows-counted-in-the-model", *GENERAL, **model_that_returns("h[: (x > 0).sum()]")),
+        case("rows-drawn-in-the-model", *GENERAL, **model_that_returns("h[: random.randint(1, 4)]")),
+        case("rows-by-a-branch", *GENERAL, **model_that_returns("h[:1] if x.sum() > 0 else h")),
+    ],
+)
+def test_a_gather_exchanges_shapes_and_gradients_unless_they_are_sure_to_be_equal(slots, expected):
+    assert_rewritten({"top": CONTRAST, "loss": "loss = contrast(out, x)", **slots}, expected)
+
+
+def test_a_decision_is_shared_once_in_a_program_that_keeps_its_data_parallel():
+    test = "if decided_by_rank_zero(time.time() > 9):\n    break"
+    outcome = migrate(script(top=catalogue()["decided_by_rank_zero"].code, after_epoch=test))
+    assert outcome.status == "migrated"
+    assert "DDP133" not in outcome.codes
