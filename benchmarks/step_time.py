@@ -1,14 +1,18 @@
 """Step time and collectives of our migrations against the hand-written ones, on two gloo ranks. POSIX only.
 
-    python benchmarks/step_time.py [--repeats N] [CASE...]
+    python benchmarks/step_time.py [--seconds S] [CASE...]
 
 The ranks and their collectives are real, and CUDA requests run on the CPU. The models are tiny, so a step is
 nearly all overhead. It lasts from one optimizer step to the next, and includes what happens between epochs.
+
+One pair of ranks runs three programs over and over, in every order: ours, the reference, and the reference again.
+A ratio is the median over these rounds. That of the reference to itself shows how much of it is noise.
 """
 
 from __future__ import annotations
 
 import argparse
+import gc
 import json
 import os
 import runpy
@@ -20,10 +24,10 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
-from itertools import pairwise
+from itertools import cycle, permutations
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 import torch._dynamo  # optimizers import it: once here, and not in every rank
@@ -34,13 +38,15 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 CASES = Path(__file__).resolve().parents[1] / "fixtures" / "cases"
 RANKS = 2
+PROGRAMS = ("ours", "reference", "again")
 FACTORIES = ("tensor", "as_tensor", "zeros", "ones", "full", "empty", "arange", "rand", "randn", "randint")
 
 
-@dataclass(frozen=True)
-class Run:
-    seconds: list[float]  # of each step but the first
-    collectives: float  # for each step
+class Mark(NamedTuple):
+    """The clock, and the number of collectives so far, at the end of an optimizer step."""
+
+    seconds: float
+    collectives: float
 
 
 def on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -50,16 +56,15 @@ def on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: function(*map(moved, args), **{key: moved(value) for key, value in kwargs.items()})
 
 
-def stand_in_for_cuda(rank: int, folder: Path) -> None:
-    start_group, wrap = dist.init_process_group, DistributedDataParallel.__init__
-    store = dist.FileStore(str(folder / "store"), RANKS)
+def stand_in_for_cuda(rank: int, scratch: Path) -> None:
+    wrap, scripts = DistributedDataParallel.__init__, str(scratch)
     replacements: list[tuple[Any, str, Any]] = [
         # torch itself must go on seeing a CPU.
-        (torch.cuda, "is_available", lambda: sys._getframe(1).f_code.co_filename.startswith(str(folder))),
+        (torch.cuda, "is_available", lambda: sys._getframe(1).f_code.co_filename.startswith(scripts)),
         (torch.cuda, "device_count", lambda: RANKS),
         (torch.cuda, "current_device", lambda: rank),
         (torch.cuda, "set_device", lambda device: None),
-        (dist, "init_process_group", lambda *_, **__: start_group("gloo", store=store, rank=rank, world_size=RANKS)),
+        (dist, "init_process_group", lambda *_, **__: None),  # all runs share one group
         (dist, "destroy_process_group", lambda: None),
         (DistributedDataParallel, "__init__", lambda self, module, device_ids=None, **rest: wrap(self, module, **rest)),
         *((owner, "cuda", lambda self, *_, **__: self) for owner in (torch.Tensor, torch.nn.Module)),
@@ -70,65 +75,92 @@ def stand_in_for_cuda(rank: int, folder: Path) -> None:
         setattr(owner, name, replacement)
 
 
-def run_rank(rank: int, folder: Path, argv: list[str]) -> None:
+def run_program(folder: Path, argv: list[str], seed: int) -> list[Mark]:
+    marks: list[Mark] = []
+    group: Any = dist.group.WORLD  # it numbers its collectives, DDP's own among them
+    hook = register_optimizer_step_post_hook(
+        lambda *_: marks.append(Mark(time.perf_counter(), group._get_sequence_number_for_group()))
+    )
     os.chdir(folder)
+    torch.manual_seed(seed)
+    gc.collect()
+    dist.barrier()
+    with hook, patch.multiple(sys, argv=argv, path=[str(folder), *sys.path]):
+        runpy.run_path(str(folder / argv[0]), run_name="__main__")
+    for name, module in list(sys.modules.items()):
+        if str(vars(module).get("__file__")).startswith(str(folder)):
+            del sys.modules[name]  # the next program has its own
+    return marks
+
+
+def for_each_step(runs: dict[str, list[Mark]]) -> dict[str, Mark]:
+    """Over the steps that all the runs made, since a program may stop early by chance."""
+    steps = min(map(len, runs.values())) - 1
+    return {
+        name: Mark(*((last - first) / steps for first, last in zip(marks[0], marks[steps], strict=True)))
+        for name, marks in runs.items()
+    }
+
+
+def run_rank(rank: int, scratch: Path, argv: list[str], seconds: float) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS), LOCAL_WORLD_SIZE=str(RANKS))
     os.environ.update(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    torch.manual_seed(rank)
-    stand_in_for_cuda(rank, folder)
-    marks = []
-    # The group numbers its collectives, DDP's own among them.
-    register_optimizer_step_post_hook(
-        lambda *_: marks.append((time.perf_counter(), dist.group.WORLD._get_sequence_number_for_group()))
-    )
-    sys.argv, sys.path[0] = argv, str(folder)
-    runpy.run_path(str(folder / argv[0]), run_name="__main__")
-    (folder / f"marks-{rank}.json").write_text(json.dumps(marks))
+    if sys.platform == "linux":  # where gloo's polling thread would now and then preempt a rank for milliseconds
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    dist.init_process_group("gloo", store=dist.FileStore(str(scratch / "store"), RANKS), rank=rank, world_size=RANKS)
+    stand_in_for_cuda(rank, scratch)
+    gc.freeze()  # collecting torch's own objects between the runs would take longer than they do
+    rounds: list[dict[str, Mark]] = []
+    end = time.monotonic() + seconds
+    for order in cycle(permutations(PROGRAMS)):
+        seed = len(rounds) * RANKS + rank
+        rounds.append(for_each_step({name: run_program(scratch / name, argv, seed) for name in order}))
+        is_over = [time.monotonic() > end and len(rounds) > 1]
+        dist.broadcast_object_list(is_over, 0)
+        if is_over[0]:
+            break
+    (scratch / f"rounds-{rank}.json").write_text(json.dumps(rounds[1:]))  # the first warms up
     dist.barrier()
     os._exit(0)  # freeing a gloo group can deadlock
 
 
-def run(source: Path, argv: list[str]) -> Run:
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(shutil.copytree(source, Path(scratch, "run"))).resolve()
-        start_processes(run_rank, (folder, argv), RANKS, start_method="fork")
-        times, counts = zip(*json.loads((folder / "marks-0.json").read_text()), strict=True)
-    return Run([end - start for start, end in pairwise(times)], (counts[-1] - counts[0]) / (len(counts) - 1))
-
-
-def step_seconds(runs: list[Run]) -> float:
-    """Each step counts with its fastest repeat, which other work on the machine disturbed least."""
-    return statistics.mean(map(min, zip(*(each.seconds for each in runs), strict=False)))
-
-
-def compare(case: Path, repeats: int) -> float:
+def measure(case: Path, seconds: float) -> list[dict[str, Mark]]:
     settings = json.loads((case / "case.json").read_text())
     argv = [settings.get("entry", "train.py"), *settings.get("setup_args", settings.get("args", []))]
-    with tempfile.TemporaryDirectory() as scratch:
-        migrated = Path(shutil.copytree(case / "old", Path(scratch, "migrated")))
-        subprocess.run([sys.executable, "-m", "ddpmigrate", "rewrite", migrated], check=True, capture_output=True)
-        pairs = [(run(migrated, argv), run(case / "reference", argv)) for _ in range(repeats)]
-    ours, theirs = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-    ratio = step_seconds(ours) / step_seconds(theirs)
-    milliseconds = f"{step_seconds(ours) * 1000:8.2f} {step_seconds(theirs) * 1000:8.2f}"
-    print(
-        f"{case.name:22} {milliseconds} {ratio:6.2f} {ours[0].collectives:8.2f} {theirs[0].collectives:8.2f}",
-        flush=True,
-    )
-    return ratio
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder).resolve()
+        for name in PROGRAMS:
+            shutil.copytree(case / ("old" if name == "ours" else "reference"), scratch / name)
+        subprocess.run(
+            [sys.executable, "-m", "ddpmigrate", "rewrite", scratch / "ours"], check=True, capture_output=True
+        )
+        start_processes(run_rank, (scratch, argv, seconds), RANKS, start_method="fork")
+        rounds = json.loads((scratch / "rounds-0.json").read_text())
+    return [{name: Mark(*mark) for name, mark in each.items()} for each in rounds]
+
+
+def report(name: str, rounds: list[dict[str, Mark]]) -> float:
+    def ratio(program: str) -> float:
+        return statistics.median(each[program].seconds / each["reference"].seconds for each in rounds)
+
+    step = statistics.median(each["reference"].seconds for each in rounds)
+    ours, theirs = (statistics.median(each[program].collectives for each in rounds) for program in PROGRAMS[:2])
+    times = f"{step * 1000:8.2f} {ratio('ours'):6.2f} {ratio('again'):6.2f}"
+    print(f"{name:22} {len(rounds):6} {times} {ours:6.2f} {theirs:8.2f}", flush=True)
+    return ratio("ours")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", type=Path, default=sorted(each.parent for each in CASES.glob("*/old")))
-    parser.add_argument("--repeats", type=int, default=10)
+    parser.add_argument("--seconds", type=float, default=18, help="for each case")
     options = parser.parse_args()
-    print(f"{'':22} {'ms a step':>17} {'':6} {'collectives':>17}")
-    print(f"{'case':22} {'ours':>8} {'by hand':>8} {'ratio':>6} {'ours':>8} {'by hand':>8}", flush=True)
-    ratios = [compare(case, options.repeats) for case in options.cases]
+    print(f"{'':29} {'by hand':>8} {'ratio to that':>13} {'collectives':>15}")
+    print(f"{'case':22} {'rounds':>6} {'ms/step':>8} {'ours':>6} {'itself':>6} {'ours':>6} {'by hand':>8}", flush=True)
+    ratios = [report(case.name, measure(case, options.seconds)) for case in options.cases]
     print(f"geometric mean of the ratios {statistics.geometric_mean(ratios):.2f}, worst {max(ratios):.2f}")
 
 
