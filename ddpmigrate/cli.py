@@ -248,4 +248,8 @@ def _fail(message: str, error: Exception) -> NoReturn:
     if os.environ.get("DDPMIGRATE_TRACEBACK"):
         sys.excepthook(type(error), error, error.__traceback__)
     print(f"ddpmigrate: {message}", file=sys.stderr)
+    try:
+        sys.stdout.flush()
+    except OSError:  # Python would try once more as it ends, and exit 120
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     sys.exit(2)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, TextIO
 
 from ddpmigrate import copies, workspace
 from ddpmigrate.errors import Refusal
+from ddpmigrate.locking import locked
 from ddpmigrate.plan import Plan, make_plan
 from ddpmigrate.project import Flags, Project, find_roots, load_projects, project_of_one_file
 from ddpmigrate.report.patch import patch_folder, print_patch
@@ -57,10 +58,15 @@ def diff(request: Request) -> int:
 def rewrite(request: Request, out: Path | None, verify: Settings | None) -> int:
     if request.from_stdin and (out or verify or request.format != "text"):
         raise Refusal("standard input is rewritten to standard output, so --out, --verify and --format do not apply")
-    if not request.from_stdin:
-        for root in filter(workspace.was_interrupted, find_roots(request.paths)):
+    roots = [] if request.from_stdin else find_roots(request.paths)
+    with locked(list(filter(workspace.was_interrupted, roots)) if out else roots):
+        for root in filter(workspace.was_interrupted, roots):
             workspace.recover(root)
             _say(f"Cleaned up after an interrupted rewrite in {root}.")
+        return _rewrite(request, out, verify)
+
+
+def _rewrite(request: Request, out: Path | None, verify: Settings | None) -> int:
     plans = make_plans(request, render=True)
     if verify:
         from ddpmigrate.trial import keep_verified
@@ -77,9 +83,16 @@ def rewrite(request: Request, out: Path | None, verify: Settings | None) -> int:
         remarks = [f"{out} is a migrated copy of {top}."]
         remarks += (f"Not copied, because of its size: {shown(path)}" for path in left_out)
     else:
-        workspace.write_in_place(plans)
-    _print_findings(report, request.format, sys.stderr if request.from_stdin else sys.stdout)
-    show([*summary_lines("rewrite", plans, programs), *map(plain, remarks)], sys.stderr)
+        try:
+            workspace.write_in_place(plans)
+        except (KeyboardInterrupt, SystemExit):
+            _say(f"Interrupted. {workspace.progress_of(plans)}")
+            raise
+    try:
+        _print_findings(report, request.format, sys.stderr if request.from_stdin else sys.stdout)
+        show([*summary_lines("rewrite", plans, programs), *map(plain, remarks)], sys.stderr)
+    except Exception as error:
+        raise Refusal(f"the rewrite is done, but its report could not be printed: {error}") from error
     return int(any(plan.blocked for plan in plans))
 
 
@@ -100,7 +113,10 @@ def _load(request: Request) -> list[Project]:
     projects = load_projects(request.paths, request.flags)
     for project in projects:
         if workspace.was_interrupted(project.root):
-            raise Refusal(f"a rewrite in {project.root} was interrupted. Run `ddpmigrate rewrite` again to complete it")
+            raise Refusal(
+                f"a rewrite in {project.root} was interrupted, or is writing just now. "
+                "`ddpmigrate rewrite` completes an interrupted one"
+            )
     return projects
 
 
@@ -115,7 +131,7 @@ def _print_findings(report: Report, format: str, stream: TextIO) -> None:
     if format == "text":
         show(finding_lines(report.rows), stream)
     else:
-        stream.write(importlib.import_module(f"ddpmigrate.report.{format}").render(report))
+        print(importlib.import_module(f"ddpmigrate.report.{format}").render(report), end="", file=stream, flush=True)
 
 
 def _say(sentence: str) -> None:

@@ -3,9 +3,8 @@
 1. A journal in the project's root lists the files.
 2. Each new version is written beside its file. Then each old version is copied beside it too.
 3. The new versions are renamed into place.
-4. `_settle` removes the leftovers. While a new version is still waiting, it first puts the old ones back.
-
-Step 4 goes by what is on the disk alone, so it serves after success, after an error, and after a kill.
+4. `_settle` removes the leftovers. After an error it first puts the old versions back, and so it does after a kill
+   that left a new version waiting.
 """
 
 from __future__ import annotations
@@ -15,8 +14,9 @@ import json
 import os
 import shutil
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from ddpmigrate.errors import Refusal
 from ddpmigrate.plan import Plan
@@ -30,27 +30,41 @@ def write_in_place(plans: Sequence[Plan]) -> None:
         for plan in plans
         for path, data in plan.changes.items()
     ]
-    with ExitStack() as stack:
-        try:
-            for file, old, _ in changes:
-                _require_replaceable(file, old)
-            for plan in plans:
-                if plan.changes:
-                    file = plan.project.root / JOURNAL
-                    with open(file, "xb") as journal:
-                        stack.callback(_settle, plan.project.root)
-                        journal.write(_journal_of(plan))
-            for file, _, new in changes:
-                _write_beside(file, "new", new)
-            for file, old, _ in changes:
-                if old is not None:
-                    _write_beside(file, "old", old)
-                    shutil.copystat(file, _beside(file, "old"))
-            for file, old, _ in changes:
-                _require_replaceable(file, old)
-                os.replace(_beside(file, "new"), file)
-        except OSError as error:
-            raise Refusal(f"cannot write {file}: {error.strerror}. No file was changed") from error
+    begun: list[Path] = []
+    is_done = False
+    try:
+        for file, old, _ in changes:
+            _require_no_leftovers(file)
+            _require_replaceable(file, old)
+        for plan in plans:
+            if plan.changes:
+                file = plan.project.root / JOURNAL
+                with open(file, "xb") as journal:
+                    begun.append(plan.project.root)
+                    _write_through(journal, _journal_of(plan))
+        for file, _, new in changes:
+            _write_beside(file, "new", new)
+        for file, old, _ in changes:
+            if old is not None:
+                _write_beside(file, "old", old)
+                shutil.copystat(file, _beside(file, "old"))
+        for file, old, _ in changes:
+            _require_replaceable(file, old)
+            os.replace(_beside(file, "new"), file)
+        is_done = True
+    except OSError as error:
+        raise Refusal(f"cannot write {file}: {error.strerror}. No file was changed") from error
+    finally:
+        for root in begun:
+            _settle(root, undo=not is_done)
+
+
+def progress_of(plans: Sequence[Plan]) -> str:
+    """What an interruption has left on the disk, as a sentence."""
+    if any(was_interrupted(plan.project.root) for plan in plans):
+        return "Run `ddpmigrate rewrite` again to complete the rewrite."
+    written = (_holds(plan.project.root / path, data) for plan in plans for path, data in plan.changes.items())
+    return "The rewrite was already complete." if any(written) else "No file was changed."
 
 
 def was_interrupted(root: Path) -> bool:
@@ -59,19 +73,31 @@ def was_interrupted(root: Path) -> bool:
 
 def recover(root: Path) -> None:
     """Undoes a rewrite that was killed before its last file was in place."""
-    if was_interrupted(root):
-        _settle(root)
+    _settle(root, undo=False)
 
 
 def _journal_of(plan: Plan) -> bytes:
     return json.dumps({path: _digest(data) for path, data in plan.changes.items()}).encode()
 
 
+def _holds(file: Path, data: bytes) -> bool:
+    return file.is_file() and file.read_bytes() == data
+
+
+def _require_no_leftovers(file: Path) -> None:
+    """Those of a rewrite that had another root, so that we have not seen its journal."""
+    for copy in (_beside(file, "new"), _beside(file, "old")):
+        if os.path.lexists(copy):
+            root = next(filter(was_interrupted, file.parents), None)
+            advice = f"Run `ddpmigrate rewrite {root}` first" if root else "Move it away"
+            raise Refusal(f"{copy} is left from an interrupted rewrite. {advice}. No file was changed")
+
+
 def _require_replaceable(file: Path, old: bytes | None) -> None:
     if old is None:
         if os.path.lexists(file):
             raise Refusal(f"the migration adds {file}, which is already there. No file was changed")
-    elif not file.is_file() or file.read_bytes() != old:
+    elif not _holds(file, old):
         raise Refusal(f"{file} was edited while it was being migrated. No file was changed; run the command again")
     elif not os.access(file, os.W_OK):
         raise Refusal(f"{file} is read-only. No file was changed; make it writable, or use --out")
@@ -85,18 +111,22 @@ def _write_beside(file: Path, version: str, data: bytes) -> None:
                 with suppress(PermissionError):  # only root can give a file away
                     os.chown(copy, file.stat().st_uid, file.stat().st_gid)
             shutil.copymode(file, copy)
-        stream.write(data)
-        stream.flush()
-        os.fsync(stream.fileno())
+        _write_through(stream, data)
 
 
-def _settle(root: Path) -> None:
+def _write_through(stream: BinaryIO, data: bytes) -> None:
+    stream.write(data)
+    stream.flush()
+    os.fsync(stream.fileno())
+
+
+def _settle(root: Path, undo: bool) -> None:
     try:
         digests = {root / path: digest for path, digest in json.loads((root / JOURNAL).read_bytes()).items()}
     except ValueError:
         digests = {}  # the journal itself was cut short, so nothing else was begun
     digests = {file: digest for file, digest in digests.items() if file.resolve().is_relative_to(root)}
-    if any(_beside(file, "new").exists() for file in digests):
+    if undo or any(_beside(file, "new").exists() for file in digests):
         for file, digest in digests.items():
             if not _beside(file, "new").exists():
                 _put_back(file, digest)

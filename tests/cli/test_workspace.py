@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ddpmigrate import commands
+from ddpmigrate import commands, workspace
 from tests.cli.support import python, snapshot, write
 
 BEFORE = {"a.py": b"OLD HELPER", "b.py": b"OLD", "sub/c.py": b"OLD"}
@@ -123,7 +123,14 @@ def test_a_file_saved_while_we_write(run, monkeypatch):
 def test_an_interruption_puts_everything_back(number, step):
     result = python("-c", INTERRUPTED, str(int(number)), str(step))
     assert (result.returncode, snapshot()) == (128 + number, BEFORE)
+    assert "Interrupted. No file was changed." in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_an_interruption_after_the_last_file_says_what_is_left(run):
+    result = python("-c", INTERRUPTED, str(int(signal.SIGINT)), str(FIRST_RENAME + 5))
+    assert "Run `ddpmigrate rewrite` again" in result.stderr
+    assert (run("rewrite", ".").status, snapshot()) == (0, AFTER)
 
 
 @pytest.mark.parametrize("step", [1, 6, FIRST_RENAME + 1, FIRST_RENAME + 3, FIRST_RENAME + 5])
@@ -145,3 +152,57 @@ def test_edits_made_after_a_kill_are_kept(run):
     assert result.status == 2
     assert "a.py was edited after an interrupted rewrite" in result.err
     assert (Path("a.py").read_bytes(), Path(".a.py.ddpmigrate-old").read_bytes()) == (b"mine", BEFORE["a.py"])
+
+
+def test_a_failure_in_one_project_undoes_the_others(run, monkeypatch):
+    write({"../other/d.py": "OLD"})
+    before = snapshot("..")
+    fail_on_call(monkeypatch, "replace", 2, OSError(errno.EIO, "Input/output error"))
+    assert (run("rewrite", ".", "../other").status, snapshot("..")) == (2, before)
+
+
+@pytest.mark.parametrize(("first", "second"), [(".", "."), (".", "sub"), ("sub", ".")])
+def test_a_second_rewrite_is_refused_while_the_first_writes(run, monkeypatch, first, second):
+    replace, others = os.replace, []
+
+    def replace_and_start_another(*paths):
+        replace(*paths)
+        if not others:
+            others.append(python("-c", INTERRUPTED.replace('"."]', f"{second!r}]"), "0", "-1"))
+
+    monkeypatch.setattr(os, "replace", replace_and_start_another)
+    assert run("rewrite", first).status == 0
+    assert snapshot() == (AFTER if first == "." else {**BEFORE, "sub/c.py": b"NEW"})
+    assert others[0].returncode == 2
+    assert "another rewrite is at work" in others[0].stderr
+
+
+def test_rewrites_of_neighbouring_projects_do_not_hold_each_other_up(run, monkeypatch):
+    write({"../other/d.py": "OLD"})
+    monkeypatch.setattr(workspace, "write_in_place", lambda _: python("-c", INTERRUPTED, "0", "-1", cwd="../other"))
+    run("rewrite", ".")
+    assert snapshot("../other") == {"d.py": b"NEW"}
+
+
+def test_a_file_system_without_locks(run, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    assert (run("rewrite", ".").status, snapshot()) == (0, AFTER)
+
+
+def test_a_rewrite_of_an_inner_folder_leaves_a_killed_one_recoverable(run):
+    python("-c", INTERRUPTED, "9", str(FIRST_RENAME + 1))
+    killed = snapshot()
+    result = run("rewrite", "sub")
+    assert (result.status, snapshot()) == (2, killed)
+    assert f"Run `ddpmigrate rewrite {Path.cwd()}` first" in result.err
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_report_that_cannot_be_printed_does_not_deny_the_rewrite():
+    script = "import sys; sys.stdout = open('/dev/full', 'w')" + INTERRUPTED.replace('"."]', '".", "--format=json"]')
+    result = python("-c", script, "0", "-1", env={"PYTHONUNBUFFERED": ""})
+    assert (result.returncode, snapshot()) == (2, AFTER)
+    assert "the rewrite is done, but its report could not be printed" in result.stderr
