@@ -50,11 +50,11 @@ def render_plans(plans: list[ProgramPlan], files: Mapping[str, bytes], options: 
 
 def _exported(source: Source, files: Mapping[str, bytes]) -> set[str]:
     """The names that other files may take from this one."""
-    stem = re.escape(posixpath.basename(source.path).removesuffix(".py").encode())
-    taken = re.compile(rb"\b%b(?:\.(\w+)|\s+import\s+(\([^)]*|.*))" % stem)
+    stem = posixpath.basename(source.path).removesuffix(".py").encode(errors="surrogateescape")
+    taken = re.compile(rb"\b%b(?:\.(\w+)|\s+import\s+(\([^)]*|.*))" % re.escape(stem))
     found: set[bytes] = set()
     for path, data in files.items():
-        for attribute, listed in taken.findall(data) if path != source.path else ():
+        for attribute, listed in taken.findall(data) if path != source.path and stem in data else ():
             found.update(re.findall(rb"\w+", data if listed.startswith(b"*") else attribute + listed))
     return {name.decode() for name in found}
 
@@ -121,7 +121,7 @@ def _import_root(source: Source, plan: ProgramPlan, files: Mapping[str, bytes]) 
     name = posixpath.basename(package)
     is_in_package = posixpath.join(package, "__init__.py") in files and source.path.startswith(f"{package}/")
     inside = (frame.source for path, frame in trace.modules.items() if path.startswith(f"{package}/"))
-    if is_in_package and any(re.search(rf"^from {name}\.", each.text, re.MULTILINE) for each in inside):
+    if is_in_package and any(re.search(rf"^from {re.escape(name)}\.", each.text, re.MULTILINE) for each in inside):
         return package, f"{name}."
     # Other folders' scripts may import a library too, so its helpers go where it is imported from.
     edited = {edit.source.path for edit in plan.wanted}

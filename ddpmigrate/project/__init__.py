@@ -49,6 +49,8 @@ def _folder_of(target: Path) -> Path:
 def _resolve(path: Path) -> Path:
     if not path.exists():
         raise Refusal(f"{path} does not exist")
+    if not path.is_file() and not path.is_dir():
+        raise Refusal(f"{path} is neither a file nor a folder. To read from a pipe, use the path -")
     real = path.resolve()
     if path.is_symlink() and path.is_file() and not real.is_relative_to(find_root(path.parent.resolve())):
         raise Refusal(f"{path} is a link that leads out of its project. To migrate that file, name {real}")

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from codemods import Finding
+from codemods.source import MAX_BYTES
 from ddpmigrate.codes import APEX_REQUIREMENT, finding
 
 _LISTS = ("*requirements*.txt", "requirements/*.txt", "environment*.y*ml", "pyproject.toml", "setup.py", "setup.cfg")
@@ -24,7 +25,8 @@ _APEX = re.compile(r"(?<![a-z0-9])apex(?![a-z0-9])", re.IGNORECASE)
 def required_torch(folder: Path) -> tuple[int, int] | None:
     """The oldest release of torch that a list in `folder` names. `setup.py` is searched, never run."""
     files = (file for pattern in _LISTS for file in folder.glob(pattern) if file.is_file())
-    floors = (_TORCH_FLOOR.findall(line) for file in files for line in _lines(file.read_bytes()))
+    lists = (file.read_bytes() for file in files if file.stat().st_size <= MAX_BYTES)
+    floors = (_TORCH_FLOOR.findall(line) for data in lists for line in _lines(data))
     return min(((int(major), int(minor or 0)) for found in floors for major, minor in found), default=None)
 
 

@@ -7,6 +7,7 @@ import re
 from itertools import pairwise, takewhile
 from pathlib import Path
 
+from codemods.source import MAX_BYTES
 from ddpmigrate.project.gitignore import Ignores
 from ddpmigrate.project.imports import imported_paths
 
@@ -76,7 +77,8 @@ def _wider(root: Path, parents: list[Path]) -> Path | None:
 
 
 def _scripts_in(folder: Path) -> list[bytes]:
-    return [path.read_bytes() for path in folder.glob("*.py") if path.is_file() and os.access(path, os.R_OK)]
+    files = (path for path in folder.glob("*.py") if path.is_file() and not path.is_symlink())
+    return [path.read_bytes() for path in files if os.access(path, os.R_OK) and path.stat().st_size <= MAX_BYTES]
 
 
 def _supplies(folder: Path, name: str) -> bool:

@@ -11,11 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from codemods.source import MAX_BYTES
+from ddpmigrate.errors import Refusal
 from ddpmigrate.project.config import Config
 from ddpmigrate.project.files import Kind, Project, kind_of
 from ddpmigrate.project.gitignore import Ignores
 from ddpmigrate.project.imports import imported_paths
 
+MAX_NOTEBOOK_BYTES = 200_000_000  # they hold their pictures
+MAX_FOLDER_DEPTH = 100
 _NEVER_SOURCE = {"__pycache__", "node_modules", "site-packages"}
 
 
@@ -52,6 +55,9 @@ class _Walk:
 
     def enter(self, prefix: str, ignores: Ignores, is_target: bool) -> None:
         folder = self.project.root / prefix
+        if prefix.count("/") > MAX_FOLDER_DEPTH:
+            top = self.project.root / prefix.partition("/")[0]
+            raise Refusal(f"{top} holds folders more than {MAX_FOLDER_DEPTH} deep. Leave it out with --exclude")
         if not os.access(folder, os.R_OK | os.X_OK):
             self.project.skipped.append(f"{prefix} cannot be read.")
             return
@@ -81,12 +87,14 @@ class _Walk:
         if kind is None:
             self.project.skipped.append(f"{path} is not a Python file.")
         elif kind != "notebook" or is_target:
+            limit = MAX_NOTEBOOK_BYTES if kind == "notebook" else MAX_BYTES
+            size = entry.stat().st_size
+            if size > limit and kind != "python":
+                self.project.skipped.append(f"{path} is larger than {limit:,} bytes, and was not read.")
+                return
             with open(entry.path, "rb") as file:
                 # One byte past the limit is enough for the engine to refuse the file.
-                cut = kind != "notebook" and entry.stat().st_size > MAX_BYTES
-                data = file.read(MAX_BYTES + 1 if cut else -1)
-            if kind == "python" or not cut:
-                self.project.files[kind][path] = data
+                self.project.files[kind][path] = file.read(limit + 1 if size > limit else -1)
             if is_target and kind in ("python", "notebook"):
                 self.project.targets.add(path)
 

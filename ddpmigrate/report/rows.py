@@ -69,8 +69,9 @@ def _rows(plan: Plan) -> Iterator[Row]:
             return importlib.util.decode_source(plan.project.original(path) or b"").split("\n")
         return []
 
+    paths = {path: shown(plan.project.root / path) for path in {finding.path for finding in plan.findings}}
     for finding in set(plan.findings):
-        moved = replace(finding, path=shown(plan.project.root / finding.path))
+        moved = replace(finding, path=paths[finding.path])
         if isinstance(finding, CellFinding):
             yield Row(moved, finding.source, finding.cell)
         else:

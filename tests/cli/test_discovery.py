@@ -121,6 +121,24 @@ def test_odd_entries_do_not_stop_the_walk(run, engine):
     Path("loop").symlink_to(".")
     assert run("check", ".").status == 0
     assert engine.files == {"train.py", "folder.py/a.py"}
+    assert "pipe.py is neither a file nor a folder" in run("check", "pipe.py").err
+
+
+@pytest.mark.parametrize("name", ["run.sh", "requirements.txt", "plots.ipynb"])
+def test_a_huge_file_is_named_and_not_read(run, engine, name):
+    write({"train.py": "OLD", name: ""})
+    os.truncate(name, 2**32)
+    result = run("rewrite", ".")
+    assert (result.status, Path("train.py").read_text()) == (0, "NEW")
+    assert f"{name} is larger than" in result.err
+
+
+def test_endless_folders_are_refused(run, engine):
+    write({"train.py": "OLD", "d/" * 101 + "a.py": ""})
+    result = run("rewrite", ".")
+    assert (result.status, Path("train.py").read_text()) == (2, "OLD")
+    assert "more than 100 deep" in result.err
+    assert run("rewrite", ".", "--exclude", "d").status == 0
 
 
 def test_links_are_not_followed_out_of_the_project(run, engine):

@@ -67,6 +67,17 @@ def test_the_patch_is_the_rewrite_and_the_rewrite_is_final(run, saved):
     assert (again.status, again.stdout) == (0, b"")
 
 
+@pytest.mark.parametrize("folder", ["c++ (copy", "modèles"])
+def test_odd_paths_under_an_ascii_locale(here, folder):
+    saving = "import torch\ndef save(net):\n    torch.save(net.state_dict(), 'last.pt')\n"
+    script = CLASSIFIER + b"import saving\nsaving.save(net)\n"
+    write({"__init__.py": "", "entraîne.py": script, "saving.py": saving}, folder)
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    result = python("-m", "ddpmigrate", "rewrite", ".", env=locale)
+    assert result.returncode == 0, result.stderr
+    assert b"DistributedDataParallel" in snapshot(folder)["entraîne.py"]
+
+
 def test_a_single_gpu_launch_of_a_distributed_script_keeps_its_one_gpu(run):
     """Its batch size is per process, so more processes would mean a larger batch."""
     reference = (REPOSITORY / "fixtures/cases/classifier/reference/train.py").read_bytes()
