@@ -69,9 +69,8 @@ def _rewrite(
         additions.imports.drop_orphans()
         outline = Outline(text, survey, additions.imports.extended, indent_line)
         module = _parsed(source, outline)
-        locator = Locator(source, module)
-        expressions = Expressions(survey, locator, style, additions.spellings)
-        statements = Statements(survey, locator, expressions, style.indent, additions.imports.extended)
+        expressions = Expressions(survey, Locator(source, module), style, additions.spellings)
+        statements = Statements(survey, expressions, style.indent, additions.imports.extended)
         new = statements.module(module, additions.top_level()).code
         return outline.filled_in(_with_quirks_of(outline.text, module.code, new)).encode(encoding, "backslashreplace")
 

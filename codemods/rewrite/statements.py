@@ -4,49 +4,31 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 
 import libcst as cst
 
 from codemods import edits as e
 from codemods.rewrite import EditError, layout
 from codemods.rewrite.commas import with_aliases, with_parameter
+from codemods.rewrite.enclosures import Enclosures, Piece
 from codemods.rewrite.expressions import HOLE, Expressions
 from codemods.rewrite.graft import text_of
 from codemods.rewrite.layout import Gap, Item, Statement
-from codemods.rewrite.locate import Locator
-from codemods.rewrite.survey import Survey, kept_fields, meaning, uses_it
-
-
-@dataclass(frozen=True)
-class _Span:
-    first: int
-    last: int
-    edit: e.Enclose
-
-
-@dataclass
-class _Piece:
-    """One statement, or one enclosure, with what is inserted around it."""
-
-    items: list[Item]
-    before: list[Item] = field(default_factory=list)
-    after: list[Item] = field(default_factory=list)
-    enclose: e.Enclose | None = None
+from codemods.rewrite.survey import Survey, kept_fields, uses_it
 
 
 class Statements:
     def __init__(
         self,
         survey: Survey,
-        locator: Locator,
         expressions: Expressions,
         indent: str,
         extended: Mapping[ast.stmt, Sequence[str]],
     ) -> None:
         """`extended` has the names to add to `from` imports."""
-        self._survey, self._locator, self._expressions = survey, locator, expressions
+        self._survey, self._expressions = survey, expressions
         self._indent, self._extended = indent, extended
+        self._enclosures = Enclosures(survey, expressions, indent)
         self._touched = survey.with_ancestors([*survey.by_node, *extended])
 
     def module(self, module: cst.Module, added: Mapping[int, Sequence[Item]]) -> cst.Module:
@@ -58,9 +40,9 @@ class Statements:
     def _block(
         self, nodes: Sequence[ast.stmt], lines: Sequence[Statement], added: Mapping[int, Sequence[Item]]
     ) -> list[Item]:
-        spans = self._spans(nodes)
+        spans = self._enclosures.spans(nodes)
         edges = {nodes[span.last] for span in spans} | {nodes[index - 1] for index in added if index}
-        pieces: list[_Piece] = []
+        pieces: list[Piece] = []
         for line in lines:
             count = len(line.body) if isinstance(line, cst.SimpleStatementLine) else 1
             here = nodes[len(pieces) : len(pieces) + count]
@@ -69,71 +51,19 @@ class Statements:
             elif any(node in edges or self._is_edited(node) for node in here):
                 pieces += map(self._piece, here, layout.one_per_line(line))
             else:
-                pieces += [_Piece(self._simple(here, line)), *(_Piece([]) for _ in here[1:])]
+                pieces += [Piece(self._simple(here, line)), *(Piece([]) for _ in here[1:])]
         for index, items in added.items():
             if index:
                 pieces[index - 1].after[:0] = items
-        return [*added.get(0, ()), *self._flattened(self._nested(pieces, 0, spans))]
+        return [*added.get(0, ()), *self._enclosures.around(pieces, spans)]
 
     def _is_edited(self, node: ast.stmt) -> bool:
         return node in self._survey.by_node or node in self._extended
 
-    def _spans(self, nodes: Sequence[ast.stmt]) -> list[_Span]:
-        """Outermost first. Overlapping spans with one header are joined."""
-        spans: list[_Span] = []
-        for first, node in enumerate(nodes):
-            for edit in self._survey.on(node, e.Enclose):
-                if edit.last not in nodes[first:]:
-                    raise EditError.at(self._survey.source, node, f"`{edit.header}` does not end in the same block")
-                last = nodes.index(edit.last)
-                for index, other in enumerate(spans):
-                    if other.last >= first and meaning(other.edit) == meaning(edit):
-                        spans[index] = replace(other, last=max(last, other.last))
-                        break
-                else:
-                    spans.append(_Span(first, last, edit))
-        return sorted(reversed(spans), key=lambda span: (span.first, -span.last))
-
-    def _nested(self, pieces: list[_Piece], offset: int, spans: list[_Span]) -> list[_Piece]:
-        """Fold `pieces`, of which the first is statement `offset`, into their outermost spans."""
-        result: list[_Piece] = []
-        position = offset
-        while spans:
-            outer = spans[0]
-            inner = [span for span in spans[1:] if span.first <= outer.last]
-            spans = spans[1 + len(inner) :]
-            for span in inner:
-                if span.last > outer.last:
-                    problem = f"`{span.edit.header}` and `{outer.edit.header}` overlap"
-                    raise EditError.at(self._survey.source, span.edit.node, problem)
-            result += pieces[position - offset : outer.first - offset]
-            members = pieces[outer.first - offset : outer.last + 1 - offset]
-            piece = _Piece([], members[0].before, members[-1].after, outer.edit)
-            members[0].before, members[-1].after = [], []
-            piece.items = self._flattened(self._nested(members, outer.first, inner))
-            if result and _continues(result[-1], piece):
-                result[-1].items += piece.items
-                result[-1].after = piece.after
-            else:
-                result.append(piece)
-            position = outer.last + 1
-        return result + pieces[position - offset :]
-
-    def _flattened(self, pieces: list[_Piece]) -> list[Item]:
-        flat: list[Item] = []
-        for piece in pieces:
-            items = piece.items
-            if piece.enclose and layout.fold(items)[0]:
-                header = self._expressions.parse(piece.enclose, piece.enclose.header + " pass").body[0]
-                assert isinstance(header, cst.BaseCompoundStatement)
-                items = layout.enclosed(header, items, self._indent)
-            flat += [*layout.insert_before(piece.before, items), *piece.after]
-        return flat
-
-    def _piece(self, node: ast.stmt, line: Statement) -> _Piece:
+    def _piece(self, node: ast.stmt, line: Statement) -> Piece:
         if node not in self._touched:
-            return _Piece([line])
-        piece = _Piece(self._substituted(node, line))
+            return Piece([line])
+        piece = Piece(self._substituted(node, line))
         present = {empty.comment.value for empty in line.leading_lines if empty.comment}
         comments = [f"# {' '.join(edit.text.splitlines())}" for edit in self._survey.on(node, e.Comment)]
         piece.items = layout.below_comments([layout.comment_line(c) for c in comments if c not in present], piece.items)
@@ -250,12 +180,6 @@ class Statements:
             case cst.SimpleStatementSuite(), [cst.SimpleStatementLine() as line] if not (line.leading_lines or rest):
                 return suite.with_changes(body=line.body, trailing_whitespace=line.trailing_whitespace)
         return block.with_changes(body=statements, footer=[*rest, *block.footer])
-
-
-def _continues(previous: _Piece, piece: _Piece) -> bool:
-    if not (previous.enclose and piece.enclose) or previous.after or piece.before:
-        return False
-    return meaning(previous.enclose) == meaning(piece.enclose)
 
 
 class _FillStatement(cst.CSTTransformer):
