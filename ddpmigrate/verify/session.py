@@ -97,8 +97,16 @@ class Session:
         plain = self._scout_with("python")
         if plain.ran or not self.old.mentions("init_process_group"):
             return plain
-        launched = self._scout_with("legacy")
+        launched = self._scout_launched()
         return launched if launched.ran or launched["group"] or execution.needs_launcher(plain) else plain
+
+    def _scout_launched(self) -> Run:
+        """As torch.distributed.launch starts a script, or else as apex.parallel.multiproc does."""
+        legacy = self._scout_with("legacy")
+        if _trains_in_group(legacy) or not self.old.mentions("--rank"):
+            return legacy
+        multiproc = self._scout_with("multiproc")
+        return multiproc if _trains_in_group(multiproc) else legacy
 
     def _scout_with(self, launcher: str) -> Run:
         return sizing.scout(replace(self.base, launcher=launcher, seed=SCOUT_SEED), self.runner.run)
@@ -113,8 +121,8 @@ class Session:
         if new.outcome == "spawns" or never_grouped:
             new = self.runner.run(replace(job, launcher="python"))
         if len(new.ranks) > 1 and scout.gpus == 1 and not scout["wrapper"] and self.old.mentions("init_process_group"):
-            launched = self._scout_with("legacy")  # OLD can train both ways: take the one that NEW takes
-            scout = launched if launched.ran and launched["group"] and launched.steps else scout
+            launched = self._scout_launched()  # OLD can train both ways: take the one that NEW takes
+            scout = launched if _trains_in_group(launched) else scout
 
         self.progress("Running OLD on the same samples")
         reached = max(len(rank["step"]) for rank in new.ranks)
@@ -126,9 +134,14 @@ class Session:
         job = replace(run.job, purpose=purpose)
         if purpose == "overflow":
             self.progress("Running NEW with an overflow")
-            return self.runner.run(replace(job, size=replace(job.size, steps=OVERFLOW_STEPS)))
+            size = replace(job.size, steps=OVERFLOW_STEPS)
+            return self.runner.run(replace(job, size=size, overflow_at=run.steps[0]["first_backward"]))
         self.progress("Running OLD again")
         return self.runner.run(replace(job, leader=None) if purpose == "free" else job)
+
+
+def _trains_in_group(run: Run) -> bool:
+    return run.ran and bool(run["group"]) and bool(run.steps)
 
 
 def _gentler(size: Size, evidence: Evidence) -> Size | None:

@@ -15,6 +15,22 @@ NATIVE = {
 }
 ALONE = {**OLD, "wrap": "model = net"}
 TWO = "opt, other = (torch.optim.Adam(part.parameters()) for part in (net[:2], net[2:]))"
+MULTIPROC = {
+    **NEW,
+    "start": """
+        import apex, argparse
+        parser = argparse.ArgumentParser()
+        parser.add_argument('--rank', type=int, default=0)
+        parser.add_argument('--world-size', type=int, default=1)
+        R, W = vars(parser.parse_args()).values()
+        torch.cuda.set_device(R)
+        dist.init_process_group('nccl', rank=R, world_size=W)
+    """,
+    "loader": "loader = DataLoader(train_set, 6, sampler=DistributedSampler(train_set))",
+    "wrap": "model = nn.Sequential(); model.module = net; reducer = apex.parallel.Reducer(net)",
+    "step": "reducer.reduce(); opt.step()",
+}
+HALF_BATCH = {"loader": NEW["loader"].replace("12 // W", "6 // W")}
 CLIP = "nn.utils.clip_grad_norm_({}, 0.1)\n"
 
 
@@ -22,6 +38,15 @@ def apex(arguments="opt_level='O1'", optimizers="opt"):
     return {
         "wrap": f"from apex import amp\nnet, _ = amp.initialize(net, {optimizers}, {arguments})\n" + OLD["wrap"],
         "backward": f"with amp.scale_loss(loss, {optimizers}) as scaled: scaled.backward()",
+    }
+
+
+def attacked(step):
+    """The gradients of the first backward pass are cleared, so no step sees its overflow."""
+    attack = "x.requires_grad_()\n{}\n{}\nx = x.detach() + 0.1 * x.grad.sign().nan_to_num(); opt.zero_grad()\n{}"
+    return {
+        "old": {**apex(), "loss": attack.format(LOSS, apex()["backward"], LOSS)},
+        "new": {**NATIVE, "loss": attack.format(NATIVE["loss"], NATIVE["backward"], NATIVE["loss"]), "step": step},
     }
 
 
@@ -63,6 +88,8 @@ def fused(old, new):
             old=apex(),
             new={**NATIVE, "step": "scaler.unscale_(opt); opt.step(); scaler.update()"},
         ),
+        row("an attack's backward pass before the step's", **attacked(NATIVE["step"])),
+        row("an attack, and a plain step", "overflow", **attacked("scaler.unscale_(opt); opt.step(); scaler.update()")),
         row("no update", "crash", old=apex(), new={**NATIVE, "step": "scaler.step(opt)"}),
         row("the step inside autocast", "autocast-step", old=apex(), new={**NATIVE, "step": AUTOCAST + NATIVE["step"]}),
         row("weights left in half precision", "crash", old=apex("opt_level='O2'"), new={**NATIVE, "net": "net.half()"}),
@@ -136,6 +163,8 @@ def fused(old, new):
             },
             new={"net": "net = nn.SyncBatchNorm.convert_sync_batchnorm(net)"},
         ),
+        row("multiproc's flags and a Reducer", old=MULTIPROC),
+        row("multiproc's flags, and a batch size divided twice", "batch-size", old=MULTIPROC, new=HALF_BATCH),
         row(
             "summed gradients now averaged",
             "gradients",

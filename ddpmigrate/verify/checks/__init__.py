@@ -9,8 +9,6 @@ from ddpmigrate.verify.verdict import Finding, Verdict, Weight, note, obstacle
 
 CHECKS = (execution, devices, sampling, training, precision, files, checkpoints, evaluation)
 NUMERIC = ("gradients", "checkpoint-values", "evaluation-results", "plateau", "initial-weights")
-
-
 FOLLOW_FROM_BATCHES = ("not-split", "step-count", "checkpoint-missing", "evaluation-missing", "printed")
 
 
@@ -65,8 +63,7 @@ def _replaced(*runs: Run) -> list[str]:
 
 
 def _unguarded(facts: dict[str, Any]) -> list[Finding]:
-    gaps = ["writing to your files by absolute path"] * (not facts["read_only"]) + ["the network"] * (
-        not facts["offline"]
-    )
+    guards = {"read_only": "writing to your files by absolute path", "offline": "the network"}
+    gaps = [gap for guard, gap in guards.items() if not facts[guard]]
     message = f"this system could not keep native code and shell commands from {' or '.join(gaps)}"
     return [note("guards", message)] if gaps else []

@@ -6,9 +6,10 @@ import os
 from typing import Any, Iterator
 
 from . import files
-from .patching import Hook, around, hook_caller, map_tensors, torch
+from .patching import Hook, around, hook_caller, torch
 from .stand_ins import weights
 from .state import is_project, quietly, run, site
+from .tensors import dense, tensors_in
 
 KEPT_NUMBERS = 24
 DEEPEST, WIDEST = 8, 5000
@@ -17,7 +18,7 @@ _unmapped: dict[int, tuple[Any, str, str]] = {}  # tensors that were loaded with
 
 
 def _summary(tensor: Any) -> dict[str, Any]:
-    flat = (tensor.to_dense() if tensor.is_sparse else tensor).detach().reshape(-1)
+    flat = dense(tensor).detach().reshape(-1)
     flat = torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat
     spread = flat[:: max(1, len(flat) // KEPT_NUMBERS)][:KEPT_NUMBERS]
     return {"shape": list(tensor.shape), "norm": float(flat.double().norm()), "values": spread.double().tolist()}
@@ -71,9 +72,7 @@ def _dictionary_entries(value: dict[Any, Any], path: tuple[str, ...]) -> Iterato
 
 def _holds_options(value: dict[Any, Any]) -> bool:
     """Options mix words and switches with numbers, and rightly gain a rank or lose a GPU count."""
-    tensors: list[Any] = []
-    map_tensors(lambda tensor: tensors.append(tensor) or tensor, value)  # type: ignore[func-returns-value]
-    return not tensors and sum(isinstance(item, (str, bool, type(None))) for item in value.values()) >= 2
+    return not tensors_in(value) and sum(isinstance(item, (str, bool, type(None))) for item in value.values()) >= 2
 
 
 def _file_name(file: Any) -> Any:
@@ -96,7 +95,8 @@ def _load(real: Hook, f: Any, map_location: Any = None, *args: Any, **kwargs: An
     loaded = real(f, map_location, *args, **kwargs)
     if map_location is None and _file_name(f) and is_project(hook_caller()):
         origin = files.shown(_file_name(f)), site()
-        map_tensors(lambda tensor: _unmapped.setdefault(id(tensor), (tensor, *origin))[0], loaded)
+        for tensor in tensors_in(loaded):
+            _unmapped.setdefault(id(tensor), (tensor, *origin))
     return loaded
 
 

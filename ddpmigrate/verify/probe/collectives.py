@@ -9,8 +9,9 @@ import os
 from typing import Any
 
 from . import gpus
-from .patching import Hook, around, map_tensors, pretend, torch
+from .patching import Hook, around, pretend, torch
 from .state import here, quietly, run, site
+from .tensors import tensors_in
 
 dist = torch.distributed
 ON_TENSORS = (
@@ -80,9 +81,7 @@ def _hook_collective(name: str) -> None:
         for option in ("device_ids", "device"):
             given.pop(option, None)
         with quietly():
-            tensors: list[Any] = []
-            if name in ON_TENSORS:
-                map_tensors(tensors.append, list(given.values()))
+            tensors = tensors_in(list(given.values())) if name in ON_TENSORS else []
             if backend_of(given.get("group")) == "nccl":
                 if name in ON_OBJECTS:
                     gpus.use(gpus.current)

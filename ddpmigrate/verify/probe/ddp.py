@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from . import collectives, gpus, operations
-from .patching import Hook, around, map_tensors, torch
+from .patching import Hook, around, torch
 from .stand_ins import small_model
 from .state import quietly, run
+from .tensors import map_tensors
 
 DDP = torch.nn.parallel.DistributedDataParallel
 dist = torch.distributed

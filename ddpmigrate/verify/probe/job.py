@@ -25,12 +25,13 @@ class Job:
     args: tuple[str, ...]
     gpus: int
     purpose: str  # scout, record, replay, perturb, overflow or free
-    launcher: str = "python"  # or torchrun, or legacy: torchrun's variables and --local_rank
+    launcher: str = "python"  # or torchrun; legacy adds --local_rank to that, and multiproc --rank and --world-size
     apex: str = "full"  # or current (the parts that apex still ships), or absent
     device: str = "cpu"
     size: Size = field(default_factory=Size)
     seed: int = 1000
     work_limit: float = 1e11  # multiplications without a step (an attack, a long sampling), after which the run ends
+    overflow_at: int = 0  # the number of the backward pass that an overflow run spoils
     tops: tuple[str, ...] = ()  # of both scripts: a file in either is named by its path there
     setup: str | None = None
     model: str | None = None

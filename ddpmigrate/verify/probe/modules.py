@@ -6,8 +6,9 @@ import weakref
 from typing import Any
 
 from . import gpus, loaders, precision, printing, steps
-from .patching import Hook, around, map_tensors, torch
+from .patching import Hook, around, torch
 from .state import here, run
+from .tensors import map_tensors
 
 _named: weakref.WeakSet[Any] = weakref.WeakSet()
 

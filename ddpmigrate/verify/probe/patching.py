@@ -51,20 +51,3 @@ def pretend(owner: Any, **fakes: Hook) -> None:
         @around(owner, name)
         def choose(real: Hook, *args: Any, _fake: Hook = fake, **kwargs: Any) -> Any:
             return (real if is_internal(hook_caller()) else _fake)(*args, **kwargs)
-
-
-def map_tensors(change: Hook, value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*(map_tensors(change, item) for item in value))
-    if type(value) in (list, tuple):
-        return type(value)(map_tensors(change, item) for item in value)
-    if isinstance(value, dict):
-        changed = {key: map_tensors(change, item) for key, item in value.items()}
-        if type(value) is dict:
-            return changed
-        for key, item in changed.items():  # a subclass may not be constructible from its items
-            if item is not value[key]:
-                value[key] = item
-    return value

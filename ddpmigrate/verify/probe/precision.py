@@ -8,6 +8,7 @@ from typing import Any
 from . import gpus
 from .patching import Hook, around, pretend, torch
 from .state import here, run
+from .tensors import parameters_of
 
 apex_casts = False  # apex O1 is on, for the whole process
 apex_optional = False  # inside a float_function, whose own layers may run in either precision
@@ -110,8 +111,7 @@ def _hook_scaler() -> None:
 
     @around(scaler, "unscale_")
     def unscale(real: Hook, self: Any, optimizer: Any) -> Any:
-        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-        if self.is_enabled() and _halved.intersection(map(id, parameters)):
+        if self.is_enabled() and _halved.intersection(map(id, parameters_of(optimizer))):
             raise ValueError("Attempting to unscale FP16 gradients.")
         return real(self, optimizer)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import ast
 import contextlib
 import fcntl
@@ -28,6 +27,7 @@ from . import (
     ddp,
     files,
     gpus,
+    launchers,
     loaders,
     modules,
     operations,
@@ -66,10 +66,7 @@ def main(job: Job, root: str, rank: int, ranks: int) -> NoReturn:
     containment.refuse_connections()
     torch.set_num_threads(1)
     os.chdir(root + job.top)
-    if job.launcher != "python":
-        os.environ.update(_torchrun_variables(rank, ranks))
-    if job.launcher == "legacy":
-        around(argparse.ArgumentParser, "parse_known_args")(_pass_local_rank)
+    launchers.imitate(job.launcher, rank, ranks)
     script = root + job.script
     sys.argv = [script, *job.args]
     inherited = [root + entry if (entry + os.sep).startswith(job.top + os.sep) else entry for entry in sys.path]
@@ -103,24 +100,6 @@ def _attach_terminal() -> None:
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 120, 0, 0))
     os.dup2(terminal, 0)
     sys.stdin = open(os.devnull)  # noqa: SIM115
-
-
-def _torchrun_variables(rank: int, ranks: int) -> dict[str, str]:
-    return {
-        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(ranks)),
-        "GROUP_RANK": "0",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": "29500",
-        "TORCHELASTIC_RUN_ID": "verify",
-    }
-
-
-def _pass_local_rank(real: Hook, parser: Any, args: Any = None, namespace: Any = None) -> Any:
-    flags = [flag for flag in ("--local_rank", "--local-rank") if flag in parser._option_string_actions]
-    if args is None and flags:
-        args = [f"{flags[0]}={run.rank}", *sys.argv[1:]]
-    return real(parser, args, namespace)
 
 
 def _run_script(script: str) -> None:

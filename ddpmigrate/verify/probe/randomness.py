@@ -21,15 +21,8 @@ from .state import here, is_project, run, setting, site
 from .streams import Stream, numpy
 
 NOISE = {
-    "rand",
-    "randn",
-    "randint",
-    "normal",
-    "bernoulli",
-    "multinomial",
-    "poisson",
-    "_standard_gamma",
-    "_sample_dirichlet",
+    *("rand", "randn", "randint", "normal", "bernoulli", "multinomial", "poisson"),
+    *("_standard_gamma", "_sample_dirichlet"),
 }
 NOISE_LIKE = {
     *("rand_like", "randn_like", "randint_like", "normal_", "uniform_", "bernoulli_", "random_", "exponential_"),
@@ -42,29 +35,12 @@ DRAW_INSIDE = {
 }
 TORCH_DRAWS = {"randperm", *NOISE, *NOISE_LIKE, *DROPOUT, *DRAW_INSIDE}
 NUMPY_NOISE = (
-    "rand",
-    "randn",
-    "randint",
-    "random",
-    "random_sample",
-    "normal",
-    "uniform",
-    "standard_normal",
-    "beta",
-    "binomial",
-    "choice",
+    *("rand", "randn", "randint", "random", "random_sample", "normal", "uniform", "standard_normal"),
+    *("beta", "binomial", "choice"),
 )
 PYTHON_DRAWS = (
-    "random",
-    "randint",
-    "randrange",
-    "uniform",
-    "choice",
-    "choices",
-    "sample",
-    "shuffle",
-    "gauss",
-    "betavariate",
+    *("random", "randint", "randrange", "uniform", "gauss", "betavariate"),
+    *("choice", "choices", "sample", "shuffle"),
 )
 MOST_DRAWS_PER_STEP = 5000
 LARGEST_KEPT = 1 << 22  # numbers

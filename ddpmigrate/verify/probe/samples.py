@@ -8,8 +8,9 @@ import zlib
 from typing import Any
 
 from . import streams, tape
-from .patching import map_tensors, torch
+from .patching import torch
 from .state import quietly, run
+from .tensors import map_tensors, tensors_in
 
 Subset = torch.utils.data.Subset
 LARGEST_CATALOGUE = 128
@@ -40,11 +41,10 @@ def load(dataset: Any, index: Any, key: int) -> Any:
 
 def _cropped(sample: Any) -> Any:
     """Cuts a corner from each picture, and from the maps of the same size that go with it."""
-    side, tensors = run.job.size.image_side, []
+    side = run.job.size.image_side
     if side is None:
         return sample
-    map_tensors(lambda tensor: tensors.append(tensor) or tensor, sample)  # type: ignore[func-returns-value]
-    sizes = {tensor.shape[-2:] for tensor in tensors if tensor.dim() > 2 and min(tensor.shape[-2:]) > side}
+    sizes = {tensor.shape[-2:] for tensor in tensors_in(sample) if tensor.dim() > 2 and min(tensor.shape[-2:]) > side}
     if sizes:
         run.replaced(f"pictures, by their top left {side} x {side} pixels")
     return map_tensors(lambda each: each[..., :side, :side] if each.shape[-2:] in sizes else each, sample)

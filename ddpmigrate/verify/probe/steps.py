@@ -6,24 +6,21 @@ the weights, and goes on from NEW's. So rounding never compounds, and any optimi
 
 from __future__ import annotations
 
-import math
 import weakref
 from typing import Any
 
-from . import clock, ddp, gpus, loaders, precision, printing, tape
+from . import clock, ddp, gpus, loaders, overflow, precision, printing, tape
+from .distances import adopt_weights, compare_gradients, sketch
 from .patching import Hook, around, torch
 from .state import here, quietly, run, setting, site
+from .tensors import dense, parameters_of
 
 SETTINGS = ("lr", "momentum", "dampening", "nesterov", "betas", "eps", "weight_decay", "alpha", "amsgrad")
-NOISE_FLOOR = 1e-2  # of all gradients together: a bias before BatchNorm has a gradient that is only rounding
-WEIGHT_ROUNDING = 1e-3  # of the weights; times the limit on errors, this is float32's precision
-LARGE = 100_000
 
 _names: dict[int, str] = {}
 _optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
 _losses: list[float] = []
 _stepping = False
-_overflowed: set[int] | None = None  # parameters whose gradient the injected overflow has just reached
 
 
 def learn_names(module: Any) -> None:
@@ -31,12 +28,8 @@ def learn_names(module: Any) -> None:
         _names.setdefault(id(parameter), ".".join(part for part in name.split(".") if part != "module"))
 
 
-def _parameters(optimizer: Any) -> list[Any]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def is_trained(module: Any) -> bool:
-    trained = {id(parameter) for optimizer in _optimizers for parameter in _parameters(optimizer)}
+    trained = {id(parameter) for optimizer in _optimizers for parameter in parameters_of(optimizer)}
     return not trained.isdisjoint(map(id, module.parameters()))
 
 
@@ -49,38 +42,26 @@ def _stop_if_done() -> None:
 
 
 def _backward(real: Hook, tensors: Any, *args: Any, **kwargs: Any) -> None:
-    global _overflowed
     if here.in_backward:
         real(tensors, *args, **kwargs)
         return
     _stop_if_done()
     scale, precision.scale = precision.scale, None
     single = isinstance(tensors, torch.Tensor)
-    inject = run.job.purpose == "overflow" and single and scale is not None and _overflowed is None
+    inject = single and scale is not None and overflow.is_due()
     if single and tensors.numel() == 1:
         _losses.append(tensors.item() / (scale or 1))
-    if inject and run.rank == run.ranks - 1:
-        tensors = tensors * math.inf
+    if scale is not None:
+        overflow.note_scaled_backward(_optimizers)
+    if inject:
+        tensors = overflow.spoilt(tensors)
     loaders.note_backward()
     printing.evaluated = False
     with setting(here, in_backward=True):
         real(tensors, *args, **kwargs)
     run.backwards += 1
     ddp.after_backward()
-    if inject:
-        run.emit("overflow_injected")
-        with quietly():
-            _overflowed = {id(each) for opt in _optimizers for each in _parameters(opt) if not _finite(each.grad)}
-    elif _overflowed:
-        _overflowed = set()
-
-
-def _finite(gradient: Any) -> bool:
-    return gradient is None or bool(_dense(gradient).isfinite().all())
-
-
-def _dense(tensor: Any) -> Any:
-    return tensor.to_dense() if tensor.is_sparse else tensor
+    overflow.after_backward(_optimizers, inject)
 
 
 def _tensor_backward(
@@ -100,24 +81,9 @@ def _autograd_grad(real: Hook, outputs: Any, inputs: Any, *args: Any, **kwargs: 
     return gradients
 
 
-def _norm(tensor: Any) -> float:
-    return 0.0 if tensor is None else float(torch.linalg.vector_norm(tensor.detach(), dtype=_wide(tensor)))
-
-
-def _wide(tensor: Any) -> Any:
-    """The type to add up in. Widening a large tensor would take longer than the step."""
-    if tensor.is_complex():
-        return torch.complex128
-    return torch.float32 if tensor.numel() > LARGE and tensor.dtype == torch.float32 else torch.float64
-
-
-def _sketch(tensor: Any) -> list[float]:
-    return [0.0, 0.0] if tensor is None else [_norm(tensor), float(tensor.detach().sum(dtype=_wide(tensor)).real)]
-
-
 def _gradients(optimizer: Any, parameters: list[Any]) -> list[Any]:
     scale = getattr(optimizer, "grad_scale", None)  # torch's fused optimizers unscale for themselves
-    found = [None if each.grad is None else _dense(each.grad.detach()) for each in parameters]
+    found = [None if each.grad is None else dense(each.grad.detach()) for each in parameters]
     return found if scale is None else [None if each is None else each / scale.item() for each in found]
 
 
@@ -130,34 +96,9 @@ def _settings(optimizer: Any) -> list[dict[str, Any]]:
     ]
 
 
-def _difference(mine: Any, theirs: Any) -> float:
-    if mine is None or theirs is None:
-        return _norm(theirs if mine is None else mine)
-    theirs = theirs.to(mine.device)
-    gap = _norm(mine - theirs)
-    if math.isfinite(gap):
-        return gap
-    return 0.0 if torch.equal(mine.isfinite(), theirs.isfinite()) else math.inf
-
-
-def _worst(errors: list[float]) -> dict[str, Any]:
-    errors = [0.0 if math.isnan(error) else error for error in errors]
-    return {"error": max(errors), "parameter": errors.index(max(errors))}
-
-
-def _compare_gradients(mine: list[Any], theirs: list[Any]) -> dict[str, Any]:
-    norms = [_norm(each) for each in mine]
-    total, other = math.hypot(*norms), math.hypot(*map(_norm, theirs))
-    floor = NOISE_FLOOR * max(total, other) + 1e-30
-    errors = [_difference(a, b) / (norm + floor) for a, b, norm in zip(mine, theirs, norms)]
-    pairs = [(a, b.to(a.device)) for a, b in zip(mine, theirs) if a is not None and b is not None]
-    product = sum(float((a * b).sum(dtype=_wide(a)).real) for a, b in pairs)
-    return {**_worst(errors), "ratio": other / (total + 1e-30), "cosine": product / (total * other + 1e-30)}
-
-
 def _step(real: Hook, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     global _stepping
-    parameters = [each for each in _parameters(optimizer) if each.requires_grad]
+    parameters = [each for each in parameters_of(optimizer) if each.requires_grad]
     if _stepping or not parameters or run.trace is None or getattr(optimizer, "found_inf", False):
         return real(optimizer, *args, **kwargs)
     if here.autocast:
@@ -169,11 +110,11 @@ def _step(real: Hook, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         if theirs is not None and theirs["shapes"] != facts["shapes"]:
             theirs = None
         gradients = _gradients(optimizer, parameters)
-        facts["gradients"] = [_sketch(each) for each in gradients]
+        facts["gradients"] = [sketch(each) for each in gradients]
         if theirs is not None:
             before = [each.detach().clone() for each in parameters]
             if not closure:
-                facts["gradient_error"] = _compare_gradients(gradients, theirs["gradients"])
+                facts["gradient_error"] = compare_gradients(gradients, theirs["gradients"])
                 _adopt_gradients(optimizer, parameters, theirs["gradients"])
         elif tape.recording() and run.rank == 0:
             gradients = [None if each is None else each.clone() for each in gradients]
@@ -187,10 +128,10 @@ def _step(real: Hook, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     with quietly():
         weights = [each.detach() for each in parameters]
         if closure:  # which made the gradients during the step
-            facts["gradients"] = [_sketch(each) for each in _gradients(optimizer, parameters)]
-        facts["after"] = [_sketch(each) for each in weights]
+            facts["gradients"] = [sketch(each) for each in _gradients(optimizer, parameters)]
+        facts["after"] = [sketch(each) for each in weights]
         if theirs is not None:
-            facts["update_error"] = _adopt_weights(before, weights, theirs["weights"])
+            facts["update_error"] = adopt_weights(before, weights, theirs["weights"])
         elif tape.recording() and run.rank == 0:
             tape.store(f"step-{run.steps}", {"shapes": facts["shapes"], "gradients": gradients, "weights": weights})
     run.emit("step", losses=list(_losses), **facts)
@@ -207,11 +148,12 @@ def _describe(optimizer: Any, parameters: list[Any]) -> dict[str, Any]:
         "settings": _settings(optimizer),
         "names": [_names.get(id(each), f"parameter {number}") for number, each in enumerate(parameters)],
         "shapes": [list(each.shape) for each in parameters],
-        "before": [_sketch(each) for each in parameters],
+        "before": [sketch(each) for each in parameters],
         "batches": run.batches,
         "work": run.work,
         "layer_inputs": run.layer_inputs,
-        "overflowed": not (_overflowed or set()).isdisjoint(map(id, parameters)),
+        "first_backward": overflow.first_backward.get(optimizer, 0),
+        "overflowed": overflow.has_reached(parameters),
     }
 
 
@@ -220,14 +162,6 @@ def _adopt_gradients(optimizer: Any, parameters: list[Any], gradients: list[Any]
     for parameter, gradient in zip(parameters, gradients):
         if parameter.grad is not None and gradient is not None and not parameter.grad.is_sparse:
             parameter.grad.data.copy_(gradient if scale is None else gradient * scale.item())
-
-
-def _adopt_weights(before: list[Any], weights: list[Any], theirs: list[Any]) -> dict[str, Any]:
-    errors = []
-    for start, mine, other in zip(before, weights, theirs):
-        errors.append(_difference(mine, other) / (_norm(mine - start) + WEIGHT_ROUNDING * _norm(mine) + 1e-30))
-        mine.data.copy_(other)
-    return _worst(errors)
 
 
 def install() -> None:

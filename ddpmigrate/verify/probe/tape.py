@@ -12,6 +12,7 @@ from typing import Any
 
 from .patching import torch
 from .state import quietly, run
+from .tensors import dense
 
 _handle = -1
 
@@ -30,8 +31,8 @@ def following() -> bool:
 
 
 def tensor_bytes(tensor: Any) -> bytes:
-    dense = (tensor.to_dense() if tensor.is_sparse else tensor).detach().cpu().contiguous()
-    return ctypes.string_at(dense.data_ptr(), dense.numel() * dense.element_size())
+    plain = dense(tensor).detach().cpu().contiguous()
+    return ctypes.string_at(plain.data_ptr(), plain.numel() * plain.element_size())
 
 
 def _rebuild(data: bytes, dtype: str, shape: tuple[int, ...]) -> Any:

@@ -9,8 +9,9 @@ import types
 from typing import Any, Iterator
 
 from ... import precision
-from ...patching import Hook, map_tensors
+from ...patching import Hook
 from ...state import setting
+from ...tensors import map_tensors, parameters_of
 
 __all__ = [
     *("initialize", "scale_loss", "master_params", "state_dict", "load_state_dict", "init", "disable_casts"),
@@ -45,8 +46,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def master_params(optimizer: Any) -> Iterator[Any]:
-    for group in optimizer.param_groups:
-        yield from group["params"]
+    return iter(parameters_of(optimizer))
 
 
 def initialize(
