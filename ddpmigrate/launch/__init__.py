@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import PurePosixPath
 
 from codemods import Finding, Options, ProgramReport
+from ddpmigrate.errors import Refusal, internal_error
 
 
 def migrate_launchers(
@@ -20,7 +21,10 @@ def migrate_launchers(
         if any(name.encode(errors="surrogateescape") in data for name in names):
             from ddpmigrate.launch.script import migrate_script
 
-            new, found = migrate_script(path, data, entries, sources, options)
+            try:
+                new, found = migrate_script(path, data, entries, sources, options)
+            except Exception as error:
+                raise Refusal(internal_error(f"{path}: {type(error).__name__}: {error}")) from error
             findings += found
             if new != data:
                 changes[path] = new

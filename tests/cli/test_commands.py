@@ -157,3 +157,12 @@ def test_output_that_fails_its_own_check_is_not_written(run, engine, monkeypatch
     result = run("rewrite", ".")
     assert (result.status, snapshot()) == (2, {"train.py": b"OLD"})
     assert "train.py does not parse" in result.err
+
+
+def test_an_error_of_ours_in_a_launcher_names_it(run, monkeypatch):
+    monkeypatch.setattr("ddpmigrate.launch.script.commands", lambda *_: {}[0])
+    write({"train.py": "OLD", "run.sh": "python train.py"})
+    before = snapshot()
+    result = run("rewrite", ".")
+    assert (result.status, snapshot()) == (2, before)
+    assert "internal error: run.sh: KeyError" in result.err
