@@ -6,6 +6,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from codemods import Finding, ProgramReport
+from ddpmigrate.codes import CODES
+from ddpmigrate.report import rules
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 CLASSIFIER = (REPOSITORY / "fixtures/cases/classifier/old/train.py").read_bytes()
@@ -16,6 +18,11 @@ def write(files, folder="."):
         path = Path(folder, name)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
+
+
+def example(code):
+    """What `explain` shows before and after."""
+    return ["".join(block.splitlines(keepends=True)[1:-1]) for block in rules.example(CODES[code])]
 
 
 def snapshot(folder="."):

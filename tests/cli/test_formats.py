@@ -10,7 +10,7 @@ import pytest
 
 from ddpmigrate.codes import CODES
 from ddpmigrate.report import rules, terminal
-from tests.cli.support import REPOSITORY, write
+from tests.cli.support import REPOSITORY, example, write
 
 pytestmark = pytest.mark.usefixtures("engine")
 
@@ -90,12 +90,19 @@ def test_explain_lists_every_code(run):
         assert all(code in out for code in CODES)
 
 
-def test_the_launcher_examples_are_true(run):
-    def body(block):
-        return "".join(block.splitlines(keepends=True)[1:-1])
+def test_every_code_has_a_before_and_an_after():
+    assert [code.id for code in CODES.values() if len(rules.example(code)) != 2] == []
 
+
+def test_the_requirements_example_is_true(run):
+    for text, is_found in zip(example("RUN505"), (True, False), strict=True):
+        write({"train.py": "OLD", "requirements.txt": text})
+        assert ("RUN505" in run("check", ".").out) == is_found
+
+
+def test_the_launcher_examples_are_true(run):
     for code in ("RUN501", "RUN502"):
-        before, after = map(body, rules.example(CODES[code]))
+        before, after = example(code)
         write({"train.py": "OLD", "run.sh": after})
         assert "run.sh" not in run("check", ".").out
         write({"run.sh": before})

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.cli.support import CLASSIFIER, snapshot, write
+from tests.cli.support import CLASSIFIER, example, snapshot, write
 
 IMPORTS, _, REST = CLASSIFIER.decode().partition("net = nn.Sequential")
 TRAINING = "net = nn.Sequential" + REST  # the wrap is its fourth line
@@ -49,3 +49,10 @@ def test_a_notebook_that_trains_nothing_is_clean(run):
 def test_what_cannot_be_read_is_named(run, text, cell):
     write({"a.ipynb": text})
     assert findings(run("check", ".", "--format", "json")) == [("RUN504", cell, 1)]
+
+
+@pytest.mark.parametrize("code", ["RUN503", "RUN504"])
+def test_the_examples_are_true(run, code):
+    for cell, is_found in zip(example(code), (True, False), strict=True):
+        write({"a.ipynb": notebook("import torch", cell)})
+        assert (code in run("check", ".").out) == is_found
