@@ -30,7 +30,6 @@ from codemods.index.values import (
     Op,
     Value,
     Within,
-    constant,
     is_unsettled,
     options,
 )
@@ -133,7 +132,7 @@ class Builtins(Objects):
             if isinstance(given, Object) and given.kind == "dict":
                 for key, value in list(given.slots.items()):
                     self.write(target, key, value, node)
-                target.items.extend(given.items)
+                self.add_items(target, given.items)
             else:
                 for pair in self.elements(given, node)[0]:
                     self.store_item(target, *self.unpack(pair, 2, node), node)  # type: ignore[call-arg, arg-type]
@@ -179,12 +178,12 @@ class Builtins(Objects):
     def _reflection(self, op: Op) -> Value | None:
         name, args, node = op.name, op.args, op.node
         if name == "builtins.getattr" and len(args) >= 2:
-            known = constant(args[1])
+            known = self.known(args[1])
             if len(args) == 3 and known and isinstance(known.value, str):
                 return self.either([self.find(each, known.value, node) or args[2] for each in options(args[0])])
             return self.either([self.member_named(each, args[1], node) for each in options(args[0])])
         if name == "builtins.setattr" and len(args) == 3:
-            key = known.value if (known := constant(args[1])) else f"<{op.time}>"
+            key = known.value if (known := self.known(args[1])) else f"<{op.time}>"
             for owner in options(args[0]):
                 if not isinstance(owner, Const):
                     self.write(owner, key, args[2], node)
@@ -194,7 +193,7 @@ class Builtins(Objects):
         if name == "builtins.isinstance" and len(args) == 2:
             answers = {_is_instance(each, args[1]) for each in options(args[0])}
             return Const(answers.pop()) if answers in ({True}, {False}) and not is_unsettled(args[0]) else None
-        if name == "importlib.import_module" and args and (known := constant(args[0])):
+        if name == "importlib.import_module" and args and (known := self.known(args[0])):
             return self.import_module(str(known.value))
         if name == "builtins.type" and len(args) == 1 and isinstance(args[0], Object):
             return args[0].cls
@@ -234,7 +233,7 @@ class Builtins(Objects):
             if owner.kind in SEQUENCES:
                 self.extend(owner, args[1:2])
             else:
-                self.write(owner, known.value if (known := constant(args[0])) else f"<{self.time}>", args[1], node)
+                self.write(owner, known.value if (known := self.known(args[0])) else f"<{self.time}>", args[1], node)
             return NONE
         if owner.kind in SEQUENCES:
             return self._sequence_method(owner, name, args, node)
@@ -252,7 +251,7 @@ class Builtins(Objects):
             self.extend(owner, *self.elements(args[0], node))
             return NONE
         if name in ("pop", "next", "__next__"):
-            owner.exact = False
+            self.extend(owner, (), exact=False)
             return self.either(owner.items)
         return owner if name == "copy" else None
 
@@ -263,7 +262,7 @@ class Builtins(Objects):
             self.update(owner, args, kwargs, node)
             return NONE
         if name in ("get", "pop", "setdefault") and args:
-            known = constant(args[0])
+            known = self.known(args[0])
             if known is not None and ("[]", known.value) in owner.slots:
                 return self.read(owner, ("[]", known.value))
             if name == "setdefault" and len(args) == 2:

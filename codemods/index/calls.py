@@ -6,11 +6,13 @@ import ast
 from abc import abstractmethod
 from functools import partial
 
-from codemods.index.builtins import Builtins
+from codemods.index.blueprint import blueprint
 from codemods.index.expectations import option_name
 from codemods.index.memory import NONE, TooComplex
-from codemods.index.names import FUNCTIONAL_PARALLEL, MODULE, SAME_VALUE_METHODS, SEQUENTIAL, WRAPPERS
+from codemods.index.names import MODULE, SAME_VALUE_METHODS, SEQUENTIAL, WRAPPERS, is_torch_module
 from codemods.index.objects import is_module
+from codemods.index.repeats import Repeats
+from codemods.index.shortcut import shortcut
 from codemods.index.values import (
     Arguments,
     Bound,
@@ -26,10 +28,11 @@ from codemods.index.values import (
     Package,
     Value,
     Within,
+    inputs,
+    is_wrapper,
     key_of,
     options,
     root_of,
-    without_grad,
 )
 
 MAX_DEPTH = 200
@@ -46,7 +49,7 @@ def _note_call(callee: Value) -> None:
             root.is_called = True
 
 
-class Calls(Builtins):
+class Calls(Repeats):
     running: list[ast.AST]
     results: dict[object, Value]
     building: dict[object, Value] | None = None  # the parts of the module whose constructor is running
@@ -83,33 +86,32 @@ class Calls(Builtins):
         _note_call(module)
         if not isinstance(module, Object) or (self.skips_models and is_module(module) and module.kind not in WRAPPERS):
             return op
-        outer = self._running_modules()
-        key = (
-            (module, outer[0], *(each.value for each in (*args, *kwargs.values()) if isinstance(each, Const)))
-            if outer
-            else None
-        )
-        earlier = self.results.get(key) if outer else None
-        if isinstance(earlier, Op) and isinstance(outer[0].args[0], Object) and outer[0].args[0].kind in WRAPPERS:
-            op.kwargs = {**kwargs, "as before": earlier}  # it uses the same weights again
-            return op
+        is_wrapped = self.context.wrapper_call is not None
         with self.inside(Within(node, op, self.place)):
-            if module.kind in WRAPPERS or module.kind == FUNCTIONAL_PARALLEL:
+            if is_wrapper(module):
                 op.result = self._outputs(self._through_wrapper(module, op), op)
-            elif forward := self.special(module, "forward"):
-                op.result = self.call(forward, args, kwargs, node)
-            elif module.kind == SEQUENTIAL:
-                op.result = args[0] if args else NONE
-                for layer in list(module.items):
-                    op.result = self.call(layer, (op.result,), {}, node)
-        self.results[key] = op.result or op
+            elif is_wrapped and self.special(module, "forward"):
+                forward = partial(self._forward, module, op)
+                op.result = self.once(("forward", len(args), *kwargs), list(inputs(op)), forward, shortcut)
+            else:
+                op.result = self._forward(module, op)
         return op.result or op
+
+    def _forward(self, module: Object, call: Op) -> Value | None:
+        if forward := self.special(module, "forward"):
+            return self.call(forward, call.args[1:], call.kwargs, call.node)
+        if module.kind != SEQUENTIAL:
+            return None
+        result = call.argument(1) or NONE
+        for layer in list(module.items):
+            result = self.call(layer, (result,), {}, call.node)
+        return result
 
     def _through_wrapper(self, wrapper: Object, call: Op) -> Value:
         """Models are most of a trace, and evaluating one that we have been through shows nothing new."""
         given = (*enumerate(call.args), *call.kwargs.items())
         key = (wrapper, tuple((name, each.value) for name, each in given if isinstance(each, Const)))
-        if key not in self.results or not without_grad(self.place):
+        if key not in self.results or not self.context.without_grad:
             self.results[key] = self.call(wrapper.slots.get("module", NONE), call.args[1:], call.kwargs, call.node)
         return self.results[key]
 
@@ -171,7 +173,7 @@ class Calls(Builtins):
         if (
             name == "forward"
             and is_module(owner)
-            and all(owner is not each.args[0] for each in self._running_modules())
+            and all(owner is not each.args[0] for each in self.context.module_calls)
         ):
             return self._call_module(owner, args, kwargs, node)
         stored = owner.slots.get(name) or (
@@ -192,10 +194,6 @@ class Calls(Builtins):
         ):
             return self.call_method(owner.slots["module"], name, args, kwargs, node)
         return self.container_method(owner, name, args, kwargs, node)
-
-    def _running_modules(self) -> list[Op]:
-        managers = (entry.value for entry in self.context if isinstance(entry, Within))
-        return [each for each in managers if isinstance(each, Op) and each.name == "call"]
 
     def call_super(self, name: str, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
         frame = self.place.frame
@@ -227,7 +225,8 @@ class Calls(Builtins):
         if siblings is not None and is_plain and key in siblings:
             return siblings[key]
         self.building = {} if cls.base == MODULE else None
-        made = self._instantiate(cls, args, kwargs, node)
+        build = partial(self._instantiate, cls, args, kwargs, node)
+        made = self.once((cls, len(args), *kwargs), given, build, blueprint) if is_torch_module(cls.base) else build()
         self.building = siblings
         if siblings is not None and cls.base == MODULE:
             siblings[key] = made
@@ -264,7 +263,8 @@ class Calls(Builtins):
         self.trace.frames.append(frame)
         self.running.append(function.node)
         saved = self.context, self.place, self.scope, self.facts, self.dormant
-        self.context = (*self.context, *(Within(function.node, each, self.place) for each in function.decorators))
+        if function.decorators:
+            self.context = self.context.plus(*(Within(function.node, each, self.place) for each in function.decorators))
         frame.result = self.run_function(function, frame)
         self.context, self.place, self.scope, self.facts, self.dormant = saved
         self.running.pop()

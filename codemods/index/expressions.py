@@ -14,6 +14,7 @@ from codemods.index.memory import NONE, Arm
 from codemods.index.objects import SEQUENCES, is_module
 from codemods.index.syntax import holder
 from codemods.index.values import (
+    Class,
     Const,
     Frame,
     Function,
@@ -107,15 +108,39 @@ class Expressions(Calls):
         if isinstance(operand, Const) and name == "not":
             return Const(not operand.value)
         if isinstance(operand, Const) and name == "neg" and isinstance(operand.value, (int, float)):
+            self.known(operand)
             return Const(-operand.value)
         return self.op(name, (operand,), node)
 
     def _Compare(self, node: ast.Compare) -> Value:
         values = [self.evaluate(each) for each in (node.left, *node.comparators)]
         name = OPERATORS[type(node.ops[0])]
-        if len(values) == 2 and (known := _compare(name, *values)) is not None:
+        if len(values) == 2 and (known := self._compare(name, *values)) is not None:
             return Const(known)
         return self.op(name if len(values) == 2 else "compare", values, node)
+
+    def _compare(self, name: str, left: Value, right: Value) -> bool | None:
+        first, second = constant(left), constant(right)
+        if name in ("is", "is not") and NONE in (left, right) and not (first and second):
+            others = options(right if left is NONE else left)
+            is_something = all(isinstance(each, (Object, Function)) or is_module(each) for each in others)
+            return name == "is not" if is_something and not is_unsettled(left) else None
+        if first is None:
+            return None
+        if second is not None:
+            against = second.value
+        elif isinstance(right, Object) and right.kind in ("list", "tuple") and right.exact and right.items:
+            against = [known.value for item in right.items if (known := self.known(item))]
+            if len(against) < len(right.items):
+                return None
+        else:
+            return None
+        for side in (left, right):
+            self.known(side)
+        try:
+            return bool(COMPARISONS[name](first.value, against))
+        except TypeError:
+            return None
 
     def _BoolOp(self, node: ast.BoolOp) -> Value:
         name = OPERATORS[type(node.op)]
@@ -302,6 +327,8 @@ class Expressions(Calls):
             owner = self.evaluate(target.value)
             for one in options(owner):
                 if not isinstance(one, Const):
+                    if isinstance(one, (Lib, Class)):
+                        self.precedents.clear()  # what is read from these is not watched
                     is_entry = isinstance(one, Object) and one.kind == "dict"
                     slot = ("[]", target.attr) if is_entry else target.attr
                     self.write(getattr(one, "frame", None) or one, slot, value, target)
@@ -323,25 +350,3 @@ class Expressions(Calls):
             return
         if not (isinstance(current, Op) and current.name == "attr" and is_module(current.args[0])):
             self.assign(target, result)
-
-
-def _compare(name: str, left: Value, right: Value) -> bool | None:
-    first, second = constant(left), constant(right)
-    if name in ("is", "is not") and NONE in (left, right) and not (first and second):
-        others = options(right if left is NONE else left)
-        is_something = all(isinstance(each, (Object, Function)) or is_module(each) for each in others)
-        return name == "is not" if is_something and not is_unsettled(left) else None
-    if first is None:
-        return None
-    if second is not None:
-        against = second.value
-    elif isinstance(right, Object) and right.kind in ("list", "tuple") and right.exact and right.items:
-        against = [known.value for item in right.items if (known := constant(item))]
-        if len(against) < len(right.items):
-            return None
-    else:
-        return None
-    try:
-        return bool(COMPARISONS[name](first.value, against))
-    except TypeError:
-        return None

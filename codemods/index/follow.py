@@ -12,7 +12,7 @@ from codemods.index.names import STAR_NAMES
 from codemods.index.statements import Statements
 from codemods.index.syntax import mutable_keys
 from codemods.index.trace import Import, Trace
-from codemods.index.values import Class, Const, Frame, Function, Package, Place, Value
+from codemods.index.values import Class, Const, Context, Frame, Function, Package, Place, Value
 from codemods.source import Source
 
 
@@ -36,13 +36,13 @@ class _Follower(Statements):
         super().__init__(Trace(entry), assumptions)
         self.project, self.home = project, posixpath.dirname(entry.path)
         self._libraries, self.running, self.returned, self.yielded = {}, [], [], []
-        self.results = {}
+        self.results, self.precedents = {}, {}
         # What a model computes matters only to training and to apex.
         files = project.closure(entry.path)
         self.skips_models = not any(word in project.files[path] for path in files for word in (b".backward(", b"apex"))
         self._packages: dict[Located, Package] = {}
         self.frame = self.scope = Frame(entry)
-        self.place = Place(ast.Pass(lineno=1, col_offset=0), self.frame, (), 0)
+        self.place = Place(ast.Pass(lineno=1, col_offset=0), self.frame, self.context, 0)
 
     def run_module(self, source: Source, name: str, package: Package | None = None) -> Frame:
         frame = Frame(source, caller=self.place if package else None)
@@ -70,7 +70,7 @@ class _Follower(Statements):
         for node in sorted(defined, key=lambda each: each.name in mentioned):
             value = module.slots.get(node.name)
             self.frame = self.scope = module
-            self.place = Place(node, module, (), self.tick())
+            self.place = Place(node, module, Context(), self.tick())
             if isinstance(value, Function) and not self._was_called(value):
                 self.call(value, (), {}, node)
             elif isinstance(value, Class) and not any(each.cls is value for each in self.trace.objects):

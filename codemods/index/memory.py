@@ -6,7 +6,7 @@ import ast
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from codemods.index.expectations import expected, implied, truth
 from codemods.index.names import WRAPPERS
@@ -26,11 +26,13 @@ from codemods.index.values import (
     Place,
     Value,
     Within,
+    constant,
     options,
 )
 
 MAX_STEPS = 600_000
 NONE = Const(None)
+_new_tuple = tuple.__new__  # thrice as fast as a named tuple's own constructor
 Slot: TypeAlias = tuple[Value, Hashable]
 Changes: TypeAlias = dict[Slot, Value | None]
 
@@ -54,7 +56,7 @@ class Memory:
     def __init__(self, trace: Trace, assumptions: Mapping[ast.AST, bool]) -> None:
         self.trace = trace
         self.time = 0
-        self.context: Context = ()
+        self.context = Context()
         self.dormant = False
         self.facts: dict[Value, bool] = {}
         self.assumptions = assumptions
@@ -64,6 +66,11 @@ class Memory:
         self._carried: dict[Slot, Choice] = {}
         self._jumps: list[Changes] = []
         self._loops: list[Loop] = []
+        # What a run that may stand for later ones depends on: see repeats.py.
+        self.watched = -1
+        self.read_slots: list[Slot] = []
+        self.decisive: list[Const] = []
+        self.oldest_change = 0
 
     def tick(self) -> int:
         self.time += 1
@@ -91,31 +98,48 @@ class Memory:
         return Choice(distinct, conditions, self.place, self.tick())
 
     def write(self, owner: Value, key: Hashable, value: Value | None, node: ast.AST | None = None) -> None:
-        self.time += 1
-        self.trace.writes.append(Write(owner, key, owner.slots.get(key), value, self.time, self.place, node))
+        time = self.time = self.time + 1
+        slots = owner.slots
+        self.trace.writes.append(_new_tuple(Write, (owner, key, slots.get(key), value, time, self.place, node)))
         if value is None:
-            owner.slots.pop(key, None)
+            slots.pop(key, None)
             return
-        owner.slots[key] = value
+        slots[key] = value
+        if node is not None and owner.time < self.oldest_change:
+            self.oldest_change = owner.time
         if self._carried and (carried := self._carried.get((owner, key))) and value is not carried:
             carried.options.append(value)
             carried.conditions = [*carried.conditions, *self._tests_since(carried.time)] if node else carried.conditions
 
     def _tests_since(self, time: int) -> list[Value]:
-        return [entry.test for entry in self.context if isinstance(entry, Guard) and entry.place.time > time]
+        return [guard.test for guard in self.context.guards if guard.place.time > time]
 
     def read(self, owner: Value, key: Hashable) -> Value | None:
         """In a loop, a slot that anything may assign also holds whatever is assigned later in that loop."""
         value = owner.slots.get(key)
-        name = key[1] if isinstance(key, tuple) else key
-        if value is not None and self._loops and name in self.mutable and (owner, key) not in self._carried:
+        if owner.time <= self.watched:
+            self.read_slots.append((owner, key))
+        if value is None:
+            return None
+        if self._loops and (key[1] if type(key) is tuple else key) in self.mutable:
             value = self._carry(owner, key, value)
-        while self.facts and isinstance(value, Choice) and value.test in self.facts:
+        while type(value) is Choice and value.test in self.facts:
             value = value.options[0 if self.facts[value.test] else 1]
         return value
 
+    def known(self, value: Value | None) -> Const | None:
+        """The one constant that `value` is, for a decision that depends on it."""
+        found = constant(value)
+        if found is not None and self.watched >= 0:
+            self.decisive += cast("list[Const]", options(value))
+        return found
+
+    def add_items(self, target: Object, items: Iterable[Value]) -> None:
+        target.items += items
+        self.oldest_change = min(self.oldest_change, target.time)
+
     def _carry(self, owner: Value, key: Hashable, value: Value) -> Value:
-        if owner.time > self._loops[-1].start:
+        if owner.time > self._loops[-1].start or (owner, key) in self._carried:
             return value
         # Models and loaders are replaced too rarely to be worth blurring.
         if isinstance(value, Object) and (value.cls is not None or value.kind in WRAPPERS):
@@ -176,7 +200,7 @@ class Memory:
         return self._merge(results, test, start).value or NONE
 
     def _assume(self, guard: Guard) -> None:
-        self.context = (*self.context, guard)
+        self.context = self.context.plus(guard)
         self.dormant = self.dormant or guard.dormant
         self.facts = {**self.facts, **implied(guard.test, guard.taken)}
 
@@ -198,12 +222,12 @@ class Memory:
     @contextmanager
     def inside(self, *entries: Loop | Within) -> Iterator[None]:
         saved = self.context, self.place
-        self.context = (*self.context, *entries)
+        self.context = self.context.plus(*entries)
         self._renew_place()
         yield
         # An early exit in a `with` still guards what follows it.
-        early = [entry for entry in self.context[len(saved[0]) :] if isinstance(entry, Guard)]
-        self.context, self.place = (*saved[0], *early), saved[1]
+        early = self.context.guards[len(saved[0].guards) :]
+        self.context, self.place = saved[0].plus(*early) if early else saved[0], saved[1]
 
     def _overwritten(self, mark: int, start: int) -> Changes:
         """What was in the slots, of things that existed at `start`, that have changed since."""
@@ -257,7 +281,7 @@ class Memory:
         heads = {name: self._head(frame.slots[name]) for name in names if name in frame.slots}
         for name, head in heads.items():
             self.write(frame, name, head)
-        self.context = (*self.context, loop)
+        self.context = self.context.plus(loop)
         self._renew_place()
         self._jumps.append({})
         self._loops.append(loop)

@@ -22,7 +22,6 @@ from codemods.index.values import (
     Op,
     Package,
     Value,
-    constant,
     options,
 )
 
@@ -135,7 +134,7 @@ class Objects(Memory, ABC):
             return self.member_named(owner, key, node)
         if isinstance(owner, Lib) and owner.name.endswith(".__dict__"):
             return self.member_named(self.library(owner.name.removesuffix(".__dict__")), key, node)
-        known = constant(key)
+        known = self.known(key)
         if known is not None and (stored := self.read(owner, ("[]", known.value))) is not None:
             return stored
         if method := self.special(owner, "__getitem__"):
@@ -152,19 +151,19 @@ class Objects(Memory, ABC):
 
     def _element(self, owner: Object, key: Value, node: ast.AST) -> Value:
         if isinstance(key, Op) and key.name == "slice":
-            bounds = [constant(each) for each in key.args]
+            bounds = [self.known(each) for each in key.args]
             numbers = [each.value for each in bounds if each and isinstance(each.value, (int, type(None)))]
             if owner.exact and len(numbers) == 3 and numbers[2] != 0:
                 return self.container(owner.kind, owner.items[slice(*numbers)], node)
             return self.container(owner.kind, owner.items, node, exact=False)
-        index = known.value if (known := constant(key)) else None
+        index = known.value if (known := self.known(key)) else None
         if owner.exact and isinstance(index, int) and -len(owner.items) <= index < len(owner.items):
             return owner.items[index]
         return self.either(owner.items, [key])
 
     def member_named(self, owner: Value, name: Value, node: ast.AST) -> Value:
         """`getattr`, with a name that may be known only at run time."""
-        known = constant(name)
+        known = self.known(name)
         if known is not None and isinstance(known.value, str):
             return self.attribute(owner, known.value, node)
         if isinstance(owner, Lib):
@@ -176,7 +175,7 @@ class Objects(Memory, ABC):
 
     def store_item(self, owner: Value, key: Value, value: Value, node: ast.AST) -> bool:
         """False if `owner` is no container that we know."""
-        known = constant(key)
+        known = self.known(key)
         containers: list[Value] = [each for each in options(owner) if isinstance(each, (Object, Lib))]
         if known is not None and isinstance(known.value, str):
             containers = [each for each in options(owner) if not isinstance(each, Const)]
@@ -184,13 +183,13 @@ class Objects(Memory, ABC):
             if isinstance(each, Object) and each.kind in SEQUENCES:
                 if each.exact and known and known.value in range(len(each.items)) and self.is_beside(each):
                     each.items[known.value] = value
+                    self.add_items(each, ())
                 else:
-                    each.items.append(value)
-                    each.exact = False
+                    self.extend(each, [value], exact=False)
             elif known is not None:
                 self.write(each, ("[]", known.value), value, node)
             elif isinstance(each, Object):
-                each.items.append(value)
+                self.add_items(each, [value])
         return bool(containers)
 
     def is_beside(self, container: Object) -> bool:
@@ -198,7 +197,7 @@ class Objects(Memory, ABC):
         return len(self.context) <= len(container.place.context)
 
     def extend(self, target: Object, items: Arguments, exact: bool = True) -> None:
-        target.items.extend(items)
+        self.add_items(target, items)
         target.exact = target.exact and exact and self.is_beside(target)
 
     def elements(self, value: Value, node: ast.AST) -> tuple[list[Value], bool]:

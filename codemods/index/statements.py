@@ -20,7 +20,6 @@ from codemods.index.values import (
     Const,
     Frame,
     Function,
-    Guard,
     Lib,
     Loop,
     Object,
@@ -109,7 +108,7 @@ class Statements(Expressions):
 
     def _Return(self, node: ast.Return) -> str:
         value = self.evaluate(node.value) if node.value else NONE
-        tests = [each.test for each in self.context if isinstance(each, Guard) and each.place.frame is self.frame]
+        tests = [each.test for each in self.context.guards if each.place.frame is self.frame]
         self.returned.append((value, tests, self.dormant))
         self.trace.exits.append(Exit(node, self.place))
         return "return"

@@ -9,8 +9,10 @@ from __future__ import annotations
 import ast
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from types import MappingProxyType
+from typing import Any, TypeAlias, cast
 
+from codemods.index.names import FUNCTIONAL_PARALLEL, WRAPPERS
 from codemods.source import Source
 
 FunctionNode: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -30,9 +32,10 @@ class Value:
 
 class Const(Value):
     __slots__ = ("value",)
+    slots = cast("dict[Hashable, Value]", MappingProxyType({}))
 
     def __init__(self, value: Any) -> None:
-        self.slots, self.value = {}, value
+        self.value = value
 
     def __repr__(self) -> str:
         return repr(self.value)
@@ -238,7 +241,31 @@ class Within:
     place: Place
 
 
-Context: TypeAlias = tuple[Guard | Loop | Within, ...]
+class Context(tuple[Guard | Loop | Within, ...]):
+    """All that is around a place, outermost first, and the same sorted by kind."""
+
+    guards: tuple[Guard, ...] = ()
+    loops: tuple[Loop, ...] = ()
+    blocks: tuple[Within, ...] = ()  # all but the calls of modules
+    module_calls: tuple[Op, ...] = ()
+    wrapper_call: Op | None = None  # the outermost
+    without_grad = False
+
+    def plus(self, *entries: Guard | Loop | Within) -> Context:
+        inner = Context((*self, *entries))
+        inner.__dict__ = self.__dict__.copy()
+        for entry in entries:
+            if isinstance(entry, Guard):
+                inner.guards += (entry,)
+            elif isinstance(entry, Loop):
+                inner.loops += (entry,)
+            elif isinstance(call := entry.value, Op) and call.name == "call":
+                inner.module_calls += (call,)
+                inner.wrapper_call = inner.wrapper_call or (call if is_wrapper(call.args[0]) else None)
+            else:
+                inner.blocks += (entry,)
+                inner.without_grad = inner.without_grad or _turns_gradients_off(entry.value)
+        return inner
 
 
 @dataclass(eq=False, slots=True)
@@ -267,12 +294,12 @@ class Place:
         return places[::-1]
 
     @property
-    def guards(self) -> list[Guard]:
-        return [entry for entry in self.context if isinstance(entry, Guard)]
+    def guards(self) -> tuple[Guard, ...]:
+        return self.context.guards
 
     @property
-    def loops(self) -> list[Loop]:
-        return [entry for entry in self.context if isinstance(entry, Loop)]
+    def loops(self) -> tuple[Loop, ...]:
+        return self.context.loops
 
     def __repr__(self) -> str:
         return f"{self.source.path}:{self.statement.lineno}"
@@ -358,16 +385,15 @@ def key_of(op: Op) -> Any:
     return key.value if isinstance(key, Const) else None
 
 
+def is_wrapper(value: Value) -> bool:
+    return isinstance(value, Object) and (value.kind in WRAPPERS or value.kind == FUNCTIONAL_PARALLEL)
+
+
+def _turns_gradients_off(manager: Value | None) -> bool:
+    if isinstance(manager, Op) and manager.name.endswith("set_grad_enabled"):
+        return not getattr(constant(manager.argument(0, "mode")), "value", True)
+    return isinstance(manager, (Op, Lib)) and manager.name in ("torch.no_grad", "torch.inference_mode")
+
+
 def without_grad(place: Place) -> bool:
-    for entry in place.context:
-        manager = entry.value if isinstance(entry, Within) else None
-        if isinstance(manager, (Op, Lib)) and manager.name != "call":
-            if manager.name in ("torch.no_grad", "torch.inference_mode"):
-                return True
-            if (
-                isinstance(manager, Op)
-                and manager.name.endswith("set_grad_enabled")
-                and not getattr(constant(manager.argument(0, "mode")), "value", True)
-            ):
-                return True
-    return False
+    return place.context.without_grad

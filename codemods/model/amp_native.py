@@ -6,12 +6,13 @@ import ast
 import re
 from collections.abc import Iterator
 
+from codemods.index.gradients import gradient_path
 from codemods.index.values import Const, Loop, Op, Place, Value, Within, is_op, key_of, options, origins
 from codemods.model.amp_gradients import Backward, Gradients, Step, is_inside, is_scaler
 from codemods.model.amp_regions import autocast_at, is_loss_layer
 from codemods.model.amp_schedule import Scheduler, Unscaling
 from codemods.model.facts import module_calls
-from codemods.model.parameters import gradient_path, is_opaque, weights_of
+from codemods.model.parameters import is_opaque, weights_of
 from codemods.model.program import Program
 
 _PLAIN_MANAGERS = (

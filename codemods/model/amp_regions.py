@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from codemods.index.gradients import gradient_path
 from codemods.index.names import LOADER
 from codemods.index.objects import is_module
 from codemods.index.syntax import block_of, statements
@@ -26,7 +27,7 @@ from codemods.index.values import (
 )
 from codemods.model.amp_gradients import SCALE_LOSS, Gradients
 from codemods.model.amp_setup import setups
-from codemods.model.parameters import gradient_path, is_opaque
+from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
 from codemods.source import Source
 
@@ -114,7 +115,7 @@ class RegionFinder:
         """Looks between two times. `replaced` is an autocast block that the regions are to stand in for."""
         self._trace, self._gradients = program.trace, program.derive(Gradients)
         self._ops, self._replaced = self._trace.between(start, end), replaced
-        self._order, self._found = self._gradients.order, Regions()
+        self._order, self._found, self._start = self._gradients.order, Regions(), start
         self._path = set(origins(*(each.loss for each in self._gradients.backwards if each.loss)))
         self._differentiated = {
             value
@@ -167,6 +168,8 @@ class RegionFinder:
             gets_half = not found.half.isdisjoint(given)
             is_forward = self._is_forward(op)
             gives_half = (is_forward and op.result is None) or _HALF.match(op.name)
+            if op.name == "alike" and op.result:
+                gives_half = op.result in found.half or op.result.time < self._start
             keeps_type = _KEEPS_TYPE.match(op.name) or key_of(op) in ("data", "T")
             is_inner = self._is_inner(op)
             if gives_half or (

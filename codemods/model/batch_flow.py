@@ -6,6 +6,8 @@ import ast
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from codemods.index.gradients import is_layer
+from codemods.index.shortcut import as_computed
 from codemods.index.syntax import statements, targets
 from codemods.index.values import (
     Choice,
@@ -18,14 +20,15 @@ from codemods.index.values import (
     Value,
     constant,
     is_op,
+    is_wrapper,
     key_of,
     options,
     origins,
 )
 from codemods.model import tensor_ops as table
 from codemods.model.data import Data
-from codemods.model.facts import is_wrapper, module_calls
-from codemods.model.parameters import is_layer, is_opaque, may_have_batchnorm, parts_of
+from codemods.model.facts import module_calls
+from codemods.model.parameters import is_opaque, may_have_batchnorm, parts_of
 from codemods.model.program import Program
 from codemods.model.shares import SAME, ZERO, Fix, Kind, Problem, Share, earliest, operand_node, rows_like, same_as
 from codemods.model.timeline import Timeline
@@ -220,7 +223,7 @@ class BatchFlow:
             problem = Problem(call, Fix.GATHER)
         if problem:
             return Share(problem=problem)
-        is_unseen = not all(map(_is_tensor, options(inner)))
+        is_unseen = not all(map(_is_tensor, as_computed(inner)))
         is_ragged = (any(share.ragged for share in rows) and not _is_reduced(inner)) or self._selects_by_mask(inner)
         return rows_like(*rows).but(
             direct=True,
@@ -228,7 +231,7 @@ class BatchFlow:
             field=int(is_unseen),
             flat=any(
                 is_op(each, ".squeeze", ".view") and len(each.args) <= 2
-                for each in options(inner)
+                for each in as_computed(inner)
                 if isinstance(each, Op)
             ),
         )
@@ -254,7 +257,7 @@ class BatchFlow:
         return any(
             is_op(each, ".masked_select", "torch.masked_select")
             or (isinstance(each, Op) and each.name == "item" and is_op(each.args[1], "==", "!=", "<", ">", "<=", ">="))
-            for each in options(inner)
+            for each in as_computed(inner)
         )
 
     def _operation(self, op: Op) -> Share:
@@ -344,7 +347,8 @@ def _is_reduced(value: Value) -> bool:
         for op in ends
         if len(op.args) == 1 or "mean" not in op.name
     ]
-    return any(name.rpartition(".")[2] in {"mean", *table.CLASS_LOSSES, *table.ELEMENT_LOSSES} for name in names)
+    is_loss = any(name.rpartition(".")[2] in {"mean", *table.CLASS_LOSSES, *table.ELEMENT_LOSSES} for name in names)
+    return is_loss or any(_is_reduced(op.result) for op in ends if op.name == "alike" and op.result)
 
 
 def _learns_in_backward(place: Place) -> bool:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import permutations
 
-from codemods.index.values import Made, Op, Place, is_op, options
+from codemods.index.values import Made, Op, Place, is_op, is_wrapper, options
 from codemods.model.batch_flow import unchanged_flow
-from codemods.model.facts import is_wrapper
 from codemods.model.launch import all_ranks_meet
 from codemods.model.needs import Needs, Reduction, WholeBatchReason
 from codemods.model.program import Program

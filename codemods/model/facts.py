@@ -5,9 +5,9 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass
 
-from codemods.index.names import DATA_PARALLEL, FUNCTIONAL_PARALLEL, WRAPPERS
+from codemods.index.names import DATA_PARALLEL, FUNCTIONAL_PARALLEL
 from codemods.index.syntax import argument_node
-from codemods.index.values import Object, Op, Place, Value, Within, options
+from codemods.index.values import Object, Op, Place, Value, options
 
 _LOADER_ARGUMENTS = (
     *("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "num_workers", "collate_fn", "pin_memory"),
@@ -92,19 +92,14 @@ class Pass:
     through: str = ""  # the helper of ours that shards it
 
 
-def module_calls(place: Place) -> list[Op]:
+def module_calls(place: Place) -> tuple[Op, ...]:
     """The calls of modules that are running at `place`, outermost first."""
-    managers = (entry.value for entry in place.context if isinstance(entry, Within))
-    return [each for each in managers if isinstance(each, Op) and each.name == "call"]
-
-
-def is_wrapper(value: Value) -> bool:
-    return isinstance(value, Object) and (value.kind in WRAPPERS or value.kind == FUNCTIONAL_PARALLEL)
+    return place.context.module_calls
 
 
 def wrapper_call(place: Place) -> Op | None:
     """The call of a wrapper that `place` is inside of."""
-    return next((call for call in module_calls(place) if is_wrapper(call.args[0])), None)
+    return place.context.wrapper_call
 
 
 def may_be(value: Value | None, wanted: Value) -> bool:

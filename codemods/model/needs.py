@@ -10,6 +10,7 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from codemods.index.gradients import is_layer
 from codemods.index.syntax import argument_node
 from codemods.index.values import Op, Place, Value, is_op, options, origins
 from codemods.model.batch_flow import BatchFlow, Gathering, can_be_fixed_in_place, unchanged_flow
@@ -18,7 +19,6 @@ from codemods.model.data import Data
 from codemods.model.facts import wrapper_call
 from codemods.model.gathering import gatherings_for, in_every_run
 from codemods.model.launch import rank_guards
-from codemods.model.parameters import is_layer
 from codemods.model.program import Program
 from codemods.model.shares import Fix, Kind, Problem, operand_node
 from codemods.model.sinks import sinks_of

@@ -2,72 +2,26 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from collections.abc import Iterator
-from functools import cache, lru_cache
+from functools import lru_cache
 
 from codemods.index.expectations import is_parsed_arguments
-from codemods.index.names import MODULE, WRAPPERS, is_torch_module
+from codemods.index.gradients import is_layer, is_parameter
+from codemods.index.names import MODULE
 from codemods.index.values import (
     Choice,
-    Const,
     Object,
     Op,
     Value,
-    constant,
     inputs,
     is_op,
-    key_of,
     options,
     origins,
     root_of,
-    without_grad,
 )
 
-_WEIGHTLESS = re.compile(
-    r"torch\.nn\.(?!PReLU)(\w*(LU|LU6|Pool\dd|Unpool\dd|Pad\dd|Loss|Dropout(\dd)?|Softmax(2d)?|Sigmoid|Tanh|shrink|Shuffle)"
-    r"|Identity|Flatten|Unflatten|Upsampl\w+|Softplus|Softsign|Softmin|Mish|Hard\w+|Threshold|Fold|Unfold"
-    r"|PixelUnshuffle|CosineSimilarity|PairwiseDistance|LocalResponseNorm)$"
-)
 LISTINGS = (".parameters", ".named_parameters", ".modules", ".named_modules", ".children", ".named_children")
-# Gradients do not pass through these.
-_DETACHING = frozenset(
-    {
-        ".detach",
-        ".item",
-        ".numpy",
-        ".tolist",
-        ".size",
-        ".long",
-        ".int",
-        ".bool",
-        ".argmax",
-        "torch.argmax",
-        "builtins.len",
-    }
-    | {"==", "!=", "<", "<=", ">", ">=", ".eq", ".ne", "torch.zeros_like", "torch.ones_like", "torch.randn_like"}
-)
-
-
-def is_parameter(value: Value) -> bool:
-    if not isinstance(value, Op):
-        return False
-    wanted = constant(value.kwargs.get("requires_grad"))
-    return value.name == "torch.nn.Parameter" or (wanted is not None and wanted.value is True)
-
-
-def is_layer(value: Value) -> bool:
-    """A library module with weights of its own."""
-    if isinstance(value, Op):
-        return _has_weights(value.name)
-    return isinstance(value, Object) and value.cls is not None and _has_weights(value.kind)
-
-
-@cache
-def _has_weights(name: str) -> bool:
-    is_container = name in WRAPPERS or name == MODULE or name.endswith(("Sequential", "List", "Dict"))
-    return is_torch_module(name) and not is_container and not _WEIGHTLESS.match(name)
 
 
 def is_opaque(value: Value) -> bool:
@@ -167,29 +121,3 @@ def weights_listed(listing: Value) -> set[Value]:
         ):
             found |= weights_of(root_of(value.args[0]))
     return found
-
-
-def gradient_path(*losses: Value) -> set[Value]:
-    """Every value that a backward pass from these losses may go through."""
-    path: set[Value] = set()
-    seen, pending = set(losses), list(losses)
-    while pending:
-        value = pending.pop()
-        behind = inputs(value)
-        if isinstance(value, Op):
-            if is_layer(value) or is_parameter(value):
-                behind = ()
-            elif (
-                value.name in _DETACHING
-                or (value.name == "attr" and key_of(value) in ("data", "shape"))
-                or without_grad(value.place)
-            ):
-                continue
-            elif value.name == "output":
-                behind = value.args[:1]  # through a wrapper's result, and not through the record of its call
-        path.add(value)
-        for each in behind:
-            if each not in seen and not isinstance(each, Const):
-                seen.add(each)
-                pending.append(each)
-    return path

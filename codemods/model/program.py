@@ -9,13 +9,14 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from codemods.index.calls import is_optimizer_class
+from codemods.index.gradients import gradient_path
 from codemods.index.modules import Project
 from codemods.index.names import APEX_DDP, DDP, INIT_GROUP, LOADER, OUR_WRAPPERS
 from codemods.index.syntax import argument_node
 from codemods.index.trace import Trace
-from codemods.index.values import Loop, Made, Object, Op, Value, is_op, options, origins, root_of
-from codemods.model.facts import Backward, Loader, Optimizer, Pass, Step, Wrap, is_wrapper, wrapper_call
-from codemods.model.parameters import gradient_path, is_opaque, weights_listed, weights_of
+from codemods.index.values import Loop, Made, Object, Op, Value, is_op, is_wrapper, options, origins, root_of
+from codemods.model.facts import Backward, Loader, Optimizer, Pass, Step, Wrap, wrapper_call
+from codemods.model.parameters import is_opaque, weights_listed, weights_of
 from codemods.options import Options
 from codemods.source import Source
 

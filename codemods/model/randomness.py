@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from functools import cached_property
 
+from codemods.index.gradients import is_layer, is_parameter
 from codemods.index.memory import NONE
 from codemods.index.names import FUNCTIONAL_PARALLEL
 from codemods.index.syntax import argument_node
@@ -12,7 +13,7 @@ from codemods.index.values import Op, is_op, options, origins
 from codemods.model.data import Data
 from codemods.model.facts import module_calls, wrapper_call
 from codemods.model.launch import all_ranks_meet
-from codemods.model.parameters import LISTINGS, is_layer, is_opaque, is_parameter
+from codemods.model.parameters import LISTINGS, is_opaque
 from codemods.model.program import Program
 from codemods.model.synchrony import Synchrony
 from codemods.model.tensor_ops import CLOCKS, random_library

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from codemods.index.expectations import environment_variable, is_local_rank_option, under_torchrun
+from codemods.index.gradients import is_parameter
 from codemods.index.names import APEX_DDP, DDP, DISTRIBUTED_SAMPLER, INIT_GROUP
 from codemods.index.values import Choice, Op, Place, Value, constant, is_op, key_of, options, origins
 from codemods.model.data import Data
 from codemods.model.facts import Pass, Wrap
 from codemods.model.launch import is_rank, rank_guards
-from codemods.model.parameters import is_parameter
 from codemods.model.program import Program
 
 COLLECTIVES = tuple(

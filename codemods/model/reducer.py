@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
+from codemods.index.gradients import is_layer
 from codemods.index.names import DDP, MODULE
 from codemods.index.values import Made, Object, Op, Place, Value, Within, constant, is_op, origins, without_grad
 from codemods.model.facts import Backward, may_be, wrapper_call
-from codemods.model.parameters import is_layer, is_opaque, parts_of, weights_listed, weights_of
+from codemods.model.parameters import is_opaque, parts_of, weights_listed, weights_of
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks, always_with, is_world_size, may_tell_ranks_apart, numbers_behind, setting
 from codemods.model.synchrony import Synchrony, WrapUse

@@ -9,10 +9,11 @@ from functools import cached_property
 from itertools import pairwise
 
 from codemods.index.expectations import implied
+from codemods.index.gradients import is_layer
 from codemods.index.objects import is_module
 from codemods.index.values import Guard, Made, Object, Op, Value, constant, is_op, key_of, options, origins
 from codemods.model.facts import Backward, Optimizer, Wrap, module_calls, wrapper_call
-from codemods.model.parameters import is_layer, is_opaque, may_have_batchnorm, parts_of, weights_listed, weights_of
+from codemods.model.parameters import is_opaque, may_have_batchnorm, parts_of, weights_listed, weights_of
 from codemods.model.program import Program
 from codemods.model.timeline import exclusive
 

@@ -9,8 +9,7 @@ from codemods.edits import Replace
 from codemods.findings import Code
 from codemods.index.expectations import is_parsed_arguments
 from codemods.index.objects import is_module
-from codemods.index.values import Made, Object, Value, options
-from codemods.model.facts import is_wrapper
+from codemods.index.values import Made, Object, Value, is_wrapper, options
 from codemods.model.parameters import parts_of
 from codemods.model.program import Program
 from codemods.model.shares import operand_node

@@ -9,10 +9,9 @@ from codemods.edits import Edit, Enclose, Insert, KeepBlock, Replace, SetArgumen
 from codemods.findings import Code
 from codemods.index.names import PROGRESS_BARS
 from codemods.index.syntax import argument_node, has_unpacking, statements
-from codemods.index.values import Op, Place, constant, options
+from codemods.index.values import Op, Place, constant, is_wrapper, options
 from codemods.model.effects import LOGGERS, Access, Effects
 from codemods.model.exactness import Exactness
-from codemods.model.facts import is_wrapper
 from codemods.model.launch import all_ranks_meet, depends_on_rank, rank_guards
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks

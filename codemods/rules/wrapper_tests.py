@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from codemods.edits import Replace
 from codemods.findings import Code
 from codemods.index.names import APEX_DDP, DATA_PARALLEL, DDP
-from codemods.index.values import Const, Lib, Object, Op, Value, options
-from codemods.model.facts import is_wrapper
+from codemods.index.values import Const, Lib, Object, Op, Value, is_wrapper, options
 from codemods.model.parameters import parts_of
 from codemods.model.program import Program
 from codemods.model.shares import operand_node

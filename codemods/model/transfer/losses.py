@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from codemods.index.values import Op, Value, is_op, options
+from codemods.index.values import Op, Value, is_op, is_wrapper, options
 from codemods.model import tensor_ops as table
-from codemods.model.facts import is_wrapper
 from codemods.model.parameters import weights_of
 from codemods.model.shares import Fix, Kind, Share, rows_like
 from codemods.model.transfer.operands import UNKNOWN, Operands, literal

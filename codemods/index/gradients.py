@@ -1,0 +1,75 @@
+"""Which values are weights, and through which operations a gradient passes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from functools import cache
+
+from codemods.index.names import MODULE, WRAPPERS, is_torch_module
+from codemods.index.values import Const, Object, Op, Value, constant, inputs, key_of
+
+_WEIGHTLESS = re.compile(
+    r"torch\.nn\.(?!PReLU)(\w*(LU|LU6|Pool\dd|Unpool\dd|Pad\dd|Loss|Dropout(\dd)?|Softmax(2d)?|Sigmoid|Tanh|shrink|Shuffle)"
+    r"|Identity|Flatten|Unflatten|Upsampl\w+|Softplus|Softsign|Softmin|Mish|Hard\w+|Threshold|Fold|Unfold"
+    r"|PixelUnshuffle|CosineSimilarity|PairwiseDistance|LocalResponseNorm)$"
+)
+_DETACHING = frozenset(
+    {".detach", ".item", ".numpy", ".tolist", ".size", ".long", ".int", ".bool", ".argmax", "torch.argmax"}
+    | {"==", "!=", "<", "<=", ">", ">=", ".eq", ".ne", "builtins.len"}
+    | {"torch.zeros_like", "torch.ones_like", "torch.randn_like"}
+)
+
+
+def is_parameter(value: Value) -> bool:
+    if not isinstance(value, Op):
+        return False
+    if value.name == "torch.nn.Parameter":
+        return True
+    return "requires_grad" in value.kwargs and getattr(constant(value.kwargs["requires_grad"]), "value", None) is True
+
+
+def is_layer(value: Value) -> bool:
+    """A library module with weights of its own."""
+    if isinstance(value, Op):
+        return _has_weights(value.name)
+    return isinstance(value, Object) and value.cls is not None and _has_weights(value.kind)
+
+
+@cache
+def _has_weights(name: str) -> bool:
+    is_container = name in WRAPPERS or name == MODULE or name.endswith(("Sequential", "List", "Dict"))
+    return is_torch_module(name) and not is_container and not _WEIGHTLESS.match(name)
+
+
+def gradient_path(*losses: Value, ends: Iterable[Value] = ()) -> set[Value]:
+    """Every value that a backward pass from these losses may go through, going no further than `ends`."""
+    path: set[Value] = set()
+    seen, pending, ends = set(losses), list(losses), set(ends)
+    while pending:
+        value = pending.pop()
+        behind: Iterable[Value]
+        if value in ends:
+            behind = ()
+        elif not isinstance(value, Op):
+            behind = inputs(value)
+        elif _has_weights(name := value.name) or is_parameter(value):
+            behind = ()
+        elif (
+            name in _DETACHING
+            or value.place.context.without_grad
+            or (name == "attr" and key_of(value) in ("data", "shape"))
+        ):
+            continue
+        elif name == "output":
+            behind = value.args[:1]  # through a wrapper's result, and not through the record of its call
+        elif name == "alike":
+            behind = value.args[1:]
+        else:
+            behind = inputs(value)
+        path.add(value)
+        for each in behind:
+            if each not in seen and type(each) is not Const:
+                seen.add(each)
+                pending.append(each)
+    return path

@@ -1,0 +1,125 @@
+"""Gives the result of a wrapped module's `forward` again, without following it.
+
+Each tensor becomes one op, `alike`. Its `result` is the tensor that it is like. Its `args` are the call, and then all
+that its gradient reaches: inputs, parameters, and a `call` of each layer.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Hashable
+from functools import cached_property
+from typing import NamedTuple
+
+from codemods.index.gradients import gradient_path, is_layer, is_parameter
+from codemods.index.memory import Memory
+from codemods.index.repeats import Run
+from codemods.index.values import Choice, Const, Object, Op, Value, is_op, options, root_of
+
+
+class _Reach(NamedTuple):
+    """`read` and `called` are places in the outline. `unsure` calls are under a test, or are of a layer's part."""
+
+    read: list[int]
+    called: list[int]
+    unsure: list[Op]
+
+
+class Shortcut:
+    def __init__(self, run: Run) -> None:
+        self.given, self.start, self.result = run.given, run.start, run.result
+        self.parts: dict[Value, tuple[list[Value], dict[Hashable, Value], bool]] = {}
+
+    def again(self, memory: Memory, values: list[Value]) -> Value | None:
+        if (reaches := self._reaches) is None:
+            return None
+        call, place = memory.context.module_calls[-1], memory.place
+        copies: dict[Value, Value] = dict(zip(self.given, values, strict=True))
+        for at in self._models:
+            if isinstance(model := values[at], Op):
+                model.is_called = True
+
+        def part_like(value: Value) -> Value:
+            if value in copies or not isinstance(value, Op) or value.name not in ("attr", "item"):
+                return copies.get(value, value)
+            return Op(value.name, (part_like(value.args[0]), value.args[1]), {}, value.node, value.place, memory.time)
+
+        def tensor_like(tensor: Op, reach: _Reach) -> Op:
+            time = memory.tick()
+            calls = [Op("call", (values[at],), {}, call.node, place, time) for at in reach.called]
+            calls += [Op("call", (part_like(op.args[0]),), {}, op.node, op.place, time) for op in reach.unsure]
+            alike = memory.op("alike", (call, *(values[at] for at in reach.read), *calls), call.node)
+            alike.result = tensor
+            return alike
+
+        def copy(value: Value) -> Value:
+            if value not in copies and value in self.parts:
+                items, slots, exact = self.parts[value]
+                if isinstance(value, Object):
+                    made = copies[value] = memory.container(value.kind, (), call.node, exact)
+                    made.items, made.slots = list(map(copy, items)), {key: copy(each) for key, each in slots.items()}
+                elif isinstance(value, Op):
+                    copies[value] = tensor_like(value, reaches[value])
+                else:
+                    copies[value] = memory.either(map(copy, items))
+            return copies.get(value, value)
+
+        return copy(self.result)
+
+    @cached_property
+    def _models(self) -> list[int]:
+        return [at for at, each in enumerate(self.given) if type(each) is Op and each.is_called and not is_layer(each)]
+
+    @cached_property
+    def _reaches(self) -> dict[Value, _Reach] | None:
+        """None if a gradient reaches weights that the module was not given."""
+        index = {value: at for at, value in enumerate(self.given)}
+        found = {}
+        for tensor in (each for each in self.parts if isinstance(each, Op)):
+            path = gradient_path(tensor, ends=index)
+            older = (each for each in path if each.time <= self.start and each not in index)
+            if any(is_layer(each) or is_parameter(each) or is_op(each, "call", "output") for each in older):
+                return None
+            calls = [op for op in path if type(op) is Op and op.name == "call" and op not in index]
+            calls = sorted((op for op in calls if root_of(op.args[0]) in index), key=lambda op: op.time)
+            called = {index[op.args[0]] for op in calls if op.args[0] in index and not self._is_under_test(op)}
+            unsure = {op.args[0]: op for op in calls if index.get(op.args[0]) not in called}
+            read = {index[each] for each in path if each in index} - called
+            weighty = [at for at in called if not _is_weightless(self.given[at])]
+            found[tensor] = _Reach(sorted(read), sorted(weighty), [*unsure.values()])
+        return found
+
+    def _is_under_test(self, call: Op) -> bool:
+        guards = call.place.guards
+        is_copied = call.place.time < self.start and len(call.args) == 1 and bool(guards)
+        return is_copied or any(g.place.time > self.start and not isinstance(g.node, ast.Call) for g in guards)
+
+
+def _is_weightless(callee: Value) -> bool:
+    return isinstance(callee, Op) and callee.name.startswith("torch.nn.") and not is_layer(callee)
+
+
+def shortcut(run: Run) -> Shortcut | None:
+    made, given, pending = Shortcut(run), set(run.given), [run.result]
+    while pending:
+        value = pending.pop()
+        if value in given or value in made.parts or isinstance(value, Const):
+            continue
+        if value.time <= run.start or (isinstance(value, Object) and value.cls):
+            return None
+        if isinstance(value, Object):
+            made.parts[value] = list(value.items), dict(value.slots), value.exact
+        else:
+            made.parts[value] = list(options(value)) if isinstance(value, Choice) else [], {}, True
+        pending += (*made.parts[value][0], *made.parts[value][1].values())
+    return made
+
+
+def as_computed(value: Value) -> list[Value]:
+    """What a value can be, with each `alike` replaced by the operation that it stands for."""
+    found = []
+    for each in options(value):
+        while isinstance(each, Op) and each.name == "alike" and each.result:
+            each = each.result
+        found.append(each)
+    return found
