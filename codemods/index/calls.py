@@ -11,6 +11,7 @@ from codemods.index.expectations import option_name
 from codemods.index.memory import NONE, TooComplex
 from codemods.index.names import MODULE, SAME_VALUE_METHODS, SEQUENTIAL, WRAPPERS, is_torch_module
 from codemods.index.objects import is_module
+from codemods.index.outline import Outline
 from codemods.index.repeats import Repeats
 from codemods.index.shortcut import shortcut
 from codemods.index.values import (
@@ -86,13 +87,16 @@ class Calls(Repeats):
         _note_call(module)
         if not isinstance(module, Object) or (self.skips_models and is_module(module) and module.kind not in WRAPPERS):
             return op
-        is_wrapped = self.context.wrapper_call is not None
+        outer = self.context
         with self.inside(Within(node, op, self.place)):
             if is_wrapper(module):
                 op.result = self._outputs(self._through_wrapper(module, op), op)
-            elif is_wrapped and self.special(module, "forward"):
-                forward = partial(self._forward, module, op)
-                op.result = self.once(("forward", len(args), *kwargs), list(inputs(op)), forward, shortcut)
+            elif self.special(module, "forward"):
+                # Outside a wrapper, modules of one kind may be in different modes, and hold parts of different batches.
+                holders = [each.args[0] for each in outer.module_calls[:1]]
+                own = () if outer.wrapper_call else (*holders, *Outline([module], {}).values)
+                what, forward = ("forward", own, len(args), *kwargs), partial(self._forward, module, op)
+                op.result = self.once(what, list(inputs(op)), forward, partial(shortcut, op))
             else:
                 op.result = self._forward(module, op)
         return op.result or op

@@ -1,7 +1,7 @@
-"""Gives the result of a wrapped module's `forward` again, without following it.
+"""Gives the result of a module's `forward` again, without following it.
 
-Each tensor becomes one op, `alike`. Its `result` is the tensor that it is like. Its `args` are the call, and then all
-that its gradient reaches: inputs, parameters, and a `call` of each layer.
+Each tensor becomes one op, `alike`. Its `result` is the tensor that it is like. Its `args` are the module's
+call, and then what its gradient reaches: one `call` that takes the inputs and parameters, and one of each layer.
 """
 
 from __future__ import annotations
@@ -14,7 +14,9 @@ from typing import NamedTuple
 from codemods.index.gradients import gradient_path, is_layer, is_parameter
 from codemods.index.memory import Memory
 from codemods.index.repeats import Run
-from codemods.index.values import Choice, Const, Object, Op, Value, is_op, options, root_of
+from codemods.index.values import Choice, Const, Object, Op, Value, is_op, is_wrapper, options, root_of
+
+_NO_LAYER = Const(None)
 
 
 class _Reach(NamedTuple):
@@ -26,7 +28,8 @@ class _Reach(NamedTuple):
 
 
 class Shortcut:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, call: Op, run: Run) -> None:
+        self.call = call
         self.given, self.start, self.result = run.given, run.start, run.result
         self.parts: dict[Value, tuple[list[Value], dict[Hashable, Value], bool]] = {}
 
@@ -35,6 +38,7 @@ class Shortcut:
             return None
         call, place = memory.context.module_calls[-1], memory.place
         copies: dict[Value, Value] = dict(zip(self.given, values, strict=True))
+        memory.trace.precedents[call] = self.call
         for at in self._models:
             if isinstance(model := values[at], Op):
                 model.is_called = True
@@ -48,7 +52,8 @@ class Shortcut:
             time = memory.tick()
             calls = [Op("call", (values[at],), {}, call.node, place, time) for at in reach.called]
             calls += [Op("call", (part_like(op.args[0]),), {}, op.node, op.place, time) for op in reach.unsure]
-            alike = memory.op("alike", (call, *(values[at] for at in reach.read), *calls), call.node)
+            reading = Op("call", (_NO_LAYER, *(values[at] for at in reach.read)), {}, call.node, place, time)
+            alike = memory.op("alike", (call, reading, *calls), call.node)
             alike.result = tensor
             return alike
 
@@ -99,8 +104,12 @@ def _is_weightless(callee: Value) -> bool:
     return isinstance(callee, Op) and callee.name.startswith("torch.nn.") and not is_layer(callee)
 
 
-def shortcut(run: Run) -> Shortcut | None:
-    made, given, pending = Shortcut(run), set(run.given), [run.result]
+def shortcut(call: Op, run: Run) -> Shortcut | None:
+    if any(op.name == "call" and is_wrapper(op.args[0]) for op in run.ops):
+        return None
+    if not call.place.context.wrapper_call and not any(map(is_layer, run.given)):
+        return None  # a loss, which may need edits that differ from call to call
+    made, given, pending = Shortcut(call, run), set(run.given), [run.result]
     while pending:
         value = pending.pop()
         if value in given or value in made.parts or isinstance(value, Const):

@@ -48,6 +48,7 @@ class Trace:
     ops: list[Op] = field(default_factory=list)
     objects: list[Object] = field(default_factory=list)  # instances and wrappers
     frames: list[Frame] = field(default_factory=list)  # calls of project functions
+    precedents: dict[Op, Op] = field(default_factory=dict)  # for a module call that was not followed, one like it
     places: list[Place] = field(default_factory=list)
     ends: dict[int, int] = field(default_factory=dict)
     guards: list[Guard] = field(default_factory=list)
@@ -95,6 +96,10 @@ class Trace:
     def between(self, start: int, end: int) -> list[Op]:
         first, last = (bisect_right(self.ops, time, key=lambda op: op.time) for time in (start, end))
         return self.ops[first:last]
+
+    def stands_for_others(self, place: Place) -> bool:
+        """Whether the statement has later runs that were not followed."""
+        return any(call in self.precedents.values() for call in place.context.module_calls)
 
     def end_of(self, place: Place) -> int:
         """The time at which the statement, with all that it contains and calls, is over."""

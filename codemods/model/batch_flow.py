@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from codemods.index.gradients import is_layer
 from codemods.index.shortcut import as_computed
@@ -28,14 +28,27 @@ from codemods.index.values import (
 from codemods.model import tensor_ops as table
 from codemods.model.data import Data
 from codemods.model.facts import module_calls
+from codemods.model.fixed_point import FixedPoint
 from codemods.model.parameters import is_opaque, may_have_batchnorm, parts_of
 from codemods.model.program import Program
-from codemods.model.shares import SAME, ZERO, Fix, Kind, Problem, Share, earliest, operand_node, rows_like, same_as
+from codemods.model.shares import (
+    ROUGH,
+    SAME,
+    ZERO,
+    Fix,
+    Kind,
+    Problem,
+    Share,
+    earliest,
+    operand_node,
+    plain_share,
+    rows_like,
+    same_as,
+)
 from codemods.model.timeline import Timeline
 from codemods.model.transfer.operation import Operation
 
 _BEFORE = {Fix.SUM: (Kind.SUM, Kind.SIZE), Fix.MEAN: (Kind.MEAN,), Fix.SIZE: (Kind.SIZE,), Fix.TIMES: (Kind.SUM,)}
-_MAX_ROUNDS = 6
 
 
 @dataclass(frozen=True)
@@ -55,61 +68,33 @@ class Gathering:
     stacks: tuple[int, ...] = ()  # for each argument or name, how many batches it holds one after another, or 0
 
 
-@dataclass
-class BatchFlow:
-    program: Program
-    fixes: Mapping[ast.AST, Fix]
-    gatherings: list[Gathering]
-    needed_at: dict[ast.AST, dict[int, Place]] = field(default_factory=dict)  # the runs in which a fix does its work
-    _known: dict[Value, Share] = field(default_factory=dict)
-    _assumed: dict[Value, Share] = field(default_factory=dict)
-    _open: set[Value] = field(default_factory=set)
-    _cyclic: set[Value] = field(default_factory=set)
-
-    def __post_init__(self) -> None:
-        self.data, self.timeline = self.program.derive(Data), self.program.derive(Timeline)
+class BatchFlow(FixedPoint[Share]):
+    def __init__(self, program: Program, fixes: Mapping[ast.AST, Fix], gatherings: list[Gathering]) -> None:
+        super().__init__(ZERO)
+        self.program, self.fixes, self.gatherings = program, fixes, gatherings
+        self.needed_at: dict[ast.AST, dict[int, Place]] = {}  # the runs in which a fix does its work
+        self.data, self.timeline = program.derive(Data), program.derive(Timeline)
         self.uneven = self.data.is_uneven
-        self._training = set(self.program.training_forwards)
-
-    def settle(self, values: Iterable[Value]) -> None:
-        """Values in a loop depend on themselves, so go round until nothing changes."""
-        values = list(values)
-        for _ in range(_MAX_ROUNDS):
-            for value in values:
-                self(value)
-            guesses = {value: self._known[value] for value in self._cyclic if value in self._known}
-            if all(self._assumed.get(value, ZERO) == share for value, share in guesses.items()):
-                return
-            self._assumed, self._known = guesses, {}
-
-    def __call__(self, value: Value) -> Share:
-        if value in self._known:
-            return self._known[value]
-        if value in self._open:
-            self._cyclic.add(value)
-            return self._assumed.get(value, ZERO)
-        self._open.add(value)
-        share = self._compute(value)
-        self._open.remove(value)
-        if isinstance(value, Op) and value.node in self.fixes and can_be_fixed_in_place(value):
-            share = self._fixed(share, value.node, value.place)
-        self._known[value] = share
-        return share
+        self._training = set(program.training_forwards)
+        self._unpacking: set[Value] = set()
 
     def seen_from(self, user: Made, value: Value, node: ast.AST | None = None) -> Share:
         """The share of `value` where `user` reads it, at `node`."""
-        if isinstance(value, Object) and value.cls is None and self.gatherings and value not in self._open:
-            self._open.add(value)
+        share = self._gathered(user, value) if self.gatherings else self(value)
+        if node is not None and node in self.fixes and getattr(value, "node", None) is not node:
+            return self._fixed(share, node, user.place)
+        return share
+
+    def _gathered(self, user: Made, value: Value) -> Share:
+        active = [each for each in self.gatherings if each.start < user.time <= each.end]
+        if isinstance(value, Object) and value.cls is None and value not in self._unpacking:
+            self._unpacking.add(value)
             share = self._join(value, [(each, self.seen_from(user, each)) for each in value.contents()])
-            self._open.remove(value)
+            self._unpacking.remove(value)
         else:
             share = self(value)
-        if share.kind in (Kind.ROWS, Kind.SHAPE) and any(
-            g.start < user.time <= g.end and value in g.values for g in self.gatherings
-        ):
+        if any(value in each.values for each in active) and share.kind in (Kind.ROWS, Kind.SHAPE):
             return Share(Kind.WHOLE, share.problem)
-        if node in self.fixes and node is not None and getattr(value, "node", None) is not node:
-            return self._fixed(share, node, user.place)
         return share
 
     def _fixed(self, share: Share, node: ast.AST, place: Place) -> Share:
@@ -122,23 +107,46 @@ class BatchFlow:
         return result
 
     def _compute(self, value: Value) -> Share:
-        if value in self.data.batch_sizes or (isinstance(value, Const) and self.data.is_batch_size(value)):
-            return Share(global_size=Problem(self.program.backwards[0].op, Fix.PER_RANK))
-        if isinstance(value, Const):
-            return ZERO if not value.value else SAME
-        if isinstance(value, Choice):
+        if value in self.data.batch_sizes or (type(value) is Const and self.data.is_batch_size(value)):
+            share = Share(global_size=Problem(self.program.backwards[0].op, Fix.PER_RANK))
+        elif type(value) is Op:
+            share = self._result(value)
+        elif type(value) is Const:
+            return SAME if value.value else ZERO
+        elif type(value) is Choice:
             return self._choice(value)
-        if isinstance(value, Object):
-            return self._container(value)
-        if not isinstance(value, Op) or is_layer(value) or value.name == "expected":
+        else:
+            return self._container(value) if type(value) is Object else SAME
+        if self.fixes and type(value) is Op and value.node in self.fixes and can_be_fixed_in_place(value):
+            return self._fixed(share, value.node, value.place)
+        return share
+
+    def _result(self, op: Op) -> Share:
+        name = op.name
+        if name == "expected" or is_layer(op):
             return SAME
-        if value.name == "each" and (batch := self.data.batch_share(value)) is not None:
+        if name == "each" and (batch := self.data.batch_share(op)) is not None:
             return batch
-        if value.name == "hooked":
-            return Share(problem=Problem(value, Fix.GATHER))
-        if value.name == "output":
-            return self._output(value)
-        return self._operation(value)
+        if name == "hooked":
+            return Share(problem=Problem(op, Fix.GATHER))
+        if name == "alike":
+            return self._alike(op)
+        return self._output(op) if name == "output" else self._operation(op)
+
+    def _alike(self, op: Op) -> Share:
+        """A module that was followed in an earlier call gives the same share for the same inputs."""
+        call = op.args[0]
+        assert isinstance(call, Op) and op.result
+        earlier = self.program.trace.precedents[call]
+        given = list(self._operands(call).values())
+        if problem := earliest(*(share.problem for share in given)):
+            return Share(problem=problem)
+        if given == list(self._operands(earlier).values()):
+            return self.seen_from(earlier, op.result)
+        given += [self.seen_from(op, part) for part in parts_of(call.args[0])]
+        if any(share.is_local or share.problem for share in given):
+            return Share(problem=Problem(call, Fix.GATHER))
+        return same_as(ROUGH, *given)
 
     def _container(self, value: Object) -> Share:
         if value.cls is not None or value.kind.startswith("torch."):
@@ -155,8 +163,10 @@ class BatchFlow:
 
     def _choice(self, choice: Choice) -> Share:
         share = self._join(choice, [(each, self.seen_from(choice, each)) for each in choice.options])
-        for test in choice.conditions:
+        for test in dict.fromkeys(choice.conditions):
             decided = self.seen_from(choice, test)
+            if decided in (SAME, ZERO) and not share.zero:
+                continue
             problem = decided.problem or (self.demand(choice, test) if decided.is_local and not decided.field else None)
             if decided.drawn and share.is_local:
                 problem = problem or Problem(decided.drawn, Fix.SHARE, decided.drawn)
@@ -173,6 +183,8 @@ class BatchFlow:
         return Problem(user, fix, value, node)
 
     def _join(self, at: Made, parts: list[tuple[Value, Share]]) -> Share:
+        if (plain := plain_share([share for _, share in parts])) is not None:
+            return plain
         problem = earliest(*(share.problem for _, share in parts))
         telling = [(value, share) for value, share in parts if not share.zero]
         shares = [share for _, share in telling]
@@ -203,7 +215,9 @@ class BatchFlow:
 
     def _operands(self, op: Op) -> dict[int | str, Share]:
         given: list[tuple[int | str, Value]] = [*enumerate(op.args), *op.kwargs.items()]
-        return {at: self.seen_from(op, value, operand_node(op, at) if self.fixes else None) for at, value in given}
+        if not self.gatherings and not self.fixes:
+            return {at: self(value) for at, value in given}
+        return {at: self.seen_from(op, value, operand_node(op, at)) for at, value in given}
 
     def _output(self, output: Op) -> Share:
         inner, call = output.args
@@ -262,6 +276,8 @@ class BatchFlow:
 
     def _operation(self, op: Op) -> Share:
         shares = self._operands(op)
+        if table.is_ordinary(op) and (plain := plain_share(shares.values())) in (SAME, ROUGH) and shares.get(0) != ZERO:
+            return plain
         if problem := earliest(*(share.problem for share in shares.values())):
             is_structural = table.short_name(op) in table.STRUCTURAL or key_of(op) in table.STRUCTURAL_ATTRIBUTES
             return (

@@ -11,7 +11,7 @@ from codemods.index.names import DISTRIBUTED_SAMPLER
 from codemods.index.values import Const, Object, Op, Value, Within, constant, is_op, options, origins
 from codemods.model.facts import Loader, Pass
 from codemods.model.program import Program
-from codemods.model.shares import Kind, Share
+from codemods.model.shares import ROUGH, Kind, Share
 from codemods.model.tensor_ops import random_library
 
 _PADDING = re.compile(r"(^|\.)(max|pad\w*|full|zeros|ones|new_zeros|new_full)$")
@@ -38,7 +38,7 @@ class Data:
         if op not in self._passes:
             return None
         if self._passes[op][0] not in self.program.training_passes:
-            return Share(rough=True)
+            return ROUGH
         is_ragged = self.is_uneven or any(self.pads(each.loader) for each in self._passes[op])
         return Share(Kind.ROWS, field=2, ragged=is_ragged)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -69,7 +70,7 @@ class Share(NamedTuple):
 
     @property
     def is_local(self) -> bool:
-        return self.kind not in (Kind.SAME, Kind.WHOLE)
+        return self.kind not in _SHARED
 
     def but(self, **changes: object) -> Share:
         return self._replace(**changes)  # type: ignore[arg-type]
@@ -78,10 +79,25 @@ class Share(NamedTuple):
 UNCOUNTED = -1
 SAME = Share()
 ZERO = Share(zero=True)
+ROUGH = Share(rough=True)
+_SHARED = (Kind.SAME, Kind.WHOLE)
+
+
+def plain_share(shares: Iterable[Share]) -> Share | None:
+    """What shares come to together if none of them has to do with the batch, as is true of most."""
+    found = ZERO
+    for share in shares:
+        if share == SAME:
+            found = SAME if found is ZERO else found
+        elif share == ROUGH:
+            found = ROUGH
+        elif share != ZERO:
+            return None
+    return found
 
 
 def earliest(*problems: Problem | None) -> Problem | None:
-    return min(filter(None, problems), key=lambda problem: problem.at.time, default=None)
+    return min(filter(None, problems), key=lambda problem: problem.at.time) if any(problems) else None
 
 
 def same_as(*shares: Share) -> Share:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
+from functools import cache
 
-from codemods.index.values import Op
+from codemods.index.values import Op, key_of
 
 
 def _names(text: str) -> frozenset[str]:
@@ -71,6 +72,9 @@ LOOKS_ACROSS_SAMPLES = re.compile(
     r"torch\.nn\.(\w*BatchNorm\w*|\w+Loss|RNN|LSTM|GRU|Transformer\w*|MultiheadAttention)$"
 )
 
+_TENSOR_PACKAGES = {""} | _names(
+    "torch torch.nn.functional torch.autograd torch.cuda torch.linalg numpy numpy.random builtins copy"
+)
 _TORCH_DRAWS = _names(
     "rand randn randint randperm normal bernoulli multinomial poisson rand_like randn_like randint_like"
 )
@@ -86,34 +90,46 @@ CLOCKS = (
 
 def short_name(op: Op) -> str:
     """`sum` for `torch.sum`, `x.sum` and `numpy.sum`; '' for a function of any other library."""
-    package, dot, last = op.name.rpartition(".")
-    if dot and package not in (
-        "",
-        "torch",
-        "torch.nn.functional",
-        "torch.autograd",
-        "torch.cuda",
-        "torch.linalg",
-        "numpy",
-        "numpy.random",
-        "builtins",
-        "copy",
-    ):
+    return _short(op.name)
+
+
+@cache
+def _short(name: str) -> str:
+    package, dot, last = name.rpartition(".")
+    if dot and package not in _TENSOR_PACKAGES:
         return ""
     return last if last.endswith("__") else last.removesuffix("_")
 
 
+def is_ordinary(op: Op) -> bool:
+    """Whether all ranks get one result from equal operands, and it is as exact as they are."""
+    return _is_ordinary(op.name) and (op.name != "attr" or key_of(op) not in STRUCTURAL_ATTRIBUTES)
+
+
+@cache
+def _is_ordinary(name: str) -> bool:
+    is_special = _short(name) in FACTORIES or _short(name) in STRUCTURAL or name in (*CLOCKS, "builtins.len")
+    return not is_special and _generator_of(name) is None
+
+
 def random_library(op: Op) -> str | None:
     """Whose global generator this op draws from: `torch`, `numpy` or `random`."""
-    package, _, last = op.name.rpartition(".")
-    if "generator" in op.kwargs or "random_state" in op.kwargs:
+    library = _generator_of(op.name)
+    if library is None or "generator" in op.kwargs or "random_state" in op.kwargs:
         return None
+    if op.name == "torch.utils.data.random_split" and len(op.args) >= 3:
+        return None
+    if op.name == ".sample" and getattr(op.args[0], "name", "").startswith("torch.distributions."):
+        return "torch"
+    return library
+
+
+@cache
+def _generator_of(name: str) -> str | None:
+    package, _, last = name.rpartition(".")
     if package in ("random", "numpy.random") and last not in _NOT_DRAWS:
         return package.partition(".")[0]
-    if (package == "torch" and last in _TORCH_DRAWS) or op.name in _DRAWING_METHODS:
+    if (package == "torch" and last in _TORCH_DRAWS) or name in (*_DRAWING_METHODS, "torch.utils.data.random_split"):
         return "torch"
-    if op.name == "torch.utils.data.random_split" and len(op.args) < 3:
-        return "torch"
-    if op.name == ".sample":
-        return "torch" if getattr(op.args[0], "name", "").startswith("torch.distributions.") else "numpy"
-    return "numpy" if op.name.startswith(("sklearn.model_selection.", "sklearn.utils.shuffle")) else None
+    is_numpy = name == ".sample" or name.startswith(("sklearn.model_selection.", "sklearn.utils.shuffle"))
+    return "numpy" if is_numpy else None

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from codemods.findings import Code
 from codemods.index.names import DISTRIBUTED_SAMPLER
 from codemods.index.values import Op, Value, is_op, options, origins
-from codemods.model.batch_flow import BatchFlow
+from codemods.model.batch_flow import BatchFlow, unchanged_flow
 from codemods.model.data import Data
 from codemods.model.effects import Effects
 from codemods.model.facts import Loader
@@ -138,7 +138,7 @@ def training(program: Program) -> Iterator[Proposal]:
 
 
 def _losses(program: Program) -> Iterator[Proposal]:
-    flow, ranks = BatchFlow(program, {}, []), program.derive(Ranks)
+    flow, ranks = program.derive(unchanged_flow), program.derive(Ranks)
     sent = {each for op in ranks.collectives for given in op.args for each in options(given)}
     for backward in program.backwards if any(map(ranks.is_sharded, program.training_passes)) else ():
         behind = origins(backward.loss, stop=lambda value: is_op(value, "each", "output"))

@@ -1,0 +1,55 @@
+"""Computes a property of values that, in a loop, depend on themselves."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Generic, TypeVar
+
+from codemods.index.values import Value
+
+T = TypeVar("T")
+_MAX_ROUNDS = 6
+
+
+class FixedPoint(ABC, Generic[T]):
+    def __init__(self, first_guess: T) -> None:
+        self._first_guess = first_guess
+        self._known: dict[Value, T] = {}  # each after all that it is computed from, but for the way round a loop
+        self._readers: dict[Value, set[Value | None]] = defaultdict(set)
+        self._stale: set[Value | None] = set()
+        self._reader: Value | None = None
+        self._open: set[Value] = set()
+
+    @abstractmethod
+    def _compute(self, value: Value) -> T: ...
+
+    def __call__(self, value: Value) -> T:
+        found = self._known.get(value)
+        if found is None:
+            found = self._first_guess if value in self._open else self._refresh(value)
+        self._readers[value].add(self._reader)
+        return found
+
+    def settle(self, values: Iterable[Value]) -> None:
+        """Go round until nothing changes, computing again only what has a changed input."""
+        for value in values:
+            self(value)
+        for _ in range(_MAX_ROUNDS - 1):
+            for value in list(self._known) if self._stale else ():
+                if value in self._stale:
+                    self._stale.remove(value)
+                    self._refresh(value)
+            self._stale.discard(None)
+
+    def _refresh(self, value: Value) -> T:
+        reader, self._reader = self._reader, value
+        self._open.add(value)
+        found = self._compute(value)
+        self._open.remove(value)
+        self._reader = reader
+        if value in self._readers and found != self._known.get(value, self._first_guess):
+            self._stale |= self._readers[value]
+        self._known[value] = found
+        return found
