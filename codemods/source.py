@@ -8,9 +8,10 @@ import io
 import re
 import tokenize
 import warnings
-from functools import cached_property
+from functools import cache, cached_property
 
 MAX_BYTES = 5_000_000
+_LEAVES = ("ctx", "op", "ops", "id", "attr", "arg", "type_comment")
 # `async` became a keyword in Python 3.7; torch had renamed the argument in 0.4.
 _ASYNC_ARGUMENT = re.compile(r"(\.(?:cuda|to|copy_|type)\((?:[^()]|\([^()]*\))*?)\basync(\s*=)")
 
@@ -50,7 +51,17 @@ class Source:
 
     @cached_property
     def parents(self) -> dict[ast.AST, ast.AST]:
-        return {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+        """In the order of `ast.walk`, which takes three times as long."""
+        found: dict[ast.AST, ast.AST] = {}
+        nodes: list[ast.AST] = [self.tree]
+        for node in nodes:
+            for name in _child_fields(type(node)):
+                held = getattr(node, name)
+                for child in held if type(held) is list else (held,):
+                    if isinstance(child, ast.AST):
+                        found[child] = node
+                        nodes.append(child)
+        return found
 
     @cached_property
     def comments(self) -> dict[int, str]:
@@ -60,6 +71,11 @@ class Source:
     def column(self, node: ast.expr | ast.stmt) -> int:
         """The column of `node` in characters, from 0. `ast` counts bytes."""
         return len(self.lines[node.lineno - 1].encode()[: node.col_offset].decode())
+
+
+@cache
+def _child_fields(kind: type[ast.AST]) -> list[str]:
+    return [name for name in kind._fields if name not in _LEAVES and kind is not ast.Constant]
 
 
 def without_async(text: str) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from codemods.index.memory import Memory
 from codemods.index.objects import is_module
-from codemods.index.outline import is_only_read
+from codemods.index.outline import assigned_slots
 from codemods.index.repeats import Run
 from codemods.index.values import Bound, Choice, Frame, Function, Made, Object, Op, Place, Value, inputs
 
@@ -42,7 +42,7 @@ def blueprint(run: Run) -> Blueprint | None:
             if type(value) is Function and value.scope.time > run.start:
                 return None  # a closure
         elif value not in parts and not (type(value) is Choice and value.is_open):
-            slots = {key: each for key, each in value.slots.items() if not is_only_read(value, each, {})}
+            slots = assigned_slots(value, {}) if value.slots else {}
             state = _State(list(value.items), slots, value.exact) if type(value) is Object else _State([], slots, True)
             parts[value] = state
             pending += (*state.items, *slots.values(), *_made_from(value))

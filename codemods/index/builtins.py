@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from functools import cache
 
 from codemods.index.expectations import contradicts
 from codemods.index.memory import NONE
@@ -47,6 +48,12 @@ _SPAWN = ("torch.multiprocessing.spawn", "torch.multiprocessing.start_processes"
 _PROCESSES = ("multiprocessing.Process", "torch.multiprocessing.Process", "threading.Thread")
 
 
+@cache
+def _is_mathematics(name: str) -> bool:
+    package = name.rpartition(".")[0]
+    return package in ("torch", "torch.nn", "torch.nn.functional", "numpy", "math") and name not in SAME_VALUE_FUNCTIONS
+
+
 class Builtins(Objects):
     has_group = False
 
@@ -57,6 +64,8 @@ class Builtins(Objects):
             self.initialise(made, args, kwargs, node)
             return made
         op = self.op(name, args, node, kwargs)
+        if _is_mathematics(name):
+            return op
         if name == INIT_GROUP or (name == "helper.init_distributed" and self.place.source is self.trace.entry):
             self.has_group = True
         elif name == "torch.distributed.is_initialized" and not self.trace.is_open:
@@ -68,6 +77,7 @@ class Builtins(Objects):
         """Run the constructor of the library class that `made` is, or derives from."""
         made.init = self.op(made.kind, args, node, kwargs)
         made.init.result = made
+        self.last_wrap = self.time if made.kind in WRAPPERS else self.last_wrap
         first = made.init.argument(0, "module")
         if made.kind in WRAPPERS and first is not None:
             if isinstance(first, Object) and first.kind in WRAPPERS and contradicts(first.place, self.facts):

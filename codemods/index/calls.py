@@ -29,7 +29,6 @@ from codemods.index.values import (
     Package,
     Value,
     Within,
-    inputs,
     is_wrapper,
     key_of,
     options,
@@ -38,6 +37,7 @@ from codemods.index.values import (
 
 MAX_DEPTH = 200
 _MAX_CALLEES = 40
+_TENSORS = frozenset({Op, Choice})  # as far as we know
 
 
 def is_optimizer_class(name: str) -> bool:
@@ -60,15 +60,15 @@ class Calls(Repeats):
     def run_function(self, function: Function, frame: Frame) -> Value: ...
 
     def call(self, callee: Value, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
-        if isinstance(callee, Lib):
+        if type(callee) is Lib:
             return self.call_library(callee.name, args, kwargs, node)
-        if isinstance(callee, Bound):
+        if type(callee) is Bound:
             return self.call(callee.callee, (*callee.args, *args), {**callee.kwargs, **kwargs}, node)
-        if isinstance(callee, Function):
+        if type(callee) is Function:
             return self._call_function(callee, args, kwargs, node)
-        if isinstance(callee, Class):
+        if type(callee) is Class:
             return self._construct(callee, args, kwargs, node)
-        if isinstance(callee, Choice):
+        if type(callee) is Choice:
             candidates = [each for each in options(callee) if not isinstance(each, Const)][:_MAX_CALLEES]
             if len(candidates) == 1:
                 return self.call(candidates[0], args, kwargs, node)
@@ -93,10 +93,13 @@ class Calls(Repeats):
                 op.result = self._outputs(self._through_wrapper(module, op), op)
             elif self.special(module, "forward"):
                 # Outside a wrapper, modules of one kind may be in different modes, and hold parts of different batches.
-                holders = [each.args[0] for each in outer.module_calls[:1]]
-                own = () if outer.wrapper_call else (*holders, *Outline([module], {}).values)
+                outline = Outline([module], self.facts)
+                own = (
+                    () if outer.wrapper_call else (*(each.args[0] for each in outer.module_calls[:1]), *outline.values)
+                )
+                outline.add((*args, *kwargs.values()))
                 what, forward = ("forward", own, len(args), *kwargs), partial(self._forward, module, op)
-                op.result = self.once(what, list(inputs(op)), forward, partial(shortcut, op))
+                op.result = self.once(what, outline, forward, partial(shortcut, op))
             else:
                 op.result = self._forward(module, op)
         return op.result or op
@@ -133,7 +136,9 @@ class Calls(Repeats):
         return self.op("output", (value, call), call.node)
 
     def call_method(self, owner: Value, name: str, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
-        if isinstance(owner, Choice):
+        if type(owner) is Lib:
+            return self.call(self.attribute(owner, name, node), args, kwargs, node)
+        if type(owner) is Choice:
             candidates = [each for each in options(owner) if not isinstance(each, Const)][:_MAX_CALLEES]
             if any(self._has_own(each, name) for each in candidates):
                 arms = [partial(self.call_method, each, name, args, kwargs, node) for each in candidates]
@@ -143,7 +148,7 @@ class Calls(Repeats):
                 return found
         elif isinstance(owner, Class) and name == "apply" and isinstance(owner.member("forward"), Function):
             return self._call_autograd_function(owner, args, node)
-        elif isinstance(owner, (Lib, Package, Class)) or name in owner.slots:
+        elif type(owner) in (Package, Class) or name in owner.slots:
             return self.call(self.attribute(owner, name, node), args, kwargs, node)
         if name == "forward":
             return self._call_module(owner, args, kwargs, node)
@@ -151,7 +156,7 @@ class Calls(Repeats):
         if name in ("register_forward_hook", "register_forward_pre_hook") and args:
             seen = self.op("hooked", (owner,), node)
             self.call(args[0], (owner, seen, seen), {}, node)
-        if any(isinstance(each, (Op, Choice)) for each in args) and op.name not in SAME_VALUE_METHODS:
+        if args and not _TENSORS.isdisjoint(map(type, args)) and op.name not in SAME_VALUE_METHODS:
             _note_call(owner)
         if op.name in SAME_VALUE_METHODS:
             op.result = owner
@@ -230,7 +235,11 @@ class Calls(Repeats):
             return siblings[key]
         self.building = {} if cls.base == MODULE else None
         build = partial(self._instantiate, cls, args, kwargs, node)
-        made = self.once((cls, len(args), *kwargs), given, build, blueprint) if is_torch_module(cls.base) else build()
+        made = (
+            self.once((cls, len(args), *kwargs), Outline(given, self.facts), build, blueprint)
+            if is_torch_module(cls.base)
+            else build()
+        )
         self.building = siblings
         if siblings is not None and cls.base == MODULE:
             siblings[key] = made
@@ -259,10 +268,11 @@ class Calls(Repeats):
         frame.given = args, kwargs
         frame.receiver = args[0] if args and function.owner else None
         # A module may hold others of its own class, so only a second call on one receiver is recursion.
-        callers = [place.frame for place in self.place.stack()] if function.node in self.running else []
-        again = [each for each in callers if each.function and each.function.node is function.node]
-        if len(again) > 4 or any(each.receiver is frame.receiver for each in again):
-            return self.op("unknown", args, node, kwargs)
+        if function.node in self.running:
+            callers = (place.frame for place in self.place.stack())
+            again = [each for each in callers if each.function and each.function.node is function.node]
+            if len(again) > 4 or any(each.receiver is frame.receiver for each in again):
+                return self.op("unknown", args, node, kwargs)
         self._bind_arguments(function, frame, list(args), dict(kwargs), node)
         self.trace.frames.append(frame)
         self.running.append(function.node)

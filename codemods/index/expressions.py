@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from codemods.index.calls import Calls
@@ -14,6 +14,7 @@ from codemods.index.memory import NONE, Arm
 from codemods.index.objects import SEQUENCES, is_module
 from codemods.index.syntax import holder
 from codemods.index.values import (
+    Choice,
     Class,
     Const,
     Frame,
@@ -38,6 +39,7 @@ OPERATORS: dict[type[ast.AST], str] = {
     **{ast.Not: "not", ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "~", ast.And: "and", ast.Or: "or"},
 }
 _BUILTINS = frozenset(vars(builtins))
+_MAY_BE_LISTS = (Object, Choice)
 _MAX_UNROLLED = 8
 _MAX_UNROLLED_PRODUCT = 32
 
@@ -46,15 +48,18 @@ class Expressions(Calls):
     yielded: list[Value]
     unrolled = 1
 
-    @cached_property
-    def _evaluators(self) -> dict[type[ast.AST], Callable[[Any], Value]]:
-        found = {kind: getattr(self, f"_{kind.__name__}", None) for kind in ast.expr.__subclasses__()}
-        return {kind: method for kind, method in found.items() if method}
+    _evaluators: dict[type[ast.AST], Callable[[Any], Value]]
 
     def evaluate(self, node: ast.expr) -> Value:
-        method = self._evaluators.get(type(node))
-        if method is not None:
-            return method(node)
+        if type(node) is ast.Name:
+            # Most expressions are a local variable that holds one value.
+            scope = self.scope
+            value = scope.slots.get(node.id)
+            is_plain = type(value) is not Choice and node.id not in self.mutable and scope.time > self.watched
+            return value if value is not None and is_plain and not scope.redirected else self._Name(node)
+        return self._evaluators.get(type(node), self._other)(node)
+
+    def _other(self, node: ast.expr) -> Value:
         children = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
         return self.op("unknown", [self.evaluate(child) for child in children], node)
 
@@ -92,8 +97,9 @@ class Expressions(Calls):
         return self.operate(OPERATORS[type(node.op)], self.evaluate(node.left), self.evaluate(node.right), node)
 
     def operate(self, name: str, left: Value, right: Value, node: ast.AST) -> Value:
-        sides = [*options(left), *options(right)] if name in ("+", "*") else []
-        lists = [each for each in sides if isinstance(each, Object) and each.kind in SEQUENCES]
+        may_join = name in ("+", "*") and (type(left) in _MAY_BE_LISTS or type(right) in _MAY_BE_LISTS)
+        sides = (*options(left), *options(right)) if may_join else ()
+        lists = sides and [each for each in sides if type(each) is Object and each.kind in SEQUENCES]
         if not lists:
             return self.op(name, (left, right), node)
         if name == "*":
@@ -174,7 +180,7 @@ class Expressions(Calls):
         values: list[Value] = []
         exact = True
         for node in nodes:
-            if isinstance(node, ast.Starred):
+            if type(node) is ast.Starred:
                 items, is_exact = self.elements(self.evaluate(node.value), node.value)
                 values, exact = values + items, exact and is_exact
             else:
@@ -262,6 +268,8 @@ class Expressions(Calls):
 
     def _Lambda(self, node: FunctionNode) -> Function:
         signature = node.args
+        if not signature.defaults and not signature.kw_defaults:
+            return Function(node, self.scope, {})
         positional = [*signature.posonlyargs, *signature.args][::-1]
         pairs = [
             *zip(positional, signature.defaults[::-1], strict=False),
@@ -285,10 +293,12 @@ class Expressions(Calls):
 
     def _Call(self, node: ast.Call) -> Value:
         function = node.func
-        if not isinstance(function, ast.Attribute):
-            return self.call(self.evaluate(function), *self._arguments(node), node)
+        if type(function) is not ast.Attribute:
+            callee = self.evaluate(function)
+            args, kwargs = self._arguments(node)
+            return self.call(callee, args, kwargs, node)
         inner = function.value
-        if isinstance(inner, ast.Call) and isinstance(inner.func, ast.Name) and inner.func.id == "super":
+        if type(inner) is ast.Call and isinstance(inner.func, ast.Name) and inner.func.id == "super":
             return self.call_super(function.attr, *self._arguments(node), node)
         owner = self.evaluate(inner)
         args, kwargs = self._arguments(node)
@@ -299,7 +309,12 @@ class Expressions(Calls):
 
     def _arguments(self, node: ast.Call) -> tuple[list[Value], Keywords]:
         """Keywords that are known only at run time come under the name `**`."""
-        args, _ = self._spread(node.args)
+        args: list[Value] = []
+        for written in node.args:
+            if type(written) is ast.Starred:
+                args += self.elements(self.evaluate(written.value), written.value)[0]
+            else:
+                args.append(self.evaluate(written))
         kwargs: Keywords = {}
         for keyword in node.keywords:
             value = self.evaluate(keyword.value)

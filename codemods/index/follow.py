@@ -5,12 +5,12 @@ from __future__ import annotations
 import ast
 import posixpath
 from collections.abc import Mapping
+from typing import Any
 
 from codemods.index.memory import TooComplex
 from codemods.index.modules import Located, Project, does_something
 from codemods.index.names import STAR_NAMES
 from codemods.index.statements import Statements
-from codemods.index.syntax import mutable_keys
 from codemods.index.trace import Import, Trace
 from codemods.index.values import Class, Const, Context, Frame, Function, Package, Place, Value
 from codemods.source import Source
@@ -36,7 +36,8 @@ class _Follower(Statements):
         super().__init__(Trace(entry), assumptions)
         self.project, self.home = project, posixpath.dirname(entry.path)
         self._libraries, self.running, self.returned, self.yielded = {}, [], [], []
-        self.results, self.precedents = {}, {}
+        self.results, self.precedents, self._switches, self._assigned = {}, {}, {}, {}
+        self._evaluators, self._runners = self._methods_for(ast.expr), self._methods_for(ast.stmt)
         # What a model computes matters only to training and to apex.
         files = project.closure(entry.path)
         self.skips_models = not any(word in project.files[path] for path in files for word in (b".backward(", b"apex"))
@@ -44,12 +45,16 @@ class _Follower(Statements):
         self.frame = self.scope = Frame(entry)
         self.place = Place(ast.Pass(lineno=1, col_offset=0), self.frame, self.context, 0)
 
+    def _methods_for(self, family: type[ast.AST]) -> dict[type[ast.AST], Any]:
+        found = {kind: getattr(self, f"_{kind.__name__}", None) for kind in family.__subclasses__()}
+        return {kind: method for kind, method in found.items() if method}
+
     def run_module(self, source: Source, name: str, package: Package | None = None) -> Frame:
         frame = Frame(source, caller=self.place if package else None)
         frame.slots.update({"__name__": Const(name), "__file__": Const(source.path)})
         frame.time = self.time  # an import in one arm of a branch is not undone for the other
         self.trace.modules[source.path] = frame
-        self.mutable |= mutable_keys(source.tree)
+        self.mutable |= self.project.mutable_keys(source)
         if package is not None:
             package.frame = frame
         saved = self.frame, self.scope, self.place, self.context, self.facts, self.dormant

@@ -41,7 +41,7 @@ class TooComplex(Exception):
     pass
 
 
-@dataclass
+@dataclass(slots=True)
 class Arm:
     """How one way through a branch ended. `left` is `return`, `jump`, `raise`, or '' if it ran to its end."""
 
@@ -66,6 +66,10 @@ class Memory:
         self._carried: dict[Slot, Choice] = {}
         self._jumps: list[Changes] = []
         self._loops: list[Loop] = []
+        self.last_wrap = 0
+        # What the branches and loops around us have changed, of all that is no newer than the innermost.
+        self._undo: list[tuple[Slot, Value | None]] = []
+        self._horizon = -1
         # What a run that may stand for later ones depends on: see repeats.py.
         self.watched = -1
         self.read_slots: list[Slot] = []
@@ -90,7 +94,7 @@ class Memory:
         return made
 
     def either(self, values: Iterable[Value | None], conditions: Arguments = ()) -> Value:
-        distinct = [value for value in dict.fromkeys(values) if value is not None]
+        distinct = [*filter(None, dict.fromkeys(values))]
         if len(distinct) == 1:
             return distinct[0]
         if not distinct:
@@ -100,7 +104,9 @@ class Memory:
     def write(self, owner: Value, key: Hashable, value: Value | None, node: ast.AST | None = None) -> None:
         time = self.time = self.time + 1
         slots = owner.slots
-        self.trace.writes.append(_new_tuple(Write, (owner, key, slots.get(key), value, time, self.place, node)))
+        self.trace.writes.append(_new_tuple(Write, (owner, key, value, time, self.place, node)))
+        if owner.time <= self._horizon:
+            self._undo.append(((owner, key), slots.get(key)))
         if value is None:
             slots.pop(key, None)
             return
@@ -205,15 +211,19 @@ class Memory:
         self.facts = {**self.facts, **implied(guard.test, guard.taken)}
 
     def _follow(self, run: Callable[[], Arm], guard: Guard) -> Arm:
+        if run is Arm:
+            return Arm()
         saved = self.context, self.dormant, self.facts, self.place
-        mark, start = len(self.trace.writes), self.time
+        mark, horizon, self._horizon = len(self._undo), self._horizon, self.time
         self._assume(guard)
         self._renew_place()
         arm = run()
         self.context, self.dormant, self.facts, self.place = saved
-        for (owner, key), old in self._overwritten(mark, start).items():
+        for (owner, key), old in self._overwritten(mark).items():
             arm.changes[owner, key] = owner.slots.get(key)
             self.write(owner, key, old)
+        del self._undo[mark:]
+        self._horizon = horizon
         return arm
 
     def _renew_place(self) -> None:
@@ -229,15 +239,17 @@ class Memory:
         early = self.context.guards[len(saved[0].guards) :]
         self.context, self.place = saved[0].plus(*early) if early else saved[0], saved[1]
 
-    def _overwritten(self, mark: int, start: int) -> Changes:
-        """What was in the slots, of things that existed at `start`, that have changed since."""
+    def _overwritten(self, mark: int) -> Changes:
+        """What was in the slots that have changed in the innermost branch or loop, of things older than that."""
         old: Changes = {}
-        for write in self.trace.writes[mark:]:
-            if write.owner.time <= start:
-                old.setdefault((write.owner, write.key), write.old)
-        return {slot: value for slot, value in old.items() if slot[0].slots.get(slot[1]) is not value}
+        for slot, value in self._undo[mark:]:
+            if slot[0].time <= self._horizon:
+                old.setdefault(slot, value)
+        return old and {slot: value for slot, value in old.items() if slot[0].slots.get(slot[1]) is not value}
 
     def _merge(self, arms: list[Arm], test: Value, start: int) -> Arm:
+        if not any(arm.changes or arm.left or arm.value for arm in arms):
+            return arms[0]
         staying = [arm for arm in arms if not arm.left] or arms
         for slot in dict.fromkeys(slot for arm in arms for slot in arm.changes):
             owner, key = slot
@@ -267,7 +279,7 @@ class Memory:
         return None
 
     def _join(self, values: list[Value | None], test: Value, start: int) -> Value:
-        values = list(without_wrapped(values, start))
+        values = self.without_wrapped(values, start)
         joined = self.either(values, [test])
         if isinstance(joined, Choice) and joined not in values and len(values) == 2:
             joined.test = test
@@ -276,7 +288,7 @@ class Memory:
     def repeat(self, loop: Loop, frame: Frame, names: Iterable[str], body: Callable[[], object]) -> None:
         """Follow a loop's body once, with each variable that it assigns standing for all its values."""
         saved = self.context, self.dormant, self.facts, self.place
-        mark = len(self.trace.writes)
+        mark, horizon, self._horizon = len(self._undo), self._horizon, loop.start
         self.trace.loops.append(loop)
         heads = {name: self._head(frame.slots[name]) for name in names if name in frame.slots}
         for name, head in heads.items():
@@ -289,7 +301,8 @@ class Memory:
         self._loops.pop()
         jumped = self._jumps.pop()
         self.context, self.dormant, self.facts, self.place = saved
-        before = self._overwritten(mark, loop.start)
+        before = self._overwritten(mark)
+        self._horizon = horizon
         for slot in {**before, **jumped}:
             owner, key = slot
             now = self.either([owner.slots.get(key), jumped.get(slot)])
@@ -302,8 +315,10 @@ class Memory:
             self._carried.clear()
         loop.end = self.tick()
 
-
-def without_wrapped(values: Sequence[Value | None], start: int) -> list[Value | None]:
-    """A wrap that one path made since `start` is taken as made on all: the rules see to that under torchrun."""
-    fresh = [o for v in values for o in options(v) if isinstance(o, Object) and o.kind in WRAPPERS and o.time > start]
-    return [value for value in values if not any(value is wrapper.slots.get("module") for wrapper in fresh)]
+    def without_wrapped(self, values: Sequence[Value | None], start: int) -> list[Value | None]:
+        """A wrap that one path made since `start` is taken as made on all: the rules see to that under torchrun."""
+        if self.last_wrap <= start:
+            return list(values)
+        made = (each for value in values for each in options(value) if each.time > start)
+        wrapped = [each.slots.get("module") for each in made if isinstance(each, Object) and each.kind in WRAPPERS]
+        return [value for value in values if value not in wrapped]

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from codemods.index.names import KNOWN_LIBRARIES
-from codemods.index.syntax import statements
+from codemods.index.syntax import mutable_keys, statements
 from codemods.source import Source
 
 # A program that mentions none of these has nothing to migrate or check.
@@ -53,6 +53,7 @@ class Project:
         self._folders: set[str] = set()
         self._roots_of: dict[str, set[str]] = defaultdict(set)
         self._imported: dict[tuple[str, str], list[str]] = {}
+        self._mutable: dict[str, set[str]] = {}
         is_large = sum(map(len, files.values())) > BATCH_BYTES
         for path in files:
             self._register(path)
@@ -80,6 +81,11 @@ class Project:
             except SyntaxError as error:
                 self.errors[path] = error
         return self._sources.get(path)
+
+    def mutable_keys(self, source: Source) -> set[str]:
+        if source.path not in self._mutable:
+            self._mutable[source.path] = mutable_keys(source.tree)
+        return self._mutable[source.path]
 
     def inside(self, folder: str, name: str, root: str) -> Located | None:
         stem = posixpath.join(folder, name)

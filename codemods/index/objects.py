@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 
 from codemods.index.expectations import is_parsed_arguments
 from codemods.index.memory import NONE, Memory
-from codemods.index.names import LOADER, MODULE, MODULE_DICTS, MODULE_LISTS, WRAPPERS, canonical, is_torch_module
+from codemods.index.names import LOADER, MODULE_DICTS, MODULE_LISTS, WRAPPERS, canonical, is_torch_module
 from codemods.index.values import (
     Arguments,
     Bound,
@@ -37,9 +37,9 @@ def is_loader(value: Value) -> bool:
 
 
 def is_module(value: Value) -> bool:
-    if isinstance(value, Object):
-        return is_torch_module(value.kind) or value.kind == MODULE
-    return isinstance(value, Op) and is_torch_module(value.name)
+    if type(value) is Object:
+        return is_torch_module(value.kind)
+    return type(value) is Op and is_torch_module(value.name)
 
 
 def decorated_with(function: Function, *names: str) -> bool:
@@ -60,13 +60,12 @@ class Objects(Memory, ABC):
     def import_module(self, dotted: str) -> Value: ...
 
     def library(self, name: str) -> Lib:
-        name = canonical(name)
         if name not in self._libraries:
-            self._libraries[name] = Lib(name)
+            self._libraries[name] = self._libraries.setdefault(canonical(name), Lib(canonical(name)))
         return self._libraries[name]
 
     def attribute(self, owner: Value, name: str, node: ast.AST) -> Value:
-        if isinstance(owner, Choice) and name not in owner.slots:
+        if type(owner) is Choice and name not in owner.slots:
             found = [self.find(each, name, node) for each in options(owner)[:_MAX_OPTIONS]]
             if any(found):
                 return self.either(found, owner.conditions)
@@ -74,17 +73,17 @@ class Objects(Memory, ABC):
 
     def find(self, owner: Value, name: str, node: ast.AST) -> Value | None:
         """The attribute, or None if `owner` is known not to have it."""
-        if isinstance(owner, Lib):
+        if type(owner) is Lib:
             return owner.slots.get(name) or self.library(f"{owner.name}.{name}")
-        if isinstance(owner, Package):
+        if type(owner) is Package:
             if name == "__dict__":
                 return owner
             return (owner.frame and self.read(owner.frame, name)) or self.submodule(owner, name)
-        if isinstance(owner, Class):
+        if type(owner) is Class:
             return self._bind(owner.member(name), None, owner, node)
         if name in ("batch_size", "sampler", "batch_sampler") and is_loader(owner):
             self.op("setting", (owner, Const(name)), node)  # these change when a loader is rebuilt for one rank
-        if isinstance(owner, Object) and owner.kind == "dict" and ("[]", name) in owner.slots:
+        if type(owner) is Object and owner.kind == "dict" and ("[]", name) in owner.slots:
             return self.read(owner, ("[]", name))
         if (stored := self.read(owner, name)) is not None:
             return stored
@@ -111,6 +110,8 @@ class Objects(Memory, ABC):
         return owner.slots[name]
 
     def _bind(self, member: Value | None, instance: Value | None, cls: Class, node: ast.AST) -> Value | None:
+        if type(member) is Function and instance is not None and not member.decorators:
+            return Bound(member, (instance,))
         if not isinstance(member, Function) or decorated_with(member, "builtins.staticmethod"):
             return member
         if decorated_with(member, "builtins.classmethod"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping
+from functools import cache
 
 from codemods.index.names import is_torch_module
 from codemods.index.values import Bound, Choice, Const, Object, Op, Value, options
@@ -15,38 +16,53 @@ class Outline:
     """
 
     def __init__(self, roots: Iterable[Value], facts: Mapping[Value, bool]) -> None:
-        shape: list[Hashable] = []
-        values = self.values = list(roots)
-        index: dict[Value, int] = {}
+        self.shape: list[Hashable] = []
+        self.values: list[Value] = []
+        self._index: dict[Value, int] = {}
+        self._facts = facts
+        self.add(roots)
+
+    def add(self, roots: Iterable[Value]) -> None:
+        shape, index, facts = self.shape, self._index, self._facts
+        values = list(roots)
         for value in values:
+            looks: Hashable
             if type(value) is Const and not (type(value.value) in (int, float) and value.value > 1):
-                shape.append((type(value.value), value.value))
-                continue
-            if value in index:
-                shape.append(index[value])
-                continue
-            index[value] = len(shape)
-            looks: Hashable = value
-            if type(value) is Const:
-                looks = int
-            elif type(value) is Op:
-                looks = value.name if is_torch_module(value.name) or value.name == "torch.nn.Parameter" else ""
-            elif type(value) is Object:
-                slots = {key: each for key, each in value.slots.items() if not is_only_read(value, each, facts)}
-                looks = value.cls, value.kind, value.exact, len(value.items), *slots
-                values += value.items
-                values += slots.values()
-            elif type(value) is Choice:
-                looks = ""
-                if any(type(each) is not Op or is_torch_module(each.name) for each in options(value)):
-                    looks = Choice, len(options(value)), value.is_open
-                    values += options(value)
-                    values += [value.test] if value.test else []
-            elif type(value) is Bound:
-                looks = value.callee, len(value.args), *value.kwargs
-                values += (*value.args, *value.kwargs.values())
+                looks = type(value.value), value.value
+            elif value in index:
+                looks = index[value]
+            else:
+                index[value] = len(shape)
+                looks = _look_of(value.name) if type(value) is Op else self._unfold(value, values)
             shape.append((looks, facts[value]) if value in facts else looks)
-        self.shape = tuple(shape)
+        self.values += values
+
+    def _unfold(self, value: Value, values: list[Value]) -> Hashable:
+        """How a value looks, but for what it holds, which goes into `values`."""
+        if type(value) is Object:
+            slots = assigned_slots(value, self._facts)
+            values += value.items
+            values += slots.values()
+            return value.cls, value.kind, value.exact, len(value.items), *slots
+        if type(value) is Choice:
+            if all(type(each) is Op and not _look_of(each.name) for each in options(value)):
+                return ""
+            values += options(value)
+            values += [value.test] if value.test else []
+            return Choice, len(options(value)), value.is_open
+        if type(value) is Bound:
+            values += (*value.args, *value.kwargs.values())
+            return value.callee, len(value.args), *value.kwargs
+        return int if type(value) is Const else value
+
+
+@cache
+def _look_of(name: str) -> str:
+    return name if is_torch_module(name) or name == "torch.nn.Parameter" else ""
+
+
+def assigned_slots(owner: Value, facts: Mapping[Value, bool]) -> dict[Hashable, Value]:
+    return {key: each for key, each in owner.slots.items() if not is_only_read(owner, each, facts)}
 
 
 def is_only_read(owner: Value, held: Value | None, facts: Mapping[Value, bool]) -> bool:

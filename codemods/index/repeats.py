@@ -58,11 +58,11 @@ class Repeats(Builtins):
     precedents: dict[Hashable, list[Precedent]]
 
     def once(
-        self, what: Hashable, given: list[Value], follow: Callable[[], Value], learn: Callable[[Run], Recipe | None]
+        self, what: Hashable, outline: Outline, follow: Callable[[], Value], learn: Callable[[Run], Recipe | None]
     ) -> Value:
-        outline, context = Outline(given, self.facts), self.context
+        context = self.context
         managers = [each.node for each in context.blocks if each.value is not None]
-        key = what, self.dormant, bool(context.loops), context.without_grad, *managers, outline.shape
+        key = what, self.dormant, bool(context.loops), context.without_grad, *managers, tuple(outline.shape)
         precedents = self.precedents.setdefault(key, [])
         for each in precedents:
             if self._fits(each, outline.values):

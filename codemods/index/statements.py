@@ -5,12 +5,12 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from codemods.helpers import recognise
 from codemods.index.expressions import OPERATORS, Expressions
-from codemods.index.memory import NONE, Arm, without_wrapped
+from codemods.index.memory import NONE, Arm
 from codemods.index.names import WRAPPERS
 from codemods.index.objects import SEQUENCES
 from codemods.index.syntax import assigned_names, changed_in_place, statement_of
@@ -40,21 +40,21 @@ class Statements(Expressions):
 
     returned: list[tuple[Value, list[Value], bool]]
     frame: Frame
-
-    @cached_property
-    def _runners(self) -> dict[type[ast.AST], Callable[[Any], str | None]]:
-        found = {kind: getattr(self, f"_{kind.__name__}", None) for kind in ast.stmt.__subclasses__()}
-        return {kind: method for kind, method in found.items() if method}
+    _assigned: dict[ast.stmt, list[str]]
+    _switches: dict[Value, Value]
+    _runners: dict[type[ast.AST], Callable[[Any], str | None]]
 
     def run_block(self, body: list[ast.stmt]) -> str:
+        places, ends, runners = self.trace.places, self.trace.ends, self._runners
         for statement in body:
-            runner = self._runners.get(type(statement))
+            runner = runners.get(type(statement))
             if runner is None:
                 continue
-            place = self.place = Place(statement, self.frame, self.context, self.tick(), self.dormant)
-            self.trace.places.append(place)
+            time = self.tick()
+            self.place = Place(statement, self.frame, self.context, time, self.dormant)
+            places.append(self.place)
             left = runner(statement)
-            self.trace.ends[place.time] = self.time
+            ends[time] = self.time
             if left:
                 return left
         return ""
@@ -76,13 +76,15 @@ class Statements(Expressions):
             live = [each for each in self.returned if not each[2]] or self.returned
             tests = [test for _, guards, _ in live for test in guards]
             values = [value for value, _, _ in live]
-            result = self.either(without_wrapped(values, frame.start), tests) if values else NONE
+            result = self.either(self.without_wrapped(values, frame.start), tests) if values else NONE
             if self.yielded:
                 result = self.container("iterator", self.yielded, function.node, exact=False)
         self.frame, self.returned, self.yielded = saved
         return result
 
     def _Expr(self, node: ast.Expr) -> None:
+        if type(node.value) is ast.Constant:
+            return
         value = self.evaluate(node.value)
         if isinstance(value, Op) and value.name.endswith("_") and (receiver := changed_in_place(node)):
             self.change(receiver, value)
@@ -90,7 +92,10 @@ class Statements(Expressions):
     def _Assign(self, node: ast.Assign) -> None:
         value = self.evaluate(node.value)
         for target in node.targets:
-            self.assign(target, value)
+            if type(target) is ast.Name and not self.scope.redirected:
+                self.write(self.scope, target.id, value, target)
+            else:
+                self.assign(target, value)
 
     def _AnnAssign(self, node: ast.AnnAssign) -> None:
         if node.value is not None:
@@ -127,12 +132,13 @@ class Statements(Expressions):
         return Arm(left=self.run_block(body))
 
     def _If(self, node: ast.If) -> str:
-        arms = [partial(self._arm, node.body), partial(self._arm, node.orelse)]
-        return self.branch(node, self._undecided(node, self.evaluate(node.test)), arms).left
-
-    @cached_property
-    def _switches(self) -> dict[Value, Value]:
-        return {}
+        test = self.evaluate(node.test)
+        if type(test) is Const or self._switches:
+            test = self._undecided(node, test)
+        if _is_set_up_already(node, test):
+            return ""
+        arms = [partial(self._arm, node.body), partial(self._arm, node.orelse) if node.orelse else Arm]
+        return self.branch(node, test, arms).left
 
     def _undecided(self, node: ast.If, test: Value) -> Value:
         """A setting such as `FP16 = False` is there to be changed, so the apex code behind it is followed too."""
@@ -148,8 +154,13 @@ class Statements(Expressions):
         for case in node.cases:
             self.branch(case, self.op("unknown", (subject,), node), [partial(self._arm, case.body), Arm])
 
+    def _assigned_in(self, loop: ast.For | ast.While) -> list[str]:
+        if loop not in self._assigned:
+            self._assigned[loop] = sorted(assigned_names(loop.body))
+        return self._assigned[loop]
+
     def _For(self, node: ast.For) -> str:
-        self.each_of(node, node.iter, node.target, partial(self.run_block, node.body), assigned_names(node.body))
+        self.each_of(node, node.iter, node.target, partial(self.run_block, node.body), self._assigned_in(node))
         self.run_block(node.orelse)
         return ""
 
@@ -160,7 +171,7 @@ class Statements(Expressions):
             loop.over = self.evaluate(node.test)
             self.run_block(node.body)
 
-        self.repeat(loop, self.scope, assigned_names(node.body), once)
+        self.repeat(loop, self.scope, self._assigned_in(node), once)
         self.run_block(node.orelse)
 
     def _With(self, node: ast.With) -> str:
@@ -256,3 +267,15 @@ class Statements(Expressions):
             if isinstance(decorator := self.evaluate(written), Function):
                 self.call(decorator, (cls,), {}, written)
         self.write(outer, node.name, cls, node)
+
+
+def _is_set_up_already(node: ast.If, test: Value) -> bool:
+    """Whether this is an `if self.x is None: self.x = ...` that has run before. What it made then will do."""
+    if type(test) is not Op or test.name != "is" or test.args[1] is not NONE or node.orelse:
+        return False
+    made = (each for each in options(test.args[0]) if isinstance(each, Object) and each.cls)
+    return (
+        isinstance(node.test, ast.Compare)
+        and type(node.test.left) is ast.Attribute
+        and any(guard.node is node for each in made for guard in each.place.guards)
+    )

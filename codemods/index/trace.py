@@ -19,7 +19,6 @@ class Write(NamedTuple):
 
     owner: Value
     key: Hashable
-    old: Value | None
     new: Value | None
     time: int
     place: Place

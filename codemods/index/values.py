@@ -7,7 +7,7 @@ called twice is followed twice, so one syntax node can have several values, each
 from __future__ import annotations
 
 import ast
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, TypeAlias, cast
@@ -201,7 +201,10 @@ class Class(Value):
         self.fields: list[str] = []
 
     def member(self, name: str) -> Value | None:
-        return next((cls.slots[name] for cls in self.lineage if name in cls.slots), None)
+        for cls in self.lineage:
+            if name in cls.slots:
+                return cls.slots[name]
+        return None
 
 
 @dataclass(eq=False, slots=True)
@@ -307,29 +310,29 @@ class Place:
 
 def options(value: Value | None) -> list[Value]:
     """Everything that `value` can be, with no `Choice` left. The list is not the caller's to change."""
-    if not isinstance(value, Choice):
+    if type(value) is not Choice:
         return [] if value is None else [value]
     if value.settled is not None:
         return value.settled
-    found: dict[Value, None] = {}
-    pending: list[Value] = [value]
-    is_open = False
+    seen: set[Value] = {value}
+    leaves, pending, is_open = [], value.options[::-1], value.is_open
     while pending:
         current = pending.pop()
-        if current not in found:
-            found[current] = None
-            if isinstance(current, Choice):
+        if current not in seen:
+            seen.add(current)
+            if type(current) is Choice:
                 is_open = is_open or current.is_open
-                pending.extend(reversed(current.settled or current.options))
-    leaves = [each for each in found if not isinstance(each, Choice)]
+                pending += (current.settled or current.options)[::-1]
+            else:
+                leaves.append(current)
     value.settled = None if is_open else leaves
     return leaves
 
 
 def constant(value: Value | None) -> Const | None:
     """The one constant that `value` is on every path."""
-    if not isinstance(value, Choice):
-        return value if isinstance(value, Const) else None
+    if type(value) is not Choice:
+        return value if type(value) is Const else None
     first, *others = options(value) or [value]
     if (
         isinstance(first, Const)
@@ -346,30 +349,31 @@ def is_unsettled(value: Value) -> bool:
 
 def inputs(value: Value) -> Iterable[Value]:
     """The values that this one holds or is computed from."""
-    if isinstance(value, Op):
+    if type(value) is Op:
         return (*value.args, *value.kwargs.values()) if value.kwargs else value.args
-    if isinstance(value, Choice):
+    if type(value) is Choice:
         return value.options
-    if isinstance(value, Object) and value.cls is None:
+    if type(value) is Object and value.cls is None:
         return value.contents()
     return ()
 
 
-def origins(*values: Value, stop: Any = None) -> Iterator[Value]:
-    """`values` and all that flows into them, not looking behind those for which `stop` is true."""
+def origins(*values: Value, stop: Any = None, ends: Container[str] = ()) -> Iterator[Value]:
+    """`values` and all that flows into them, not looking behind ops named in `ends`, or those that pass `stop`."""
     seen, pending = set(values), list(values)
     while pending:
         current = pending.pop()
         yield current
-        if stop is None or not stop(current):
-            for each in inputs(current):
-                if each not in seen:
-                    seen.add(each)
-                    pending.append(each)
+        if type(current) is Const or (type(current) is Op and current.name in ends) or (stop and stop(current)):
+            continue
+        for each in inputs(current):
+            if each not in seen:
+                seen.add(each)
+                pending.append(each)
 
 
 def is_op(value: Value | None, *names: str) -> bool:
-    return isinstance(value, Op) and value.name in names
+    return type(value) is Op and value.name in names
 
 
 def root_of(value: Value) -> Value:

@@ -85,7 +85,7 @@ class NativeAmp:
                 counts = (
                     g
                     for g in step.place.guards
-                    if any(is_op(each, "%") for each in origins(g.test, stop=lambda v: is_op(v, "%", "call")))
+                    if any(is_op(each, "%") for each in origins(g.test, ends=("%", "call")))
                 )
                 if self._order.surely([op.place], feeds[-1].place) and any(g.place.time > op.time for g in counts):
                     yield op

@@ -122,7 +122,7 @@ class Data:
         """The constructor calls of the `DistributedSampler`s, and subclasses, that the loader draws from."""
         given = [each for name in ("sampler", "batch_sampler") if (each := loader.argument(name))]
         found = []
-        for each in origins(*given, stop=lambda value: is_op(value, DISTRIBUTED_SAMPLER, "call", "expected")):
+        for each in origins(*given, ends=(DISTRIBUTED_SAMPLER, "call", "expected")):
             candidates = [each, *each.slots.values()] if isinstance(each, Object) and each.cls else [each]
             inits = [getattr(candidate, "init", candidate) for candidate in candidates]
             found += [init for init in inits if isinstance(init, Op) and init.name == DISTRIBUTED_SAMPLER]

@@ -95,7 +95,7 @@ def _access(op: Op, position: int = 0, keyword: str = "") -> Access:
 
 def _pieces(path: Value | None) -> set[object]:
     """The texts and options that a path is made of."""
-    found = origins(*options(path), stop=lambda each: is_op(each, "attr", "item", "count", "each", "call", "output"))
+    found = origins(*options(path), ends=("attr", "item", "count", "each", "call", "output"))
     return {
         each.value if isinstance(each, Const) else each
         for each in found

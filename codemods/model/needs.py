@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from codemods.index.gradients import is_layer
 from codemods.index.syntax import argument_node
-from codemods.index.values import Op, Place, Value, is_op, options, origins
+from codemods.index.values import Op, Place, Value, options, origins
 from codemods.model.batch_flow import BatchFlow, Gathering, can_be_fixed_in_place, unchanged_flow
 from codemods.model.conditions import WITH_GRAD, condition
 from codemods.model.data import Data
@@ -153,7 +153,7 @@ class Needs:
                 yield Problem(op, Fix.GATHER)
         # A wrapper takes one rank's rows, and nothing that was made from all of them.
         for op in self.program.training_forwards if self.gatherings else ():
-            given = origins(*op.args[1:], *op.kwargs.values(), stop=lambda each: is_op(each, "output"))
+            given = origins(*op.args[1:], *op.kwargs.values(), ends=("output",))
             if any(g.start < each.time <= g.end for each in given for g in self.gatherings):
                 yield Problem(op, Fix.GATHER)
 

@@ -109,7 +109,7 @@ class Ranks:
             return False
         behind = numbers_behind(*(guard.test for guard in place.guards if not guard.decided), *options(path))
         batches = {walk.op for walk in self.program.passes if self.is_sharded(walk)}
-        is_per_sample = not batches.isdisjoint(origins(*options(path), stop=lambda each: is_op(each, "call", "output")))
+        is_per_sample = not batches.isdisjoint(origins(*options(path), ends=("call", "output")))
         return not self.run(place) or is_per_sample or any(map(may_tell_ranks_apart, behind))
 
     @cached_property

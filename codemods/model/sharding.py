@@ -79,11 +79,7 @@ class Sharding:
         """Whether the loop itself picks batches or rows by the rank."""
         forwards = self.program.training_forwards
         given = [each for op in forwards for each in (*op.args[1:], *op.kwargs.values())]
-        picks = [
-            op.args[1]
-            for op in origins(*given, stop=lambda v: is_op(v, "each"))
-            if isinstance(op, Op) and op.name == "item"
-        ]
+        picks = [op.args[1] for op in origins(*given, ends=("each",)) if isinstance(op, Op) and op.name == "item"]
         picks += [guard.test for op in forwards for guard in op.place.guards if not guard.decided]
         return any(map(depends_on_rank, picks))
 

@@ -36,5 +36,5 @@ def _initialises(op: Op) -> bool:
 
 
 def is_random(change: Op) -> bool:
-    sources = origins(change, stop=lambda each: is_op(each, "output", "call", *LISTINGS))
+    sources = origins(change, ends=("output", "call", *LISTINGS))
     return _initialises(change) or any(isinstance(each, Op) and random_library(each) for each in sources)

@@ -141,7 +141,7 @@ def _losses(program: Program) -> Iterator[Proposal]:
     flow, ranks = program.derive(unchanged_flow), program.derive(Ranks)
     sent = {each for op in ranks.collectives for given in op.args for each in options(given)}
     for backward in program.backwards if any(map(ranks.is_sharded, program.training_passes)) else ():
-        behind = origins(backward.loss, stop=lambda value: is_op(value, "each", "output"))
+        behind = origins(backward.loss, ends=("each", "output"))
         if any(
             each in sent or is_world_size(each) or getattr(each, "name", "").startswith("helper.") for each in behind
         ):

@@ -107,7 +107,7 @@ def _is_own(value: Value) -> bool:
     return depends_on_rank(value) or any(
         is_op(each, *own)
         or (isinstance(each, Op) and key_of(each) == "device" and not is_parsed_arguments(each.args[0]))
-        for each in origins(value, stop=lambda each: is_op(each, "call", "each", "output"))
+        for each in origins(value, ends=("call", "each", "output"))
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from codemods.edits import Edit, Replace
 from codemods.findings import Code
-from codemods.index.values import Const, Op, Value, is_op, options, origins, without_grad
+from codemods.index.values import Const, Op, Value, options, origins, without_grad
 from codemods.model.facts import wrapper_call
 from codemods.model.local_values import LocalValues
 from codemods.model.program import Program
@@ -113,8 +113,7 @@ def _unwrap(program: Program, reducer: Reducer, op: Op) -> list[Edit]:
 def _is_on_gpu(program: Program, value: Value) -> bool:
     moved = {each for op in program.trace.named(".cuda", ".to") for each in options(op.args[0])}
     return all(isinstance(each, Const) for each in options(value)) or any(
-        each in moved or "device" in getattr(each, "kwargs", ())
-        for each in origins(value, stop=lambda each: is_op(each, "each"))
+        each in moved or "device" in getattr(each, "kwargs", ()) for each in origins(value, ends=("each",))
     )
 
 
