@@ -10,6 +10,8 @@ import tokenize
 import warnings
 from functools import cache, cached_property
 
+from codemods.statements import statements
+
 MAX_BYTES = 5_000_000
 _LEAVES = ("ctx", "op", "ops", "id", "attr", "arg", "type_comment")
 # `async` became a keyword in Python 3.7; torch had renamed the argument in 0.4.
@@ -61,6 +63,26 @@ class Source:
                     if isinstance(child, ast.AST):
                         found[child] = node
                         nodes.append(child)
+        return found
+
+    @cached_property
+    def imports(self) -> list[ast.Import | ast.ImportFrom]:
+        found = [
+            each for each in statements(self.tree.body) if type(each) is ast.Import or type(each) is ast.ImportFrom
+        ]
+        return sorted(found, key=lambda each: each.lineno)
+
+    @cached_property
+    def mentions(self) -> dict[str, list[ast.AST]]:
+        """For each variable's name, the names, parameters and imports that read or bind it."""
+        found: dict[str, list[ast.AST]] = {}
+        for node in self.parents:
+            if type(node) is ast.Name:
+                found.setdefault(node.id, []).append(node)
+            elif type(node) is ast.arg:
+                found.setdefault(node.arg, []).append(node)
+            elif type(node) is ast.alias:
+                found.setdefault(node.asname or node.name, []).append(node)
         return found
 
     @cached_property

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from codemods.index.names import KNOWN_LIBRARIES
-from codemods.index.syntax import mutable_keys, statements
+from codemods.index.syntax import mutable_keys
 from codemods.source import Source
 
 # A program that mentions none of these has nothing to migrate or check.
@@ -58,7 +58,7 @@ class Project:
         for path in files:
             self._register(path)
             if (source := self.source(path)) is not None:
-                self._summaries[path] = _summarise(source.tree)
+                self._summaries[path] = _summarise(source)
             if is_large:
                 self.forget_trees()
 
@@ -211,12 +211,13 @@ def _acts(statement: ast.stmt) -> bool:
     return is_call or isinstance(statement, (ast.For, ast.While, ast.With))
 
 
-def _summarise(tree: ast.Module) -> _Summary:
+def _summarise(source: Source) -> _Summary:
+    tree = source.tree
     imports: list[tuple[int, str]] = []
-    for statement in statements(tree.body):
+    for statement in source.imports:
         if isinstance(statement, ast.Import):
             imports += [(0, alias.name) for alias in statement.names]
-        elif isinstance(statement, ast.ImportFrom):
+        else:
             prefix = f"{statement.module}." if statement.module else ""
             imports.append((statement.level, statement.module or ""))
             imports += [(statement.level, prefix + alias.name) for alias in statement.names]

@@ -3,29 +3,10 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from codemods.source import Source
-
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_BLOCKS = ("body", "orelse", "finalbody")
-_SIMPLE = frozenset({ast.Assign, ast.Expr, ast.Return, ast.AugAssign, ast.Import, ast.ImportFrom, ast.Assert})
-
-
-def blocks(statement: ast.AST) -> list[list[ast.stmt]]:
-    clauses = [*getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
-    return [block for node in (statement, *clauses) for name in _BLOCKS if (block := getattr(node, name, None))]
-
-
-def statements(body: Iterable[ast.stmt], into_scopes: bool = True) -> Iterator[ast.stmt]:
-    """Every statement in `body`, in no special order. Much quicker than `ast.walk`."""
-    pending = list(body)
-    while pending:
-        statement = pending.pop()
-        yield statement
-        if type(statement) not in _SIMPLE and (into_scopes or not isinstance(statement, _SCOPES)):
-            for block in blocks(statement):
-                pending.extend(block)
+from codemods.statements import SIMPLE, blocks, statements
 
 
 def changed_in_place(statement: ast.stmt) -> ast.expr | None:
@@ -84,6 +65,8 @@ def mutable_keys(tree: ast.Module) -> set[str]:
     pending: list[ast.stmt] = list(tree.body)
     while pending:
         statement = pending.pop()
+        if type(statement) is ast.Assign and [*map(type, statement.targets)] == [ast.Name]:
+            continue
         if isinstance(statement, (ast.Global, ast.Nonlocal)):
             found.update(statement.names)
         for target in targets(statement):
@@ -91,7 +74,7 @@ def mutable_keys(tree: ast.Module) -> set[str]:
                 found.add(target.attr)
             elif isinstance(target, ast.Subscript):
                 found.add(_text_key(target) or "")
-        if type(statement) not in _SIMPLE and getattr(statement, "name", "") != "__init__":
+        if type(statement) not in SIMPLE and getattr(statement, "name", "") != "__init__":
             for block in blocks(statement):
                 pending.extend(block)
     return found

@@ -5,13 +5,16 @@ from __future__ import annotations
 import ast
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from typing import NamedTuple
 
 from codemods.index.values import Frame, Function, Guard, Loop, Object, Op, Place, Value
 from codemods.source import Source
+
+_TIME = attrgetter("time")
 
 
 class Write(NamedTuple):
@@ -72,11 +75,43 @@ class Trace:
 
     def named(self, *names: str, dormant: bool = False) -> list[Op]:
         """The ops with any of these names, in order. A name that ends in `*` is a prefix."""
-        exact = {name for name in names if name in self._by_name}
+        exact = self._by_name.keys() & names
         if prefixes := tuple(name[:-1] for name in names if name.endswith("*") and len(name) > 2):
             exact.update(name for name in self._by_name if name.startswith(prefixes))
-        ops = [op for name in exact for op in self._by_name[name] if dormant or not op.place.dormant]
-        return sorted(ops, key=lambda op: op.time)
+        return self._in_order(exact, dormant)
+
+    def where(self, test: Callable[[str], object], dormant: bool = False) -> list[Op]:
+        """The ops whose name passes a test, in order. There are far fewer names than ops."""
+        return self._in_order(filter(test, self._by_name), dormant)
+
+    def _in_order(self, names: Iterable[str], dormant: bool) -> list[Op]:
+        ops = [op for name in names for op in self._by_name[name] if dormant or not op.place.dormant]
+        return sorted(ops, key=_TIME)
+
+    @cached_property
+    def _with_keywords(self) -> list[Op]:
+        return [op for op in self.ops if op.kwargs]
+
+    def named_or_given(self, names: Iterable[str], *keywords: str) -> list[Op]:
+        """The ops, dormant ones too, that have one of the names or are passed one of the keywords."""
+        given = (op for op in self._with_keywords if not op.kwargs.keys().isdisjoint(keywords))
+        return sorted({*self.named(*names, dormant=True), *given}, key=_TIME)
+
+    @cached_property
+    def _by_key(self) -> dict[Hashable, list[Write]]:
+        found: dict[Hashable, list[Write]] = defaultdict(list)
+        for write in self.member_writes:
+            found[write.key].append(write)
+        return found
+
+    def writes_to(self, key: Hashable) -> list[Write]:
+        """Changes of an attribute, or of an item if the key is `("[]", name)`."""
+        return self._by_key.get(key, [])
+
+    @cached_property
+    def member_writes(self) -> list[Write]:
+        """All but those to local variables."""
+        return [write for write in self.writes if type(write.owner) is not Frame or write.owner.outer is None]
 
     @cached_property
     def by_node(self) -> dict[ast.AST, list[Op]]:
@@ -93,12 +128,16 @@ class Trace:
         return found
 
     def between(self, start: int, end: int) -> list[Op]:
-        first, last = (bisect_right(self.ops, time, key=lambda op: op.time) for time in (start, end))
+        first, last = (bisect_right(self.ops, time, key=_TIME) for time in (start, end))
         return self.ops[first:last]
 
     def stands_for_others(self, place: Place) -> bool:
         """Whether the statement has later runs that were not followed."""
         return any(call in self.precedents.values() for call in place.context.module_calls)
+
+    def writes_between(self, start: int, end: int) -> list[Write]:
+        first, last = (bisect_right(self.writes, time, key=_TIME) for time in (start, end))
+        return self.writes[first:last]
 
     def end_of(self, place: Place) -> int:
         """The time at which the statement, with all that it contains and calls, is over."""

@@ -221,6 +221,7 @@ class Guard:
     dormant: bool = False
     early: bool = False
     decided: bool = False  # the other arm is dormant
+    parts_ranks: bool | None = None  # kept here by the model, which asks often
 
 
 @dataclass(eq=False, slots=True)
@@ -370,6 +371,23 @@ def origins(*values: Value, stop: Any = None, ends: Container[str] = ()) -> Iter
             if each not in seen:
                 seen.add(each)
                 pending.append(each)
+
+
+class Sources:
+    """Finds which of some ops flow into each of many values, without searching any fruitless part twice."""
+
+    def __init__(self, wanted: set[Op], ends: Container[str]) -> None:
+        self._wanted, self._ends = wanted, ends
+        self._fruitless: set[Value] = set()
+
+    def behind(self, value: Value) -> list[Op]:
+        if not self._wanted:
+            return []
+        seen = list(origins(value, stop=self._fruitless.__contains__, ends=self._ends))
+        if self._wanted.isdisjoint(seen):
+            self._fruitless.update(seen)
+            return []
+        return [each for each in seen if isinstance(each, Op) and each in self._wanted]
 
 
 def is_op(value: Value | None, *names: str) -> bool:

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from codemods.index.objects import is_module
 from codemods.index.syntax import argument_node
-from codemods.index.values import Object, Op, Place, Value, Within, is_op, key_of, options, origins
+from codemods.index.values import Object, Op, Place, Value, Within, inputs, is_op, key_of, options, origins
 from codemods.model.amp_guards import availability
 from codemods.model.amp_order import Order
 from codemods.model.amp_setup import FP16_OPTIMIZERS, setups
@@ -171,7 +171,7 @@ class Gradients:
     def manual_resets(self) -> list[Event]:
         """`p.grad = None` and `p.grad.zero_()`, which may leave some parameters out."""
         zeroed = [Event(op.node, op.place, op.time) for op in self.ops(".zero_") if any(map(_is_grad, origins(op)))]
-        writes = (write for write in self.program.trace.writes if write.key == "grad")
+        writes = self.program.trace.writes_to("grad")
         return zeroed + [Event(write.node, write.place, write.time) for write in writes if write.node]
 
     @cached_property
@@ -191,9 +191,9 @@ class Gradients:
     def _indirect_reads(self, views: set[Value], seen: set[Op | None]) -> Iterator[Read]:
         start = min([self.backwards[0].time, *(loop.start for loop in self.backwards[0].place.loops)])
         for op in self.program.trace.between(start, self.program.trace.ops[-1].time):
-            given = [each for value in (*op.args, *op.kwargs.values()) for each in _members(value)]
-            if op in seen:
+            if op in seen or not (views or _is_unseen(op)):
                 continue
+            given = [each for value in inputs(op) for each in ((value,) if type(value) is Op else _members(value))]
             if not views.isdisjoint(given) and not _ignores_size(op) and op.name not in ("is", "is not"):
                 if op.name in _VIEWS or key_of(op) == "data":
                     views.add(op)

@@ -10,9 +10,10 @@ from typing import Generic, TypeVar
 
 from codemods.helpers import imported_names
 from codemods.index.names import STAR_NAMES
-from codemods.index.syntax import enclosing, statement_of, statements
+from codemods.index.syntax import enclosing, statement_of
 from codemods.model.program import Program
 from codemods.source import Source
+from codemods.statements import statements
 
 T = TypeVar("T")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
@@ -90,16 +91,17 @@ class Names(Generic[T]):
         for source in sources:
             names = {name for scope, name in self.bound if scope is source.tree}
             names |= {name for scope, name in self.bound if name in source.text and scope in source.parents}
-            for node in source.parents if names else ():
-                if not isinstance(node, ast.Name) or node.id not in names or not isinstance(node.ctx, ast.Load):
-                    continue
-                if meanings := self._lookup(source, node):
-                    yield source, node, meanings
+            for name in sorted(names):
+                mentions = source.mentions.get(name, [])
+                reads = [each for each in mentions if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load)]
+                rebinding = {scope for each in mentions if each not in reads for scope in enclosing(source, each)}
+                yield from ((source, each, found) for each in reads if (found := self._lookup(source, each, rebinding)))
 
     def _relay(self, source: Source) -> bool:
         trace, grew = self.program.trace, False
-        for node in statements(source.tree.body):
-            if not isinstance(node, ast.ImportFrom):
+        names = {"*", *(name for _, name in self.bound)}
+        for node in source.imports:
+            if not isinstance(node, ast.ImportFrom) or names.isdisjoint(alias.name for alias in node.names):
                 continue
             home = posixpath.dirname(trace.entry.path)
             chain = self.program.project.locate(node.module or "", node.level, source.path, home)
@@ -114,11 +116,11 @@ class Names(Generic[T]):
                         grew = True
         return grew
 
-    def _lookup(self, source: Source, node: ast.Name) -> list[T]:
+    def _lookup(self, source: Source, node: ast.Name, rebinding: set[ast.AST]) -> list[T]:
         for scope in enclosing(source, node):
             if (scope, node.id) in self.bound:
                 return self.bound[scope, node.id]
-            if isinstance(scope, _FUNCTIONS) and _is_local(scope, node.id):
+            if isinstance(scope, _FUNCTIONS) and scope in rebinding and not _is_global(scope, node.id):
                 break
         return []
 
@@ -150,11 +152,10 @@ def public_name(dotted: str) -> str:
 
 
 def _bindings(source: Source) -> Iterator[Binding]:
-    for node in sorted(statements(source.tree.body), key=lambda each: each.lineno):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            for alias, name, dotted in imported_names(node):
-                if dotted.partition(".")[0] == "apex":
-                    yield Binding(source, node, alias, name, dotted)
+    for node in source.imports:
+        for alias, name, dotted in imported_names(node):
+            if dotted.partition(".")[0] == "apex":
+                yield Binding(source, node, alias, name, dotted)
 
 
 def _use(source: Source, node: ast.expr, dotted: str, bindings: tuple[Binding, ...]) -> Use:
@@ -173,13 +174,5 @@ def _scope_of(source: Source, statement: ast.stmt, name: str) -> ast.AST:
 
 
 def _is_global(function: ast.AST, name: str) -> bool:
-    return any(isinstance(node, ast.Global) and name in node.names for node in ast.walk(function))
-
-
-def _is_local(function: ast.AST, name: str) -> bool:
-    for node in ast.walk(function):
-        is_assigned = isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store)
-        is_imported = isinstance(node, ast.alias) and (node.asname or node.name) == name
-        if is_assigned or is_imported or (isinstance(node, ast.arg) and node.arg == name):
-            return not _is_global(function, name)
-    return False
+    body = function.body if isinstance(function, (ast.FunctionDef, ast.AsyncFunctionDef)) else []
+    return any(isinstance(node, ast.Global) and name in node.names for node in statements(body))

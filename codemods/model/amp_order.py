@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Iterable, Sequence
+from functools import cached_property
 from typing import TypeAlias
 
 from codemods.index.values import Const, Guard, Op, Place, Value
@@ -16,14 +18,18 @@ Conditions: TypeAlias = frozenset[tuple[Hashable, bool]]
 class Order:
     def __init__(self, program: Program) -> None:
         self._trace = program.trace
-        self._parents: dict[Place, Place | None] = {}
         self._conditions: dict[Place, Conditions] = {}
-        running: list[Place] = []
+
+    @cached_property
+    def _parents(self) -> dict[Place, Place | None]:
+        found = {}
+        running: list[tuple[float, Place | None]] = [(math.inf, None)]
         for place in self._trace.places:
-            while running and self._trace.end_of(running[-1]) < place.time:
+            while running[-1][0] < place.time:
                 running.pop()
-            self._parents[place] = running[-1] if running else None
-            running.append(place)
+            found[place] = running[-1][1]
+            running.append((self._trace.end_of(place), place))
+        return found
 
     def running(self, time: int) -> list[Place]:
         """The statements under way, through blocks and calls, outermost first."""

@@ -6,12 +6,14 @@ import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 
-from codemods.index.gradients import gradient_path
 from codemods.index.names import LOADER
 from codemods.index.objects import is_module
-from codemods.index.syntax import block_of, statements
+from codemods.index.syntax import block_of
 from codemods.index.values import (
+    Choice,
+    Context,
     Loop,
     Object,
     Op,
@@ -30,6 +32,7 @@ from codemods.model.amp_setup import setups
 from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
 from codemods.source import Source
+from codemods.statements import statements
 
 _HALF = re.compile(
     r"@|(torch(\.nn\.functional)?)?\.(linear|bilinear|conv(_transpose)?\dd|matmul|[ab]?mm|add[b]?mm|baddbmm|mv|addmv|einsum"
@@ -76,7 +79,7 @@ class Regions:
     blocks: list[Region] = field(default_factory=list)
     stranded: list[Op] = field(default_factory=list)  # in a statement that cannot be enclosed
     half: set[Value] = field(default_factory=set)  # may be float16 under autocast
-    outer: list[Op] = field(default_factory=list)  # all that runs outside any module
+    outer: list[Op] = field(default_factory=list)  # what runs outside any module, and has to do with one
     forwards: list[Op] = field(default_factory=list)
     training: set[Op] = field(default_factory=set)  # the forward passes that a loss depends on
 
@@ -110,6 +113,11 @@ def is_probability_loss(op: Op) -> bool:
     return is_subclass or "torch.nn.BCELoss" in kinds or op.name == "torch.nn.functional.binary_cross_entropy"
 
 
+def probability_losses(program: Program) -> list[Op]:
+    ops = program.trace.named("call", "torch.nn.functional.binary_cross_entropy", dormant=True)
+    return list(filter(is_probability_loss, ops))
+
+
 class RegionFinder:
     def __init__(self, program: Program, start: int, end: int, replaced: Within | None = None) -> None:
         """Looks between two times. `replaced` is an autocast block that the regions are to stand in for."""
@@ -120,8 +128,8 @@ class RegionFinder:
         self._differentiated = {
             value
             for each in self._gradients.backwards
-            for value in (gradient_path(each.loss) if each.loss else ())
-            if getattr(value, "time", 0) < each.time
+            for value in (program.path_of(each.loss) if each.loss else ())
+            if value.time < each.time
         }
         self._models: set[Value] = {
             each
@@ -135,6 +143,8 @@ class RegionFinder:
         outside += [run.time for setup in program.derive(setups) for run in setup.runs]
         self._outside = sorted(outside)
         self._not_between = [op.time for op in self._gradients.ops(*_NOT_BETWEEN)]
+        self._inner: dict[Context, bool] = {}
+        self._is_model = cache(self._may_be_model)
         self._batches = {each.op for each in program.passes}
 
     def find(self) -> Regions:
@@ -163,10 +173,15 @@ class RegionFinder:
         """The operations, outside any module, that apex would have cast."""
         found = self._found
         computed: set[Value] = set()
+        members = cache(_members)
         for op in self._ops:
-            given = [each for value in inputs(op) for each in _members(value)]
-            gets_half = not found.half.isdisjoint(given)
-            is_forward = self._is_forward(op)
+            given = [*inputs(op)]
+            if computed or found.half:
+                given += [each for value in given if type(value) in (Choice, Object) for each in members(value)]
+            gets_half, is_downstream = not found.half.isdisjoint(given), not computed.isdisjoint(given)
+            is_forward = _may_call_a_model(op.name) and self._is_forward(op)
+            if not (gets_half or is_downstream or is_forward or _may_give_half(op.name)):
+                continue
             gives_half = (is_forward and op.result is None) or _HALF.match(op.name)
             if op.name == "alike" and op.result:
                 gives_half = op.result in found.half or op.result.time < self._start
@@ -179,7 +194,6 @@ class RegionFinder:
             if is_inner or self._is_exempt(op):
                 continue
             found.outer.append(op)
-            is_downstream = not computed.isdisjoint(given)
             if is_forward or is_downstream:
                 computed.update([op, *_members(op.result or op)])
             if is_forward:
@@ -194,15 +208,17 @@ class RegionFinder:
                 yield op
 
     def _is_exempt(self, op: Op) -> bool:
-        blocks = (each for each in op.place.context if isinstance(each, Within) and each is not self._replaced)
+        blocks = (each for each in op.place.context.blocks if each is not self._replaced)
         return any(is_op(each.value, *_CASTS_OFF) or _is_settled_autocast(each.value) for each in blocks)
 
     def _is_inner(self, op: Op) -> bool:
         """Whether it runs within a module's forward. One that holds a backward pass is no forward."""
-        calls = (entry.value for entry in op.place.context if isinstance(entry, Within))
-        return any(
-            isinstance(each, Op) and each.name in ("call", "autograd") and not self._trains(each) for each in calls
-        )
+        context = op.place.context
+        if context not in self._inner:
+            functions = (each.value for each in context.blocks if isinstance(each.value, Op))
+            calls = (*context.module_calls, *(each for each in functions if each.name == "autograd"))
+            self._inner[context] = not all(map(self._trains, calls))
+        return self._inner[context]
 
     def _trains(self, call: Op) -> bool:
         if not self._order.spans(call.place, self._training_times):
@@ -210,7 +226,7 @@ class RegionFinder:
         events = (*self._gradients.backwards, *self._gradients.steps)
         return any(getattr(entry, "value", None) is call for each in events for entry in each.place.context)
 
-    def _is_model(self, value: Value) -> bool:
+    def _may_be_model(self, value: Value) -> bool:
         return any(self._is_one_model(each) for each in options(value))
 
     def _is_one_model(self, value: Value) -> bool:
@@ -227,6 +243,8 @@ class RegionFinder:
         return value.name[0] != "." and value.name != "call" and any(map(self._is_one_model, given))
 
     def _is_forward(self, op: Op) -> bool:
+        if op.name[0] == "." and not self._is_model(op.args[0]):
+            return False
         given = [*op.args[1:], *op.kwargs.values()]
         if op.name == "call":
             callee = op.args[0]
@@ -238,7 +256,7 @@ class RegionFinder:
             is_unseen = op.result is None and not is_loss_layer(callee) and bool(given and op.place.loops)
             gets_half = any(each in self._found.half for value in given for each in options(value))
             return (is_part and bool(given)) or (is_unseen and (op in self._path or gets_half))
-        if op.name.startswith(".") and not _MODULE_METHODS.match(op.name) and self._is_model(op.args[0]):
+        if op.name[0] == ".":
             return op in self._differentiated or not self._batches.isdisjoint(origins(*given))
         return op.name == "autograd"
 
@@ -301,6 +319,16 @@ class RegionFinder:
         runs = self._trace.runs.get(statement, [])
         ops = [op for run in runs for op in self._trace.between(run.time, self._trace.end_of(run))]
         return not self._differentiated.isdisjoint(ops) and not any(map(is_probability_loss, ops))
+
+
+@cache
+def _may_call_a_model(name: str) -> bool:
+    return name in ("call", "autograd") or (name.startswith(".") and not _MODULE_METHODS.match(name))
+
+
+@cache
+def _may_give_half(name: str) -> bool:
+    return name == "alike" or bool(_HALF.match(name))
 
 
 def _is_settled_autocast(manager: Value | None) -> bool:

@@ -13,13 +13,14 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from codemods.index.modules import is_main_guard
-from codemods.index.syntax import enclosing, statements, targets
+from codemods.index.syntax import enclosing, targets
 from codemods.index.values import Const, Frame, Op, Place, Value, key_of
 from codemods.model.amp_guards import availability
 from codemods.model.amp_order import Order
 from codemods.model.amp_setup import Setup, setups
 from codemods.model.program import Program
 from codemods.source import Source
+from codemods.statements import statements
 
 Site = tuple[Source, ast.stmt]
 SHARED = "@MixedPrecision.scaler"
@@ -172,9 +173,7 @@ class _Router:
             if isinstance(node, ast.Call):
                 return None
             key = node.attr if isinstance(node, ast.Attribute) else None
-            if key and any(
-                write.key == key and write.node and write.time > origin.time for write in self._trace.writes
-            ):
+            if key and any(write.node and write.time > origin.time for write in self._trace.writes_to(key)):
                 return None
             if isinstance(node, ast.Name):
                 text = self._spelled(visible[node.id], to, node.id) if node.id in visible else None
@@ -310,9 +309,8 @@ def _is_module_name(source: Source, node: ast.AST) -> bool:
     """Whether `node` is like `engine.train`, with `engine` imported."""
     while isinstance(node, ast.Attribute):
         node = node.value
-    imports = (each for each in statements(source.tree.body) if isinstance(each, ast.Import | ast.ImportFrom))
     return any(
         (alias.asname or alias.name.partition(".")[0]) == getattr(node, "id", "")
-        for each in imports
+        for each in source.imports
         for alias in each.names
     )

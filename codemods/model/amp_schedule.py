@@ -158,7 +158,7 @@ class Scheduler:
 
     def _may_leave_out_a_part(self, steps: list[Step]) -> bool:
         """Whether some of the model may be frozen or skipped, so that one of several optimizers has no gradients."""
-        if self._trace.named(".requires_grad_") or any(write.key == "requires_grad" for write in self._trace.writes):
+        if self._trace.named(".requires_grad_") or self._trace.writes_to("requires_grad"):
             return True
         loops = steps[0].place.loops
         calls = (op for op in self._trace.between(loops[-1].start if loops else 0, steps[0].time) if op.name == "call")

@@ -75,7 +75,7 @@ def _is_from(value: Value, module: set[Value]) -> bool:
 
 
 def _frozen_before(program: Program, time: int, module: set[Value]) -> bool:
-    owners = [write.owner for write in program.trace.writes if write.key == "requires_grad" and write.time < time]
+    owners = [write.owner for write in program.trace.writes_to("requires_grad") if write.time < time]
     owners += [op.args[0] for op in program.trace.named(".requires_grad_") if op.time < time]
     return any(owner in module or _is_from(owner, module) for owner in owners)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from codemods.index.gradients import is_layer
 from codemods.index.shortcut import as_computed
-from codemods.index.syntax import statements, targets
+from codemods.index.syntax import targets
 from codemods.index.values import (
     Choice,
     Const,
@@ -47,6 +47,7 @@ from codemods.model.shares import (
 )
 from codemods.model.timeline import Timeline
 from codemods.model.transfer.operation import Operation
+from codemods.statements import statements
 
 _BEFORE = {Fix.SUM: (Kind.SUM, Kind.SIZE), Fix.MEAN: (Kind.MEAN,), Fix.SIZE: (Kind.SIZE,), Fix.TIMES: (Kind.SUM,)}
 

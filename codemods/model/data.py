@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from functools import cached_property
+from functools import cache, cached_property
 
 from codemods.index.memory import NONE
 from codemods.index.names import DISTRIBUTED_SAMPLER
@@ -130,14 +130,15 @@ class Data:
 
     def unseen_code(self) -> list[str]:
         """The models, losses and datasets that come from code which we know nothing about."""
-        path = [each for each in self.program.gradient_path if isinstance(each, Op)]
+        path = [each for each in self.program.gradient_path if type(each) is Op]
         wrapped = [each for wrap in self.program.wraps for each in options(wrap.module)]
         datasets = [each for loader in self.training_loaders for each in options(loader.argument("dataset"))]
         used = [*(op.args[0] for op in path if op.name == "call"), *wrapped, *datasets]
-        used += [op for op in path if any(is_op(each, "output") for each in op.args)]
+        used += [op for op in path if _is_unseen(op.name) and any(is_op(each, "output") for each in op.args)]
         return sorted({each.name for each in used if isinstance(each, Op) and _is_unseen(each.name)})
 
 
+@cache
 def _is_unseen(name: str) -> bool:
     package = name.partition(".")[0]
     known = (

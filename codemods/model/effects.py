@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from codemods.index.names import LOADER
-from codemods.index.values import Const, Op, Place, Value, constant, is_op, options, origins
+from codemods.index.values import Const, Op, Place, Sources, Value, constant, is_op, options, origins
 from codemods.model.facts import module_calls
 from codemods.model.launch import all_ranks_meet, depends_on_rank, rank_guards
 from codemods.model.program import Program
@@ -87,28 +87,29 @@ class Access:
     def place(self) -> Place:
         return self.op.place
 
+    @cached_property
+    def pieces(self) -> set[object]:
+        """The texts and options that the path is made of."""
+        found = list(origins(*options(self.path), ends=("attr", "item", "count", "each", "call", "output")))
+        texts = (each.value for each in found if isinstance(each, Const) and isinstance(each.value, str))
+        return {text for text in texts if len(text) > 2} | {
+            each for each in found if is_op(each, "attr", "item", *CLOCKS)
+        }
+
 
 def _access(op: Op, position: int = 0, keyword: str = "") -> Access:
     at: int | str = position if position < len(op.args) else keyword
     return Access(op, op.argument(position, keyword), operand_node(op, at))
 
 
-def _pieces(path: Value | None) -> set[object]:
-    """The texts and options that a path is made of."""
-    found = origins(*options(path), ends=("attr", "item", "count", "each", "call", "output"))
-    return {
-        each.value if isinstance(each, Const) else each
-        for each in found
-        if (
-            isinstance(each.value, str) and len(each.value) > 2
-            if isinstance(each, Const)
-            else is_op(each, "attr", "item", *CLOCKS)
-        )
-    }
-
-
 def overlap(one: Access, other: Access) -> bool:
-    return one.path is other.path or not _pieces(one.path).isdisjoint(_pieces(other.path))
+    return one.path is other.path or not one.pieces.isdisjoint(other.pieces)
+
+
+def allows_existing(folder: Access) -> bool:
+    op = folder.op
+    exist_ok = op.kwargs.get("exist_ok") or (op.argument(2) if op.name == "os.makedirs" else None)
+    return bool(getattr(constant(exist_ok), "value", False))
 
 
 class Effects:
@@ -163,15 +164,12 @@ class Effects:
 
     def refuses_reuse(self, folder: Access) -> bool:
         """Whether making the folder is meant to fail if it is there already."""
-        op = folder.op
-        exist_ok = op.kwargs.get("exist_ok") or (op.argument(2) if op.name == "os.makedirs" else None)
-        probes = {probe.op for probe in self.probes}
-        is_tested = any(not probes.isdisjoint(origins(guard.test)) for guard in op.place.guards)
-        return not is_tested and not getattr(constant(exist_ok), "value", False)
+        tested = origins(*(guard.test for guard in folder.place.guards))
+        return not allows_existing(folder) and {probe.op for probe in self.probes}.isdisjoint(tested)
 
     @cached_property
     def downloads(self) -> list[Op]:
-        asked = [op for op in self.trace.ops if op.kwargs and "download" in op.kwargs]
+        asked = self.trace.named_or_given((), "download")
         return [op for op in asked if getattr(constant(op.kwargs["download"]), "value", True) and not op.place.dormant]
 
     @cached_property
@@ -217,27 +215,20 @@ class Effects:
         ]
         probes = {each.op: each for each in self.probes}
 
-        def is_reading(value: Value) -> bool:
-            return is_op(value, *CLOCKS) or value in probes
-
-        def readings(*values: Value) -> list[Op]:
-            found = origins(*values, stop=lambda each: is_reading(each) or is_op(each, "call", "output", LOADER))
-            return [each for each in found if isinstance(each, Op) and is_reading(each)]
-
-        found = readings(*needed)
-        for guard in (each for each in self.trace.guards if probes and not module_calls(each.place)):
-            asked = (
-                [probes[op] for op in readings(guard.test) if op in probes] if isinstance(guard.node, ast.If) else []
-            )
-            for probe in asked:
-                later = [each for each in changes if each.op.time > probe.op.time and overlap(each, probe)]
-                if later and self._matters(guard.node, guard.place, later):
-                    found.append(probe.op)
-        for loop in (
-            each for each in self.trace.loops if isinstance(each.node, ast.While)
-        ):  # `while os.path.exists(name)`
-            found += [op for op in readings(*options(loop.over)) if op in probes]
+        ends = {"call", "output", LOADER, *CLOCKS, *_PROBES}
+        found = [op for op in origins(*needed, ends=ends) if isinstance(op, Op) and (op.name in CLOCKS or op in probes)]
+        later = {op: self._changes_after(probe, changes) for op, probe in probes.items()}
+        outdated = Sources({op for op in probes if later[op]}, ends)
+        for guard in self.trace.guards:
+            if isinstance(guard.node, ast.If) and not module_calls(guard.place):
+                found += [op for op in outdated.behind(guard.test) if self._matters(guard.node, guard.place, later[op])]
+        searches = Sources(set(probes), ends)  # `while os.path.exists(name)`
+        for loop in self.trace.loops:
+            found += searches.behind(loop.over) if loop.over and isinstance(loop.node, ast.While) else []
         return [op for op in dict.fromkeys(found) if all_ranks_meet(self.program, op.place) and not self._is_shared(op)]
+
+    def _changes_after(self, probe: Access, changes: list[Access]) -> list[Access]:
+        return [each for each in changes if each.op.time > probe.op.time and overlap(each, probe)]
 
     def _matters(self, test: ast.AST, place: Place, later: list[Access]) -> bool:
         """Whether a test of the disk that rank 0 goes on to change decides more than making a folder."""

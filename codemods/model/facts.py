@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from dataclasses import dataclass
+from functools import cached_property
 
 from codemods.index.names import DATA_PARALLEL, FUNCTIONAL_PARALLEL
 from codemods.index.syntax import argument_node
@@ -55,6 +56,11 @@ class Backward:
     loss: Value
     scaled_by: Op | None
     path: frozenset[Value]
+
+    @cached_property
+    def forwards(self) -> set[Value]:
+        """The calls of wrappers that it goes through."""
+        return {each.args[1] for each in self.path if type(each) is Op and each.name == "output"}
 
 
 @dataclass(eq=False, frozen=True)

@@ -10,27 +10,29 @@ from codemods.index.values import Guard, Op, Place, Value, Within, is_op, origin
 from codemods.model.program import Program
 
 _RANKS = ("torch.distributed.get_rank", "helper.is_main_process", "torch.multiprocessing.spawn")
+MAY_BE_RANKS = frozenset({*_RANKS, "attr", "item", "os.environ.get", "os.getenv"})
 
 
 def is_rank(value: Value) -> bool:
-    return is_op(value, *_RANKS) or is_local_rank_option(value) or environment_variable(value) in ("RANK", "LOCAL_RANK")
+    if type(value) is not Op or value.name not in MAY_BE_RANKS:
+        return False
+    return value.name in _RANKS or is_local_rank_option(value) or environment_variable(value) in ("RANK", "LOCAL_RANK")
 
 
 def depends_on_rank(value: Value) -> bool:
-    def is_data(each: Value) -> bool:
-        return is_rank(each) or is_op(each, "call", "each", "output", "torch.load", "expected")
-
-    return any(map(is_rank, origins(value, stop=is_data)))
+    return any(map(is_rank, origins(value, ends=("call", "each", "output", "torch.load", "expected"))))
 
 
 def rank_guards(place: Place) -> list[Guard]:
     """The tests around `place` that some ranks pass and others do not."""
-    found = []
-    for guard in (each for each in place.guards if not each.decided):
+    return [guard for guard in place.guards if not guard.decided and _parts_ranks(guard)]
+
+
+def _parts_ranks(guard: Guard) -> bool:
+    if guard.parts_ranks is None:
         outcomes = under_torchrun(guard.test, {})
-        if len({bool(each) for each in outcomes}) > 1 if outcomes else depends_on_rank(guard.test):
-            found.append(guard)
-    return found
+        guard.parts_ranks = len({bool(each) for each in outcomes}) > 1 if outcomes else depends_on_rank(guard.test)
+    return guard.parts_ranks
 
 
 def all_ranks_meet(program: Program, place: Place) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from codemods.index.expectations import is_parsed_arguments
 from codemods.index.gradients import is_layer, is_parameter
@@ -32,19 +32,26 @@ def is_opaque(value: Value) -> bool:
         )
     if not isinstance(value, Op):
         return False
-    is_foreign = "." in value.name[1:] and not value.name.startswith(
-        ("torch.", "numpy.", "math.", "builtins.", "os.", "apex.")
-    )
-    return (
-        is_foreign
-        or value.name in ("call", "unknown", "torch.load", "torch.hub.load", "torch.jit.load")
-        or (value.name.startswith(".") and any(is_opaque(o) for o in options(value.args[0]) if _is_older(o, value)))
+    if value.name[0] == ".":
+        return any(is_opaque(each) for each in options(value.args[0]) if _is_older(each, value))
+    return gives_unseen(value.name)
+
+
+@cache
+def gives_unseen(name: str) -> bool:
+    is_known = name.startswith((".", "torch.", "numpy.", "math.", "builtins.", "os.", "apex."))
+    return ("." in name and not is_known) or name in (
+        "call",
+        "unknown",
+        "torch.load",
+        "torch.hub.load",
+        "torch.jit.load",
     )
 
 
 def _is_older(value: Value, op: Op) -> bool:
     """In a loop, a variable also holds what is computed from it later."""
-    return getattr(value, "time", 0) < op.time
+    return value.time < op.time
 
 
 def parts_of(module: Value) -> Iterator[Value]:

@@ -14,7 +14,7 @@ from codemods.index.names import DDP
 from codemods.index.values import Const, Object, Op, Place, Value, constant, is_op, options, origins
 from codemods.model.facts import Wrap
 from codemods.model.launch import depends_on_rank
-from codemods.model.parameters import is_opaque, parts_of
+from codemods.model.parameters import gives_unseen, is_opaque, parts_of
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks, may_tell_ranks_apart, numbers_behind
 from codemods.model.shares import operand_node
@@ -74,11 +74,12 @@ class Placement:
 
     @cached_property
     def sees_one_gpu(self) -> bool:
-        writes = (write for write in self.trace.writes if write.key == ("[]", "CUDA_VISIBLE_DEVICES"))
+        """A script that narrows CUDA_VISIBLE_DEVICES by rank rightly says GPU 0."""
+        writes = self.trace.writes_to(("[]", "CUDA_VISIBLE_DEVICES"))
         return any(write.new is not None and depends_on_rank(write.new) for write in writes)
 
     def indices(self) -> Iterator[Index]:
-        for op in self.trace.ops:
+        for op in self.trace.named_or_given((*_INDEX_AT, DDP, "format", ".format", "%"), "device", "output_device"):
             if not self.ranks.run(op.place):
                 continue
             for at in (_INDEX_AT.get(op.name), "device", "output_device"):
@@ -109,9 +110,8 @@ class Placement:
         if self.sees_one_gpu or not self.program.group_starts:
             return []
         until = min((op.time for op in (*self.selections, *self._unseen_selections())), default=float("inf"))
-        return [
-            op for op in self.trace.ops if op.time < until and self._uses_current_gpu(op) and self._is_on_every_rank(op)
-        ]
+        ops = self.trace.named_or_given((".cuda", ".to"), "device")
+        return [op for op in ops if op.time < until and self._uses_current_gpu(op) and self._is_on_every_rank(op)]
 
     def _is_on_every_rank(self, op: Op) -> bool:
         """Under a test that we cannot decide, it may be the branch for one process."""
@@ -121,7 +121,7 @@ class Placement:
 
     def _unseen_selections(self) -> list[Op]:
         """Code that we cannot see, and that is told the rank, may have taken the GPU."""
-        foreign = (op for op in self.trace.ops if op.name != "call" and is_opaque(op) and not op.name.startswith("."))
+        foreign = self.trace.where(lambda name: name != "call" and gives_unseen(name), dormant=True)
         return [op for op in foreign if any(map(may_tell_ranks_apart, (*op.args, *op.kwargs.values())))]
 
     def _uses_current_gpu(self, op: Op) -> bool:

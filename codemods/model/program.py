@@ -14,7 +14,7 @@ from codemods.index.modules import Project
 from codemods.index.names import APEX_DDP, DDP, INIT_GROUP, LOADER, OUR_WRAPPERS
 from codemods.index.syntax import argument_node
 from codemods.index.trace import Trace
-from codemods.index.values import Loop, Made, Object, Op, Value, is_op, is_wrapper, options, origins, root_of
+from codemods.index.values import Loop, Made, Op, Value, is_op, is_wrapper, options, origins
 from codemods.model.facts import Backward, Loader, Optimizer, Pass, Step, Wrap, wrapper_call
 from codemods.model.parameters import is_opaque, weights_listed, weights_of
 from codemods.options import Options
@@ -109,8 +109,10 @@ class Program:
                     Optimizer(value, op, frozenset(w for listing in listings for w in weights_listed(listing)))
                 )
         # Weights that no loss depends on mean that we lost track of what the optimizer holds.
-        used = {root_of(each) for each in self.gradient_path}
-        found = [each if used & each.weights else replace(each, weights=frozenset()) for each in found]
+        found = [
+            replace(each, weights=frozenset()) if each.weights.isdisjoint(self.gradient_path) else each
+            for each in found
+        ]
         return [each for each in found if each.init not in unseen or not self._optimizers_in(each.init.args, found)]
 
     def optimizers_of(self, value: Value | None) -> tuple[Optimizer, ...]:
@@ -154,8 +156,18 @@ class Program:
             if scaled_by is not None:
                 loss = scaled_by.argument(int(scaled_by.name.startswith(".")), "loss")
             if loss is not None:
-                found.append(Backward(op, loss, scaled_by, frozenset(gradient_path(loss))))
+                found.append(Backward(op, loss, scaled_by, self.path_of(loss)))
         return found
+
+    @cached_property
+    def _paths(self) -> dict[Value, frozenset[Value]]:
+        return {}
+
+    def path_of(self, loss: Value) -> frozenset[Value]:
+        """Every value that a backward pass from a loss may go through."""
+        if loss not in self._paths:
+            self._paths[loss] = frozenset(gradient_path(loss))
+        return self._paths[loss]
 
     @cached_property
     def gradient_path(self) -> frozenset[Value]:
@@ -168,8 +180,7 @@ class Program:
     @cached_property
     def training_forwards(self) -> list[Op]:
         """The calls of wrappers that a backward pass goes through."""
-        reached = {value.args[1] for value in self.gradient_path if isinstance(value, Op) and value.name == "output"}
-        return [op for op in self.forwards if op in reached]
+        return [op for op in self.forwards if any(op in backward.forwards for backward in self.backwards)]
 
     @cached_property
     def loaders(self) -> list[Loader]:
@@ -192,9 +203,7 @@ class Program:
         """Everything that a training loss is computed from, back to the batches."""
         batches = {each.op for each in self.passes}
         losses = [backward.loss for backward in self.backwards]
-        return frozenset(
-            origins(*losses, stop=lambda value: value in batches or (isinstance(value, Object) and value.cls))
-        )
+        return frozenset(origins(*losses, stop=batches.__contains__))
 
     @cached_property
     def training_passes(self) -> list[Pass]:
@@ -205,11 +214,13 @@ class Program:
 
     def _walks(self, each: Pass) -> list[Loop]:
         """The loops that take their batches from this pass."""
-        return [
-            loop
-            for loop in self.trace.loops
-            if each.op in origins(*options(loop.element), stop=lambda value: isinstance(value, Op))
-        ]
+        return [loop for loop, drawn in self._drawn.items() if each.op in drawn]
+
+    @cached_property
+    def _drawn(self) -> dict[Loop, set[Value]]:
+        first = min(each.op.time for each in self.passes)
+        later = (loop for loop in self.trace.loops if loop.end > first)
+        return {loop: set(origins(*options(loop.element), stop=lambda value: type(value) is Op)) for loop in later}
 
     def _is_survey(self, each: Pass) -> bool:
         """Whether a loop walks the loader to its end without training, say to count its classes."""

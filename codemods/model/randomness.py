@@ -7,7 +7,7 @@ from functools import cached_property
 
 from codemods.index.gradients import is_layer, is_parameter
 from codemods.index.memory import NONE
-from codemods.index.names import FUNCTIONAL_PARALLEL
+from codemods.index.names import FUNCTIONAL_PARALLEL, is_torch_module
 from codemods.index.syntax import argument_node
 from codemods.index.values import Op, is_op, options, origins
 from codemods.model.data import Data
@@ -16,7 +16,7 @@ from codemods.model.launch import all_ranks_meet
 from codemods.model.parameters import LISTINGS, is_opaque
 from codemods.model.program import Program
 from codemods.model.synchrony import Synchrony
-from codemods.model.tensor_ops import CLOCKS, random_library
+from codemods.model.tensor_ops import CLOCKS, generator_of, random_library
 from codemods.model.timeline import Timeline
 from codemods.model.weight_changes import weight_changes
 
@@ -33,6 +33,12 @@ _UNSEEDED = ("random.Random", "numpy.random.RandomState", "numpy.random.default_
 _ORDERINGS = ("shuffle", "permutation", "randperm", "choice", "sample", "random_split", "train_test_split")
 
 
+def _may_draw(name: str) -> bool:
+    return (
+        is_torch_module(name) or name in ("torch.nn.Parameter", "copy.deepcopy", ".clone") or bool(generator_of(name))
+    )
+
+
 class Randomness:
     def __init__(self, program: Program) -> None:
         self.program, self.trace, self.timeline = program, program.trace, program.derive(Timeline)
@@ -44,10 +50,12 @@ class Randomness:
         uses = self.program.derive(Synchrony).uses.values()
         uncopied = {w for use in uses if use.is_hidden or use.wrap.kind == FUNCTIONAL_PARALLEL for w in use.weights}
         wrapped = {weight for use in uses for weight in use.weights} - uncopied
-        initial = {argument for op in wrapped if isinstance(op, Op) for argument in origins(*op.args)}
+        initial = set(origins(*(argument for op in wrapped if isinstance(op, Op) for argument in op.args)))
         last_wrap = max((wrap.value.time for wrap in self.program.wraps), default=0)
         found = []
-        for op in self.trace.ops:
+        candidates = {*self.trace.where(_may_draw), *self.trace.named_or_given((), "requires_grad")}
+        candidates.update(each for each in self.program.trained_weights if isinstance(each, Op))
+        for op in sorted(candidates, key=lambda each: each.time):
             if op.place.dormant or op in wrapped or op in initial:
                 continue
             is_weight = is_layer(op) or is_parameter(op) or (op in self.program.trained_weights and is_opaque(op))

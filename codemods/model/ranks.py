@@ -12,7 +12,7 @@ from codemods.index.names import APEX_DDP, DDP, DISTRIBUTED_SAMPLER, INIT_GROUP
 from codemods.index.values import Choice, Op, Place, Value, constant, is_op, key_of, options, origins
 from codemods.model.data import Data
 from codemods.model.facts import Pass, Wrap
-from codemods.model.launch import is_rank, rank_guards
+from codemods.model.launch import MAY_BE_RANKS, is_rank, rank_guards
 from codemods.model.program import Program
 
 COLLECTIVES = tuple(
@@ -67,7 +67,7 @@ def numbers_behind(*values: Value) -> Iterator[Value]:
     seen: set[Value] = set()
     pending = list(values)
     while pending:
-        found = origins(pending.pop(), stop=lambda each: each in seen or is_op(each, "call", "output", "torch.load"))
+        found = origins(pending.pop(), stop=seen.__contains__, ends=("call", "output", "torch.load"))
         for each in [each for each in found if each not in seen]:
             seen.add(each)
             pending += each.conditions if isinstance(each, Choice) else ()
@@ -122,7 +122,7 @@ class Ranks:
     def come_from_torchrun(self) -> bool:
         """Whether `LOCAL_RANK` is set: the program takes its rank from the launcher's environment."""
         starts = self.trace.named(INIT_GROUP)
-        makes_own = any(write.key == ("[]", "RANK") and write.node for write in self.trace.writes)
+        makes_own = any(write.node for write in self.trace.writes_to(("[]", "RANK")))
 
         def reads_environment(op: Op) -> bool:
             given = op.kwargs.get("rank")
@@ -174,7 +174,7 @@ class Ranks:
 
     @cached_property
     def _as_rank(self) -> list[dict[Value, bool]]:
-        ranks = [op for op in self.trace.ops if is_rank(op)]
+        ranks = list(filter(is_rank, self.trace.named(*MAY_BE_RANKS, dormant=True)))
         return [{op: is_later != is_op(op, "helper.is_main_process") for op in ranks} for is_later in (False, True)]
 
     def side(self, place: Place) -> str:

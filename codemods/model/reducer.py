@@ -39,7 +39,7 @@ class Switch:
 
 def switches(program: Program) -> list[Switch]:
     trace = program.trace
-    changes = [(w.node, w.place, w.owner, w.new) for w in trace.writes if w.key == "requires_grad" and w.node]
+    changes = [(w.node, w.place, w.owner, w.new) for w in trace.writes_to("requires_grad") if w.node]
     changes += [
         (op.node, op.place, op.args[0], op.argument(1, "requires_grad")) for op in trace.named(".requires_grad_")
     ]

@@ -44,12 +44,9 @@ class Sharding:
     @cached_property
     def _seeds(self) -> list[Op]:
         """With whatever code that we cannot see may seed."""
-        known = self.program.derive(Randomness).seeds
-        return [
-            op
-            for op in self.trace.ops
-            if op in known or ("seed" in op.name and is_opaque(op)) or op.name == "helper.share_random_state"
-        ]
+        unseen = filter(is_opaque, self.trace.where(lambda name: "seed" in name, dormant=True))
+        ours = self.trace.named("helper.share_random_state", dormant=True)
+        return sorted({*self.program.derive(Randomness).seeds, *unseen, *ours}, key=lambda op: op.time)
 
     @cached_property
     def common_seed(self) -> Op | None:

@@ -6,13 +6,14 @@ import ast
 from functools import cached_property
 
 from codemods.index.modules import is_main_guard
-from codemods.index.syntax import block_of, enclosing, statements
+from codemods.index.syntax import block_of, enclosing
 from codemods.index.trace import Write
 from codemods.index.values import Lib, Op, Place
 from codemods.model.data import Data
 from codemods.model.effects import Effects
 from codemods.model.program import Program
 from codemods.model.randomness import Randomness
+from codemods.statements import statements
 
 _USES_GPU = (".cuda", ".to", "torch.cuda.set_device", "torch.cuda.current_device", "torch.load", "torch.cuda.Stream")
 
@@ -28,7 +29,7 @@ class Startup:
             + [each.init for each in program.derive(Data).training_loaders]
             + [each.op for each in program.backwards]
         )
-        on_gpu = [op for op in self.trace.ops if op.name in _USES_GPU or "device" in op.kwargs]
+        on_gpu = self.trace.named_or_given(_USES_GPU, "device")
         self._talking = min(talking, key=lambda op: op.time)
         self._uses = [*talking, *on_gpu, *(op for op, _ in randomness.setup_draws)]
 
@@ -37,9 +38,7 @@ class Startup:
         """The last assignment of CUDA_VISIBLE_DEVICES before training."""
         first_backward = self.program.backwards[0].op.time
         writes = [
-            w
-            for w in self.trace.writes
-            if w.key == ("[]", "CUDA_VISIBLE_DEVICES") and w.node and isinstance(w.owner, Lib)
+            w for w in self.trace.writes_to(("[]", "CUDA_VISIBLE_DEVICES")) if w.node and isinstance(w.owner, Lib)
         ]
         return next((write for write in reversed(writes) if write.time < first_backward), None)
 

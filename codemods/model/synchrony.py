@@ -48,7 +48,9 @@ class WrapUse:
     @cached_property
     def is_hidden(self) -> bool:
         """Whether the wrapper is part of a library's model, which calls it where we cannot see."""
-        holders = (write.owner for write in self.program.trace.writes if write.new is self.wrap.value and write.node)
+        holders = (
+            write.owner for write in self.program.trace.member_writes if write.new is self.wrap.value and write.node
+        )
         return not self.forwards and any(
             isinstance(each, Op) and each in self.program.trained_weights for each in holders
         )
@@ -62,22 +64,16 @@ class WrapUse:
         return [each for each in self.program.backwards if self._forwards_of(each)]
 
     def _forwards_of(self, backward: Backward) -> list[Op]:
-        reached = {each.args[1] for each in backward.path if isinstance(each, Op) and each.name == "output"}
-        return [op for op in self.forwards if op in reached]
+        return [op for op in self.forwards if op in backward.forwards]
 
     @cached_property
     def bypasses(self) -> list[Op]:
         """Training calls of the wrapped layers that do not go through any wrapper."""
-        calls = [each for each in self.program.gradient_path if isinstance(each, Op) and each.name == "call"]
-        found = [op for op in calls if _owner(op.args[0]) in self.weights and wrapper_call(op.place) is None]
-        methods = [each for each in self.program.gradient_path if isinstance(each, Op) and each.name.startswith(".")]
-        found += [
+        found = [
             op
-            for op in methods
-            if is_opaque(_owner(op.args[0]))
-            and _owner(op.args[0]) in self.weights
-            and "parameters" not in op.name
-            and wrapper_call(op.place) is None
+            for op, owner in self.program.derive(_calls_in_training)
+            if owner in self.weights and wrapper_call(op.place) is None
+            if op.name == "call" or (is_opaque(owner) and "parameters" not in op.name)
         ]
         return sorted((op for op in found if op.time > self.wrap.value.time), key=lambda op: op.time)
 
@@ -103,7 +99,7 @@ class WrapUse:
             and w.new is not None
             and is_module(w.new)
             and w.new is not self.wrap.value
-            for w in trace.writes
+            for w in trace.member_writes
         ):
             return "layers are replaced after the wrap"
         if any(
@@ -113,7 +109,7 @@ class WrapUse:
             for op in trace.named(".cpu")
         ):
             return "the model is moved to the CPU and back"
-        used_outside = any(
+        used_outside = self.unused and any(
             is_op(each, ".parameters", ".named_parameters")
             or (each in self.weights and not is_layer(each) and self._is_read_outside(each))
             for each in self.program.gradient_path
@@ -186,8 +182,8 @@ class WrapUse:
         if any(each.freezes and each.time > self.wrap.value.time for each in self.freezes):
             return "weights are frozen after the wrap"
         calls: dict[Value, list[Op]] = {}
-        for op in self.program.gradient_path:
-            if isinstance(op, Op) and op.name == "call":
+        for op, _ in self.program.derive(_calls_in_training):
+            if op.name == "call":
                 calls.setdefault(op.args[0], []).append(op)
         for weight in sorted((each for each in self.weights if isinstance(each, Made)), key=lambda each: each.time):
             name = getattr(weight, "name", "")
@@ -205,10 +201,8 @@ class WrapUse:
         return None
 
     def _may_be_module(self, value: Value) -> bool:
-        return value in options(self.wrap.module) or any(
-            isinstance(each, Op) and each.name == "call" and _owner(each.args[0]) is value
-            for each in self.program.gradient_path
-        )
+        calls = self.program.derive(_calls_in_training)
+        return value in options(self.wrap.module) or any(op.name == "call" and owner is value for op, owner in calls)
 
     def _is_optional(self, weight: Made, call: Op) -> bool:
         """Whether a layer that is always built is used under a test that has nothing to do with it."""
@@ -278,19 +272,23 @@ class Synchrony:
     def left_out(self, optimizer: Optimizer) -> list[Value]:
         """The weights of an optimizer that get gradients, and that no DDP averages."""
         covered = {weight for use in self.reduced for weight in use.weights}
-        path = self.program.gradient_path
-        called = {
-            _owner(each.args[0])
-            for each in path
-            if isinstance(each, Op) and each.args and each.name.startswith(("call", "."))
-        }
-        used = {_owner(each) for each in path if not is_opaque(each)} | called
         by_hand = {
             weight for use in self.uses.values() if use.is_trained and use not in self.reduced for weight in use.weights
         }
         hidden = {weight for use in self.uses.values() if use.is_hidden for weight in use.weights}
-        found = [each for each in optimizer.weights - (covered - hidden) if each in used or each in by_hand]
-        return sorted(found, key=lambda each: getattr(each, "time", 0))
+        found = [each for each in optimizer.weights - (covered - hidden) if each in by_hand or each in self._used]
+        return sorted(found, key=lambda each: each.time)
+
+    @cached_property
+    def _used(self) -> set[Value]:
+        read = {_owner(each) for each in self.program.gradient_path if not is_opaque(each)}
+        return read | {owner for _, owner in self.program.derive(_calls_in_training)}
+
+
+def _calls_in_training(program: Program) -> list[tuple[Op, Value]]:
+    """Calls and methods that a backward pass goes through, each with what it is a call of."""
+    ops = (each for each in program.gradient_path if type(each) is Op)
+    return [(op, _owner(op.args[0])) for op in ops if op.name == "call" or op.name[0] == "."]
 
 
 def _file(made: Made) -> str:
@@ -306,7 +304,8 @@ def _asks_if_training(guard: Guard) -> bool:
 
 
 def _owner(value: Value) -> Value:
-    while isinstance(value, Op) and value.name in ("attr", "item") and not isinstance(value.args[0], Object):
+    """Like `root_of`, but short of the project's own objects, whose members we would have seen."""
+    while type(value) is Op and value.name in ("attr", "item") and type(value.args[0]) is not Object:
         value = value.args[0]
     return value
 
@@ -318,9 +317,7 @@ def _is_module_move(op: Op) -> bool:
 
 def _freezes(program: Program) -> list[Freeze]:
     trace = program.trace
-    changes = [
-        (w.time, w.owner, w.new) for w in trace.writes if w.key == "requires_grad" and w.node and not w.place.dormant
-    ]
+    changes = [(w.time, w.owner, w.new) for w in trace.writes_to("requires_grad") if w.node and not w.place.dormant]
     changes += [(op.time, op.args[0], op.argument(1, "requires_grad")) for op in trace.named(".requires_grad_")]
     found = []
     for time, owner, value in changes:

@@ -109,12 +109,12 @@ def is_ordinary(op: Op) -> bool:
 @cache
 def _is_ordinary(name: str) -> bool:
     is_special = _short(name) in FACTORIES or _short(name) in STRUCTURAL or name in (*CLOCKS, "builtins.len")
-    return not is_special and _generator_of(name) is None
+    return not is_special and generator_of(name) is None
 
 
 def random_library(op: Op) -> str | None:
     """Whose global generator this op draws from: `torch`, `numpy` or `random`."""
-    library = _generator_of(op.name)
+    library = generator_of(op.name)
     if library is None or "generator" in op.kwargs or "random_state" in op.kwargs:
         return None
     if op.name == "torch.utils.data.random_split" and len(op.args) >= 3:
@@ -125,7 +125,7 @@ def random_library(op: Op) -> str | None:
 
 
 @cache
-def _generator_of(name: str) -> str | None:
+def generator_of(name: str) -> str | None:
     package, _, last = name.rpartition(".")
     if package in ("random", "numpy.random") and last not in _NOT_DRAWS:
         return package.partition(".")[0]

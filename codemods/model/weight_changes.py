@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import ast
 
+from codemods.index.expressions import OPERATORS
 from codemods.index.values import Choice, Op, Value, is_op, origins
 from codemods.model.facts import wrapper_call
 from codemods.model.parameters import LISTINGS, weights_of
 from codemods.model.program import Program
 from codemods.model.tensor_ops import random_library
+
+_OPERATORS = frozenset(OPERATORS.values())
 
 
 def weight_changes(program: Program) -> list[Op]:
@@ -21,20 +24,24 @@ def weight_changes(program: Program) -> list[Op]:
         )
         return any(each in weights or is_op(each, *LISTINGS) for each in path)
 
-    ops = program.trace.between(wrapped, program.trace.ops[-1].time)
-    found = [op for op in ops if op.args and _writes_in_place(op) and not op.place.dormant]
+    ops = program.trace.where(_may_write_in_place)
+    found = [op for op in ops if op.time > wrapped and op.args and _writes_in_place(op)]
     return [op for op in found if wrapper_call(op.place) is None and is_weight(op.args[0])]
 
 
+def _may_write_in_place(name: str) -> bool:
+    is_method = name.startswith(".") and name.endswith("_") and name != ".requires_grad_"
+    return is_method or _initialises(name) or name == "setitem" or name in _OPERATORS
+
+
 def _writes_in_place(op: Op) -> bool:
-    is_method = op.name.startswith(".") and op.name.endswith("_") and op.name != ".requires_grad_"
-    return is_method or _initialises(op) or op.name == "setitem" or isinstance(op.node, ast.AugAssign)
+    return op.name not in _OPERATORS or isinstance(op.node, ast.AugAssign)
 
 
-def _initialises(op: Op) -> bool:
-    return op.name == ".reset_parameters" or op.name.startswith("torch.nn.init.")
+def _initialises(name: str) -> bool:
+    return name == ".reset_parameters" or name.startswith("torch.nn.init.")
 
 
 def is_random(change: Op) -> bool:
     sources = origins(change, ends=("output", "call", *LISTINGS))
-    return _initialises(change) or any(isinstance(each, Op) and random_library(each) for each in sources)
+    return _initialises(change.name) or any(isinstance(each, Op) and random_library(each) for each in sources)

@@ -11,7 +11,7 @@ from codemods.index.syntax import enclosing, has_unpacking, is_repeatable, state
 from codemods.index.values import Op, options
 from codemods.model.amp_casts import calculates_with_outputs, has_float64_inputs, outputs_meet_huge_numbers
 from codemods.model.amp_gradients import Gradients, is_kind
-from codemods.model.amp_regions import Region, autocast_at, is_probability_loss, regions
+from codemods.model.amp_regions import Region, autocast_at, is_probability_loss, probability_losses, regions
 from codemods.model.amp_setup import FP16_OPTIMIZERS, INIT, INITIALIZE, Setup, setups, usual_level
 from codemods.model.program import Program
 from codemods.rules import apex_codes as codes
@@ -152,8 +152,8 @@ def _autocast(program: Program, setup: Setup) -> Iterator[Proposal]:
             setup,
             "no forward pass was found to put under autocast: any that we cannot see runs in float32",
         )
-    for op in program.trace.ops:
-        if is_probability_loss(op) and op.time > setup.runs[0].time:
+    for op in probability_losses(program):
+        if op.time > setup.runs[0].time:
             running = program.derive(Gradients).order.running(op.time)
             yield from in_float32(program, op, any(place.statement in enclosed for place in running))
 

@@ -11,7 +11,7 @@ from codemods.index.syntax import is_repeatable
 from codemods.index.values import Op, Place, Value, Within, options
 from codemods.model.amp_gradients import Backward, Gradients, Step
 from codemods.model.amp_native import NativeAmp
-from codemods.model.amp_regions import AUTOCASTS, RegionFinder, autocast_at, is_probability_loss
+from codemods.model.amp_regions import AUTOCASTS, RegionFinder, autocast_at, probability_losses
 from codemods.model.program import SCALERS, Program
 from codemods.rules import apex_codes as codes
 from codemods.rules.apex_amp import in_float32
@@ -137,7 +137,7 @@ def _autocast(program: Program, amp: NativeAmp) -> Iterator[Proposal]:
             yield propose(codes.TOO_WIDE, At(block.node, block.place), message, *_narrowed(program, block))
     for op in amp.forwards_without_autocast() if amp.scaled else ():
         yield propose(codes.NO_AUTOCAST, op, "the loss is scaled, but this forward pass is not under autocast")
-    for op in filter(is_probability_loss, program.trace.ops):
+    for op in probability_losses(program):
         if autocast_at(op.place):
             yield from in_float32(program, op, is_under_autocast=True)
 

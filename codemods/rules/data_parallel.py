@@ -270,9 +270,7 @@ def _is_other_arm(one: Guard, other: Guard) -> bool:
 
 
 def _replication_hooks(program: Program, wrap: Wrap) -> Iterator[Proposal]:
-    hooks = [
-        write for write in program.trace.writes if write.owner is wrap.value and write.key == "replicate" and write.node
-    ]
+    hooks = [write for write in program.trace.writes_to("replicate") if write.owner is wrap.value and write.node]
     callers = [write.place.frame.caller for write in hooks if write.place.frame.caller]
     edits = []
     for place in callers:

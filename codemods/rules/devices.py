@@ -13,6 +13,7 @@ from codemods.index.memory import NONE
 from codemods.index.syntax import block_of, has_unpacking
 from codemods.index.values import Const, Op, Place, Value, constant, is_op, key_of, options, origins, root_of
 from codemods.model.launch import depends_on_rank, rank_guards
+from codemods.model.placement import Placement
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
 from codemods.model.shares import operand_node
@@ -38,7 +39,7 @@ _INDEXED = {".cuda": 1, "torch.cuda.set_device": 0, "torch.cuda.device": 0}
 
 
 def fixed_devices(program: Program) -> Iterator[Proposal]:
-    if not program.runs_on_ranks or _sees_one_gpu(program):
+    if not program.runs_on_ranks or program.derive(Placement).sees_one_gpu:
         return
     for at, edit in (*_in_texts(program), *_in_calls(program), *_in_options(program)):
         if not at.place.dormant and not rank_guards(at.place) and not program.derive(Ranks).may_differ(at.place):
@@ -49,12 +50,6 @@ def fixed_devices(program: Program) -> Iterator[Proposal]:
                 edit,
                 group=PARALLEL * program.leaves_data_parallel,
             )
-
-
-def _sees_one_gpu(program: Program) -> bool:
-    """A script that narrows CUDA_VISIBLE_DEVICES by rank rightly says GPU 0."""
-    writes = (write for write in program.trace.writes if write.key == ("[]", "CUDA_VISIBLE_DEVICES"))
-    return any(write.new is not None and depends_on_rank(write.new) for write in writes)
 
 
 def _is_migrating(program: Program) -> bool:
@@ -79,16 +74,12 @@ def _in_texts(program: Program) -> Iterator[tuple[At, Edit]]:
 
 def _in_options(program: Program) -> Iterator[tuple[At, Edit]]:
     """`--device cuda:0` is passed to every process."""
-    for op in program.trace.named(".add_argument") if _is_migrating(program) else ():
-        given = [
-            each
-            for use in program.trace.named(".to", "torch.device")
-            for each in options(use.args[-1] if use.args else None)
-        ]
-        is_device = any(
-            isinstance(each, Op) and key_of(each) == option_name(op) and is_parsed_arguments(each.args[0])
-            for each in given
-        )
+    given = (each for use in program.trace.named(".to", "torch.device") if use.args for each in options(use.args[-1]))
+    devices = {
+        key_of(each) for each in given if isinstance(each, Op) and each.args and is_parsed_arguments(each.args[0])
+    }
+    for op in program.trace.named(".add_argument") if devices and _is_migrating(program) else ():
+        is_device = option_name(op) in devices
         is_text = getattr(
             op.kwargs.get("type"), "name", "builtins.str"
         ) == "builtins.str" and op.kwargs.keys().isdisjoint(("choices", "action", "nargs"))
@@ -143,7 +134,7 @@ def _names_gpu(program: Program, value: Value) -> bool:
 
 
 def _in_calls(program: Program) -> Iterator[tuple[At, Edit]]:
-    for op in program.trace.ops:
+    for op in program.trace.named_or_given((*_INDEXED, ".to", "torch.device"), "device"):
         position: int | str | None = "device" if "device" in op.kwargs else _INDEXED.get(op.name)
         if position is None and op.name in (".to", "torch.device"):
             position = len(op.args) - 1 if op.name == "torch.device" else 1
@@ -191,6 +182,12 @@ def _in_calls(program: Program) -> Iterator[tuple[At, Edit]]:
         yield At(op.node, op.place), edit
 
 
+def _called(program: Program) -> set[Value]:
+    """Whatever is called, or has a member that is."""
+    callees = (op.args[0] for op in program.trace.named("call"))
+    return set(origins(*callees, stop=lambda each: isinstance(each, Op) and each.name not in ("item", "attr")))
+
+
 def map_location(program: Program) -> Iterator[Proposal]:
     for op in program.trace.named("torch.load") if program.runs_on_ranks else ():
         call = op.node
@@ -202,9 +199,6 @@ def map_location(program: Program) -> Iterator[Proposal]:
             and not program.derive(Ranks).may_differ(op.place)
         ):
             # What goes through `load_state_dict` is copied to the right device. Anything else is used where it lands.
-            is_used = op in program.training_inputs or any(
-                op in origins(each.args[0], stop=lambda v: not is_op(v, "item", "attr") and isinstance(v, Op))
-                for each in program.trace.named("call")
-            )
+            is_used = op in program.training_inputs or op in program.derive(_called)
             edit = SetArgument(op.place.source, call, "map_location", "@to_own_gpu" if is_used else "'cpu'")
             yield propose(NO_MAP_LOCATION, op, "this loads onto the GPU that saved the file", edit)

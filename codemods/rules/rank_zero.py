@@ -8,15 +8,16 @@ from collections.abc import Iterator
 from codemods.edits import Edit, Enclose, Insert, KeepBlock, Replace, SetArgument, parts
 from codemods.findings import Code
 from codemods.index.names import PROGRESS_BARS
-from codemods.index.syntax import argument_node, has_unpacking, statements
-from codemods.index.values import Op, Place, constant, is_wrapper, options
-from codemods.model.effects import LOGGERS, Access, Effects
+from codemods.index.syntax import argument_node, has_unpacking
+from codemods.index.values import Op, Place, is_wrapper, options
+from codemods.model.effects import LOGGERS, Access, Effects, allows_existing
 from codemods.model.exactness import Exactness
 from codemods.model.launch import all_ranks_meet, depends_on_rank, rank_guards
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
 from codemods.model.shares import operand_node
 from codemods.rules.base import Proposal, propose
+from codemods.statements import statements
 
 EVERY_RANK_WRITES = Code(
     "DDP170",
@@ -100,7 +101,7 @@ def _can_guard(program: Program, access: Access) -> bool:
     statement = access.place.statement
     if isinstance(statement, ast.With):
         is_plain = all(isinstance(each, (ast.Expr, ast.For, ast.If)) for each in statements(statement.body))
-        changes = [w for w in program.trace.writes if access.place.time < w.time <= program.trace.end_of(access.place)]
+        changes = program.trace.writes_between(access.place.time, program.trace.end_of(access.place))
         is_plain = is_plain and not any(w.node and isinstance(w.node, (ast.Attribute, ast.Subscript)) for w in changes)
     else:
         is_plain = isinstance(statement, ast.Expr) and statement.value is access.node
@@ -153,12 +154,7 @@ def folders(program: Program) -> Iterator[Proposal]:
     effects = program.derive(Effects)
     for each in effects.folders if program.runs_on_ranks else ():
         op, call, source = each.op, each.node, each.place.source
-        exist_ok = op.kwargs.get("exist_ok") or (op.argument(2) if op.name == "os.makedirs" else None)
-        if (
-            getattr(constant(exist_ok), "value", False)
-            or not effects.on_every_rank(each)
-            or not isinstance(call, ast.Call)
-        ):
+        if allows_existing(each) or not effects.on_every_rank(each) or not isinstance(call, ast.Call):
             continue
         if _is_caught(each.place) or (
             not program.leaves_data_parallel

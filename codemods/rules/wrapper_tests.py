@@ -49,7 +49,7 @@ def stale_tests(program: Program) -> Iterator[Proposal]:
     if not program.runs_on_ranks:
         return
     uses = program.derive(Synchrony).uses.values()
-    hooks = {write.place.frame for write in program.trace.writes if write.key == "replicate"}
+    hooks = {write.place.frame for write in program.trace.writes_to("replicate")}
     for op in (each for each in program.trace.named("builtins.isinstance") if each.place.frame not in hooks):
         written = operand_node(op, 1)
         classes = op.args[1].items if written and isinstance(op.args[1], Object) else op.args[1:]
