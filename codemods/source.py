@@ -8,14 +8,24 @@ import io
 import re
 import tokenize
 import warnings
-from functools import cache, cached_property
+from functools import cached_property
 
 from codemods.statements import statements
 
 MAX_BYTES = 5_000_000
-_LEAVES = ("ctx", "op", "ops", "id", "attr", "arg", "type_comment")
 # `async` became a keyword in Python 3.7; torch had renamed the argument in 0.4.
 _ASYNC_ARGUMENT = re.compile(r"(\.(?:cuda|to|copy_|type)\((?:[^()]|\([^()]*\))*?)\basync(\s*=)")
+
+
+class _Children(dict[type[ast.AST], list[str]]):
+    """The fields of each kind of node that can hold others, but for operators and contexts."""
+
+    def __missing__(self, kind: type[ast.AST]) -> list[str]:
+        leaves = kind._fields if kind is ast.Constant else ("ctx", "op", "ops", "id", "attr", "arg", "type_comment")
+        return self.setdefault(kind, [name for name in kind._fields if name not in leaves])
+
+
+_CHILDREN = _Children()
 
 
 class Source:
@@ -57,7 +67,7 @@ class Source:
         found: dict[ast.AST, ast.AST] = {}
         nodes: list[ast.AST] = [self.tree]
         for node in nodes:
-            for name in _child_fields(type(node)):
+            for name in _CHILDREN[type(node)]:
                 held = getattr(node, name)
                 for child in held if type(held) is list else (held,):
                     if isinstance(child, ast.AST):
@@ -93,11 +103,6 @@ class Source:
     def column(self, node: ast.expr | ast.stmt) -> int:
         """The column of `node` in characters, from 0. `ast` counts bytes."""
         return len(self.lines[node.lineno - 1].encode()[: node.col_offset].decode())
-
-
-@cache
-def _child_fields(kind: type[ast.AST]) -> list[str]:
-    return [name for name in kind._fields if name not in _LEAVES and kind is not ast.Constant]
 
 
 def without_async(text: str) -> str:

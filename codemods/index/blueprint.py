@@ -63,6 +63,7 @@ class _Copier:
     def __init__(self, plan: Blueprint, memory: Memory, values: list[Value]) -> None:
         self.plan, self.memory = plan, memory
         self.copies: dict[Value, Value] = dict(zip(plan.given, values, strict=True))
+        self.frames: dict[Frame, Frame] = {}
         self.places = {plan.module.place: memory.place}
 
     def copy(self, value: Value) -> Value:
@@ -101,6 +102,7 @@ class _Copier:
             here = self.memory.place
             inner = place.context[len(self.plan.module.place.context) :]
             context = here.context.plus(*inner) if inner else here.context
-            frame = Frame(place.source, caller=here)
+            if (frame := self.frames.get(place.frame)) is None:
+                frame = self.frames[place.frame] = Frame(place.source, caller=here)
             self.places[place] = Place(place.statement, frame, context, here.time, place.dormant)
         return self.places[place]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from dataclasses import dataclass
 from functools import cache
 
 from codemods.index.expectations import contradicts
@@ -54,8 +55,9 @@ def _is_mathematics(name: str) -> bool:
     return package in ("torch", "torch.nn", "torch.nn.functional", "numpy", "math") and name not in SAME_VALUE_FUNCTIONS
 
 
+@dataclass(eq=False, slots=True, kw_only=True)
 class Builtins(Objects):
-    has_group = False
+    has_group: bool = False
 
     def call_library(self, name: str, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
         if name in WRAPPERS or name in MODULE_LISTS or name in MODULE_DICTS:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from abc import abstractmethod
+from dataclasses import dataclass, field
 from functools import partial
 
 from codemods.index.blueprint import blueprint
@@ -50,11 +51,12 @@ def _note_call(callee: Value) -> None:
             root.is_called = True
 
 
+@dataclass(eq=False, slots=True, kw_only=True)
 class Calls(Repeats):
-    running: list[ast.AST]
-    results: dict[object, Value]
-    building: dict[object, Value] | None = None  # the parts of the module whose constructor is running
-    skips_models = False
+    skips_models: bool
+    _running: list[ast.AST] = field(default_factory=list)
+    _results: dict[object, Value] = field(default_factory=dict)
+    _building: dict[object, Value] | None = None  # the parts of the module whose constructor is running
 
     @abstractmethod
     def run_function(self, function: Function, frame: Frame) -> Value: ...
@@ -87,40 +89,33 @@ class Calls(Repeats):
         _note_call(module)
         if not isinstance(module, Object) or (self.skips_models and is_module(module) and module.kind not in WRAPPERS):
             return op
-        outer = self.context
         with self.inside(Within(node, op, self.place)):
             if is_wrapper(module):
                 op.result = self._outputs(self._through_wrapper(module, op), op)
-            elif self.special(module, "forward"):
-                # Outside a wrapper, modules of one kind may be in different modes, and hold parts of different batches.
-                outline = Outline([module], self.facts)
-                own = (
-                    () if outer.wrapper_call else (*(each.args[0] for each in outer.module_calls[:1]), *outline.values)
-                )
-                outline.add((*args, *kwargs.values()))
-                what, forward = ("forward", own, len(args), *kwargs), partial(self._forward, module, op)
-                op.result = self.once(what, outline, forward, partial(shortcut, op))
-            else:
-                op.result = self._forward(module, op)
+            elif forward := self.special(module, "forward"):
+                op.result = self._through_forward(forward, op)
+            elif module.kind == SEQUENTIAL:
+                op.result = args[0] if args else NONE
+                for layer in list(module.items):
+                    op.result = self.call(layer, (op.result,), {}, node)
         return op.result or op
 
-    def _forward(self, module: Object, call: Op) -> Value | None:
-        if forward := self.special(module, "forward"):
-            return self.call(forward, call.args[1:], call.kwargs, call.node)
-        if module.kind != SEQUENTIAL:
-            return None
-        result = call.argument(1) or NONE
-        for layer in list(module.items):
-            result = self.call(layer, (result,), {}, call.node)
-        return result
+    def _through_forward(self, forward: Value, call: Op) -> Value:
+        (module, *args), around = call.args, call.place.context
+        outline = Outline([module], self.facts)
+        # Outside a wrapper, modules of one kind may be in different modes, and hold parts of different batches.
+        identity = () if around.wrapper_call else (*(each.args[0] for each in around.module_calls[:1]), *outline.values)
+        outline.add((*args, *call.kwargs.values()))
+        follow = partial(self.call, forward, args, call.kwargs, call.node)
+        return self.once(("forward", identity, len(args), *call.kwargs), outline, follow, partial(shortcut, call))
 
     def _through_wrapper(self, wrapper: Object, call: Op) -> Value:
         """Models are most of a trace, and evaluating one that we have been through shows nothing new."""
         given = (*enumerate(call.args), *call.kwargs.items())
         key = (wrapper, tuple((name, each.value) for name, each in given if isinstance(each, Const)))
-        if key not in self.results or not self.context.without_grad:
-            self.results[key] = self.call(wrapper.slots.get("module", NONE), call.args[1:], call.kwargs, call.node)
-        return self.results[key]
+        if key not in self._results or not self.context.without_grad:
+            self._results[key] = self.call(wrapper.slots.get("module", NONE), call.args[1:], call.kwargs, call.node)
+        return self._results[key]
 
     def _outputs(self, value: Value, call: Op, depth: int = 0) -> Value:
         """Mark each tensor that leaves a wrapper, keeping the containers around them."""
@@ -229,18 +224,17 @@ class Calls(Repeats):
         switches = [
             each.value if isinstance(each, Const) and type(each.value) not in (int, float) else ... for each in given
         ]
-        key, siblings = (cls, node, *kwargs, *switches), self.building
+        key, siblings = (cls, node, *kwargs, *switches), self._building
         is_plain = not any(is_module(each) or isinstance(each, Object) for value in given for each in options(value))
         if siblings is not None and is_plain and key in siblings:
             return siblings[key]
-        self.building = {} if cls.base == MODULE else None
+        self._building = {} if cls.base == MODULE else None
         build = partial(self._instantiate, cls, args, kwargs, node)
-        made = (
-            self.once((cls, len(args), *kwargs), Outline(given, self.facts), build, blueprint)
-            if is_torch_module(cls.base)
-            else build()
-        )
-        self.building = siblings
+        if is_torch_module(cls.base):
+            made = self.once((cls, len(args), *kwargs), Outline(given, self.facts), build, blueprint)
+        else:
+            made = build()
+        self._building = siblings
         if siblings is not None and cls.base == MODULE:
             siblings[key] = made
         return made
@@ -261,27 +255,27 @@ class Calls(Repeats):
     def _call_function(self, function: Function, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
         if function.helper is not None:
             return self.call_library(f"helper.{function.helper}", args, kwargs, node)
-        if len(self.running) > MAX_DEPTH:
+        if len(self._running) > MAX_DEPTH:
             raise TooComplex(f"its calls nest more than {MAX_DEPTH} deep")
         frame = Frame(function.scope.source, function.scope, self.place)
         frame.function, frame.call, frame.time = function, node, self.tick()
         frame.given = args, kwargs
         frame.receiver = args[0] if args and function.owner else None
         # A module may hold others of its own class, so only a second call on one receiver is recursion.
-        if function.node in self.running:
+        if function.node in self._running:
             callers = (place.frame for place in self.place.stack())
             again = [each for each in callers if each.function and each.function.node is function.node]
             if len(again) > 4 or any(each.receiver is frame.receiver for each in again):
                 return self.op("unknown", args, node, kwargs)
         self._bind_arguments(function, frame, list(args), dict(kwargs), node)
         self.trace.frames.append(frame)
-        self.running.append(function.node)
+        self._running.append(function.node)
         saved = self.context, self.place, self.scope, self.facts, self.dormant
         if function.decorators:
             self.context = self.context.plus(*(Within(function.node, each, self.place) for each in function.decorators))
         frame.result = self.run_function(function, frame)
         self.context, self.place, self.scope, self.facts, self.dormant = saved
-        self.running.pop()
+        self._running.pop()
         frame.end = self.tick()
         return frame.result
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -44,39 +45,40 @@ _MAX_UNROLLED = 8
 _MAX_UNROLLED_PRODUCT = 32
 
 
+@dataclass(eq=False, slots=True, kw_only=True)
 class Expressions(Calls):
-    yielded: list[Value]
-    unrolled = 1
-
-    _evaluators: dict[type[ast.AST], Callable[[Any], Value]]
+    yielded: list[Value] = field(default_factory=list)
+    unrolled: int = 1
+    evaluators: dict[type[ast.AST], Callable[[Any], Value]] = field(default_factory=dict)  # methods named after nodes
 
     def evaluate(self, node: ast.expr) -> Value:
         if type(node) is ast.Name:
             # Most expressions are a local variable that holds one value.
-            scope = self.scope
-            value = scope.slots.get(node.id)
-            is_plain = type(value) is not Choice and node.id not in self.mutable and scope.time > self.watched
-            return value if value is not None and is_plain and not scope.redirected else self._Name(node)
-        return self._evaluators.get(type(node), self._other)(node)
+            scope, name = self.scope, node.id
+            value = scope.slots.get(name)
+            if value is None or type(value) is Choice or scope.redirected or scope.time <= self.watched:
+                return self._Name(node)
+            return self._Name(node) if self._loops and name in self.mutable else value
+        return self.evaluators[type(node)](node)
 
-    def _other(self, node: ast.expr) -> Value:
+    def _expr(self, node: ast.expr) -> Value:
         children = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
         return self.op("unknown", [self.evaluate(child) for child in children], node)
 
     def _Constant(self, node: ast.Constant) -> Value:
-        if node.value is None:
-            return NONE
-        if isinstance(node.value, str) and node.value.startswith("cuda:"):
+        value = node.value
+        if type(value) is str and value[:5] == "cuda:":
             self.trace.device_texts.append((node, self.place))
-        return Const(node.value)
+        return NONE if value is None else Const(value)
 
     def _Name(self, node: ast.Name) -> Value:
-        frame: Frame | None = self.scope.redirected.get(node.id, self.scope)
+        name = node.id
+        frame: Frame | None = self.scope.redirected.get(name, self.scope)
         while frame is not None:
-            if node.id in frame.slots:
-                return self.read(frame, node.id) or NONE
+            if name in frame.slots:
+                return self.read(frame, name) or NONE
             frame = frame.outer
-        return self.library(f"builtins.{node.id}" if node.id in _BUILTINS else f"undefined.{node.id}")
+        return self.library(f"builtins.{name}" if name in _BUILTINS else f"undefined.{name}")
 
     def _Attribute(self, node: ast.Attribute) -> Value:
         return self.attribute(self.evaluate(node.value), node.attr, node)

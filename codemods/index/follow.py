@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import posixpath
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass, field
 
 from codemods.index.memory import TooComplex
 from codemods.index.modules import Located, Project, does_something
@@ -18,7 +18,19 @@ from codemods.source import Source
 
 def follow(project: Project, entry: Source, assumptions: Mapping[ast.AST, bool] | None = None) -> Trace:
     """`assumptions` say how some `if` statements go. Their other arm is followed as dormant."""
-    follower = _Follower(project, entry, assumptions or {})
+    # What a model computes matters only to training and to apex.
+    files = (project.files[path] for path in project.closure(entry.path))
+    outside = Frame(entry)
+    follower = _Follower(
+        project=project,
+        home=posixpath.dirname(entry.path),
+        trace=Trace(entry),
+        assumptions=assumptions or {},
+        skips_models=not any(b".backward(" in data or b"apex" in data for data in files),
+        frame=outside,
+        scope=outside,
+        place=Place(ast.Pass(lineno=1, col_offset=0), outside, Context(), 0),
+    )
     try:
         frame = follower.run_module(entry, "__main__")
         only_prepares = len(follower.trace.modules) == 1 and not follower.trace.frames and not follower.trace.loops
@@ -31,23 +43,16 @@ def follow(project: Project, entry: Source, assumptions: Mapping[ast.AST, bool] 
     return follower.trace
 
 
+@dataclass(eq=False, slots=True, kw_only=True)
 class _Follower(Statements):
-    def __init__(self, project: Project, entry: Source, assumptions: Mapping[ast.AST, bool]) -> None:
-        super().__init__(Trace(entry), assumptions)
-        self.project, self.home = project, posixpath.dirname(entry.path)
-        self._libraries, self.running, self.returned, self.yielded = {}, [], [], []
-        self.results, self.precedents, self._switches, self._assigned = {}, {}, {}, {}
-        self._evaluators, self._runners = self._methods_for(ast.expr), self._methods_for(ast.stmt)
-        # What a model computes matters only to training and to apex.
-        files = project.closure(entry.path)
-        self.skips_models = not any(word in project.files[path] for path in files for word in (b".backward(", b"apex"))
-        self._packages: dict[Located, Package] = {}
-        self.frame = self.scope = Frame(entry)
-        self.place = Place(ast.Pass(lineno=1, col_offset=0), self.frame, self.context, 0)
+    project: Project
+    home: str
+    _packages: dict[Located, Package] = field(default_factory=dict)
 
-    def _methods_for(self, family: type[ast.AST]) -> dict[type[ast.AST], Any]:
-        found = {kind: getattr(self, f"_{kind.__name__}", None) for kind in family.__subclasses__()}
-        return {kind: method for kind, method in found.items() if method}
+    def __post_init__(self) -> None:
+        self.evaluators = {kind: getattr(self, f"_{kind.__name__}", self._expr) for kind in ast.expr.__subclasses__()}
+        methods = {kind: getattr(self, f"_{kind.__name__}", None) for kind in ast.stmt.__subclasses__()}
+        self.runners = {kind: method for kind, method in methods.items() if method}
 
     def run_module(self, source: Source, name: str, package: Package | None = None) -> Frame:
         frame = Frame(source, caller=self.place if package else None)
@@ -66,11 +71,8 @@ class _Follower(Statements):
     def call_everything(self, module: Frame) -> None:
         """A file that only defines things is used by code that we do not have: play that part."""
         self.trace.is_open = True
-        mentioned = {
-            node.id
-            for node in ast.walk(module.source.tree)
-            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
-        }
+        nodes = module.source.parents
+        mentioned = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
         defined = [s for s in module.source.tree.body if isinstance(s, (ast.FunctionDef, ast.ClassDef))]
         for node in sorted(defined, key=lambda each: each.name in mentioned):
             value = module.slots.get(node.name)

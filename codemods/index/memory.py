@@ -50,31 +50,30 @@ class Arm:
     changes: Changes = field(default_factory=dict)
 
 
+# The layers of the follower have slots: with this many attributes in a dict, each method call takes twice as long.
+@dataclass(eq=False, slots=True, kw_only=True)
 class Memory:
+    trace: Trace
     place: Place
-
-    def __init__(self, trace: Trace, assumptions: Mapping[ast.AST, bool]) -> None:
-        self.trace = trace
-        self.time = 0
-        self.context = Context()
-        self.dormant = False
-        self.facts: dict[Value, bool] = {}
-        self.assumptions = assumptions
-        self.assumed: dict[Value, bool] = {}
-        self.mutable: set[str] = set()
-        self.option_defaults: dict[str, Value] = {}
-        self._carried: dict[Slot, Choice] = {}
-        self._jumps: list[Changes] = []
-        self._loops: list[Loop] = []
-        self.last_wrap = 0
-        # What the branches and loops around us have changed, of all that is no newer than the innermost.
-        self._undo: list[tuple[Slot, Value | None]] = []
-        self._horizon = -1
-        # What a run that may stand for later ones depends on: see repeats.py.
-        self.watched = -1
-        self.read_slots: list[Slot] = []
-        self.decisive: list[Const] = []
-        self.oldest_change = 0
+    assumptions: Mapping[ast.AST, bool]
+    time: int = 0
+    context: Context = field(default_factory=Context)
+    dormant: bool = False
+    facts: dict[Value, bool] = field(default_factory=dict)
+    assumed: dict[Value, bool] = field(default_factory=dict)
+    mutable: set[str] = field(default_factory=set)
+    last_wrap: int = 0
+    _carried: dict[Slot, Choice] = field(default_factory=dict)
+    _jumps: list[Changes] = field(default_factory=list)
+    _loops: list[Loop] = field(default_factory=list)
+    # What the branches and loops around us have changed, of all that was there when the innermost began.
+    _undo: list[tuple[Slot, Value | None]] = field(default_factory=list)
+    _horizon: int = -1
+    # What a run that may stand for later ones reads, decides on and changes: see repeats.py.
+    watched: int = -1
+    read_slots: list[Slot] = field(default_factory=list)
+    decisive: list[Const] = field(default_factory=list)
+    oldest_change: int = 0
 
     def tick(self) -> int:
         self.time += 1

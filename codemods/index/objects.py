@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
 
 from codemods.index.expectations import is_parsed_arguments
 from codemods.index.memory import NONE, Memory
@@ -46,9 +47,11 @@ def decorated_with(function: Function, *names: str) -> bool:
     return any(isinstance(each, Lib) and each.name in names for each in function.decorators)
 
 
+@dataclass(eq=False, slots=True, kw_only=True)
 class Objects(Memory, ABC):
     scope: Frame
-    _libraries: dict[str, Lib]
+    option_defaults: dict[str, Value] = field(default_factory=dict)
+    _libraries: dict[str, Lib] = field(default_factory=dict)
 
     @abstractmethod
     def call(self, callee: Value, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value: ...

@@ -28,7 +28,7 @@ class Outline:
         for value in values:
             looks: Hashable
             if type(value) is Const and not (type(value.value) in (int, float) and value.value > 1):
-                looks = type(value.value), value.value
+                looks = repr(value.value)
             elif value in index:
                 looks = index[value]
             else:

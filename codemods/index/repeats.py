@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -54,8 +55,9 @@ class Precedent(NamedTuple):
     recipe: Recipe | None
 
 
+@dataclass(eq=False, slots=True, kw_only=True)
 class Repeats(Builtins):
-    precedents: dict[Hashable, list[Precedent]]
+    precedents: dict[Hashable, list[Precedent]] = field(default_factory=dict)
 
     def once(
         self, what: Hashable, outline: Outline, follow: Callable[[], Value], learn: Callable[[Run], Recipe | None]

@@ -79,7 +79,7 @@ class Shortcut:
     def _reaches(self) -> dict[Value, _Reach] | None:
         """None if a gradient reaches weights that the module was not given."""
         index = {value: at for at, value in enumerate(self.given)}
-        found = {}
+        found: dict[Value, _Reach] = {}
         for tensor in (each for each in self.parts if isinstance(each, Op)):
             path = gradient_path(tensor, ends=index)
             older = (each for each in path if each.time <= self.start and each not in index)

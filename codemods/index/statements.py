@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -35,17 +36,18 @@ _PLAIN_BASES = ("builtins.object", "abc.ABC", "typing.")
 _CONTAINER_BASES = {"builtins.dict": "dict", "builtins.list": "list", "collections.OrderedDict": "dict"}
 
 
+@dataclass(eq=False, slots=True, kw_only=True)
 class Statements(Expressions):
     """Each statement answers with how it left its block: `return`, `jump`, `raise`, or not at all."""
 
-    returned: list[tuple[Value, list[Value], bool]]
     frame: Frame
-    _assigned: dict[ast.stmt, list[str]]
-    _switches: dict[Value, Value]
-    _runners: dict[type[ast.AST], Callable[[Any], str | None]]
+    returned: list[tuple[Value, list[Value], bool]] = field(default_factory=list)
+    runners: dict[type[ast.AST], Callable[[Any], str | None]] = field(default_factory=dict)
+    _assigned: dict[ast.stmt, list[str]] = field(default_factory=dict)
+    _switches: dict[Value, Value] = field(default_factory=dict)
 
     def run_block(self, body: list[ast.stmt]) -> str:
-        places, ends, runners = self.trace.places, self.trace.ends, self._runners
+        places, ends, runners = self.trace.places, self.trace.ends, self.runners
         for statement in body:
             runner = runners.get(type(statement))
             if runner is None:
@@ -274,8 +276,5 @@ def _is_set_up_already(node: ast.If, test: Value) -> bool:
     if type(test) is not Op or test.name != "is" or test.args[1] is not NONE or node.orelse:
         return False
     made = (each for each in options(test.args[0]) if isinstance(each, Object) and each.cls)
-    return (
-        isinstance(node.test, ast.Compare)
-        and type(node.test.left) is ast.Attribute
-        and any(guard.node is node for each in made for guard in each.place.guards)
-    )
+    is_kept = isinstance(node.test, ast.Compare) and isinstance(node.test.left, ast.Attribute)
+    return is_kept and any(guard.node is node for each in made for guard in each.place.guards)

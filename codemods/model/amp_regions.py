@@ -182,7 +182,7 @@ class RegionFinder:
             is_forward = _may_call_a_model(op.name) and self._is_forward(op)
             if not (gets_half or is_downstream or is_forward or _may_give_half(op.name)):
                 continue
-            gives_half = (is_forward and op.result is None) or _HALF.match(op.name)
+            gives_half = (is_forward and op.result is None) or bool(_HALF.match(op.name))
             if op.name == "alike" and op.result:
                 gives_half = op.result in found.half or op.result.time < self._start
             keeps_type = _KEEPS_TYPE.match(op.name) or key_of(op) in ("data", "T")

@@ -19,6 +19,7 @@ from codemods.index.values import (
     Place,
     Value,
     constant,
+    inputs,
     is_op,
     is_wrapper,
     key_of,
@@ -275,10 +276,15 @@ class BatchFlow(FixedPoint[Share]):
             for each in as_computed(inner)
         )
 
+    def _plain_result(self, op: Op) -> Share | None:
+        """Most operations have nothing to do with the batch."""
+        shares = list(self._operands(op).values() if self.fixes else map(self, inputs(op)))
+        return None if not shares or shares[0] == ZERO else plain_share(shares)
+
     def _operation(self, op: Op) -> Share:
-        shares = self._operands(op)
-        if table.is_ordinary(op) and (plain := plain_share(shares.values())) in (SAME, ROUGH) and shares.get(0) != ZERO:
+        if table.is_ordinary(op) and (plain := self._plain_result(op)):
             return plain
+        shares = self._operands(op)
         if problem := earliest(*(share.problem for share in shares.values())):
             is_structural = table.short_name(op) in table.STRUCTURAL or key_of(op) in table.STRUCTURAL_ATTRIBUTES
             return (

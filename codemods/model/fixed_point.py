@@ -17,7 +17,7 @@ class FixedPoint(ABC, Generic[T]):
     def __init__(self, first_guess: T) -> None:
         self._first_guess = first_guess
         self._known: dict[Value, T] = {}  # each after all that it is computed from, but for the way round a loop
-        self._readers: dict[Value, set[Value | None]] = defaultdict(set)
+        self._readers: dict[Value, list[Value | None]] = defaultdict(list)
         self._stale: set[Value | None] = set()
         self._reader: Value | None = None
         self._open: set[Value] = set()
@@ -29,7 +29,7 @@ class FixedPoint(ABC, Generic[T]):
         found = self._known.get(value)
         if found is None:
             found = self._first_guess if value in self._open else self._refresh(value)
-        self._readers[value].add(self._reader)
+        self._readers[value].append(self._reader)
         return found
 
     def settle(self, values: Iterable[Value]) -> None:
@@ -50,6 +50,6 @@ class FixedPoint(ABC, Generic[T]):
         self._open.remove(value)
         self._reader = reader
         if value in self._readers and found != self._known.get(value, self._first_guess):
-            self._stale |= self._readers[value]
+            self._stale.update(self._readers.pop(value))
         self._known[value] = found
         return found

@@ -54,8 +54,13 @@ def _is_older(value: Value, op: Op) -> bool:
     return value.time < op.time
 
 
-def parts_of(module: Value) -> Iterator[Value]:
+@lru_cache(maxsize=256)
+def parts_of(module: Value) -> tuple[Value, ...]:
     """The module and every module, parameter or unknown thing that is registered in it."""
+    return tuple(_parts(module))
+
+
+def _parts(module: Value) -> Iterator[Value]:
     seen, pending = {module}, [module]
     while pending:
         current = pending.pop()
@@ -71,7 +76,7 @@ def parts_of(module: Value) -> Iterator[Value]:
             elif is_layer(current) or (current is module and not is_parameter(current)):
                 children = [each for each in current.slots.values() if not is_op(each, "attr")]
                 given = () if current.name == "copy.deepcopy" else inputs(current)
-                children += [each for each in given if is_layer(each) or isinstance(each, Object)]
+                children += [each for each in given if type(each) is Object or (type(each) is Op and is_layer(each))]
             yield current
         pending += [child for child in children if child not in seen]
         seen.update(children)
@@ -85,7 +90,7 @@ def _may_be_model(value: Value) -> bool:
     return value.is_called and not is_plain
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=256)
 def weights_of(module: Value) -> frozenset[Value]:
     """The layers and parameters of a module. Where we cannot see them, the unknown thing stands for them."""
     roots = options(module)

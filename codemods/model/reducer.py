@@ -106,7 +106,7 @@ class Reducer:
 
     @cached_property
     def _attributes_read(self) -> set[object]:
-        nodes = (node for frame in self.trace.modules.values() for node in ast.walk(frame.source.tree))
+        nodes = (node for frame in self.trace.modules.values() for node in frame.source.parents)
         return {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load)}
 
     def _is_held_once(self, layer: Op) -> bool:

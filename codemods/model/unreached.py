@@ -19,7 +19,7 @@ def unreached_wraps(program: Program) -> list[tuple[Source, ast.Call]]:
         (source, node)
         for source in sources
         if _WRAP.search(source.text)
-        for node in ast.walk(source.tree)
+        for node in source.parents
         if isinstance(node, ast.Call)
         and getattr(node.func, "attr", getattr(node.func, "id", "")) == "DataParallel"
         and statement_of(source, node) not in program.runners
