@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 
 from codemods.findings import Finding, ProgramReport
 from codemods.index.follow import follow
+from codemods.index.memory import TooComplex
 from codemods.index.modules import Project
 from codemods.model.launch import dormant_branches
-from codemods.model.parameters import weights_of
+from codemods.model.parameters import forget_modules
 from codemods.model.program import Program
 from codemods.model.unreached import unreached_wraps
 from codemods.options import Options
@@ -91,8 +92,8 @@ def plan_migration(files: Mapping[str, bytes], options: Options, targets: Collec
             for entries in batches:
                 yield _plans(project, entries, options, targets)
                 if len(batches) > 1:
-                    project.forget_trees()
-                    weights_of.cache_clear()
+                    project.forget(entries)
+                    forget_modules()
                     gc.collect()
 
         kept = []
@@ -134,6 +135,8 @@ def _proposals(program: Program) -> list[Proposal]:
             return [each for rule in RULES for each in rule(program)]
     except RecursionError:
         program.trace.gave_up = ("one of its values is computed in too many steps", program.trace.places[-1])
+    except TooComplex as error:
+        program.trace.gave_up = (str(error), program.trace.places[-1])
     return list(whole_program(program))
 
 

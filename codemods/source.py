@@ -46,16 +46,14 @@ class Source:
             raise SyntaxError("nested too deeply") from error
 
     def _parse(self) -> ast.Module:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            try:
-                return ast.parse(self.text)
-            except SyntaxError:
-                self.async_lines = [self.text.count("\n", 0, m.end()) + 1 for m in _ASYNC_ARGUMENT.finditer(self.text)]
-                if not self.async_lines:
-                    raise
-                self.text = without_async(self.text)
-                return ast.parse(self.text)
+        try:
+            return parse(self.text)
+        except SyntaxError:
+            self.async_lines = [self.text.count("\n", 0, m.end()) + 1 for m in _ASYNC_ARGUMENT.finditer(self.text)]
+            if not self.async_lines:
+                raise
+            self.text = without_async(self.text)
+            return parse(self.text)
 
     @cached_property
     def lines(self) -> list[str]:
@@ -103,6 +101,12 @@ class Source:
     def column(self, node: ast.expr | ast.stmt) -> int:
         """The column of `node` in characters, from 0. `ast` counts bytes."""
         return len(self.lines[node.lineno - 1].encode()[: node.col_offset].decode())
+
+
+def parse(text: str) -> ast.Module:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse(text)
 
 
 def without_async(text: str) -> str:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from codemods import Finding, ProgramReport, RenderError, plan_migration
+from codemods import Finding, Migration, ProgramReport, RenderError, plan_migration
 from ddpmigrate.errors import Refusal, internal_error
 from ddpmigrate.launch import migrate_launchers
 from ddpmigrate.notebooks import check_notebooks
@@ -42,7 +42,7 @@ def make_plan(project: Project, render: bool, targets: Collection[str] | None = 
         plan = Plan(project, findings=check_notebooks(notebooks, sources, options))
         if not targets:
             return plan
-        migration = plan_migration(sources, options, targets)
+        migration = _with_room(lambda: plan_migration(sources, options, targets))
         plan.programs = list(migration.programs)
         plan.findings += (
             item for item in migration.findings if item.severity == "blocker" or item.path not in project.excluded
@@ -74,6 +74,15 @@ def _by_real_path(project: Project, changes: dict[str, bytes]) -> dict[str, byte
         if original is not None and project.original(name) is None:
             project.files["python"][name] = original
     return real_changes
+
+
+def _with_room(work: Callable[[], Migration]) -> Migration:
+    return work()
+
+
+# CPython keeps frames in blocks of 16 KB, and maps or unmaps one whenever a call crosses an edge, as the engine's
+# recursion does all the time. One huge frame gets a block with megabytes to spare for all that it calls.
+_with_room.__code__ = _with_room.__code__.replace(co_stacksize=600_000)
 
 
 @contextmanager

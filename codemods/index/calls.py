@@ -30,6 +30,7 @@ from codemods.index.values import (
     Package,
     Value,
     Within,
+    inputs,
     is_wrapper,
     key_of,
     options,
@@ -54,6 +55,7 @@ def _note_call(callee: Value) -> None:
 @dataclass(eq=False, slots=True, kw_only=True)
 class Calls(Repeats):
     skips_models: bool
+    splits_batches: bool  # the program may use DataParallel
     _running: list[ast.AST] = field(default_factory=list)
     _results: dict[object, Value] = field(default_factory=dict)
     _building: dict[object, Value] | None = None  # the parts of the module whose constructor is running
@@ -101,13 +103,12 @@ class Calls(Repeats):
         return op.result or op
 
     def _through_forward(self, forward: Value, call: Op) -> Value:
-        (module, *args), around = call.args, call.place.context
-        outline = Outline([module], self.facts)
-        # Outside a wrapper, modules of one kind may be in different modes, and hold parts of different batches.
-        identity = () if around.wrapper_call else (*(each.args[0] for each in around.module_calls[:1]), *outline.values)
-        outline.add((*args, *call.kwargs.values()))
-        follow = partial(self.call, forward, args, call.kwargs, call.node)
-        return self.once(("forward", identity, len(args), *call.kwargs), outline, follow, partial(shortcut, call))
+        follow = partial(self.call, forward, call.args[1:], call.kwargs, call.node)
+        is_wrapped = self.context.wrapper_call is not None
+        if self.splits_batches and not is_wrapped:
+            return follow()  # what it does with the batch decides the edits, and may differ from call to call
+        what = "forward", is_wrapped, len(call.args), *call.kwargs
+        return self.once(what, Outline(inputs(call), self.facts), follow, partial(shortcut, call))
 
     def _through_wrapper(self, wrapper: Object, call: Op) -> Value:
         """Models are most of a trace, and evaluating one that we have been through shows nothing new."""

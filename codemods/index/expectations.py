@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from codemods.index.names import MODULE, WRAPPERS
+from codemods.index.names import MODULE, MODULE_LISTS, WRAPPERS, is_torch_module
 from codemods.index.values import (
     Choice,
     Class,
@@ -55,13 +55,13 @@ def truth(value: Value, facts: Mapping[Value, bool]) -> bool | None:
     if isinstance(value, (Function, Class, Package)):
         return True
     if isinstance(value, Object):
-        if value.kind in ("list", "tuple"):
+        if value.kind in ("list", "tuple", *MODULE_LISTS):
             return True if value.exact and value.items else None
         return True if value.kind == MODULE or value.kind in WRAPPERS else None
     if isinstance(value, Op) and value.name == "not":
         known = truth(value.args[0], facts)
         return None if known is None else not known
-    return None
+    return True if isinstance(value, Op) and is_torch_module(value.name) else None
 
 
 def implied(test: Value, taken: bool) -> dict[Value, bool]:

@@ -7,6 +7,7 @@ import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from codemods.index.folding import Folded
 from codemods.index.memory import TooComplex
 from codemods.index.modules import Located, Project, does_something
 from codemods.index.names import STAR_NAMES
@@ -19,7 +20,7 @@ from codemods.source import Source
 def follow(project: Project, entry: Source, assumptions: Mapping[ast.AST, bool] | None = None) -> Trace:
     """`assumptions` say how some `if` statements go. Their other arm is followed as dormant."""
     # What a model computes matters only to training and to apex.
-    files = (project.files[path] for path in project.closure(entry.path))
+    files = [project.files[path] for path in project.closure(entry.path)]
     outside = Frame(entry)
     follower = _Follower(
         project=project,
@@ -27,6 +28,7 @@ def follow(project: Project, entry: Source, assumptions: Mapping[ast.AST, bool] 
         trace=Trace(entry),
         assumptions=assumptions or {},
         skips_models=not any(b".backward(" in data or b"apex" in data for data in files),
+        splits_batches=any(map(_names_data_parallel, files)),
         frame=outside,
         scope=outside,
         place=Place(ast.Pass(lineno=1, col_offset=0), outside, Context(), 0),
@@ -43,6 +45,10 @@ def follow(project: Project, entry: Source, assumptions: Mapping[ast.AST, bool] 
     return follower.trace
 
 
+def _names_data_parallel(data: bytes) -> bool:
+    return b"data_parallel" in data or data.count(b"DataParallel") > data.count(b"DistributedDataParallel")
+
+
 @dataclass(eq=False, slots=True, kw_only=True)
 class _Follower(Statements):
     project: Project
@@ -53,6 +59,7 @@ class _Follower(Statements):
         self.evaluators = {kind: getattr(self, f"_{kind.__name__}", self._expr) for kind in ast.expr.__subclasses__()}
         methods = {kind: getattr(self, f"_{kind.__name__}", None) for kind in ast.stmt.__subclasses__()}
         self.runners = {kind: method for kind, method in methods.items() if method}
+        self.runners[Folded] = self._FunctionDef
 
     def run_module(self, source: Source, name: str, package: Package | None = None) -> Frame:
         frame = Frame(source, caller=self.place if package else None)

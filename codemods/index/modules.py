@@ -10,12 +10,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
+from codemods.index.folding import fold
 from codemods.index.names import KNOWN_LIBRARIES
 from codemods.index.syntax import mutable_keys
 from codemods.source import Source
 
 # A program that mentions none of these has nothing to migrate or check.
 _RELEVANT = re.compile(rb"DataParallel|data_parallel|apex|DistributedSampler|init_process_group|GradScaler")
+FOLDING_BYTES = 2_000_000
 BATCH_BYTES = 4_000_000
 _PASSIVE = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -54,17 +56,16 @@ class Project:
         self._roots_of: dict[str, set[str]] = defaultdict(set)
         self._imported: dict[tuple[str, str], list[str]] = {}
         self._mutable: dict[str, set[str]] = {}
-        is_large = sum(map(len, files.values())) > BATCH_BYTES
+        self._is_large = sum(map(len, files.values())) > FOLDING_BYTES
         for path in files:
             self._register(path)
             if (source := self.source(path)) is not None:
                 self._summaries[path] = _summarise(source)
-            if is_large:
-                self.forget_trees()
 
-    def forget_trees(self) -> None:
-        """A tree takes some fifty times the memory of its text."""
-        self._sources.clear()
+    def forget(self, entries: list[str]) -> None:
+        """Let go of the trees that these programs have unfolded."""
+        for path in set().union(*map(self.closure, entries)):
+            self._sources.pop(path, None)
 
     def _register(self, path: str) -> None:
         folder, name = posixpath.split(path.removesuffix(".py"))
@@ -77,9 +78,13 @@ class Project:
     def source(self, path: str) -> Source | None:
         if path not in self._sources and path not in self.errors:
             try:
-                self._sources[path] = Source(path, self.files[path])
+                source = self._sources[path] = Source(path, self.files[path])
             except SyntaxError as error:
-                self.errors[path] = error
+                self.errors[path] = error.with_traceback(None)
+                return None
+            if self._is_large:
+                self.mutable_keys(source)
+                fold(source)
         return self._sources.get(path)
 
     def mutable_keys(self, source: Source) -> set[str]:

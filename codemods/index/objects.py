@@ -106,7 +106,7 @@ class Objects(Memory, ABC):
         if name == "__class__":
             return owner.cls
         if owner.kind in WRAPPERS and "module" in owner.slots:
-            return self.attribute(owner.slots["module"], name, node)
+            return owner if name == "forward" else self.attribute(owner.slots["module"], name, node)
         if name == "module" and is_module(owner):
             return None
         owner.slots[name] = self.op("attr", (owner, Const(name)), node)

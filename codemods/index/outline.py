@@ -16,15 +16,9 @@ class Outline:
     """
 
     def __init__(self, roots: Iterable[Value], facts: Mapping[Value, bool]) -> None:
-        self.shape: list[Hashable] = []
-        self.values: list[Value] = []
-        self._index: dict[Value, int] = {}
-        self._facts = facts
-        self.add(roots)
-
-    def add(self, roots: Iterable[Value]) -> None:
-        shape, index, facts = self.shape, self._index, self._facts
-        values = list(roots)
+        shape: list[Hashable] = []
+        index: dict[Value, int] = {}
+        values = self.values = list(roots)
         for value in values:
             looks: Hashable
             if type(value) is Const and not (type(value.value) in (int, float) and value.value > 1):
@@ -33,14 +27,15 @@ class Outline:
                 looks = index[value]
             else:
                 index[value] = len(shape)
-                looks = _look_of(value.name) if type(value) is Op else self._unfold(value, values)
+                looks = _look_of(value.name) if type(value) is Op else self._unfold(value, facts)
             shape.append((looks, facts[value]) if value in facts else looks)
-        self.values += values
+        self.shape = tuple(shape)
 
-    def _unfold(self, value: Value, values: list[Value]) -> Hashable:
+    def _unfold(self, value: Value, facts: Mapping[Value, bool]) -> Hashable:
         """How a value looks, but for what it holds, which goes into `values`."""
+        values = self.values
         if type(value) is Object:
-            slots = assigned_slots(value, self._facts)
+            slots = assigned_slots(value, facts)
             values += value.items
             values += slots.values()
             return value.cls, value.kind, value.exact, len(value.items), *slots

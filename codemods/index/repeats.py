@@ -64,7 +64,7 @@ class Repeats(Builtins):
     ) -> Value:
         context = self.context
         managers = [each.node for each in context.blocks if each.value is not None]
-        key = what, self.dormant, bool(context.loops), context.without_grad, *managers, tuple(outline.shape)
+        key = what, self.dormant, bool(context.loops), context.without_grad, *managers, outline.shape
         precedents = self.precedents.setdefault(key, [])
         for each in precedents:
             if self._fits(each, outline.values):

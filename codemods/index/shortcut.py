@@ -108,7 +108,7 @@ def shortcut(call: Op, run: Run) -> Shortcut | None:
     if any(op.name == "call" and is_wrapper(op.args[0]) for op in run.ops):
         return None
     if not call.place.context.wrapper_call and not any(map(is_layer, run.given)):
-        return None  # a loss, which may need edits that differ from call to call
+        return None  # a loss, whose use of the batch is checked at each call
     made, given, pending = Shortcut(call, run), set(run.given), [run.result]
     while pending:
         value = pending.pop()

@@ -11,6 +11,7 @@ from typing import Any
 
 from codemods.helpers import recognise
 from codemods.index.expressions import OPERATORS, Expressions
+from codemods.index.folding import Folded
 from codemods.index.memory import NONE, Arm
 from codemods.index.names import WRAPPERS
 from codemods.index.objects import SEQUENCES
@@ -225,7 +226,7 @@ class Statements(Expressions):
 
     def _FunctionDef(self, node: ast.FunctionDef) -> None:
         function = self._Lambda(node)
-        function.helper = recognise(node)
+        function.helper = None if type(node) is Folded else recognise(node)
         if self.scope is not self.frame:
             function.scope = self.scope.outer or self.scope  # a method does not see its class's variables
         self.trace.functions.append(function)

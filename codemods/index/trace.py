@@ -131,10 +131,6 @@ class Trace:
         first, last = (bisect_right(self.ops, time, key=_TIME) for time in (start, end))
         return self.ops[first:last]
 
-    def stands_for_others(self, place: Place) -> bool:
-        """Whether the statement has later runs that were not followed."""
-        return any(call in self.precedents.values() for call in place.context.module_calls)
-
     def writes_between(self, start: int, end: int) -> list[Write]:
         first, last = (bisect_right(self.writes, time, key=_TIME) for time in (start, end))
         return self.writes[first:last]

@@ -7,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Generic, TypeVar
 
+from codemods.index.memory import TooComplex
 from codemods.index.values import Value
 
 T = TypeVar("T")
-_MAX_ROUNDS = 6
+_MAX_ROUNDS = 50
 
 
 class FixedPoint(ABC, Generic[T]):
@@ -36,12 +37,15 @@ class FixedPoint(ABC, Generic[T]):
         """Go round until nothing changes, computing again only what has a changed input."""
         for value in values:
             self(value)
-        for _ in range(_MAX_ROUNDS - 1):
-            for value in list(self._known) if self._stale else ():
+        for _ in range(_MAX_ROUNDS):
+            self._stale.discard(None)
+            if not self._stale:
+                return
+            for value in list(self._known):
                 if value in self._stale:
                     self._stale.remove(value)
                     self._refresh(value)
-            self._stale.discard(None)
+        raise TooComplex("what its loops do with the batch does not settle")
 
     def _refresh(self, value: Value) -> T:
         reader, self._reader = self._reader, value

@@ -179,14 +179,9 @@ class Needs:
                 sites.insert(0 if is_near else 1, (operand.node, operand.place))
             sites += self._terms(operand) if fix in (Fix.SUM, Fix.MEAN) and problem.node is None else []
         for node, place in sites:
-            if isinstance(node, ast.expr) and wrapper_call(place) is None and self._may_talk(place):
+            if isinstance(node, ast.expr) and not rank_guards(place) and wrapper_call(place) is None:
                 is_size = fix is Fix.SIZE and self.program.derive(Data).is_uneven
                 yield Reduction(Fix.SUM if is_size else fix, node, place)
-
-    def _may_talk(self, place: Place) -> bool:
-        """Whether all ranks get to a statement, and we know each of its runs."""
-        runs = self.trace.runs.get(place.statement, ())
-        return not rank_guards(place) and not any(map(self.trace.stands_for_others, runs))
 
     def _terms(self, total: Value | None) -> list[tuple[ast.AST | None, Place]]:
         """What `total += term` adds, for a total that cannot be reduced where it is used."""
@@ -224,7 +219,7 @@ class Needs:
             if (
                 is_new
                 and only_if is not None
-                and self._may_talk(first.place)
+                and not rank_guards(first.place)
                 and (found := in_every_run(self.program, flow, first, wanted))
             ):
                 self.gathered_if.update(dict.fromkeys(found, only_if))

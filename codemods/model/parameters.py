@@ -104,6 +104,12 @@ def weights_of(module: Value) -> frozenset[Value]:
     )
 
 
+def forget_modules() -> None:
+    """One remembered module keeps its whole program in memory."""
+    parts_of.cache_clear()
+    weights_of.cache_clear()
+
+
 def may_have_batchnorm(module: Value) -> bool:
     names = (getattr(each, "name", None) or getattr(each, "kind", "") for each in weights_of(module))
     return any("BatchNorm" in name or not name.startswith("torch.nn.") for name in names)

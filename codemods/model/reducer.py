@@ -91,7 +91,9 @@ class Reducer:
         """A layer that is always built and trainable, and that nothing ever mentions again."""
         if not self.needs_every_gradient or not self.use.forwards or self.before or self.after:
             return None
-        ran = {op.args[0] for op in self.trace.named("call") if wrapper_call(op.place) in self.use.forwards}
+        calls = [op for op in self.trace.named("call") if wrapper_call(op.place) in self.use.forwards]
+        unfollowed = (part for op in calls if op in self.trace.precedents for part in parts_of(op.args[0]))
+        ran = {op.args[0] for op in calls} | {part for part in unfollowed if isinstance(part, Object)}
         idle = set(self.use.idle)
         holders = [each for each in parts_of(self.wrap.module) if isinstance(each, Object) and each in ran]
         spare = (

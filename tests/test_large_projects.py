@@ -1,0 +1,66 @@
+"""A large project is folded, and planned in lots. Neither may change what its programs become."""
+
+import ast
+
+import pytest
+
+from codemods.index import modules
+from codemods.index.folding import Folded, fold
+from codemods.source import Source
+from tests.support import CASES, assert_sound, migrate, old_program
+
+AWKWARD = '''\
+import functools
+
+@functools.cache
+def decorated(a,
+              b=(1,
+                 2)):  # é
+    """Two
+lines."""
+    return a + b
+def one_line(): return "é"; pass
+class Tabs:
+\tdef method(self):
+\t\tdef inner():
+\t\t\treturn 1
+\t\treturn inner
+\tasync def waits(self): pass
+def imports():
+    import os
+    return os
+\fdef after_form_feed(): pass
+def last(): return \\
+    1'''
+
+
+def test_a_folded_tree_reads_as_the_whole_one():
+    source = Source("a.py", AWKWARD.encode())
+    fold(source)
+    folded = [node.name for node in (*source.tree.body, *source.tree.body[3].body) if type(node) is Folded]
+    assert folded == ["decorated", "one_line", "last", "method"]
+    assert set(source.imports) <= set(ast.walk(source.tree))
+    assert ast.dump(source.tree, include_attributes=True) == ast.dump(ast.parse(AWKWARD), include_attributes=True)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_folding_changes_no_result(name, monkeypatch):
+    whole = migrate(old_program(name))
+    monkeypatch.setattr(modules, "FOLDING_BYTES", 0)
+    folded = migrate(old_program(name))
+    assert (folded.after, folded.findings) == (whole.after, whole.findings)
+
+
+@pytest.mark.parametrize("in_one_folder", [False, True])
+def test_lots_are_migrated_as_one_project_is(in_one_folder, monkeypatch):
+    names = ["classifier", "contrastive", "detector", "trainer-package", "shared-loader-factory"]
+    files = {f"{name}/{path}": data for name in names for path, data in old_program(name).items()}
+    if in_one_folder:
+        files |= {f"trainer-package/{name}.py": old_program(name)["train.py"] for name in names[:2]}
+    together = migrate(files)
+    monkeypatch.setattr(modules, "BATCH_BYTES", 1)
+    assert len(modules.Project(files).batches(None)) >= len(names)
+    apart = migrate(files)
+    assert apart.decisions == together.decisions
+    assert set(apart.statuses.values()) == {"migrated"}
+    assert_sound(apart)
