@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
 Severity = Literal["blocker", "warning", "note"]
 Status = Literal["migrated", "unchanged", "needs-person"]
+
+SUPPRESSION = re.compile(r"#\s*ddpmigrate:\s*ignore\[([^\]]*)\]")
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,9 @@ class Code:
     remedy: str
 
 
+SUPPRESSION = re.compile(r"#\s*ddpmigrate:\s*ignore\[([^\]]*)\]")
+
+
 @dataclass(frozen=True, order=True)
 class Finding:
     path: str
@@ -30,6 +36,9 @@ class Finding:
     message: str
     remedy: str
     fixed: bool = False  # `rewrite` takes care of it
+
+
+SUPPRESSION = re.compile(r"#\s*ddpmigrate:\s*ignore\[([^\]]*)\]")
 
 
 @dataclass(frozen=True)

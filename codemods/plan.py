@@ -8,14 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from codemods.edits import Comment, Edit
-from codemods.findings import Finding, Status
+from codemods.findings import SUPPRESSION, Finding, Status
 from codemods.index.syntax import statement_of
 from codemods.model.program import Program
 from codemods.options import Options
 from codemods.rules.base import PARALLEL, Proposal
 from codemods.rules.project import SHARED_CODE
 
-_SUPPRESSION = re.compile(r"#\s*ddpmigrate:\s*ignore\[([^\]]*)\]")
 TODO = "TODO(ddpmigrate):"
 
 
@@ -69,7 +68,7 @@ def _is_silenced(proposal: Proposal, options: Options) -> bool:
     last = first if is_compound else getattr(proposal.node, "end_lineno", None) or first
     if proposal.node in proposal.source.parents:
         first = min(first, statement_of(proposal.source, proposal.node).lineno)
-    comments = (_SUPPRESSION.search(proposal.source.comments.get(line, "")) for line in range(first, last + 1))
+    comments = (SUPPRESSION.search(proposal.source.comments.get(line, "")) for line in range(first, last + 1))
     return any(proposal.code.id in re.split(r"[,\s]+", comment[1]) for comment in comments if comment)
 
 

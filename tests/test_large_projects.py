@@ -58,8 +58,8 @@ def test_lots_are_migrated_as_one_project_is(in_one_folder, monkeypatch):
     if in_one_folder:
         files |= {f"trainer-package/{name}.py": old_program(name)["train.py"] for name in names[:2]}
     together = migrate(files)
-    monkeypatch.setattr(modules, "BATCH_BYTES", 1)
-    assert len(modules.Project(files).batches(None)) >= len(names)
+    monkeypatch.setattr(modules, "LOT_BYTES", 1)
+    assert len(modules.Project(files).lots(None)) >= len(names)
     apart = migrate(files)
     assert apart.decisions == together.decisions
     assert set(apart.statuses.values()) == {"migrated"}

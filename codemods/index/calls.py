@@ -38,6 +38,7 @@ from codemods.index.values import (
 )
 
 MAX_DEPTH = 200
+MAX_CALLS = 10_000
 _MAX_CALLEES = 40
 _TENSORS = frozenset({Op, Choice})  # as far as we know
 
@@ -57,6 +58,7 @@ class Calls(Repeats):
     skips_models: bool
     splits_batches: bool  # the program may use DataParallel
     _running: list[ast.AST] = field(default_factory=list)
+    _calls: dict[ast.AST, int] = field(default_factory=dict)
     _results: dict[object, Value] = field(default_factory=dict)
     _building: dict[object, Value] | None = None  # the parts of the module whose constructor is running
 
@@ -258,6 +260,9 @@ class Calls(Repeats):
             return self.call_library(f"helper.{function.helper}", args, kwargs, node)
         if len(self._running) > MAX_DEPTH:
             raise TooComplex(f"its calls nest more than {MAX_DEPTH} deep")
+        calls = self._calls[function.node] = self._calls.get(function.node, 0) + 1
+        if calls > MAX_CALLS:
+            raise TooComplex(f"there are more than {MAX_CALLS:,} ways to one of its functions")
         frame = Frame(function.scope.source, function.scope, self.place)
         frame.function, frame.call, frame.time = function, node, self.tick()
         frame.given = args, kwargs

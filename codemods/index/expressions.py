@@ -12,6 +12,7 @@ from typing import Any
 from codemods.index.calls import Calls
 from codemods.index.expectations import COMPARISONS, truth
 from codemods.index.memory import NONE, Arm
+from codemods.index.names import KNOWN_LIBRARIES
 from codemods.index.objects import SEQUENCES, is_module
 from codemods.index.syntax import holder
 from codemods.index.values import (
@@ -40,6 +41,7 @@ OPERATORS: dict[type[ast.AST], str] = {
     **{ast.Not: "not", ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "~", ast.And: "and", ast.Or: "or"},
 }
 _BUILTINS = frozenset(vars(builtins))
+_MODULES = KNOWN_LIBRARIES | {"os", "sys", "shutil", "random", "time", "json", "pickle", "logging", "copy", "math"}
 _MAY_BE_LISTS = (Object, Choice)
 _MAX_UNROLLED = 8
 _MAX_UNROLLED_PRODUCT = 32
@@ -78,7 +80,10 @@ class Expressions(Calls):
             if name in frame.slots:
                 return self.read(frame, name) or NONE
             frame = frame.outer
-        return self.library(f"builtins.{name}" if name in _BUILTINS else f"undefined.{name}")
+        if name in _BUILTINS:
+            return self.library(f"builtins.{name}")
+        # Where the program runs at all, a library's `import *` has brought in its own imports.
+        return self.library(name if name in _MODULES else f"undefined.{name}")
 
     def _Attribute(self, node: ast.Attribute) -> Value:
         return self.attribute(self.evaluate(node.value), node.attr, node)

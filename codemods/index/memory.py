@@ -30,7 +30,7 @@ from codemods.index.values import (
     options,
 )
 
-MAX_STEPS = 600_000
+MAX_STEPS = 1_500_000
 NONE = Const(None)
 _new_tuple = tuple.__new__  # thrice as fast as a named tuple's own constructor
 Slot: TypeAlias = tuple[Value, Hashable]

@@ -9,6 +9,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 
 from codemods.index.folding import fold
 from codemods.index.names import KNOWN_LIBRARIES
@@ -18,7 +19,7 @@ from codemods.source import Source
 # A program that mentions none of these has nothing to migrate or check.
 _RELEVANT = re.compile(rb"DataParallel|data_parallel|apex|DistributedSampler|init_process_group|GradScaler")
 FOLDING_BYTES = 2_000_000
-BATCH_BYTES = 4_000_000
+LOT_BYTES = 4_000_000
 _PASSIVE = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -56,15 +57,17 @@ class Project:
         self._roots_of: dict[str, set[str]] = defaultdict(set)
         self._imported: dict[tuple[str, str], list[str]] = {}
         self._mutable: dict[str, set[str]] = {}
+        self._in_use: set[str] = set()
         self._is_large = sum(map(len, files.values())) > FOLDING_BYTES
         for path in files:
             self._register(path)
             if (source := self.source(path)) is not None:
                 self._summaries[path] = _summarise(source)
 
-    def forget(self, entries: list[str]) -> None:
-        """Let go of the trees that these programs have unfolded."""
-        for path in set().union(*map(self.closure, entries)):
+    def turn_to(self, entries: list[str]) -> None:
+        """Let go of the trees that the programs before these have unfolded."""
+        earlier, self._in_use = self._in_use, set().union(*map(self.closure, entries))
+        for path in earlier:
             self._sources.pop(path, None)
 
     def _register(self, path: str) -> None:
@@ -126,7 +129,7 @@ class Project:
 
         def distance(root: str) -> tuple[bool, bool, int, int, str]:
             is_package = posixpath.join(root, "__init__.py") in self.files
-            shared = len(posixpath.commonprefix([root + "/", home + "/"]).split("/"))
+            shared = len(PurePosixPath(posixpath.commonpath([root, home])).parts)
             return root != home, is_package and root != posixpath.dirname(importer), -shared, root.count("/"), root
 
         return sorted(roots, key=distance)
@@ -156,7 +159,7 @@ class Project:
             pending.extend(fresh)
         return found
 
-    def batches(self, targets: Collection[str] | None) -> list[list[str]]:
+    def lots(self, targets: Collection[str] | None) -> list[list[str]]:
         """The entries that bear on `targets`, in lots that share no file and, if possible, fit in memory."""
         closures = {entry: self.closure(entry) for entry in self.entries()}
         if targets is not None:
@@ -167,9 +170,9 @@ class Project:
             for path in closure:
                 users[path].append(entry)
         lots: list[list[str]] = []
-        size = BATCH_BYTES
+        size = LOT_BYTES
         while closures:
-            if size >= BATCH_BYTES:
+            if size >= LOT_BYTES:
                 lots.append([])
                 size = 0
             pending = [next(iter(closures))]

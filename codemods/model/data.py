@@ -135,7 +135,11 @@ class Data:
         datasets = [each for loader in self.training_loaders for each in options(loader.argument("dataset"))]
         used = [*(op.args[0] for op in path if op.name == "call"), *wrapped, *datasets]
         used += [op for op in path if _is_unseen(op.name) and any(is_op(each, "output") for each in op.args)]
-        return sorted({each.name for each in used if isinstance(each, Op) and _is_unseen(each.name)})
+        names = {each.name for each in used if isinstance(each, Op) and _is_unseen(each.name)}
+        trace = self.program.trace
+        if any(each.alias.name == "*" and _is_unseen(each.name) for each in trace.imports):
+            names |= {op.name.removeprefix("undefined.") for op in trace.named("undefined.*") if op.name.count(".") > 1}
+        return sorted(names)
 
 
 @cache

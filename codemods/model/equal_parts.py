@@ -50,6 +50,8 @@ def _shape_sources(value: Made) -> tuple[list[Value], list[Value]] | None:
     name = table.short_name(value)
     if value.name == "output":
         return given[:1], []
+    if value.name == "alike" and value.result:
+        return [value.result, *list(inputs(given[0]))[1:]], []
     if value.name == "call":
         modules = options(given[0])
         is_known = all(isinstance(each, Op) and _KNOWN_MODULES.fullmatch(each.name) for each in modules)

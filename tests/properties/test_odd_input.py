@@ -64,7 +64,6 @@ BEYOND_LIMITS = {
         + "\ndef f40(v):\n    return v\nf0(sys.argv)"
     },
 }
-SLOW = {"calls-that-double"}  # runs until the analysis has used up its steps
 
 
 @pytest.mark.parametrize("name", UNREADABLE)
@@ -118,9 +117,7 @@ def test_a_huge_generated_module_is_imported_and_left_alone():
     assert outcome.after["table.py"] == outcome.before["table.py"]
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.long] * (name in SLOW)) for name in BEYOND_LIMITS]
-)
+@pytest.mark.parametrize("name", BEYOND_LIMITS)
 def test_absurd_code_is_migrated_or_refused_by_name(name):
     outcome = migrate(script(**BEYOND_LIMITS[name]))
     if outcome.after == outcome.before:

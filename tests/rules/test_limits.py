@@ -1,6 +1,7 @@
 import pytest
 
-from tests.rules.support import assert_refused, assert_rewritten, case
+from tests.rules.support import assert_refused, assert_rewritten, case, script
+from tests.support import migrate
 
 STEP = "try:\n    opt.zero_grad()\n    loss.backward()\n    opt.step()\n"
 
@@ -47,3 +48,41 @@ def test_rewritten(slots, expected):
 )
 def test_refused(slots, expected):
     assert_refused(slots, expected)
+
+
+def test_a_library_that_brings_in_torch_hides_none_of_its_calls():
+    text = script(end="torch.save(model.state_dict(), 'a.pt')\nplt.savefig('a.png')")
+    outcome = migrate(text.replace("import torch\n", "from fastai.vision.all import *\n"))
+    assert "if is_main_process():\n    torch.save(" in outcome.code()
+    assert any(each.code == "DDP192" and "`plt.savefig`" in each.message for each in outcome.findings)
+
+
+def test_a_tool_that_trains_nothing_is_not_edited():
+    outcome = migrate("""
+        import os
+        import torch.distributed as dist
+
+        dist.init_process_group("gloo")
+        os.mkdir("results")
+    """)
+    assert (outcome.status, outcome.after) == ("unchanged", outcome.before)
+    assert "DDP171" in outcome.codes
+
+
+def test_forward_taken_from_a_wrapper_goes_through_it():
+    outcome = migrate(script(setup="run = model.forward", forward="out = run(x)"))
+    assert "DistributedDataParallel(" in outcome.code()
+    assert "DDP140" not in outcome.codes
+
+
+def test_a_model_that_is_wrapped_on_first_use_is_wrapped_once():
+    top = (
+        "class Trainer:\n    wrapped = None\n    def model(self):\n        if self.wrapped is None:\n"
+        "            self.wrapped = Twice(net)\n        return self.wrapped\n"
+        "class Twice(nn.Module):\n    def __init__(self, net):\n        super().__init__()\n"
+        "        self.net = nn.DataParallel(net)\n    def forward(self, x):\n        return self.net(x)"
+    )
+    model = "net = model = Net().cuda()\ntrainer = Trainer()\nif sys.argv:\n    trainer.model()"
+    outcome = migrate(script(top=top, model=model, forward="out = trainer.model()(x)"))
+    assert outcome.status == "migrated"
+    assert "DistributedDataParallel(" in outcome.code()

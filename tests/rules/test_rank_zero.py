@@ -35,7 +35,7 @@ ON_MAIN = "if is_main_process():\n    "
         case("progress-bar", "disable=not is_main_process()", top="from tqdm import tqdm", walk="tqdm(loader)"),
         case(
             "the-model-runs-on-every-rank",
-            "main_only(torch.save)(gather_batch(model(x)),",
+            "main_only(torch.save)(gather_equal(model(x)),",
             end="torch.save(model(x), 'preview.pt')",
         ),
         case("reload", "wait_for_main_process()\nmodel.load_state_dict(", after_epoch=SAVE, end=LOAD),

@@ -1,0 +1,102 @@
+"""Plans some programs together: those that share files must agree on their edits."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from codemods.index.follow import follow
+from codemods.index.memory import TooComplex
+from codemods.index.modules import Project
+from codemods.model.amp_names import apex_names
+from codemods.model.launch import dormant_branches
+from codemods.model.program import Program
+from codemods.model.unreached import unreached_wraps
+from codemods.options import Options
+from codemods.plan import ProgramPlan, accepted, settle_shared_code
+from codemods.rules import RULES
+from codemods.rules.base import Proposal
+from codemods.rules.project import whole_program
+
+_OF_INTEREST = (
+    "apex.*",
+    "torch.distributed.*",
+    "torch.utils.data.DistributedSampler",
+    "torch.cuda.amp.*",
+    "torch.amp.*",
+)
+
+
+class RenderError(Exception):
+    """We failed on a file, or our output failed its own check. The message names the file."""
+
+
+def plan_lot(
+    project: Project, entries: list[str], options: Options, targets: Collection[str] | None
+) -> list[ProgramPlan]:
+    plans = [ProgramPlan(program) for program in _programs(project, entries, options) if _is_of_interest(program)]
+    for plan in plans:
+        with _blaming(plan.program.entry.path):
+            plan.proposals = accepted(_proposals(plan.program), options)
+    settle_shared_code(plans)
+    for plan in plans:
+        if _trains_nothing(plan.program):
+            plan.proposals = [replace(each, edits=()) for each in plan.proposals]
+    return _concerned(plans, targets)
+
+
+def _proposals(program: Program) -> list[Proposal]:
+    try:
+        if not program.trace.gave_up:
+            return [each for rule in RULES for each in rule(program)]
+    except RecursionError:
+        program.trace.gave_up = ("one of its values is computed in too many steps", program.trace.places[-1])
+    except TooComplex as error:
+        program.trace.gave_up = (str(error), program.trace.places[-1])
+    return list(whole_program(program))
+
+
+def _programs(project: Project, entries: list[str], options: Options) -> list[Program]:
+    runners: dict[ast.stmt, list[Program]] = {}
+    programs: list[Program] = []
+    for source in filter(None, map(project.source, entries)):
+        with _blaming(source.path):
+            program = Program(follow(project, source), options, runners, project, programs)
+            if assumptions := dormant_branches(program):
+                program = Program(follow(project, source, assumptions), options, runners, project, programs)
+        for statement in program.trace.runs:
+            runners.setdefault(statement, []).append(program)
+        programs.append(program)
+    return programs
+
+
+def _is_of_interest(program: Program) -> bool:
+    trace = program.trace
+    imports_apex = any(each.name.partition(".")[0] == "apex" for each in trace.imports)
+    has_wraps = bool(program.all_wraps) or bool(program.derive(unreached_wraps))
+    return bool(has_wraps or imports_apex or trace.gave_up or trace.named(*_OF_INTEREST, dormant=True))
+
+
+def _trains_nothing(program: Program) -> bool:
+    """A tool may start a process group for purposes of its own."""
+    uses_a_model = program.all_wraps or program.backwards or program.optimizers or program.passes
+    return not (uses_a_model or program.derive(apex_names).bindings)
+
+
+def _concerned(plans: list[ProgramPlan], targets: Collection[str] | None) -> list[ProgramPlan]:
+    """The programs that were asked for, and those that run a file which is edited for them."""
+    chosen = [plan for plan in plans if targets is None or not plan.program.trace.modules.keys().isdisjoint(targets)]
+    for plan in chosen:
+        edited = {edit.source.path for edit in plan.wanted}
+        chosen += [other for other in plans if other not in chosen and edited & {e.source.path for e in other.wanted}]
+    return sorted(chosen, key=lambda plan: plan.program.entry.path)
+
+
+@contextmanager
+def _blaming(path: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise RenderError(f"{path}: we failed to analyse it ({type(error).__name__}: {error})") from error
