@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import gc
 import shlex
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -14,7 +13,6 @@ from functools import partial
 from codemods.findings import Finding, ProgramReport
 from codemods.index.modules import Project
 from codemods.lot import RenderError, plan_lot
-from codemods.model.parameters import forget_modules
 from codemods.options import Options
 from codemods.plan import ProgramPlan
 from codemods.rules.project import UNREADABLE
@@ -68,20 +66,14 @@ def plan_migration(files: Mapping[str, bytes], options: Options, targets: Collec
     with _deep_recursion():
         project = Project(files)
         lots = project.lots(targets)
-
-        def afresh(entries: list[str]) -> list[ProgramPlan]:
-            """One lot is in memory at a time, so each is planned again to be rendered."""
-            project.turn_to(entries)
-            forget_modules()
-            gc.collect(0)  # with the collector off, as the command has it, all of the last lot is in this generation
-            return plan_lot(project, entries, options, targets)
-
         for entries in lots:
-            plans = afresh(entries) if len(lots) > 1 else plan_lot(project, entries, options, targets)
+            plan = partial(plan_lot, project, entries, options, targets)
+            plans = plan()
             migration.programs += map(_report, plans)
-            findings.update(finding for plan in plans for finding in plan.findings(options))
-            if any(plan.edits(options) for plan in plans):
-                migration._lots.append(partial(afresh, entries) if len(lots) > 1 else plans.copy)
+            findings.update(finding for each in plans for finding in each.findings(options))
+            if any(each.edits(options) for each in plans):
+                # One lot is in memory at a time, so each of several is planned again to be rendered.
+                migration._lots.append(plan if len(lots) > 1 else plans.copy)
             del plans
     for path, error in project.errors.items():
         if (targets is None or path in targets) and options.reports(UNREADABLE.id):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import gc
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,6 +13,7 @@ from codemods.index.memory import TooComplex
 from codemods.index.modules import Project
 from codemods.model.amp_names import apex_names
 from codemods.model.launch import dormant_branches
+from codemods.model.parameters import forget_modules
 from codemods.model.program import Program
 from codemods.model.unreached import unreached_wraps
 from codemods.options import Options
@@ -36,6 +38,9 @@ class RenderError(Exception):
 def plan_lot(
     project: Project, entries: list[str], options: Options, targets: Collection[str] | None
 ) -> list[ProgramPlan]:
+    if project.is_large:
+        project.turn_to(entries)
+        _free_traces()
     plans = [ProgramPlan(program) for program in _programs(project, entries, options) if _is_of_interest(program)]
     for plan in plans:
         with _blaming(plan.program.entry.path):
@@ -66,17 +71,33 @@ def _programs(project: Project, entries: list[str], options: Options) -> list[Pr
             program = Program(follow(project, source), options, runners, project, programs)
             if assumptions := dormant_branches(program):
                 program = Program(follow(project, source, assumptions), options, runners, project, programs)
+        if project.is_large and _is_bystander(program):
+            program = Program(program.trace.footprint(), options, runners, project, programs)
+            _free_traces()
         for statement in program.trace.runs:
             runners.setdefault(statement, []).append(program)
         programs.append(program)
     return programs
 
 
+def _free_traces() -> None:
+    forget_modules()
+    gc.collect(0)  # with the collector off, as the command has it, this generation has all that is new
+
+
 def _is_of_interest(program: Program) -> bool:
+    return _is_parallel_or_mixed(program) or bool(program.derive(unreached_wraps))
+
+
+def _is_parallel_or_mixed(program: Program) -> bool:
     trace = program.trace
     imports_apex = any(each.name.partition(".")[0] == "apex" for each in trace.imports)
-    has_wraps = bool(program.all_wraps) or bool(program.derive(unreached_wraps))
-    return bool(has_wraps or imports_apex or trace.gave_up or trace.named(*_OF_INTEREST, dormant=True))
+    return bool(program.all_wraps or imports_apex or trace.gave_up or trace.named(*_OF_INTEREST, dormant=True))
+
+
+def _is_bystander(program: Program) -> bool:
+    """Whether all that matters about a program is which statements it runs."""
+    return not (_is_parallel_or_mixed(program) or program.loaders or program.trace.unreadable)
 
 
 def _trains_nothing(program: Program) -> bool:

@@ -38,7 +38,7 @@ def test_a_folded_tree_reads_as_the_whole_one():
     source = Source("a.py", AWKWARD.encode())
     fold(source)
     folded = [node.name for node in (*source.tree.body, *source.tree.body[3].body) if type(node) is Folded]
-    assert folded == ["decorated", "one_line", "last", "method"]
+    assert folded == ["decorated", "one_line", "imports", "last", "method"]
     assert set(source.imports) <= set(ast.walk(source.tree))
     assert ast.dump(source.tree, include_attributes=True) == ast.dump(ast.parse(AWKWARD), include_attributes=True)
 
@@ -59,6 +59,7 @@ def test_lots_are_migrated_as_one_project_is(in_one_folder, monkeypatch):
         files |= {f"trainer-package/{name}.py": old_program(name)["train.py"] for name in names[:2]}
     together = migrate(files)
     monkeypatch.setattr(modules, "LOT_BYTES", 1)
+    monkeypatch.setattr(modules, "FOLDING_BYTES", 0)
     assert len(modules.Project(files).lots(None)) >= len(names)
     apart = migrate(files)
     assert apart.decisions == together.decisions

@@ -27,15 +27,13 @@ class Folded(ast.FunctionDef):
 
 
 def fold(source: Source) -> None:
-    """Functions with imports stay whole, since `Source.imports` holds their nodes, and so do our helpers."""
+    """Our helpers stay whole, since they are known by their docstrings."""
+    vars(source).pop("imports", None)  # it holds nodes of the bodies
     starts = [0, 0, *accumulate(len(line) + 1 for line in source.text.split("\n"))]
-    importing = [each.lineno for each in source.imports if each.col_offset]
     members = (each for node in source.tree.body for each in (node.body if isinstance(node, ast.ClassDef) else [node]))
     for node in (each for each in members if isinstance(each, ast.FunctionDef)):
-        first, last = node.lineno, node.end_lineno or 0
-        text = source.text[starts[first] : starts[last + 1]]
-        imports = any(first <= line <= last for line in importing)
-        if text.lstrip(" \t").startswith("def") and not imports and not recognise(node):
+        text = source.text[starts[node.lineno] : starts[(node.end_lineno or 0) + 1]]
+        if text.lstrip(" \t").startswith("def") and not recognise(node):
             del node.body
             node.__class__ = Folded
             vars(node)["text"] = text

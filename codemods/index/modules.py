@@ -57,18 +57,15 @@ class Project:
         self._roots_of: dict[str, set[str]] = defaultdict(set)
         self._imported: dict[tuple[str, str], list[str]] = {}
         self._mutable: dict[str, set[str]] = {}
-        self._in_use: set[str] = set()
-        self._is_large = sum(map(len, files.values())) > FOLDING_BYTES
+        self.is_large = sum(map(len, files.values())) > FOLDING_BYTES
         for path in files:
             self._register(path)
-            if (source := self.source(path)) is not None:
-                self._summaries[path] = _summarise(source)
+            self.source(path)
 
     def turn_to(self, entries: list[str]) -> None:
-        """Let go of the trees that the programs before these have unfolded."""
-        earlier, self._in_use = self._in_use, set().union(*map(self.closure, entries))
-        for path in earlier:
-            self._sources.pop(path, None)
+        """Let go of the trees that these programs do not need."""
+        needed = set().union(*map(self.closure, entries))
+        self._sources = {path: source for path, source in self._sources.items() if path in needed}
 
     def _register(self, path: str) -> None:
         folder, name = posixpath.split(path.removesuffix(".py"))
@@ -85,7 +82,9 @@ class Project:
             except SyntaxError as error:
                 self.errors[path] = error.with_traceback(None)
                 return None
-            if self._is_large:
+            if path not in self._summaries:
+                self._summaries[path] = _summarise(source)
+            if self.is_large:
                 self.mutable_keys(source)
                 fold(source)
         return self._sources.get(path)

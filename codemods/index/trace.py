@@ -11,7 +11,7 @@ from functools import cached_property
 from operator import attrgetter
 from typing import NamedTuple
 
-from codemods.index.values import Frame, Function, Guard, Loop, Object, Op, Place, Value
+from codemods.index.values import Context, Frame, Function, Guard, Loop, Object, Op, Place, Value
 from codemods.source import Source
 
 _TIME = attrgetter("time")
@@ -65,6 +65,12 @@ class Trace:
     unreadable: list[tuple[str, Place]] = field(default_factory=list)  # imported files that do not parse
     gave_up: tuple[str, Place] | None = None
     is_open: bool = False  # nothing in the file calls its functions, so we did
+
+    def footprint(self) -> Trace:
+        """Which files and statements ran, and nothing else."""
+        bare = Trace(self.entry, modules={path: Frame(frame.source) for path, frame in self.modules.items()})
+        bare.runs = dict.fromkeys(self.runs, [Place(ast.Pass(lineno=1), Frame(self.entry), Context(), 0)])
+        return bare
 
     @cached_property
     def _by_name(self) -> dict[str, list[Op]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import posixpath
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
@@ -100,7 +101,9 @@ class Names(Generic[T]):
     def _relay(self, source: Source) -> bool:
         trace, grew = self.program.trace, False
         names = {"*", *(name for _, name in self.bound)}
-        for node in source.imports:
+        # Asking a folded file for its imports unfolds all of it.
+        is_spared = self.program.project.is_large and names.isdisjoint(re.findall(r"\w+|(?<=import )\*", source.text))
+        for node in () if is_spared else source.imports:
             if not isinstance(node, ast.ImportFrom) or names.isdisjoint(alias.name for alias in node.names):
                 continue
             home = posixpath.dirname(trace.entry.path)
