@@ -21,13 +21,14 @@ def follow(project: Project, entry: Source, assumptions: Mapping[ast.AST, bool] 
     """`assumptions` say how some `if` statements go. Their other arm is followed as dormant."""
     # What a model computes matters only to training and to apex.
     files = [project.files[path] for path in project.closure(entry.path)]
-    outside = Frame(entry)
+    may_use_apex, outside = any(b"apex" in data for data in files), Frame(entry)
     follower = _Follower(
         project=project,
         home=posixpath.dirname(entry.path),
         trace=Trace(entry),
         assumptions=assumptions or {},
-        skips_models=not any(b".backward(" in data or b"apex" in data for data in files),
+        may_use_apex=may_use_apex,
+        skips_models=not may_use_apex and not any(b".backward(" in data for data in files),
         splits_batches=any(map(_names_data_parallel, files)),
         frame=outside,
         scope=outside,

@@ -105,6 +105,8 @@ class Project:
     def locate(self, dotted: str, level: int, importer: str, home: str) -> list[Located] | None:
         """Each package on the way to a module, and the module. `home` is the entry script's folder."""
         first, *rest = dotted.split(".")
+        if not level and first not in self._roots_of:
+            return None
         if level:
             folder = importer
             for _ in range(level):
@@ -122,7 +124,7 @@ class Project:
 
     def _search_path(self, name: str, importer: str, home: str) -> list[str]:
         """Scripts extend `sys.path` in too many ways to follow, so the nearest folder that has the name wins."""
-        roots = self._roots_of.get(name, set())
+        roots = self._roots_of[name]
         if name in sys.stdlib_module_names:
             return [home] if home in roots else []
 
@@ -131,7 +133,7 @@ class Project:
             shared = len(PurePosixPath(posixpath.commonpath([root, home])).parts)
             return root != home, is_package and root != posixpath.dirname(importer), -shared, root.count("/"), root
 
-        return sorted(roots, key=distance)
+        return sorted(roots, key=distance) if len(roots) > 1 else list(roots)
 
     def _descend(self, start: Located, names: list[str]) -> list[Located] | None:
         chain = [start]

@@ -50,6 +50,7 @@ Reading: TypeAlias = tuple[Value | int, Hashable, object]  # an owner or its pla
 
 
 class Precedent(NamedTuple):
+    with_grad: bool
     sizes: list[tuple[int, object]]  # the numbers in the outline that decided something
     readings: list[Reading]
     recipe: Recipe | None
@@ -63,11 +64,9 @@ class Repeats(Builtins):
         self, what: Hashable, outline: Outline, follow: Callable[[], Value], learn: Callable[[Run], Recipe | None]
     ) -> Value:
         context = self.context
-        managers = [each.node for each in context.blocks if each.value is not None]
-        key = what, self.dormant, bool(context.loops), context.without_grad, *managers, outline.shape
-        precedents = self.precedents.setdefault(key, [])
+        precedents = self.precedents.setdefault((what, self.dormant, bool(context.loops), outline.shape), [])
         for each in precedents:
-            if self._fits(each, outline.values):
+            if (each.with_grad or context.without_grad) and self._fits(each, outline.values):
                 return (each.recipe and each.recipe.again(self, outline.values)) or follow()
         start, read_before, decided_before = self.time, len(self.read_slots), len(self.decisive)
         run, is_plain = self._watched(outline.values, follow)
@@ -78,7 +77,7 @@ class Repeats(Builtins):
             for owner, name in dict.fromkeys(self.read_slots[read_before:])
             if owner.time <= start and not (owner in index and isinstance(owner, Object))
         ]
-        precedents.append(Precedent(sizes, readings, learn(run) if is_plain else None))
+        precedents.append(Precedent(not context.without_grad, sizes, readings, learn(run) if is_plain else None))
         return run.result
 
     def _watched(self, given: list[Value], follow: Callable[[], Value]) -> tuple[Run, bool]:

@@ -42,6 +42,7 @@ class Statements(Expressions):
     """Each statement answers with how it left its block: `return`, `jump`, `raise`, or not at all."""
 
     frame: Frame
+    may_use_apex: bool
     returned: list[tuple[Value, list[Value], bool]] = field(default_factory=list)
     runners: dict[type[ast.AST], Callable[[Any], str | None]] = field(default_factory=dict)
     _assigned: dict[ast.stmt, list[str]] = field(default_factory=dict)
@@ -145,7 +146,7 @@ class Statements(Expressions):
 
     def _undecided(self, node: ast.If, test: Value) -> Value:
         """A setting such as `FP16 = False` is there to be changed, so the apex code behind it is followed too."""
-        if isinstance(test, Const) and not test.value and test not in self._switches:
+        if isinstance(test, Const) and not test.value and test not in self._switches and self.may_use_apex:
             is_setting = isinstance(node.test, (ast.Name, ast.Attribute, ast.Subscript))
             body = self.frame.source.lines[node.lineno - 1 : node.body[-1].end_lineno]
             if is_setting and any(map(_APEX_CALL.search, body)):

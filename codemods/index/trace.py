@@ -65,11 +65,13 @@ class Trace:
     unreadable: list[tuple[str, Place]] = field(default_factory=list)  # imported files that do not parse
     gave_up: tuple[str, Place] | None = None
     is_open: bool = False  # nothing in the file calls its functions, so we did
+    _asked: dict[object, list[Op]] = field(default_factory=dict)
 
     def footprint(self) -> Trace:
         """Which files and statements ran, and nothing else."""
         bare = Trace(self.entry, modules={path: Frame(frame.source) for path, frame in self.modules.items()})
-        bare.runs = dict.fromkeys(self.runs, [Place(ast.Pass(lineno=1), Frame(self.entry), Context(), 0)])
+        nowhere = [Place(ast.Pass(lineno=1), Frame(self.entry), Context(), 0)]
+        bare.runs = dict.fromkeys(self.runs, nowhere)
         return bare
 
     @cached_property
@@ -81,10 +83,12 @@ class Trace:
 
     def named(self, *names: str, dormant: bool = False) -> list[Op]:
         """The ops with any of these names, in order. A name that ends in `*` is a prefix."""
-        exact = self._by_name.keys() & names
-        if prefixes := tuple(name[:-1] for name in names if name.endswith("*") and len(name) > 2):
-            exact.update(name for name in self._by_name if name.startswith(prefixes))
-        return self._in_order(exact, dormant)
+        if (names, dormant) not in self._asked:
+            exact = self._by_name.keys() & names
+            if prefixes := tuple(name[:-1] for name in names if name.endswith("*") and len(name) > 2):
+                exact.update(name for name in self._by_name if name.startswith(prefixes))
+            self._asked[names, dormant] = self._in_order(exact, dormant)
+        return self._asked[names, dormant].copy()
 
     def where(self, test: Callable[[str], object], dormant: bool = False) -> list[Op]:
         """The ops whose name passes a test, in order. There are far fewer names than ops."""

@@ -365,9 +365,9 @@ def origins(*values: Value, stop: Any = None, ends: Container[str] = ()) -> Iter
     while pending:
         current = pending.pop()
         yield current
-        if type(current) is Const or (type(current) is Op and current.name in ends) or (stop and stop(current)):
+        if type(current) is Const or (stop and stop(current)) or (type(current) is Op and current.name in ends):
             continue
-        for each in inputs(current):
+        for each in current.args if type(current) is Op and not current.kwargs else inputs(current):
             if each not in seen:
                 seen.add(each)
                 pending.append(each)

@@ -18,9 +18,9 @@ def unreached_wraps(program: Program) -> list[tuple[Source, ast.Call]]:
     return [
         (source, node)
         for source in sources
-        if _WRAP.search(source.text)
+        if "DataParallel(" in source.text and _WRAP.search(source.text)
         for node in source.parents
-        if isinstance(node, ast.Call)
+        if type(node) is ast.Call
         and getattr(node.func, "attr", getattr(node.func, "id", "")) == "DataParallel"
         and statement_of(source, node) not in program.runners
     ]
