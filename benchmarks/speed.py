@@ -1,6 +1,6 @@
 """CPU time of `check` and `diff` beside other tools, and how time and memory grow with the code. POSIX only.
 
-    python benchmarks/speed.py compare CHECKOUTS [--pyupgrade EXE] [--torchfix EXE]
+    python benchmarks/speed.py compare CHECKOUTS [--pyupgrade EXE] [--torchfix EXE] [--rounds N]
     python benchmarks/speed.py scale [--lines N]
 
 `compare` gives each tool one process for all the checkouts, as the bare parse has. Start-up is included.
@@ -16,7 +16,10 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
+from statistics import mean, median
 
 DDPMIGRATE = (sys.executable, "-I", "-m", "ddpmigrate")
 TORCHFIX_SHARE = 5  # it is slow, so it gets every fifth file, and is compared with a parse of those
@@ -77,28 +80,41 @@ def measure(*command: str | Path) -> Cost:
     return Cost(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
 
 
-def bare_parse(files: Sequence[Path]) -> float:
-    return min(measure(sys.executable, "-I", "-W", "ignore", "-c", BARE_PARSE, *files).seconds for _ in range(3))
+def bare_parse(files: Sequence[Path]) -> Cost:
+    return measure(sys.executable, "-I", "-W", "ignore", "-c", BARE_PARSE, *files)
 
 
-def compare(checkouts: Path, pyupgrade: str | None, torchfix: str | None) -> None:
-    def row(name: str, cost: Cost, baseline: float) -> None:
-        print(f"{name:<24}{cost.seconds:>8.2f} s{cost.seconds / baseline:>8.1f} x{cost.megabytes:>8.0f} MB", flush=True)
-
+def compare(checkouts: Path, pyupgrade: str | None, torchfix: str | None, rounds: int) -> None:
     folders = sorted(path for path in checkouts.iterdir() if path.is_dir())
     files = sorted(path for path in checkouts.rglob("*.py") if path.is_file())
     lines = sum(path.read_bytes().count(b"\n") for path in files)
-    parse = bare_parse(files)
-    print(f"{len(folders)} checkouts, {len(files):,} files, {lines:,} lines\n{'ast.parse':<24}{parse:>8.2f} s")
+    print(f"{len(folders)} checkouts, {len(files):,} files, {lines:,} lines", flush=True)
+
+    def row(name: str, run: Callable[[], Cost], files: Sequence[Path], rounds: int) -> None:
+        """A machine's speed drifts, so each run is compared with the parses just before and after it."""
+        parses, costs = [bare_parse(files).seconds], []
+        for _ in range(rounds):
+            costs.append(run())
+            parses.append(bare_parse(files).seconds)
+        ratios = [cost.seconds / mean(around) for cost, around in zip(costs, pairwise(parses), strict=True)]
+        print(
+            f"{name:<24}{median(each.seconds for each in costs):>7.2f} s{costs[0].megabytes:>6.0f} MB"
+            f"{median(ratios):>7.1f} x ({min(ratios):.1f} to {max(ratios):.1f}) a parse of {median(parses):.2f} s",
+            flush=True,
+        )
+
     for command in ("check", "diff"):
-        row(f"ddpmigrate {command}", measure(*DDPMIGRATE, command, *folders), parse)
+        row(f"ddpmigrate {command}", partial(measure, *DDPMIGRATE, command, *folders), files, rounds)
+    if pyupgrade:
+        row("pyupgrade", partial(on_copies, files, pyupgrade, "--py38-plus"), files, rounds)
+    if torchfix:
+        share = files[::TORCHFIX_SHARE]
+        row(f"TorchFix, 1/{TORCHFIX_SHARE} of files", partial(on_copies, share, torchfix), share, 1)
+
+
+def on_copies(files: Sequence[Path], *command: str) -> Cost:
     with tempfile.TemporaryDirectory() as scratch:  # pyupgrade always rewrites
-        copies = [Path(shutil.copy(path, Path(scratch, f"{index}.py"))) for index, path in enumerate(files)]
-        if torchfix:
-            share = copies[::TORCHFIX_SHARE]
-            row(f"TorchFix, 1/{TORCHFIX_SHARE} of files", measure(torchfix, *share), bare_parse(share))
-        if pyupgrade:
-            row("pyupgrade", measure(pyupgrade, "--py38-plus", *copies), parse)
+        return measure(*command, *(shutil.copy(path, Path(scratch, f"{at}.py")) for at, path in enumerate(files)))
 
 
 def functions(count: int, chained: bool = False) -> str:
@@ -158,10 +174,11 @@ def main() -> None:
     comparing.add_argument("checkouts", type=Path)
     comparing.add_argument("--pyupgrade", default=shutil.which("pyupgrade"))
     comparing.add_argument("--torchfix")
+    comparing.add_argument("--rounds", type=int, default=5)
     commands.add_parser("scale").add_argument("--lines", type=int, default=1_000_000)
     options = parser.parse_args()
     if options.command == "compare":
-        compare(options.checkouts, options.pyupgrade, options.torchfix)
+        compare(options.checkouts, options.pyupgrade, options.torchfix, options.rounds)
     else:
         scale(options.lines)
 

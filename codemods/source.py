@@ -10,7 +10,7 @@ import tokenize
 import warnings
 from functools import cached_property
 
-from codemods.statements import statements
+from codemods.blocks import statements
 
 MAX_BYTES = 5_000_000
 # `async` became a keyword in Python 3.7; torch had renamed the argument in 0.4.

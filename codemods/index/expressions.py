@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from codemods.index.branches import Arm
 from codemods.index.calls import Calls
 from codemods.index.expectations import COMPARISONS, truth
-from codemods.index.memory import NONE, Arm
+from codemods.index.memory import NONE
 from codemods.index.names import KNOWN_LIBRARIES
 from codemods.index.objects import SEQUENCES, is_module
 from codemods.index.syntax import holder

@@ -6,8 +6,9 @@ import ast
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
+from codemods.index.branches import Branches
 from codemods.index.expectations import is_parsed_arguments
-from codemods.index.memory import NONE, Memory
+from codemods.index.memory import NONE
 from codemods.index.names import LOADER, MODULE_DICTS, MODULE_LISTS, WRAPPERS, canonical, is_torch_module
 from codemods.index.values import (
     Arguments,
@@ -48,7 +49,7 @@ def decorated_with(function: Function, *names: str) -> bool:
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class Objects(Memory, ABC):
+class Objects(Branches, ABC):
     scope: Frame
     option_defaults: dict[str, Value] = field(default_factory=dict)
     _libraries: dict[str, Lib] = field(default_factory=dict)

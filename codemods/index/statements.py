@@ -10,9 +10,10 @@ from functools import partial
 from typing import Any
 
 from codemods.helpers import recognise
+from codemods.index.branches import Arm
 from codemods.index.expressions import OPERATORS, Expressions
 from codemods.index.folding import Folded
-from codemods.index.memory import NONE, Arm
+from codemods.index.memory import NONE
 from codemods.index.names import WRAPPERS
 from codemods.index.objects import SEQUENCES
 from codemods.index.syntax import assigned_names, changed_in_place, statement_of

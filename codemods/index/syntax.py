@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from codemods.blocks import SIMPLE, blocks, statements
 from codemods.source import Source
-from codemods.statements import SIMPLE, blocks, statements
 
 
 def changed_in_place(statement: ast.stmt) -> ast.expr | None:

@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from codemods.blocks import statements
 from codemods.index.syntax import enclosing
 from codemods.model.amp_names import Binding, Names, apex_names
 from codemods.model.program import Program
 from codemods.source import Source
-from codemods.statements import statements
 
 _IMPORT_ERRORS = ("ImportError", "ModuleNotFoundError")
 _PROBES = ("importlib.util.find_spec", "importlib.find_loader", "pkgutil.find_loader")

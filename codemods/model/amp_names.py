@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from codemods.blocks import statements
 from codemods.helpers import imported_names
 from codemods.index.names import STAR_NAMES
 from codemods.index.syntax import enclosing, statement_of
 from codemods.model.program import Program
 from codemods.source import Source
-from codemods.statements import statements
 
 T = TypeVar("T")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 
+from codemods.blocks import statements
 from codemods.index.names import LOADER
 from codemods.index.objects import is_module
 from codemods.index.syntax import block_of
@@ -32,7 +33,6 @@ from codemods.model.amp_setup import setups
 from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
 from codemods.source import Source
-from codemods.statements import statements
 
 _HALF = re.compile(
     r"@|(torch(\.nn\.functional)?)?\.(linear|bilinear|conv(_transpose)?\dd|matmul|[ab]?mm|add[b]?mm|baddbmm|mv|addmv|einsum"

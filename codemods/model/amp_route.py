@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from codemods.blocks import statements
 from codemods.index.modules import is_main_guard
 from codemods.index.syntax import enclosing, targets
 from codemods.index.values import Const, Frame, Op, Place, Value, key_of
@@ -20,7 +21,6 @@ from codemods.model.amp_order import Order
 from codemods.model.amp_setup import Setup, setups
 from codemods.model.program import Program
 from codemods.source import Source
-from codemods.statements import statements
 
 Site = tuple[Source, ast.stmt]
 SHARED = "@MixedPrecision.scaler"

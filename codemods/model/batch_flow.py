@@ -6,8 +6,8 @@ import ast
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from codemods.blocks import statements
 from codemods.index.gradients import is_layer
-from codemods.index.shortcut import as_computed
 from codemods.index.syntax import targets
 from codemods.index.values import (
     Choice,
@@ -24,12 +24,12 @@ from codemods.index.values import (
     is_wrapper,
     key_of,
     options,
-    origins,
 )
 from codemods.model import tensor_ops as table
 from codemods.model.data import Data
 from codemods.model.facts import module_calls
 from codemods.model.fixed_point import FixedPoint
+from codemods.model.outputs import is_flat, is_masked, is_reduced, is_tensor
 from codemods.model.parameters import is_opaque, may_have_batchnorm, parts_of
 from codemods.model.program import Program
 from codemods.model.shares import (
@@ -48,7 +48,6 @@ from codemods.model.shares import (
 )
 from codemods.model.timeline import Timeline
 from codemods.model.transfer.operation import Operation
-from codemods.statements import statements
 
 _BEFORE = {Fix.SUM: (Kind.SUM, Kind.SIZE), Fix.MEAN: (Kind.MEAN,), Fix.SIZE: (Kind.SIZE,), Fix.TIMES: (Kind.SUM,)}
 
@@ -239,28 +238,18 @@ class BatchFlow(FixedPoint[Share]):
             problem = Problem(call, Fix.GATHER)
         if problem:
             return Share(problem=problem)
-        is_unseen = not all(map(_is_tensor, as_computed(inner)))
-        is_ragged = (any(share.ragged for share in rows) and not _is_reduced(inner)) or self._selects_by_mask(inner)
-        return rows_like(*rows).but(
-            direct=True,
-            ragged=is_ragged,
-            field=int(is_unseen),
-            flat=any(
-                is_op(each, ".squeeze", ".view") and len(each.args) <= 2
-                for each in as_computed(inner)
-                if isinstance(each, Op)
-            ),
-        )
+        is_ragged = (any(share.ragged for share in rows) and not is_reduced(inner)) or is_masked(inner)
+        return rows_like(*rows).but(direct=True, ragged=is_ragged, field=int(not is_tensor(inner)), flat=is_flat(inner))
 
     def _splits_differently(self, call: Op, shares: list[Share]) -> bool:
         """Whether a replica got other inputs under DataParallel than a rank gets now."""
         given = [*call.args[1:], *call.kwargs.values()]
         for value, share in zip(given, shares, strict=True):
-            is_tensor = any(
+            is_made = any(
                 isinstance(each, Op) and each.name.startswith("torch.") and each.name != "torch.device"
                 for each in options(value)
             )
-            if (share.kind is Kind.SAME and is_tensor) or share.kind not in (Kind.SAME, Kind.ROWS):
+            if (share.kind is Kind.SAME and is_made) or share.kind not in (Kind.SAME, Kind.ROWS):
                 return True
             if share.kind is Kind.ROWS and (share.axis != 0 or share.positions or share.scaled):
                 return True
@@ -268,13 +257,6 @@ class BatchFlow(FixedPoint[Share]):
             share.kind is Kind.ROWS and not share.clean and (share.stacked or share.ragged) for share in shares
         )
         return regrouped and may_have_batchnorm(call.args[0])
-
-    def _selects_by_mask(self, inner: Value) -> bool:
-        return any(
-            is_op(each, ".masked_select", "torch.masked_select")
-            or (isinstance(each, Op) and each.name == "item" and is_op(each.args[1], "==", "!=", "<", ">", "<=", ">="))
-            for each in as_computed(inner)
-        )
 
     def _plain_result(self, op: Op) -> Share | None:
         """Most operations have nothing to do with the batch."""
@@ -348,30 +330,6 @@ class _Viewer:
             None,
         )
         return self.flow.seen_from(self.user, value, written)
-
-
-def _is_tensor(value: Value) -> bool:
-    """Whether a model's result is sure not to be a tuple or a dict."""
-    if not isinstance(value, Op) or value.name in ("unknown", "item", "attr", "each"):
-        return False
-    layer = getattr(value.args[0], "name", "") if value.name == "call" else "torch.nn."
-    return layer.startswith("torch.nn.") and not layer.endswith(("RNN", "LSTM", "GRU", "Attention", "Cell"))
-
-
-def _is_reduced(value: Value) -> bool:
-    """Whether a model's output is a loss that it has already reduced."""
-
-    def is_arithmetic(each: Value) -> bool:
-        return isinstance(each, Choice) or is_op(each, "+", "-", "*", "/")
-
-    ends = [each for each in origins(value, stop=lambda each: not is_arithmetic(each)) if isinstance(each, Op)]
-    names = [
-        getattr(op.args[0], "name", "") if op.name == "call" else op.name
-        for op in ends
-        if len(op.args) == 1 or "mean" not in op.name
-    ]
-    is_loss = any(name.rpartition(".")[2] in {"mean", *table.CLASS_LOSSES, *table.ELEMENT_LOSSES} for name in names)
-    return is_loss or any(_is_reduced(op.result) for op in ends if op.name == "alike" and op.result)
 
 
 def _learns_in_backward(place: Place) -> bool:

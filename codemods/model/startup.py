@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from functools import cached_property
 
+from codemods.blocks import statements
 from codemods.index.modules import is_main_guard
 from codemods.index.syntax import block_of, enclosing
 from codemods.index.trace import Write
@@ -13,7 +14,6 @@ from codemods.model.data import Data
 from codemods.model.effects import Effects
 from codemods.model.program import Program
 from codemods.model.randomness import Randomness
-from codemods.statements import statements
 
 _USES_GPU = (".cuda", ".to", "torch.cuda.set_device", "torch.cuda.current_device", "torch.load", "torch.cuda.Stream")
 

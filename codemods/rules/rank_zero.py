@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from codemods.blocks import statements
 from codemods.edits import Edit, Enclose, Insert, KeepBlock, Replace, SetArgument, parts
 from codemods.findings import Code
 from codemods.index.names import PROGRESS_BARS
@@ -17,7 +18,6 @@ from codemods.model.program import Program
 from codemods.model.ranks import Ranks
 from codemods.model.shares import operand_node
 from codemods.rules.base import Proposal, propose
-from codemods.statements import statements
 
 EVERY_RANK_WRITES = Code(
     "DDP170",

@@ -1,0 +1,57 @@
+"""What the last operations in a model tell about its result."""
+
+from __future__ import annotations
+
+from codemods.index.shortcut import as_computed
+from codemods.index.values import (
+    Choice,
+    Op,
+    Value,
+    is_op,
+    origins,
+)
+from codemods.model import tensor_ops as table
+
+
+def is_tensor(result: Value) -> bool:
+    """Whether it is sure not to be a tuple or a dict."""
+    return all(map(_is_tensor, as_computed(result)))
+
+
+def _is_tensor(value: Value) -> bool:
+    if not isinstance(value, Op) or value.name in ("unknown", "item", "attr", "each"):
+        return False
+    layer = getattr(value.args[0], "name", "") if value.name == "call" else "torch.nn."
+    return layer.startswith("torch.nn.") and not layer.endswith(("RNN", "LSTM", "GRU", "Attention", "Cell"))
+
+
+def is_reduced(value: Value) -> bool:
+    """Whether it is a loss that the model has already reduced."""
+
+    def is_arithmetic(each: Value) -> bool:
+        return isinstance(each, Choice) or is_op(each, "+", "-", "*", "/")
+
+    ends = [each for each in origins(value, stop=lambda each: not is_arithmetic(each)) if isinstance(each, Op)]
+    names = [
+        getattr(op.args[0], "name", "") if op.name == "call" else op.name
+        for op in ends
+        if len(op.args) == 1 or "mean" not in op.name
+    ]
+    is_loss = any(name.rpartition(".")[2] in {"mean", *table.CLASS_LOSSES, *table.ELEMENT_LOSSES} for name in names)
+    return is_loss or any(is_reduced(op.result) for op in ends if op.name == "alike" and op.result)
+
+
+def is_masked(result: Value) -> bool:
+    """Whether the data decide how many elements it has."""
+    ops = [each for each in as_computed(result) if isinstance(each, Op)]
+    return any(
+        op.name in (".masked_select", "torch.masked_select")
+        or (op.name == "item" and is_op(op.args[1], "==", "!=", "<", ">", "<=", ">="))
+        for op in ops
+    )
+
+
+def is_flat(result: Value) -> bool:
+    """Whether it may have no axis but the batch's."""
+    ops = [each for each in as_computed(result) if isinstance(each, Op)]
+    return any(op.name in (".squeeze", ".view") and len(op.args) <= 2 for op in ops)
