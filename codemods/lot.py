@@ -40,7 +40,8 @@ def plan_lot(
 ) -> list[ProgramPlan]:
     if project.is_large:
         project.turn_to(entries)
-        _free_traces()
+        forget_modules()
+        gc.collect()
     plans = [ProgramPlan(program) for program in _programs(project, entries, options) if _is_of_interest(program)]
     for plan in plans:
         with _blaming(plan.program.entry.path):
@@ -73,16 +74,11 @@ def _programs(project: Project, entries: list[str], options: Options) -> list[Pr
                 program = Program(follow(project, source, assumptions), options, runners, project, programs)
         if project.is_large and _is_bystander(program):
             program = Program(program.trace.footprint(), options, runners, project, programs)
-            _free_traces()
+            gc.collect(0)  # with the collector off, as the command has it, this generation holds just that trace
         for statement in program.trace.runs:
             runners.setdefault(statement, []).append(program)
         programs.append(program)
     return programs
-
-
-def _free_traces() -> None:
-    forget_modules()
-    gc.collect(0)  # with the collector off, as the command has it, this generation has all that is new
 
 
 def _is_of_interest(program: Program) -> bool:

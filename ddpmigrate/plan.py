@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from ddpmigrate.launch import migrate_launchers
 from ddpmigrate.notebooks import check_notebooks
 from ddpmigrate.project import Project
 from ddpmigrate.project.requirements import apex_requirements
+
+_MAX_BLOCKS = 8_000_000  # about 700 MB
 
 
 @dataclass
@@ -87,7 +90,10 @@ _with_room.__code__ = _with_room.__code__.replace(co_stacksize=600_000)
 
 @contextmanager
 def _engine_at_work() -> Iterator[None]:
-    gc.disable()  # planning allocates millions of syntax nodes and frees none, so every collection is wasted
+    gc.disable()  # planning makes millions of objects and frees none, so every collection is wasted
+    if sys.getallocatedblocks() > _MAX_BLOCKS:  # what earlier projects have left
+        gc.unfreeze()
+        gc.collect()
     try:
         yield
     except RenderError as error:

@@ -1,12 +1,16 @@
 """A large project is folded, and planned in lots. Neither may change what its programs become."""
 
 import ast
+import gc
 
 import pytest
 
+from codemods import Options, plan_migration
 from codemods.index import modules
 from codemods.index.folding import Folded, fold
+from codemods.index.trace import Trace
 from codemods.source import Source
+from tests.rules.support import script
 from tests.support import CASES, assert_sound, migrate, old_program
 
 AWKWARD = '''\
@@ -65,3 +69,23 @@ def test_lots_are_migrated_as_one_project_is(in_one_folder, monkeypatch):
     assert apart.decisions == together.decisions
     assert set(apart.statuses.values()) == {"migrated"}
     assert_sound(apart)
+
+
+def test_one_lot_is_in_memory_at_a_time(monkeypatch):
+    monkeypatch.setattr(modules, "LOT_BYTES", 1)
+    monkeypatch.setattr(modules, "FOLDING_BYTES", 0)
+    files = {}
+    for name in "abcde":
+        files[f"{name}/train.py"] = script(top="import shared").encode()
+        files[f"{name}/shared.py"] = b"NAME = 'DataParallel'"
+        files[f"{name}/unrelated.py"] = b"import shared\nprint(shared.NAME)"
+    gc.collect()
+    gc.disable()
+    try:
+        before = {each for each in gc.get_objects() if type(each) is Trace}
+        assert len(plan_migration(files, Options()).programs) == 5
+        left = {each.entry.path for each in gc.get_objects() if type(each) is Trace and each not in before}
+    finally:
+        gc.enable()
+    assert "e/train.py" in left
+    assert all(path.startswith("e/") for path in left)

@@ -110,9 +110,11 @@ class Needs:
         cuts: Iterator[list[Gathering]] | None = None
         first: Problem | None = None
         for _ in range(_MAX_CHANGES):
-            flow = self.flow = BatchFlow(
-                self.program, {node: each.fix for node, each in chosen.items()}, self.gatherings
-            )
+            fixes = {node: each.fix for node, each in chosen.items()}
+            if fixes or self.gatherings:
+                flow = self.flow = BatchFlow(self.program, fixes, self.gatherings)
+            else:
+                flow = self.flow = self.program.derive(unchanged_flow)
             flow.settle([*(sink.value for sink in self.sinks), *self._affected()])
             problem = min(self._problems(flow), key=lambda each: each.at.time, default=None)
             if problem is None:

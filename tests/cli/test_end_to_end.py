@@ -1,5 +1,6 @@
 """The command line over the real engine, the real verifier and the real torchrun."""
 
+import gc
 import json
 import os
 import socket
@@ -9,7 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from codemods.index.trace import Trace
+from ddpmigrate import plan
 from tests.cli.support import CLASSIFIER, REPOSITORY, python, snapshot, write
+from tests.rules.support import script
 
 LOADED = """
 import sys
@@ -21,6 +25,7 @@ finally:
 """
 # Appended to the script: each rank says who it is, what it read, and where its weights ended up.
 REPORT = b"""
+import gc
 import json
 with open('rank-%s.json' % os.environ['RANK'], 'w') as file:
     weights = torch.cat([p.detach().flatten() for p in net.parameters()]).tolist()
@@ -127,3 +132,18 @@ def test_two_torchrun_agents(run):
     assert sorted(first["shard"] + second["shard"]) == list(range(44))
     assert first["weights"] == second["weights"]
     assert Path("checkpoint/best.pth").exists()
+
+
+def test_earlier_projects_leave_memory_once_it_runs_short(run, here, monkeypatch):
+    def traces_left():
+        run("check", "a", "b", "c")
+        gc.unfreeze()
+        count = sum(type(each) is Trace for each in gc.get_objects())
+        gc.collect()
+        return count
+
+    write({f"{name}/train.py": script().encode() for name in "abc"}, here)
+    traces_left()
+    assert traces_left() >= 3
+    monkeypatch.setattr(plan, "_MAX_BLOCKS", 0)
+    assert traces_left() <= 2
