@@ -23,9 +23,6 @@ class Code:
     remedy: str
 
 
-SUPPRESSION = re.compile(r"#\s*ddpmigrate:\s*ignore\[([^\]]*)\]")
-
-
 @dataclass(frozen=True, order=True)
 class Finding:
     path: str
@@ -36,9 +33,6 @@ class Finding:
     message: str
     remedy: str
     fixed: bool = False  # `rewrite` takes care of it
-
-
-SUPPRESSION = re.compile(r"#\s*ddpmigrate:\s*ignore\[([^\]]*)\]")
 
 
 @dataclass(frozen=True)

@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import NamedTuple
 
 from codemods.index.memory import Memory
 from codemods.index.objects import is_module
 from codemods.index.outline import assigned_slots
-from codemods.index.repeats import Run
+from codemods.index.repeats import Held, Run
 from codemods.index.values import Bound, Choice, Frame, Function, Made, Object, Op, Place, Value, inputs
 
 _CHANGES_A_MODULE = (".cuda", ".to", ".cpu", ".half", ".double", ".eval", ".train")
-
-
-class _State(NamedTuple):
-    items: list[Value]
-    slots: dict[Hashable, Value]
-    exact: bool
 
 
 class Blueprint(NamedTuple):
@@ -25,7 +18,7 @@ class Blueprint(NamedTuple):
 
     module: Made
     given: list[Value]
-    parts: dict[Value, _State]
+    parts: dict[Value, Held]
 
     def again(self, memory: Memory, values: list[Value]) -> Value:
         return _Copier(self, memory, values).copy(self.module)
@@ -34,7 +27,7 @@ class Blueprint(NamedTuple):
 def blueprint(run: Run) -> Blueprint | None:
     if not isinstance(run.result, Made) or any(op.name in _CHANGES_A_MODULE for op in run.ops):
         return None
-    parts: dict[Value, _State] = {}
+    parts: dict[Value, Held] = {}
     pending: list[Value] = [run.result]
     while pending:
         value = pending.pop()
@@ -43,7 +36,7 @@ def blueprint(run: Run) -> Blueprint | None:
                 return None  # a closure
         elif value not in parts and not (type(value) is Choice and value.is_open):
             slots = assigned_slots(value, {}) if value.slots else {}
-            state = _State(list(value.items), slots, value.exact) if type(value) is Object else _State([], slots, True)
+            state = Held(list(value.items), slots, value.exact) if type(value) is Object else Held([], slots)
             parts[value] = state
             pending += (*state.items, *slots.values(), *_made_from(value))
     return Blueprint(run.result, run.given, parts)

@@ -46,6 +46,14 @@ class Run(NamedTuple):
     result: Value
 
 
+class Held(NamedTuple):
+    """What a value held as a run ended. The program may change it afterwards."""
+
+    items: list[Value]
+    slots: dict[Hashable, Value]
+    exact: bool = True
+
+
 Reading: TypeAlias = tuple[Value | int, Hashable, object]  # an owner or its place in the outline, a key, what was there
 
 

@@ -7,13 +7,12 @@ call, and then what its gradient reaches: one `call` that takes the inputs and p
 from __future__ import annotations
 
 import ast
-from collections.abc import Hashable
 from functools import cached_property
 from typing import NamedTuple
 
 from codemods.index.gradients import gradient_path, is_layer, is_parameter
 from codemods.index.memory import Memory
-from codemods.index.repeats import Run
+from codemods.index.repeats import Held, Run
 from codemods.index.values import Choice, Const, Object, Op, Value, is_op, is_wrapper, options, root_of
 
 _NO_LAYER = Const(None)
@@ -31,7 +30,7 @@ class Shortcut:
     def __init__(self, call: Op, run: Run) -> None:
         self.call = call
         self.given, self.start, self.result = run.given, run.start, run.result
-        self.parts: dict[Value, tuple[list[Value], dict[Hashable, Value], bool]] = {}
+        self.parts: dict[Value, Held] = {}
 
     def again(self, memory: Memory, values: list[Value]) -> Value | None:
         if (reaches := self._reaches) is None:
@@ -117,10 +116,10 @@ def shortcut(call: Op, run: Run) -> Shortcut | None:
         if value.time <= run.start or (isinstance(value, Object) and value.cls):
             return None
         if isinstance(value, Object):
-            made.parts[value] = list(value.items), dict(value.slots), value.exact
+            made.parts[value] = Held(list(value.items), dict(value.slots), value.exact)
         else:
-            made.parts[value] = list(options(value)) if isinstance(value, Choice) else [], {}, True
-        pending += (*made.parts[value][0], *made.parts[value][1].values())
+            made.parts[value] = Held(list(options(value)) if isinstance(value, Choice) else [], {})
+        pending += (*made.parts[value].items, *made.parts[value].slots.values())
     return made
 
 

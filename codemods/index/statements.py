@@ -138,16 +138,16 @@ class Statements(Expressions):
 
     def _If(self, node: ast.If) -> str:
         test = self.evaluate(node.test)
-        if type(test) is Const or self._switches:
+        if type(test) is Const:
             test = self._undecided(node, test)
         if _is_set_up_already(node, test):
             return ""
         arms = [partial(self._arm, node.body), partial(self._arm, node.orelse) if node.orelse else Arm]
         return self.branch(node, test, arms).left
 
-    def _undecided(self, node: ast.If, test: Value) -> Value:
+    def _undecided(self, node: ast.If, test: Const) -> Value:
         """A setting such as `FP16 = False` is there to be changed, so the apex code behind it is followed too."""
-        if isinstance(test, Const) and not test.value and test not in self._switches and self.may_use_apex:
+        if not test.value and test not in self._switches and self.may_use_apex:
             is_setting = isinstance(node.test, (ast.Name, ast.Attribute, ast.Subscript))
             body = self.frame.source.lines[node.lineno - 1 : node.body[-1].end_lineno]
             if is_setting and any(map(_APEX_CALL.search, body)):

@@ -9,11 +9,12 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from codemods.index.values import Context, Frame, Function, Guard, Loop, Object, Op, Place, Value
 from codemods.source import Source
 
+T = TypeVar("T")
 _TIME = attrgetter("time")
 
 
@@ -76,10 +77,7 @@ class Trace:
 
     @cached_property
     def _by_name(self) -> dict[str, list[Op]]:
-        found: dict[str, list[Op]] = defaultdict(list)
-        for op in self.ops:
-            found[op.name].append(op)
-        return found
+        return _grouped(self.ops, "name")
 
     def named(self, *names: str, dormant: bool = False) -> list[Op]:
         """The ops with any of these names, in order. A name that ends in `*` is a prefix."""
@@ -109,10 +107,7 @@ class Trace:
 
     @cached_property
     def _by_key(self) -> dict[Hashable, list[Write]]:
-        found: dict[Hashable, list[Write]] = defaultdict(list)
-        for write in self.member_writes:
-            found[write.key].append(write)
-        return found
+        return _grouped(self.member_writes, "key")
 
     def writes_to(self, key: Hashable) -> list[Write]:
         """Changes of an attribute, or of an item if the key is `("[]", name)`."""
@@ -125,25 +120,17 @@ class Trace:
 
     @cached_property
     def by_node(self) -> dict[ast.AST, list[Op]]:
-        found: dict[ast.AST, list[Op]] = defaultdict(list)
-        for op in self.ops:
-            found[op.node].append(op)
-        return found
+        return _grouped(self.ops, "node")
 
     @cached_property
     def runs(self) -> dict[ast.stmt, list[Place]]:
-        found: dict[ast.stmt, list[Place]] = defaultdict(list)
-        for place in self.places:
-            found[place.statement].append(place)
-        return found
+        return _grouped(self.places, "statement")
 
     def between(self, start: int, end: int) -> list[Op]:
-        first, last = (bisect_right(self.ops, time, key=_TIME) for time in (start, end))
-        return self.ops[first:last]
+        return _between(self.ops, start, end)
 
     def writes_between(self, start: int, end: int) -> list[Write]:
-        first, last = (bisect_right(self.writes, time, key=_TIME) for time in (start, end))
-        return self.writes[first:last]
+        return _between(self.writes, start, end)
 
     def end_of(self, place: Place) -> int:
         """The time at which the statement, with all that it contains and calls, is over."""
@@ -151,10 +138,7 @@ class Trace:
 
     @cached_property
     def _history(self) -> dict[Value, list[Write]]:
-        found: dict[Value, list[Write]] = defaultdict(list)
-        for write in self.writes:
-            found[write.owner].append(write)
-        return found
+        return _grouped(self.writes, "owner")
 
     def slots_at(self, owner: Value, time: int) -> dict[Hashable, Value]:
         slots = {write.key: write.new for write in self._history.get(owner, ()) if write.time <= time}
@@ -192,3 +176,14 @@ class Trace:
                 return stored
         ops = [op for op in self.by_node.get(node, ()) if place.time <= op.time <= self.end_of(place)]
         return ops[-1] if ops else None
+
+
+def _grouped(items: list[T], attribute: str) -> dict[Any, list[T]]:
+    key, found = attrgetter(attribute), defaultdict(list)
+    for item in items:
+        found[key(item)].append(item)
+    return found
+
+
+def _between(items: list[T], start: int, end: int) -> list[T]:
+    return items[bisect_right(items, start, key=_TIME) : bisect_right(items, end, key=_TIME)]

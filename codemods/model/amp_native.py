@@ -6,7 +6,6 @@ import ast
 import re
 from collections.abc import Iterator
 
-from codemods.index.gradients import gradient_path
 from codemods.index.values import Const, Loop, Op, Place, Value, Within, is_op, key_of, options, origins
 from codemods.model.amp_gradients import Backward, Gradients, Step, is_inside, is_scaler
 from codemods.model.amp_regions import autocast_at, is_loss_layer
@@ -111,7 +110,7 @@ class NativeAmp:
                 and not twins
                 and not is_by_hand
                 and feeds[-1].loss
-                and not weights.isdisjoint(gradient_path(feeds[-1].loss))
+                and not weights.isdisjoint(self._program.path_of(feeds[-1].loss))
             ):
                 yield step, feeds[-1]
 
@@ -130,7 +129,7 @@ class NativeAmp:
                     feeds
                     and backward.loss
                     and self._order.surely([backward.place], step.place)
-                    and not weights.isdisjoint(gradient_path(backward.loss))
+                    and not weights.isdisjoint(self._program.path_of(backward.loss))
                 ):
                     if not any(is_op(each, ".scale", ".get_scale") for each in origins(backward.loss)):
                         yield backward, step, any(each.loss is backward.loss for each in self.scaled)
@@ -156,7 +155,7 @@ class NativeAmp:
                 )
 
     def forwards_without_autocast(self) -> Iterator[Op]:
-        path = {value for each in self.scaled if each.loss for value in gradient_path(each.loss)}
+        path = {value for each in self.scaled if each.loss for value in self._program.path_of(each.loss)}
         calls = [op for op in self._gradients.ops("call") if not is_loss_layer(op.args[0])]
         training = [op for op in calls if op in path or op.result in path]
         covered = {op for op in training if not _is_plain(op.place)}

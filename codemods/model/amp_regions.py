@@ -243,8 +243,6 @@ class RegionFinder:
         return value.name[0] != "." and value.name != "call" and any(map(self._is_one_model, given))
 
     def _is_forward(self, op: Op) -> bool:
-        if op.name[0] == "." and not self._is_model(op.args[0]):
-            return False
         given = [*op.args[1:], *op.kwargs.values()]
         if op.name == "call":
             callee = op.args[0]
@@ -257,7 +255,9 @@ class RegionFinder:
             gets_half = any(each in self._found.half for value in given for each in options(value))
             return (is_part and bool(given)) or (is_unseen and (op in self._path or gets_half))
         if op.name[0] == ".":
-            return op in self._differentiated or not self._batches.isdisjoint(origins(*given))
+            return self._is_model(op.args[0]) and (
+                op in self._differentiated or not self._batches.isdisjoint(origins(*given))
+            )
         return op.name == "autograd"
 
     def _too_wide(self, needy: list[Op]) -> set[ast.stmt]:

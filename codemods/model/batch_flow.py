@@ -260,11 +260,11 @@ class BatchFlow(FixedPoint[Share]):
 
     def _plain_result(self, op: Op) -> Share | None:
         """Most operations have nothing to do with the batch."""
-        shares = list(self._operands(op).values() if self.fixes else map(self, inputs(op)))
+        shares = list(map(self, inputs(op)))
         return None if not shares or shares[0] == ZERO else plain_share(shares)
 
     def _operation(self, op: Op) -> Share:
-        if table.is_ordinary(op) and (plain := self._plain_result(op)):
+        if not self.fixes and table.is_ordinary(op) and (plain := self._plain_result(op)):
             return plain
         shares = self._operands(op)
         if problem := earliest(*(share.problem for share in shares.values())):

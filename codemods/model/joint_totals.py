@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
+from itertools import pairwise
 
+from codemods.index.syntax import block_of
 from codemods.model.needs import Reduction
 from codemods.model.program import Program
 from codemods.model.shares import Fix
@@ -42,9 +44,7 @@ def _can_join(group: list[Reduction], each: Reduction) -> bool:
     last, own = group[-1].place.statement, each.place.statement
     if each.place.source is not group[-1].place.source or each.only_if != group[-1].only_if:
         return False
-    parent = each.place.source.parents[own]
-    blocks = [getattr(parent, name, []) for name in ("body", "orelse", "finalbody")]
-    is_next = own is last or any(last in block and own in block[block.index(last) + 1 :][:1] for block in blocks)
+    is_next = own is last or (last, own) in pairwise(block_of(each.place.source, own))
     earlier = [other.place.statement for other in group if other.place.statement is not own]
     assigned = {ast.unparse(target) for statement in earlier for target in getattr(statement, "targets", ())}
     return is_next and ast.unparse(each.node) not in assigned

@@ -26,7 +26,7 @@ def order_change(program: Program, loader: Loader) -> Place | None:
         return None
     holders = {each for each in origins(*given) if isinstance(each, (Op, Object))} | {loader.value}
     start, end = timeline.training_loops[0].start, timeline.training_loops[-1].end
-    changes = [(each.owner, each.place) for each in trace.writes if each.node and start < each.time < end]
+    changes = [(each.owner, each.place) for each in trace.writes_between(start, end) if each.node]
     ops = (op for op in trace.between(start, end) if op.name in _CHANGES or op.name.endswith("_"))
     changes += [(op.args[0], op.place) for op in ops if op.args]
     changes += _list_changes(trace, start, end)
