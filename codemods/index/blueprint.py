@@ -43,13 +43,13 @@ def blueprint(run: Run) -> Blueprint | None:
 
 
 def _made_from(value: Value) -> list[Value]:
-    if isinstance(value, Bound):
+    if type(value) is Bound:
         return [*value.args, *value.kwargs.values()]
-    if isinstance(value, Choice):
+    if type(value) is Choice:
         return [*value.options, value.test] if value.test else value.options
-    if isinstance(value, Op) and is_module(value):
+    if type(value) is Op and is_module(value):
         return [each for each in inputs(value) if type(each) is Object or is_module(each)]  # and not its sizes
-    return list(inputs(value)) if isinstance(value, Op) else []
+    return list(inputs(value)) if type(value) is Op else []
 
 
 class _Copier:
@@ -62,18 +62,18 @@ class _Copier:
     def copy(self, value: Value) -> Value:
         if value in self.copies or value not in self.plan.parts:
             return self.copies.get(value, value)
-        if isinstance(value, Bound):
+        if type(value) is Bound:
             return Bound(value.callee, *self._arguments(value))
         assert isinstance(value, (Object, Choice, Op))
         memory, state, place = self.memory, self.plan.parts[value], self._moved(value.place)
         made: Value
-        if isinstance(value, Object):
+        if type(value) is Object:
             node = memory.place.statement if value is self.plan.module else value.node
             made = self.copies[value] = Object(value.kind, node, place, memory.tick())
             made.cls, made.exact, made.init = value.cls, state.exact, value.init
             memory.trace.objects += [made] if made.cls or is_module(made) else []
             made.items = [self.copy(each) for each in state.items]
-        elif isinstance(value, Choice):
+        elif type(value) is Choice:
             made = self.copies[value] = Choice([], value.conditions, place, memory.tick())
             made.options, made.test = [self.copy(each) for each in value.options], value.test and self.copy(value.test)
         else:
@@ -93,7 +93,7 @@ class _Copier:
         """The same statement, as if it had been called from here."""
         if place not in self.places:
             here = self.memory.place
-            inner = place.context[len(self.plan.module.place.context) :]
+            inner = place.context.entries[len(self.plan.module.place.context.entries) :]
             context = here.context.plus(*inner) if inner else here.context
             if (frame := self.frames.get(place.frame)) is None:
                 frame = self.frames[place.frame] = Frame(place.source, caller=here)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from typing import Any, TypeAlias
 
+from codemods.index.containers import Containers
 from codemods.index.expectations import contradicts
 from codemods.index.memory import NONE
 from codemods.index.names import (
-    APEX_DDP,
     FUNCTIONAL_PARALLEL,
     INIT_GROUP,
     LOADER,
@@ -18,7 +19,7 @@ from codemods.index.names import (
     SAME_VALUE_FUNCTIONS,
     WRAPPERS,
 )
-from codemods.index.objects import MAPPINGS, SEQUENCES, Objects, is_loader
+from codemods.index.objects import MAPPINGS, is_loader
 from codemods.index.syntax import argument_node
 from codemods.index.values import (
     Arguments,
@@ -36,43 +37,33 @@ from codemods.index.values import (
     options,
 )
 
-_DICTS = ("builtins.dict", "collections.OrderedDict", "easydict.EasyDict", "munch.Munch", "addict.Dict")
-_NAMESPACES = ("argparse.Namespace", "types.SimpleNamespace")
-_COPIES = ("builtins.list", "builtins.tuple")
-_ITERATORS = (
-    *("builtins.iter", "builtins.reversed", "builtins.sorted", "tqdm.tqdm", "itertools.cycle", "itertools.islice"),
-    *("rich.progress.track", "prefetch_generator.BackgroundGenerator"),
-)
-_CALL_FIRST = ("torch.utils.checkpoint.checkpoint",)
-_RUN_MAIN = ("absl.app.run", "fire.Fire", "typer.run")
-_SPAWN = ("torch.multiprocessing.spawn", "torch.multiprocessing.start_processes")
-_PROCESSES = ("multiprocessing.Process", "torch.multiprocessing.Process", "threading.Thread")
+_HOLDERS = WRAPPERS | MODULE_LISTS | MODULE_DICTS
+_Meaning: TypeAlias = Callable[[Any, Op], Value | None]  # None if the call's own op is its result
+_MEANINGS: dict[str, _Meaning] = {}
 
 
-@cache
-def _is_mathematics(name: str) -> bool:
-    package = name.rpartition(".")[0]
-    return package in ("torch", "torch.nn", "torch.nn.functional", "numpy", "math") and name not in SAME_VALUE_FUNCTIONS
+def _means(*names: str) -> Callable[[_Meaning], _Meaning]:
+    def register(method: _Meaning) -> _Meaning:
+        _MEANINGS.update(dict.fromkeys(names, method))
+        return method
+
+    return register
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class Builtins(Objects):
+class Builtins(Containers):
     has_group: bool = False
 
     def call_library(self, name: str, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
-        if name in WRAPPERS or name in MODULE_LISTS or name in MODULE_DICTS:
+        if name in _HOLDERS:
             made = self.container(name, (), node)
             self.trace.objects.append(made)
             self.initialise(made, args, kwargs, node)
             return made
         op = self.op(name, args, node, kwargs)
-        if _is_mathematics(name):
+        if name not in _MEANINGS:
             return op
-        if name == INIT_GROUP or (name == "helper.init_distributed" and self.place.source is self.trace.entry):
-            self.has_group = True
-        elif name == "torch.distributed.is_initialized" and not self.trace.is_open:
-            self.assumed[op] = self.has_group
-        op.result = self._containers(op) or self._iterators(op) or self._reflection(op) or self._callbacks(op)
+        op.result = _MEANINGS[name](self, op)
         return op.result or op
 
     def initialise(self, made: Object, args: Arguments, kwargs: Keywords, node: ast.AST) -> None:
@@ -82,55 +73,20 @@ class Builtins(Objects):
         self.last_wrap = self.time if made.kind in WRAPPERS else self.last_wrap
         first = made.init.argument(0, "module")
         if made.kind in WRAPPERS and first is not None:
-            if isinstance(first, Object) and first.kind in WRAPPERS and contradicts(first.place, self.facts):
+            if type(first) is Object and first.kind in WRAPPERS and contradicts(first.place, self.facts):
                 first = first.slots.get("module", first)  # that wrap was skipped on the way here
             self.write(made, "module", first, node)
         elif made.kind == LOADER:
-            for position, name in enumerate(("dataset", "batch_size", "", "sampler", "batch_sampler")):
-                if name and (given := made.init.argument(position, name)) is not None:
-                    self.write(made, name, given, node)
+            for name, given in _loader_settings(made.init):
+                self.write(made, name, given, node)
             self._follow_collate(made.init)
-        elif isinstance(first, Object) and first.kind == "dict":
+        elif type(first) is Object and first.kind == "dict":
             made.items = first.contents()
             made.slots.update(first.slots if made.kind in MAPPINGS else {})
         elif made.kind == "torch.nn.Sequential":
             made.items = list(args)
         elif made.kind in MODULE_LISTS and first is not None:
             made.items, made.exact = self.elements(first, node)
-
-    def _written(self, op: Op, position: int) -> ast.AST:
-        return argument_node(op.node, position) or op.node
-
-    def _containers(self, op: Op) -> Value | None:
-        name, args = op.name, op.args
-        if name in SAME_VALUE_FUNCTIONS and args:
-            return args[0]
-        if name == "apex.amp.initialize" and (models := op.argument(0, "models") or op.kwargs.get("model")):
-            optimizers = op.argument(1, "optimizers")
-            return (
-                models if optimizers in (None, NONE) else self.container("tuple", [models, optimizers or NONE], op.node)
-            )
-        if name in _NAMESPACES:
-            op.slots.update(op.kwargs.items())
-        elif name == "collections.defaultdict":
-            made = self.container("dict", [], op.node)
-            made.items = [self.call(args[0], (), {}, op.node)] if args else []
-            return made
-        elif name in _DICTS:
-            made = self.container("dict", (), op.node)
-            self.update(made, args, op.kwargs, op.node)
-            return made if all(isinstance(each, Object) for each in args) else None
-        elif name in _COPIES and (not args or any(isinstance(o, Object) or is_loader(o) for o in options(args[0]))):
-            items, exact = self.elements(args[0], self._written(op, 0)) if args else ([], True)
-            return self.container(name.removeprefix("builtins."), items, op.node, exact)
-        elif name == "copy.deepcopy" and args and isinstance(args[0], Object) and args[0].kind == "dict":
-            return args[0]
-        elif name == LOADER:
-            for position, attribute in ((0, "dataset"), (1, "batch_size"), (3, "sampler"), (4, "batch_sampler")):
-                if (given := op.argument(position, attribute)) is not None:
-                    op.slots[attribute] = given
-            self._follow_collate(op)
-        return None
 
     def _follow_collate(self, loader: Op) -> None:
         """A collate function sees the whole batch, so what it does decides how a batch can be split."""
@@ -139,164 +95,211 @@ class Builtins(Objects):
                 with self.inside(Within(loader.node, loader, self.place)):
                     self.call(collate, (self.op("samples", (), loader.node),), {}, loader.node)
 
-    def update(self, target: Object, args: Arguments, kwargs: Keywords, node: ast.AST) -> None:
-        for given in (each for argument in args for each in options(argument)):
-            if isinstance(given, Object) and given.kind == "dict":
-                for key, value in list(given.slots.items()):
-                    self.write(target, key, value, node)
-                self.add_items(target, given.items)
-            else:
-                for pair in self.elements(given, node)[0]:
-                    self.store_item(target, *self.unpack(pair, 2, node), node)  # type: ignore[call-arg, arg-type]
-        for name, value in kwargs.items():
-            self.write(target, ("[]", name), value, node)
-            if written := argument_node(node, None, name):
-                target.written.append((value, written))
+    @_means(INIT_GROUP, "helper.init_distributed")
+    def _start_group(self, op: Op) -> None:
+        self.has_group = self.has_group or op.name == INIT_GROUP or self.place.source is self.trace.entry
 
-    def _iterators(self, op: Op) -> Value | None:
-        name, node = op.name, op.node
-        first = op.argument(0, "iterable")
-        if first is None:
+    @_means("torch.distributed.is_initialized")
+    def _ask_for_group(self, op: Op) -> None:
+        if not self.trace.is_open:
+            self.assumed[op] = self.has_group
+
+    @_means(*SAME_VALUE_FUNCTIONS)
+    def _same(self, op: Op) -> Value | None:
+        return op.argument(0)
+
+    @_means("apex.amp.initialize")
+    def _amp_initialize(self, op: Op) -> Value | None:
+        models, optimizers = op.argument(0, "models") or op.kwargs.get("model"), op.argument(1, "optimizers")
+        if models is None or optimizers is None or optimizers is NONE:
+            return models
+        return self.container("tuple", [models, optimizers], op.node)
+
+    @_means(LOADER)
+    def _loader(self, op: Op) -> None:
+        op.slots.update(_loader_settings(op))
+        self._follow_collate(op)
+
+    @_means("argparse.Namespace", "types.SimpleNamespace")
+    def _namespace(self, op: Op) -> None:
+        op.slots.update(op.kwargs.items())
+
+    @_means("collections.defaultdict")
+    def _defaultdict(self, op: Op) -> Value:
+        made = self.container("dict", [], op.node)
+        made.items = [self.call(op.args[0], (), {}, op.node)] if op.args else []
+        return made
+
+    @_means("builtins.dict", "collections.OrderedDict", "easydict.EasyDict", "munch.Munch", "addict.Dict")
+    def _dict(self, op: Op) -> Value | None:
+        made = self.container("dict", (), op.node)
+        self.update(made, op.args, op.kwargs, op.node)
+        return made if all(type(each) is Object for each in op.args) else None
+
+    @_means("builtins.list", "builtins.tuple")
+    def _sequence(self, op: Op) -> Value | None:
+        if op.args and not any(type(each) is Object or is_loader(each) for each in options(op.args[0])):
             return None
-        if name == "builtins.next":
-            return self.next_of(first, self._written(op, 0))
-        if name in _ITERATORS:
-            items, exact = self.elements(first, argument_node(node, 0, "iterable") or node)
-            made = self.container("iterator", items, node, exact and name == "tqdm.tqdm")
-        elif name == "builtins.enumerate":
-            items, exact = self.elements(first, self._written(op, 0))
-            exact = exact and len(op.args) == 1 and not op.kwargs
-            counts = [Const(n) if exact else self.op("count", (), node) for n in range(len(items))]
-            pairs = [self.container("tuple", pair, node) for pair in zip(counts, items, strict=True)]
-            made = self.container("iterator", pairs, node, exact)
-        elif name in ("builtins.zip", "itertools.zip_longest"):
-            columns = [self.elements(each, self._written(op, n)) for n, each in enumerate(op.args)]
-            exact = all(is_exact for _, is_exact in columns)
-            rows = zip(*(c for c, _ in columns), strict=False) if exact else [[self.either(c) for c, _ in columns]]
-            made = self.container("iterator", [self.container("tuple", row, node) for row in rows], node, exact)
-        elif name == "itertools.repeat":
-            made = self.container("iterator", [first], node, exact=False)
-        elif name == "itertools.chain":
-            items = [item for n, each in enumerate(op.args) for item in self.elements(each, self._written(op, n))[0]]
-            made = self.container("iterator", items, node, exact=False)
-        elif name == "builtins.map" and len(op.args) == 2:
-            items, exact = self.elements(op.args[1], self._written(op, 1))
-            made = self.container("iterator", [self.call(first, (item,), {}, node) for item in items], node, exact)
-        else:
-            return None
+        items, exact = self._elements_of(op, 0) if op.args else ([], True)
+        return self.container(op.name.removeprefix("builtins."), items, op.node, exact)
+
+    @_means("copy.deepcopy")
+    def _deepcopy(self, op: Op) -> Value | None:
+        copied = op.argument(0)
+        return copied if type(copied) is Object and copied.kind == "dict" else None
+
+    def _elements_of(self, op: Op, position: int, keyword: str = "") -> tuple[list[Value], bool]:
+        given = op.argument(position, keyword) or NONE
+        return self.elements(given, argument_node(op.node, position, keyword) or op.node)
+
+    def _iterator(self, op: Op, items: Arguments, exact: bool = False) -> Value:
+        made = self.container("iterator", items, op.node, exact)
         made.init = op
         return made
 
-    def _reflection(self, op: Op) -> Value | None:
-        name, args, node = op.name, op.args, op.node
-        if name == "builtins.getattr" and len(args) >= 2:
-            known = self.known(args[1])
-            if len(args) == 3 and known and isinstance(known.value, str):
-                return self.either([self.find(each, known.value, node) or args[2] for each in options(args[0])])
-            return self.either([self.member_named(each, args[1], node) for each in options(args[0])])
-        if name == "builtins.setattr" and len(args) == 3:
-            key = known.value if (known := self.known(args[1])) else f"<{op.time}>"
-            for owner in options(args[0]):
-                if not isinstance(owner, Const):
-                    self.write(owner, key, args[2], node)
-            return NONE
-        if name == "builtins.len" and args and (method := self.special(args[0], "__len__")):
-            op.kwargs["computed"] = self.call(method, (), {}, node)
-        if name == "builtins.isinstance" and len(args) == 2:
-            answers = {_is_instance(each, args[1]) for each in options(args[0])}
-            return Const(answers.pop()) if answers in ({True}, {False}) and not is_unsettled(args[0]) else None
-        if name == "importlib.import_module" and args and (known := self.known(args[0])):
-            return self.import_module(str(known.value))
-        if name == "builtins.type" and len(args) == 1 and isinstance(args[0], Object):
-            return args[0].cls
-        if name == "functools.partial" and args:
-            return Bound(args[0], args[1:], op.kwargs)
-        return None
+    @_means("builtins.next")
+    def _next(self, op: Op) -> Value | None:
+        return self.next_of(op.args[0], argument_node(op.node, 0) or op.node) if op.args else None
 
-    def _callbacks(self, op: Op) -> Value | None:
-        name, args, node = op.name, op.args, op.node
-        if name in _CALL_FIRST and args:
-            with self.inside(Within(node, op, self.place)):
-                return self.call(args[0], args[1:], {}, node)
-        if name == FUNCTIONAL_PARALLEL and (module := op.argument(0, "module")):
-            wrapper = self.container(name, (), node)
-            wrapper.init, wrapper.slots["module"] = op, module
-            self.trace.objects.append(wrapper)
-            given = op.argument(1, "inputs") or NONE
-            is_many = isinstance(given, Object) and given.kind == "tuple"
-            return self.call(wrapper, given.items if is_many else (given,), {}, node)  # type: ignore[attr-defined]
-        if name in ("retry.retry_call", "retry.api.retry_call") and args and not args[1:] and "fargs" not in op.kwargs:
-            return self.call(args[0], (), {}, node)
-        if name in _RUN_MAIN and args and isinstance(args[0], (Function, Class)):
-            return self.call(args[0], (), {"**": self.op("unknown", (), node)}, node)
-        if name in _SPAWN or name in _PROCESSES:
-            target = op.argument(0, "fn") if name in _SPAWN else op.kwargs.get("target")
-            passed = op.argument(1, "args")
-            rest = passed.items if isinstance(passed, Object) else []
-            if target is not None:
-                with self.inside(Within(node, op, self.place)):
-                    self.call(target, [op, *rest] if name in _SPAWN else rest, {}, node)
-        return None
+    @_means("builtins.iter", "builtins.reversed", "builtins.sorted", "itertools.cycle", "itertools.islice")
+    @_means("tqdm.tqdm", "rich.progress.track", "prefetch_generator.BackgroundGenerator")
+    def _same_elements(self, op: Op) -> Value | None:
+        if op.argument(0, "iterable") is None:
+            return None
+        items, exact = self._elements_of(op, 0, "iterable")
+        return self._iterator(op, items, exact and op.name == "tqdm.tqdm")
 
-    def container_method(
-        self, owner: Object, name: str, args: Arguments, kwargs: Keywords, node: ast.AST
-    ) -> Value | None:
-        if name in ("add_module", "register_buffer", "register_parameter") and len(args) >= 2:
-            if owner.kind in SEQUENCES:
-                self.extend(owner, args[1:2])
-            else:
-                self.write(owner, known.value if (known := self.known(args[0])) else f"<{self.time}>", args[1], node)
-            return NONE
-        if owner.kind in SEQUENCES:
-            return self._sequence_method(owner, name, args, node)
-        if owner.kind in MAPPINGS:
-            return self._mapping_method(owner, name, args, kwargs, node)
-        if owner.kind == APEX_DDP and name in ("disable_allreduce", "enable_allreduce"):
-            return self.op(f".{name}", (owner,), node)
-        return None
+    @_means("builtins.enumerate")
+    def _enumerate(self, op: Op) -> Value | None:
+        if op.argument(0, "iterable") is None:
+            return None
+        items, exact = self._elements_of(op, 0, "iterable")
+        exact = exact and len(op.args) == 1 and not op.kwargs
+        pairs = [
+            self.container("tuple", (Const(at) if exact else self.op("count", (), op.node), item), op.node)
+            for at, item in enumerate(items)
+        ]
+        return self._iterator(op, pairs, exact)
 
-    def _sequence_method(self, owner: Object, name: str, args: Arguments, node: ast.AST) -> Value | None:
-        if name in ("append", "add", "insert") and args:
-            self.extend(owner, args[-1:], exact=name == "append")
-            return NONE
-        if name == "extend" and args:
-            self.extend(owner, *self.elements(args[0], node))
-            return NONE
-        if name in ("pop", "next", "__next__"):
-            self.extend(owner, (), exact=False)
-            return self.either(owner.items)
-        return owner if name == "copy" else None
+    @_means("builtins.zip", "itertools.zip_longest")
+    def _zip(self, op: Op) -> Value | None:
+        columns = [self._elements_of(op, at) for at in range(len(op.args))]
+        exact = all(is_exact for _, is_exact in columns)
+        rows = zip(*(c for c, _ in columns), strict=False) if exact else [[self.either(c) for c, _ in columns]]
+        return self._iterator(op, [self.container("tuple", row, op.node) for row in rows], exact) if columns else None
 
-    def _mapping_method(
-        self, owner: Object, name: str, args: Arguments, kwargs: Keywords, node: ast.AST
-    ) -> Value | None:
-        if name == "update":
-            self.update(owner, args, kwargs, node)
-            return NONE
-        if name in ("get", "pop", "setdefault") and args:
-            known = self.known(args[0])
-            if known is not None and ("[]", known.value) in owner.slots:
-                return self.read(owner, ("[]", known.value))
-            if name == "setdefault" and len(args) == 2:
-                self.store_item(owner, args[0], args[1], node)
-            return self.either([*(owner.items if known else owner.contents()), args[1] if len(args) > 1 else NONE])
-        pairs: list[tuple[Value, Value]] = [(Const(k[1]), v) for k, v in owner.slots.items() if isinstance(k, tuple)]
-        pairs += [(self.op("unknown", (), node), value) for value in owner.items]
-        if name == "items":
-            found: list[Value] = [self.container("tuple", pair, node) for pair in pairs]
-        elif name in ("keys", "values"):
-            found = [pair[name == "values"] for pair in pairs]
-        else:
-            return owner if name == "copy" else None
-        return self.container("list", found, node, exact=not owner.items)
+    @_means("itertools.repeat")
+    def _repeat(self, op: Op) -> Value | None:
+        return self._iterator(op, op.args[:1]) if op.args else None
+
+    @_means("itertools.chain")
+    def _chain(self, op: Op) -> Value | None:
+        items = [item for at in range(len(op.args)) for item in self._elements_of(op, at)[0]]
+        return self._iterator(op, items) if op.args else None
+
+    @_means("builtins.map")
+    def _map(self, op: Op) -> Value | None:
+        if len(op.args) != 2:
+            return None
+        items, exact = self._elements_of(op, 1)
+        return self._iterator(op, [self.call(op.args[0], (item,), {}, op.node) for item in items], exact)
+
+    @_means("builtins.getattr")
+    def _getattr(self, op: Op) -> Value | None:
+        if len(op.args) < 2:
+            return None
+        owners, known = options(op.args[0]), self.known(op.args[1])
+        if len(op.args) == 3 and known and isinstance(known.value, str):
+            return self.either([self.find(each, known.value, op.node) or op.args[2] for each in owners])
+        return self.either([self.member_named(each, op.args[1], op.node) for each in owners])
+
+    @_means("builtins.setattr")
+    def _setattr(self, op: Op) -> Value | None:
+        if len(op.args) != 3:
+            return None
+        key = known.value if (known := self.known(op.args[1])) else f"<{op.time}>"
+        for owner in options(op.args[0]):
+            if type(owner) is not Const:
+                self.write(owner, key, op.args[2], op.node)
+        return NONE
+
+    @_means("builtins.len")
+    def _len(self, op: Op) -> None:
+        if op.args and (method := self.special(op.args[0], "__len__")):
+            op.kwargs = {**op.kwargs, "computed": self.call(method, (), {}, op.node)}
+
+    @_means("builtins.isinstance")
+    def _isinstance(self, op: Op) -> Value | None:
+        answers = {_is_instance(each, op.args[1]) for each in options(op.args[0])} if len(op.args) == 2 else set()
+        is_decided = len(answers) == 1 and None not in answers and not is_unsettled(op.args[0])
+        return Const(answers.pop()) if is_decided else None
+
+    @_means("builtins.type")
+    def _type(self, op: Op) -> Value | None:
+        return op.args[0].cls if len(op.args) == 1 and type(op.args[0]) is Object else None
+
+    @_means("importlib.import_module")
+    def _import_by_name(self, op: Op) -> Value | None:
+        return self.import_module(str(known.value)) if (known := self.known(op.argument(0))) else None
+
+    @_means("functools.partial")
+    def _partial(self, op: Op) -> Value | None:
+        return Bound(op.args[0], op.args[1:], op.kwargs) if op.args else None
+
+    @_means("torch.utils.checkpoint.checkpoint")
+    def _checkpoint(self, op: Op) -> Value | None:
+        if not op.args:
+            return None
+        with self.inside(Within(op.node, op, self.place)):
+            return self.call(op.args[0], op.args[1:], {}, op.node)
+
+    @_means(FUNCTIONAL_PARALLEL)
+    def _data_parallel(self, op: Op) -> Value | None:
+        if (module := op.argument(0, "module")) is None:
+            return None
+        wrapper = self.container(op.name, (), op.node)
+        wrapper.init, wrapper.slots["module"] = op, module
+        self.trace.objects.append(wrapper)
+        given = op.argument(1, "inputs") or NONE
+        inputs = given.items if type(given) is Object and given.kind == "tuple" else [given]
+        return self.call(wrapper, inputs, {}, op.node)
+
+    @_means("retry.retry_call", "retry.api.retry_call")
+    def _retry(self, op: Op) -> Value | None:
+        return self.call(op.args[0], (), {}, op.node) if len(op.args) == 1 and "fargs" not in op.kwargs else None
+
+    @_means("absl.app.run", "fire.Fire", "typer.run")
+    def _run_main(self, op: Op) -> Value | None:
+        if not isinstance(main := op.argument(0), (Function, Class)):
+            return None
+        return self.call(main, (), {"**": self.op("unknown", (), op.node)}, op.node)
+
+    @_means("torch.multiprocessing.spawn", "torch.multiprocessing.start_processes")
+    def _spawn(self, op: Op) -> None:
+        self._run_in_process(op, op.argument(0, "fn"), op)  # the op stands for the rank
+
+    @_means("multiprocessing.Process", "torch.multiprocessing.Process", "threading.Thread")
+    def _process(self, op: Op) -> None:
+        self._run_in_process(op, op.kwargs.get("target"))
+
+    def _run_in_process(self, op: Op, target: Value | None, *first: Value) -> None:
+        passed = op.argument(1, "args")
+        if target is not None:
+            with self.inside(Within(op.node, op, self.place)):
+                self.call(target, [*first, *(passed.items if type(passed) is Object else ())], {}, op.node)
+
+
+def _loader_settings(init: Op) -> list[tuple[str, Value]]:
+    positions = {"dataset": 0, "batch_size": 1, "sampler": 3, "batch_sampler": 4}
+    return [(name, given) for name, at in positions.items() if (given := init.argument(at, name))]
 
 
 def _is_instance(value: Value, asked: Value) -> bool | None:
     """Known only for losses and for the project's own classes. Tests for wrappers are the rules' business."""
-    is_loss = isinstance(value, Op) and value.name.startswith("torch.nn.") and value.name.endswith("Loss")
-    cls = value.cls if isinstance(value, Object) and value.kind not in WRAPPERS else None
-    if isinstance(asked, Class) and asked.base not in WRAPPERS and (cls or is_loss):
+    is_loss = type(value) is Op and value.name.startswith("torch.nn.") and value.name.endswith("Loss")
+    cls = value.cls if type(value) is Object and value.kind not in WRAPPERS else None
+    if type(asked) is Class and asked.base not in WRAPPERS and (cls or is_loss):
         return cls is not None and asked in cls.lineage
-    if isinstance(asked, Lib) and asked.name.endswith("Loss") and "._" not in asked.name and (cls or is_loss):
+    if type(asked) is Lib and asked.name.endswith("Loss") and "._" not in asked.name and (cls or is_loss):
         return asked.name == (cls.base if cls else getattr(value, "name", ""))
     return None

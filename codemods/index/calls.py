@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ast
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 
 from codemods.index.blueprint import blueprint
 from codemods.index.expectations import option_name
@@ -40,16 +41,26 @@ from codemods.index.values import (
 MAX_DEPTH = 200
 MAX_CALLS = 10_000
 _MAX_CALLEES = 40
+_NAMESPACES = frozenset({Lib, Package, Class})
 _TENSORS = frozenset({Op, Choice})  # as far as we know
 
 
+@cache
 def is_optimizer_class(name: str) -> bool:
     return name.startswith(("torch.optim.", "apex.optimizers.")) and "lr_scheduler" not in name and "swa_" not in name
 
 
+def _candidates(choice: Choice) -> list[Value]:
+    return [each for each in options(choice) if type(each) is not Const][:_MAX_CALLEES]
+
+
+def _has_parts(given: Arguments) -> bool:
+    return any(is_module(each) or type(each) is Object for value in given for each in options(value))
+
+
 def _note_call(callee: Value) -> None:
     for each in options(callee):
-        if isinstance(root := root_of(each), Op):
+        if type(root := root_of(each)) is Op:
             root.is_called = True
 
 
@@ -74,24 +85,24 @@ class Calls(Repeats):
             return self._call_function(callee, args, kwargs, node)
         if type(callee) is Class:
             return self._construct(callee, args, kwargs, node)
-        if type(callee) is Choice:
-            candidates = [each for each in options(callee) if not isinstance(each, Const)][:_MAX_CALLEES]
-            if len(candidates) == 1:
-                return self.call(candidates[0], args, kwargs, node)
-            if candidates:
-                arms = [partial(self.call, each, args, kwargs, node) for each in candidates]
-                return self.alternatives(node, arms, callee.conditions)
-        if isinstance(callee, Op) and callee.name == "attr" and not is_module(callee.args[0]):
+        if type(callee) is Choice and (candidates := _candidates(callee)):
+            return self._any_of(candidates, callee, partial(self.call, args=args, kwargs=kwargs, node=node), node)
+        if type(callee) is Op and callee.name == "attr" and not is_module(callee.args[0]):
             _note_call(callee)
             return self.op(f".{key_of(callee)}", (callee.args[0], *args), node, kwargs)
         if method := self.special(callee, "__call__"):
             return self.call(method, args, kwargs, node)
         return self._call_module(callee, args, kwargs, node)
 
+    def _any_of(self, candidates: list[Value], choice: Choice, run: Callable[[Value], Value], node: ast.AST) -> Value:
+        if len(candidates) == 1:
+            return run(candidates[0])
+        return self.alternatives(node, run, candidates, choice.conditions)
+
     def _call_module(self, module: Value, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
         op = self.op("call", (module, *args), node, kwargs)
         _note_call(module)
-        if not isinstance(module, Object) or (self.skips_models and is_module(module) and module.kind not in WRAPPERS):
+        if type(module) is not Object or (self.skips_models and is_module(module) and module.kind not in WRAPPERS):
             return op
         with self.inside(Within(node, op, self.place)):
             if is_wrapper(module):
@@ -115,18 +126,18 @@ class Calls(Repeats):
     def _through_wrapper(self, wrapper: Object, call: Op) -> Value:
         """Models are most of a trace, and evaluating one that we have been through shows nothing new."""
         given = (*enumerate(call.args), *call.kwargs.items())
-        key = (wrapper, tuple((name, each.value) for name, each in given if isinstance(each, Const)))
+        key = (wrapper, tuple((name, each.value) for name, each in given if type(each) is Const))
         if key not in self._results or not self.context.without_grad:
             self._results[key] = self.call(wrapper.slots.get("module", NONE), call.args[1:], call.kwargs, call.node)
         return self._results[key]
 
     def _outputs(self, value: Value, call: Op, depth: int = 0) -> Value:
         """Mark each tensor that leaves a wrapper, keeping the containers around them."""
-        if isinstance(value, Const):
+        if type(value) is Const:
             return value
-        if depth < 6 and isinstance(value, Choice) and any(isinstance(each, Object) for each in options(value)):
+        if depth < 6 and type(value) is Choice and any(type(each) is Object for each in options(value)):
             return self.either([self._outputs(each, call, depth + 1) for each in options(value)])
-        if depth < 6 and isinstance(value, Object) and value.cls is None:
+        if depth < 6 and type(value) is Object and value.cls is None:
             items = [self._outputs(each, call, depth + 1) for each in value.items]
             made = self.container(value.kind, items, call.node, value.exact)
             made.slots = {key: self._outputs(each, call, depth + 1) for key, each in value.slots.items()}
@@ -135,18 +146,16 @@ class Calls(Repeats):
 
     def call_method(self, owner: Value, name: str, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
         if type(owner) is Lib:
-            return self.call(self.attribute(owner, name, node), args, kwargs, node)
-        if type(owner) is Choice:
-            candidates = [each for each in options(owner) if not isinstance(each, Const)][:_MAX_CALLEES]
-            if any(self._has_own(each, name) for each in candidates):
-                arms = [partial(self.call_method, each, name, args, kwargs, node) for each in candidates]
-                return arms[0]() if len(arms) == 1 else self.alternatives(node, arms, owner.conditions)
-        if isinstance(owner, Object):
+            return self.call(self.library_member(owner, name), args, kwargs, node)
+        if type(owner) is Choice and [each for each in options(owner) if self._has_own(each, name)]:
+            run = partial(self.call_method, name=name, args=args, kwargs=kwargs, node=node)
+            return self._any_of(_candidates(owner), owner, run, node)
+        if type(owner) is Object:
             if self._has_own(owner, name) and (found := self._call_own(owner, name, args, kwargs, node)):
                 return found
-        elif isinstance(owner, Class) and name == "apply" and isinstance(owner.member("forward"), Function):
+        elif type(owner) is Class and name == "apply" and isinstance(owner.member("forward"), Function):
             return self._call_autograd_function(owner, args, node)
-        elif type(owner) in (Package, Class) or name in owner.slots:
+        elif type(owner) in _NAMESPACES or name in owner.slots:
             return self.call(self.attribute(owner, name, node), args, kwargs, node)
         if name == "forward":
             return self._call_module(owner, args, kwargs, node)
@@ -172,9 +181,9 @@ class Calls(Repeats):
 
     def _has_own(self, owner: Value, name: str) -> bool:
         """Whether the call may be more than a library method of a value that we cannot look into."""
-        if isinstance(owner, Object):
-            return not (is_optimizer_class(owner.kind) and name in ("step", "zero_grad"))
-        return isinstance(owner, (Lib, Package, Class)) or name in owner.slots
+        if type(owner) is Object:
+            return not (name in ("step", "zero_grad") and is_optimizer_class(owner.kind))
+        return type(owner) in _NAMESPACES or name in owner.slots
 
     def _call_own(self, owner: Object, name: str, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value | None:
         if (
@@ -187,25 +196,23 @@ class Calls(Repeats):
             owner.slots.get(("[]", name)) if owner.kind == "dict" and not hasattr(dict, name) else None
         )
         is_stored = stored is not None and not (
-            isinstance(stored, Op) and stored.name == "attr" and stored.args[0] is owner
+            type(stored) is Op and stored.name == "attr" and stored.args[0] is owner
         )
         if is_stored or (owner.cls and owner.cls.member(name)):
             if f".{name}" in SAME_VALUE_METHODS and is_module(owner):
                 self.call(self.attribute(owner, name, node), args, kwargs, node)
                 return None
             return self.call(self.attribute(owner, name, node), args, kwargs, node)
-        inner = options(owner.slots.get("module")) if owner.kind in WRAPPERS else []
-        if (
-            any(self.special(each, name) or name in each.slots for each in inner)
-            and f".{name}" not in SAME_VALUE_METHODS
-        ):
+        inner = options(owner.slots.get("module")) if owner.kind in WRAPPERS else ()
+        has_it = inner and any(self.special(each, name) or name in each.slots for each in inner)
+        if has_it and f".{name}" not in SAME_VALUE_METHODS:
             return self.call_method(owner.slots["module"], name, args, kwargs, node)
         return self.container_method(owner, name, args, kwargs, node)
 
     def call_super(self, name: str, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
         frame = self.place.frame
         receiver, owner = frame.receiver, frame.function.owner if frame.function else None
-        if not isinstance(receiver, Object) or receiver.cls is None or owner not in receiver.cls.lineage:
+        if type(receiver) is not Object or receiver.cls is None or owner not in receiver.cls.lineage:
             return self.op("unknown", args, node)
         for ancestor in receiver.cls.lineage[receiver.cls.lineage.index(owner) + 1 :]:
             if name in ancestor.slots:
@@ -225,11 +232,10 @@ class Calls(Repeats):
         given = [*args, *kwargs.values()]
         # Sizes do not change what a block does, but switches may.
         switches = [
-            each.value if isinstance(each, Const) and type(each.value) not in (int, float) else ... for each in given
+            each.value if type(each) is Const and type(each.value) not in (int, float) else ... for each in given
         ]
         key, siblings = (cls, node, *kwargs, *switches), self._building
-        is_plain = not any(is_module(each) or isinstance(each, Object) for value in given for each in options(value))
-        if siblings is not None and is_plain and key in siblings:
+        if siblings and key in siblings and not _has_parts(given):
             return siblings[key]
         self._building = {} if cls.base == MODULE else None
         build = partial(self._instantiate, cls, args, kwargs, node)
@@ -267,13 +273,9 @@ class Calls(Repeats):
         frame.function, frame.call, frame.time = function, node, self.tick()
         frame.given = args, kwargs
         frame.receiver = args[0] if args and function.owner else None
-        # A module may hold others of its own class, so only a second call on one receiver is recursion.
-        if function.node in self._running:
-            callers = (place.frame for place in self.place.stack())
-            again = [each for each in callers if each.function and each.function.node is function.node]
-            if len(again) > 4 or any(each.receiver is frame.receiver for each in again):
-                return self.op("unknown", args, node, kwargs)
-        self._bind_arguments(function, frame, list(args), dict(kwargs), node)
+        if function.node in self._running and self._recurs(function, frame.receiver):
+            return self.op("unknown", args, node, kwargs)
+        self._bind_arguments(function, frame, args, kwargs, node)
         self.trace.frames.append(frame)
         self._running.append(function.node)
         saved = self.context, self.place, self.scope, self.facts, self.dormant
@@ -285,21 +287,29 @@ class Calls(Repeats):
         frame.end = self.tick()
         return frame.result
 
+    def _recurs(self, function: Function, receiver: Value | None) -> bool:
+        """A module may hold others of its own class, so only a second call on one receiver is recursion."""
+        callers = (place.frame for place in self.place.stack())
+        again = [each.receiver for each in callers if each.function and each.function.node is function.node]
+        return len(again) > 4 or receiver in again
+
     def _bind_arguments(
-        self, function: Function, frame: Frame, args: list[Value], kwargs: Keywords, node: ast.AST
+        self, function: Function, frame: Frame, args: Arguments, kwargs: Keywords, node: ast.AST
     ) -> None:
-        signature = function.node.args
-        unlisted = kwargs.get("**")
-        for parameter in (*signature.posonlyargs, *signature.args, *signature.kwonlyargs):
+        signature, bound, kwargs = function.node.args, frame.parameters, kwargs.copy()
+        positional, unlisted = signature.posonlyargs + signature.args, kwargs.get("**")
+        for parameter, given in zip(positional, args):  # noqa: B905
+            bound[parameter.arg] = given
+        for parameter in positional[len(args) :] + signature.kwonlyargs:
             name = parameter.arg
-            value = args.pop(0) if args and parameter not in signature.kwonlyargs else kwargs.pop(name, None)
+            value, default = kwargs.pop(name, None), function.defaults.get(name)
             # Settings files hold no functions.
-            if value is None and unlisted is not None and not isinstance(function.defaults.get(name), (Lib, Function)):
+            if value is None and unlisted is not None and not isinstance(default, (Lib, Function)):
                 value = self.item(unlisted, Const(name), node)
-            self.write(frame, name, value or function.defaults.get(name) or self.op("unknown", (), parameter))
+            bound[name] = value or default or self.op("unknown", (), parameter)
         if signature.vararg:
-            self.write(frame, signature.vararg.arg, self.container("tuple", args, node))
+            bound[signature.vararg.arg] = self.container("tuple", args[len(positional) :], node)
         if signature.kwarg:
-            rest = self.container("dict", [kwargs.pop("**")] if unlisted else [], node)
+            rest = bound[signature.kwarg.arg] = self.container("dict", [kwargs.pop("**")] if unlisted else [], node)
             rest.slots = {("[]", name): value for name, value in kwargs.items()}
-            self.write(frame, signature.kwarg.arg, rest)
+        frame.slots |= bound

@@ -50,28 +50,28 @@ def truth(value: Value, facts: Mapping[Value, bool]) -> bool | None:
     """Whether `value` is true on every run, given the tests that have been passed on the way here."""
     if value in facts:
         return facts[value]
-    if isinstance(value, Const):
+    if type(value) is Op:
+        if value.name == "not":
+            known = truth(value.args[0], facts)
+            return None if known is None else not known
+        return is_torch_module(value.name) or None
+    if type(value) is Const:
         return bool(value.value)
-    if isinstance(value, (Function, Class, Package)):
-        return True
-    if isinstance(value, Object):
-        if value.kind in ("list", "tuple", *MODULE_LISTS):
+    if type(value) is Object:
+        if value.kind in ("list", "tuple") or value.kind in MODULE_LISTS:
             return True if value.exact and value.items else None
         return True if value.kind == MODULE or value.kind in WRAPPERS else None
-    if isinstance(value, Op) and value.name == "not":
-        known = truth(value.args[0], facts)
-        return None if known is None else not known
-    return True if isinstance(value, Op) and is_torch_module(value.name) else None
+    return type(value) in (Function, Class, Package) or None
 
 
 def implied(test: Value, taken: bool) -> dict[Value, bool]:
     """What is known once a test has come out as `taken`."""
-    known, pending = {}, [(test, taken)]
-    while pending:
-        test, taken = pending.pop()
-        known[test] = taken
-        if isinstance(test, Op) and test.name in ("not", "and" if taken else "or"):
-            pending += [(each, taken != (test.name == "not")) for each in test.args]
+    known, pending = {test: taken}, [test]
+    for each in pending:
+        if type(each) is Op and each.name in ("not", "and" if known[each] else "or"):
+            for part in each.args:
+                pending += () if part in known else (part,)
+                known[part] = known[each] != (each.name == "not")
     return known
 
 
@@ -83,70 +83,72 @@ def contradicts(place: Place, facts: Mapping[Value, bool]) -> bool:
 
 def environment_variable(value: Value) -> str | None:
     """The name in `os.environ[name]`, `os.environ.get(name)` or `os.getenv(name)`."""
-    if not isinstance(value, Op) or not value.args:
+    if type(value) is not Op or not value.args:
         return None
     first = value.args[0]
     if value.name in ("os.environ.get", "os.getenv"):
-        return str(first.value) if isinstance(first, Const) else None
-    if value.name == "item" and isinstance(first, Lib) and first.name == "os.environ":
+        return str(first.value) if type(first) is Const else None
+    if value.name == "item" and type(first) is Lib and first.name == "os.environ":
         return str(key_of(value))
     return None
 
 
 def is_parsed_arguments(value: Value) -> bool:
-    if isinstance(value, Op) and value.name == "item":
+    if type(value) is Op and value.name == "item":
         value = value.args[0]
-    return isinstance(value, Op) and value.name in (".parse_args", ".parse_known_args")
+    return type(value) is Op and value.name in (".parse_args", ".parse_known_args")
 
 
 def option_name(add_argument: Op) -> str:
     """The attribute in which argparse stores an option."""
     given = [add_argument.kwargs.get("dest"), *add_argument.args[1:]]
-    dest, *flags = [str(each.value) if isinstance(each, Const) else "" for each in given]
+    dest, *flags = [str(each.value) if type(each) is Const else "" for each in given]
     longest = next((flag for flag in flags if flag.startswith("--")), flags[0] if flags else "")
     return dest or longest.lstrip("-").replace("-", "_")
 
 
 def is_local_rank_option(value: Value) -> bool:
     """The launchers fix this option's name."""
-    if not isinstance(value, Op) or value.name != "attr" or key_of(value) != "local_rank":
+    if type(value) is not Op or value.name != "attr" or key_of(value) != "local_rank":
         return False
     return any(is_parsed_arguments(owner) or _is_unknown(owner) for owner in options(value.args[0]))
 
 
 def _is_unknown(value: Value) -> bool:
-    return isinstance(value, Op) and value.name == "unknown"
+    return type(value) is Op and value.name == "unknown"
 
 
 def under_torchrun(value: Value, assumed: Mapping[Value, bool], depth: int = 0) -> tuple[Any, ...] | None:
     """Sample values, rank 0's first, of something that the launcher decides. None for anything else."""
     if value in assumed:
         return (assumed[value],)
-    if isinstance(value, Const):
+    if type(value) is Const:
         return (value.value,)
     if depth > 12:
         return None
-    if isinstance(value, Choice):
+    if type(value) is Op:
+        return _computed(value, assumed, depth + 1)
+    if type(value) is Choice:
         only = options(value)
         return under_torchrun(only[0], assumed, depth + 1) if len(only) == 1 and not is_unsettled(value) else None
-    if isinstance(value, Object) and value.kind in ("list", "tuple") and value.exact:
-        constants = [item.value for item in value.items if isinstance(item, Const)]
+    if type(value) is Object and value.kind in ("list", "tuple") and value.exact:
+        constants = [item.value for item in value.items if type(item) is Const]
         return (constants,) if len(constants) == len(value.items) else None
-    if not isinstance(value, Op):
-        return None
-    if is_local_rank_option(value):
-        return _RANKS
-    if value.name in _CALLS:
-        return _CALLS[value.name]
-    if variable := environment_variable(value):
-        return _ENVIRONMENT.get(variable)
-    if value.name in ("builtins.hasattr", "builtins.isinstance"):
-        return _asks_for_wrapper(value)
-    if value.name in ("builtins.int", "builtins.bool", "expected") and value.args:
-        return under_torchrun(value.args[0], assumed, depth + 1)
-    if value.name in ("not", "and", "or") or value.name in COMPARISONS:
-        return _logic(value, [under_torchrun(argument, assumed, depth + 1) for argument in value.args])
     return None
+
+
+def _computed(op: Op, assumed: Mapping[Value, bool], depth: int) -> tuple[Any, ...] | None:
+    name = op.name
+    if name in COMPARISONS or name in ("not", "and", "or"):
+        operands = [under_torchrun(argument, assumed, depth) for argument in op.args]
+        return _logic(op, operands) if any(operands) else None
+    if name == "attr":
+        return _RANKS if is_local_rank_option(op) else None
+    if name in ("builtins.hasattr", "builtins.isinstance"):
+        return _asks_for_wrapper(op)
+    if name in ("builtins.int", "builtins.bool", "expected") and op.args:
+        return under_torchrun(op.args[0], assumed, depth)
+    return _CALLS.get(name) or _ENVIRONMENT.get(environment_variable(op) or "")
 
 
 def _logic(op: Op, operands: list[tuple[Any, ...] | None]) -> tuple[Any, ...] | None:
@@ -155,11 +157,11 @@ def _logic(op: Op, operands: list[tuple[Any, ...] | None]) -> tuple[Any, ...] | 
         if any(known is not None and all(bool(each) == decisive for each in known) for known in operands):
             return (decisive,)
     container = op.args[-1]
-    if op.name in ("in", "not in") and isinstance(container, Lib) and container.name == "os.environ":
+    if op.name in ("in", "not in") and type(container) is Lib and container.name == "os.environ":
         return (op.name == "in",) if operands[0] and operands[0][0] in _ENVIRONMENT else None
-    known = [each for each in operands if each is not None]
-    if len(known) < len(operands):
+    if None in operands:
         return None
+    known = [each for each in operands if each is not None]
     columns = [[each[0] for each in known], [each[-1] for each in known]]
     if op.name in ("not", "and", "or"):
         return tuple(not c[0] if op.name == "not" else all(c) if op.name == "and" else any(c) for c in columns)
@@ -173,13 +175,15 @@ def _asks_for_wrapper(op: Op) -> tuple[bool] | None:
     if len(op.args) != 2 or not (isinstance(subject := op.args[0], Object) and subject.kind in WRAPPERS):
         return None
     asked = op.args[1]
-    if isinstance(asked, Const):
+    if type(asked) is Const:
         return (True,) if asked.value == "module" else None
-    classes = asked.items if isinstance(asked, Object) else [asked]
-    return (True,) if any(isinstance(each, Lib) and each.name == subject.kind for each in classes) else None
+    classes = asked.items if type(asked) is Object else [asked]
+    return (True,) if any(type(each) is Lib and each.name == subject.kind for each in classes) else None
 
 
 def expected(test: Value, assumed: Mapping[Value, bool]) -> bool | None:
     """The outcome on every rank under torchrun, if there is one."""
-    outcomes = {bool(each) for each in under_torchrun(test, assumed) or ()}
+    if (samples := under_torchrun(test, assumed)) is None:
+        return None
+    outcomes = set(map(bool, samples))
     return outcomes.pop() if len(outcomes) == 1 else None

@@ -6,10 +6,8 @@ import ast
 import builtins
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
-from codemods.index.branches import Arm
 from codemods.index.calls import Calls
 from codemods.index.expectations import COMPARISONS, truth
 from codemods.index.memory import NONE
@@ -57,11 +55,11 @@ class Expressions(Calls):
     def evaluate(self, node: ast.expr) -> Value:
         if type(node) is ast.Name:
             # Most expressions are a local variable that holds one value.
-            scope, name = self.scope, node.id
-            value = scope.slots.get(name)
-            if value is None or type(value) is Choice or scope.redirected or scope.time <= self.watched:
-                return self._Name(node)
-            return self._Name(node) if self._loops and name in self.mutable else value
+            name = node.id
+            value = self.scope.slots.get(name)
+            if value is None or (self._loops and name in self.mutable):
+                return self._variable(name)
+            return self.narrowed(value) if type(value) is Choice else value
         return self.evaluators[type(node)](node)
 
     def _expr(self, node: ast.expr) -> Value:
@@ -74,8 +72,7 @@ class Expressions(Calls):
             self.trace.device_texts.append((node, self.place))
         return NONE if value is None else Const(value)
 
-    def _Name(self, node: ast.Name) -> Value:
-        name = node.id
+    def _variable(self, name: str) -> Value:
         frame: Frame | None = self.scope.redirected.get(name, self.scope)
         while frame is not None:
             if name in frame.slots:
@@ -93,7 +90,9 @@ class Expressions(Calls):
         return self.item(self.evaluate(node.value), self.evaluate(node.slice), node)
 
     def _Slice(self, node: ast.Slice) -> Value:
-        return self.op("slice", [self.evaluate(p) if p else NONE for p in (node.lower, node.upper, node.step)], node)
+        lower = self.evaluate(node.lower) if node.lower else NONE
+        upper = self.evaluate(node.upper) if node.upper else NONE
+        return self.op("slice", (lower, upper, self.evaluate(node.step) if node.step else NONE), node)
 
     def _JoinedStr(self, node: ast.JoinedStr) -> Value:
         pieces = [part.value if isinstance(part, ast.FormattedValue) else part for part in node.values]
@@ -119,19 +118,20 @@ class Expressions(Calls):
 
     def _UnaryOp(self, node: ast.UnaryOp) -> Value:
         name, operand = OPERATORS[type(node.op)], self.evaluate(node.operand)
-        if isinstance(operand, Const) and name == "not":
+        if type(operand) is Const and name == "not":
             return Const(not operand.value)
-        if isinstance(operand, Const) and name == "neg" and isinstance(operand.value, (int, float)):
+        if type(operand) is Const and name == "neg" and isinstance(operand.value, (int, float)):
             self.known(operand)
             return Const(-operand.value)
         return self.op(name, (operand,), node)
 
     def _Compare(self, node: ast.Compare) -> Value:
-        values = [self.evaluate(each) for each in (node.left, *node.comparators)]
-        name = OPERATORS[type(node.ops[0])]
-        if len(values) == 2 and (known := self._compare(name, *values)) is not None:
-            return Const(known)
-        return self.op(name if len(values) == 2 else "compare", values, node)
+        name, left = OPERATORS[type(node.ops[0])], self.evaluate(node.left)
+        if len(node.ops) > 1:
+            return self.op("compare", [left, *map(self.evaluate, node.comparators)], node)
+        right = self.evaluate(node.comparators[0])
+        known = self._compare(name, left, right)
+        return self.op(name, (left, right), node) if known is None else Const(known)
 
     def _compare(self, name: str, left: Value, right: Value) -> bool | None:
         first, second = constant(left), constant(right)
@@ -143,7 +143,7 @@ class Expressions(Calls):
             return None
         if second is not None:
             against = second.value
-        elif isinstance(right, Object) and right.kind in ("list", "tuple") and right.exact and right.items:
+        elif type(right) is Object and right.kind in ("list", "tuple") and right.exact and right.items:
             against = [known.value for item in right.items if (known := self.known(item))]
             if len(against) < len(right.items):
                 return None
@@ -176,13 +176,10 @@ class Expressions(Calls):
         return made
 
     def _IfExp(self, node: ast.IfExp) -> Value:
-        def arm(chosen: ast.expr) -> Arm:
-            return Arm(self.evaluate(chosen))
-
-        return (
-            self.branch(node, self.evaluate(node.test), [partial(arm, node.body), partial(arm, node.orelse)]).value
-            or NONE
-        )
+        test = self.evaluate(node.test)
+        if (known := truth(test, self.facts)) is not None:
+            return self.evaluate(node.body if known else node.orelse)
+        return self.branch(node, test, self.evaluate, (node.body, node.orelse)).value or NONE
 
     def _spread(self, nodes: list[ast.expr]) -> tuple[list[Value], bool]:
         values: list[Value] = []
@@ -197,9 +194,9 @@ class Expressions(Calls):
 
     def _Tuple(self, node: ast.Tuple | ast.List | ast.Set) -> Value:
         items, exact = self._spread(node.elts)
-        made = self.container("tuple" if isinstance(node, ast.Tuple) else "list", items, node, exact)
+        made = self.container("tuple" if type(node) is ast.Tuple else "list", items, node, exact)
         if exact and len(items) == len(node.elts):
-            made.written = list(zip(items, node.elts, strict=True))
+            made.written = [*zip(items, node.elts)]  # noqa: B905
         return made
 
     _List = _Set = _Tuple
@@ -246,13 +243,13 @@ class Expressions(Calls):
         over = self.evaluate(iterable)
         items, exact = self.elements(over, iterable)
         is_short = len(items) <= _MAX_UNROLLED and self.unrolled * len(items) <= _MAX_UNROLLED_PRODUCT
-        if exact and is_short and (items or not isinstance(over, Object) or over.kind == "tuple"):
+        if exact and is_short and (items or type(over) is not Object or over.kind == "tuple"):
             self.unroll(items, target, body)
             return
         loop = Loop(node, self.place, start, over)
 
         def once() -> None:
-            for item in items if all(map(is_module, items)) and items else [self._joined(items, iterable)]:
+            for item in items if len(items) > 1 and all(map(is_module, items)) else [self._joined(items, iterable)]:
                 loop.element = item
                 self.assign(target, item)
                 body()
@@ -310,7 +307,7 @@ class Expressions(Calls):
             return self.call_super(function.attr, *self._arguments(node), node)
         owner = self.evaluate(inner)
         args, kwargs = self._arguments(node)
-        if function.attr == "__init__" and args and isinstance(args[0], Object) and isinstance(owner, Lib):
+        if function.attr == "__init__" and args and type(args[0]) is Object and type(owner) is Lib:
             self.initialise(args[0], args[1:], kwargs, node)  # `DataLoader.__init__(self, ...)`
             return NONE
         return self.call_method(owner, function.attr, args, kwargs, node)
@@ -330,37 +327,40 @@ class Expressions(Calls):
                 kwargs[keyword.arg] = value
                 continue
             for each in options(value):
-                is_dict = isinstance(each, Object) and each.kind == "dict"
+                is_dict = type(each) is Object and each.kind == "dict"
                 for key, item in each.slots.items() if is_dict else ():
                     if isinstance(key, tuple) and isinstance(key[1], str):
                         kwargs[key[1]] = self.either([kwargs.get(key[1]), item])
-                if not isinstance(each, Object) or not is_dict or each.items:
+                if type(each) is not Object or not is_dict or each.items:
                     kwargs["**"] = each
         return args, kwargs
 
     def assign(self, target: ast.expr, value: Value) -> None:
-        if isinstance(target, ast.Name):
+        if type(target) is ast.Name:
             self.write(self.scope.redirected.get(target.id, self.scope), target.id, value, target)
+        elif type(target) is ast.Attribute:
+            self._assign_attribute(target, value)
         elif isinstance(target, (ast.Tuple, ast.List)):
-            for each, item in zip(target.elts, self.unpack(value, len(target.elts), target), strict=True):
-                self.assign(each, item)
+            for at, item in enumerate(self.unpack(value, len(target.elts), target)):
+                self.assign(target.elts[at], item)
         elif isinstance(target, ast.Starred):
             self.assign(target.value, self.container("list", [value], target, exact=False))
-        elif isinstance(target, ast.Attribute):
-            owner = self.evaluate(target.value)
-            for one in options(owner):
-                if not isinstance(one, Const):
-                    if isinstance(one, (Lib, Class)):
-                        self.precedents.clear()  # what is read from these is not watched
-                    is_entry = isinstance(one, Object) and one.kind == "dict"
-                    slot = ("[]", target.attr) if is_entry else target.attr
-                    self.write(getattr(one, "frame", None) or one, slot, value, target)
-            if target.attr == "data":
-                self.change(target.value, self.op("setitem", (owner, NONE, value), target))
         elif isinstance(target, ast.Subscript):
             owner, key = self.evaluate(target.value), self.evaluate(target.slice)
             if not self.store_item(owner, key, value, target):
                 self.change(target.value, self.op("setitem", (owner, key, value), target))
+
+    def _assign_attribute(self, target: ast.Attribute, value: Value) -> None:
+        owner, name = self.evaluate(target.value), target.attr
+        for one in options(owner):
+            if type(one) is Object:
+                self.write(one, ("[]", name) if one.kind == "dict" else name, value, target)
+            elif type(one) is not Const:
+                if isinstance(one, (Lib, Class)):
+                    self.precedents.clear()  # what is read from these is not watched
+                self.write(getattr(one, "frame", None) or one, name, value, target)
+        if name == "data":
+            self.change(target.value, self.op("setitem", (owner, NONE, value), target))
 
     def change(self, written: ast.expr, result: Value) -> None:
         """A tensor was changed in place: from now on its variable holds `result`."""
@@ -369,7 +369,7 @@ class Expressions(Calls):
             return
         current = self.evaluate(target)
         # Parameters keep their identity, which is how optimizers and wrappers are matched with them.
-        if any(not isinstance(each, Op) or each.name == "torch.nn.Parameter" for each in options(current)):
+        if any(type(each) is not Op or each.name == "torch.nn.Parameter" for each in options(current)):
             return
-        if not (isinstance(current, Op) and current.name == "attr" and is_module(current.args[0])):
+        if not (type(current) is Op and current.name == "attr" and is_module(current.args[0])):
             self.assign(target, result)

@@ -58,8 +58,7 @@ class _Follower(Statements):
 
     def __post_init__(self) -> None:
         self.evaluators = {kind: getattr(self, f"_{kind.__name__}", self._expr) for kind in ast.expr.__subclasses__()}
-        methods = {kind: getattr(self, f"_{kind.__name__}", None) for kind in ast.stmt.__subclasses__()}
-        self.runners = {kind: method for kind, method in methods.items() if method}
+        self.runners = {kind: getattr(self, f"_{kind.__name__}", None) for kind in ast.stmt.__subclasses__()}
         self.runners[Folded] = self._FunctionDef
 
     def run_module(self, source: Source, name: str, package: Package | None = None) -> Frame:
@@ -86,11 +85,11 @@ class _Follower(Statements):
             value = module.slots.get(node.name)
             self.frame = self.scope = module
             self.place = Place(node, module, Context(), self.tick())
-            if isinstance(value, Function) and not self._was_called(value):
+            if type(value) is Function and not self._was_called(value):
                 self.call(value, (), {}, node)
-            elif isinstance(value, Class) and not any(each.cls is value for each in self.trace.objects):
+            elif type(value) is Class and not any(each.cls is value for each in self.trace.objects):
                 instance = self.call(value, (), {}, node)
-                methods = [each for each in value.slots.values() if isinstance(each, Function)]
+                methods = [each for each in value.slots.values() if type(each) is Function]
                 for method in methods:
                     if isinstance(method.node, ast.FunctionDef) and not self._was_called(method):
                         self.call(method, (instance,), {}, node)
@@ -114,7 +113,7 @@ class _Follower(Statements):
 
     def submodule(self, package: Package, name: str) -> Value | None:
         root = package.slots.get("<root>")
-        if package.folder is None or not isinstance(root, Const):
+        if package.folder is None or type(root) is not Const:
             return None
         located = self.project.inside(package.folder, name, root.value)
         return self._load(located) if located else None

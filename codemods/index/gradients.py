@@ -22,7 +22,7 @@ _DETACHING = frozenset(
 
 
 def is_parameter(value: Value) -> bool:
-    if not isinstance(value, Op):
+    if type(value) is not Op:
         return False
     if value.name == "torch.nn.Parameter":
         return True
@@ -31,9 +31,9 @@ def is_parameter(value: Value) -> bool:
 
 def is_layer(value: Value) -> bool:
     """A library module with weights of its own."""
-    if isinstance(value, Op):
+    if type(value) is Op:
         return _has_weights(value.name)
-    return isinstance(value, Object) and value.cls is not None and _has_weights(value.kind)
+    return type(value) is Object and value.cls is not None and _has_weights(value.kind)
 
 
 @cache
@@ -51,9 +51,9 @@ def gradient_path(*losses: Value, ends: Iterable[Value] = ()) -> set[Value]:
         behind: Iterable[Value]
         if value in ends:
             behind = ()
-        elif not isinstance(value, Op):
+        elif type(value) is not Op:
             behind = inputs(value)
-        elif _has_weights(name := value.name) or is_parameter(value):
+        elif _has_weights(name := value.name) or name == "torch.nn.Parameter" or (value.kwargs and is_parameter(value)):
             behind = ()
         elif (
             name in _DETACHING
@@ -66,10 +66,10 @@ def gradient_path(*losses: Value, ends: Iterable[Value] = ()) -> set[Value]:
         elif name == "alike":
             behind = value.args[1:]
         else:
-            behind = inputs(value)
+            behind = inputs(value) if value.kwargs else value.args
         path.add(value)
         for each in behind:
-            if each not in seen and type(each) is not Const:
+            if type(each) is not Const and each not in seen:
                 seen.add(each)
                 pending.append(each)
     return path

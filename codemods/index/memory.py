@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias, cast
 
@@ -14,6 +14,7 @@ from codemods.index.values import (
     Choice,
     Const,
     Context,
+    Frame,
     Keywords,
     Loop,
     Object,
@@ -68,30 +69,38 @@ class Memory:
         return made
 
     def container(self, kind: str, items: Iterable[Value], node: ast.AST, exact: bool = True) -> Object:
-        made = Object(kind, node, self.place, self.tick())
-        made.items, made.exact = list(items), exact
+        self.time += 1
+        made = Object(kind, node, self.place, self.time)
+        made.items += items
+        made.exact = exact
         return made
 
-    def either(self, values: Iterable[Value | None], conditions: Arguments = ()) -> Value:
-        distinct = [*filter(None, dict.fromkeys(values))]
+    def either(self, values: Sequence[Value | None], conditions: Arguments = ()) -> Value:
+        if len(values) == 1 and values[0]:
+            return values[0]
+        distinct = [*{each: None for each in values if each is not None}]
         if len(distinct) == 1:
             return distinct[0]
         if not distinct:
             return self.op("unknown", (), self.place.statement)
-        return Choice(distinct, conditions, self.place, self.tick())
+        self.time += 1
+        return Choice(distinct, conditions, self.place, self.time)
 
     def write(self, owner: Value, key: Hashable, value: Value | None, node: ast.AST | None = None) -> None:
         time = self.time = self.time + 1
-        slots = owner.slots
-        self.trace.writes.append(_new_tuple(Write, (owner, key, value, time, self.place, node)))
-        if owner.time <= self._horizon:
+        if type(owner) is Frame and owner.outer is not None:
+            owner.history.append((key, value, time, node))
+        else:
+            self.trace.writes.append(_new_tuple(Write, (owner, key, value, time, self.place, node)))
+        slots, age = owner.slots, owner.time
+        if age <= self._horizon:
             self._undo.append(((owner, key), slots.get(key)))
         if value is None:
             slots.pop(key, None)
             return
         slots[key] = value
-        if node is not None and owner.time < self.oldest_change:
-            self.oldest_change = owner.time
+        if age < self.oldest_change and node is not None:
+            self.oldest_change = age
         if self._carried and (carried := self._carried.get((owner, key))) and value is not carried:
             carried.options.append(value)
             carried.conditions = [*carried.conditions, *self._tests_since(carried.time)] if node else carried.conditions
@@ -108,6 +117,10 @@ class Memory:
             return None
         if self._loops and (key[1] if type(key) is tuple else key) in self.mutable:
             value = self._carry(owner, key, value)
+        return self.narrowed(value) if type(value) is Choice else value
+
+    def narrowed(self, value: Value) -> Value:
+        """What a value is, given the tests that have been passed on the way here."""
         while type(value) is Choice and value.test in self.facts:
             value = value.options[0 if self.facts[value.test] else 1]
         return value
@@ -127,7 +140,7 @@ class Memory:
         if owner.time > self._loops[-1].start or (owner, key) in self._carried:
             return value
         # Models and loaders are replaced too rarely to be worth blurring.
-        if isinstance(value, Object) and (value.cls is not None or value.kind in WRAPPERS):
+        if type(value) is Object and (value.cls is not None or value.kind in WRAPPERS):
             return value
         owner.slots[key] = self._carried[owner, key] = self._head(value)
         return owner.slots[key]

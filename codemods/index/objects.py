@@ -33,9 +33,9 @@ _MAX_OPTIONS = 60
 
 
 def is_loader(value: Value) -> bool:
-    if isinstance(value, Op):
+    if type(value) is Op:
         return value.name in (LOADER, "helper.shard", "helper.WholeBatches")
-    return isinstance(value, Object) and value.kind == LOADER
+    return type(value) is Object and value.kind == LOADER
 
 
 def is_module(value: Value) -> bool:
@@ -45,7 +45,7 @@ def is_module(value: Value) -> bool:
 
 
 def decorated_with(function: Function, *names: str) -> bool:
-    return any(isinstance(each, Lib) and each.name in names for each in function.decorators)
+    return bool(function.decorators) and any(type(each) is Lib and each.name in names for each in function.decorators)
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -68,6 +68,11 @@ class Objects(Branches, ABC):
             self._libraries[name] = self._libraries.setdefault(canonical(name), Lib(canonical(name)))
         return self._libraries[name]
 
+    def library_member(self, owner: Lib, name: str) -> Value:
+        if name not in owner.members:
+            owner.members[name] = self.library(f"{owner.name}.{name}")
+        return owner.slots.get(name) or owner.members[name]
+
     def attribute(self, owner: Value, name: str, node: ast.AST) -> Value:
         if type(owner) is Choice and name not in owner.slots:
             found = [self.find(each, name, node) for each in options(owner)[:_MAX_OPTIONS]]
@@ -78,7 +83,7 @@ class Objects(Branches, ABC):
     def find(self, owner: Value, name: str, node: ast.AST) -> Value | None:
         """The attribute, or None if `owner` is known not to have it."""
         if type(owner) is Lib:
-            return owner.slots.get(name) or self.library(f"{owner.name}.{name}")
+            return self.library_member(owner, name)
         if type(owner) is Package:
             if name == "__dict__":
                 return owner
@@ -91,9 +96,9 @@ class Objects(Branches, ABC):
             return self.read(owner, ("[]", name))
         if (stored := self.read(owner, name)) is not None:
             return stored
-        if isinstance(owner, Object):
+        if type(owner) is Object:
             return self._find_on_object(owner, name, node)
-        if isinstance(owner, Const) or (name == "module" and is_module(owner)):
+        if type(owner) is Const or (name == "module" and is_module(owner)):
             return None
         default = self.option_defaults.get(name) if is_parsed_arguments(owner) else None
         made = self.op("attr", (owner, Const(name)), node, {"default": default} if default else None)
@@ -116,7 +121,7 @@ class Objects(Branches, ABC):
     def _bind(self, member: Value | None, instance: Value | None, cls: Class, node: ast.AST) -> Value | None:
         if type(member) is Function and instance is not None and not member.decorators:
             return Bound(member, (instance,))
-        if not isinstance(member, Function) or decorated_with(member, "builtins.staticmethod"):
+        if type(member) is not Function or decorated_with(member, "builtins.staticmethod"):
             return member
         if decorated_with(member, "builtins.classmethod"):
             return Bound(member, (cls,))
@@ -128,26 +133,26 @@ class Objects(Branches, ABC):
 
     def special(self, owner: Value, name: str) -> Value | None:
         """A method that the project defines for this instance."""
-        member = owner.cls.member(name) if isinstance(owner, Object) and owner.cls else None
-        return Bound(member, (owner,)) if isinstance(member, Function) else None
+        member = owner.cls.member(name) if type(owner) is Object and owner.cls else None
+        return Bound(member, (owner,)) if type(member) is Function else None
 
     def item(self, owner: Value, key: Value, node: ast.AST) -> Value:
-        if isinstance(owner, Choice) and any(not isinstance(each, (Op, Const)) for each in options(owner)):
+        if type(owner) is Choice and any(not isinstance(each, (Op, Const)) for each in options(owner)):
             found = [self.item(each, key, node) for each in options(owner)[:_MAX_OPTIONS] if each is not NONE]
             return self.either(found, owner.conditions)
-        if isinstance(owner, Package):
+        if type(owner) is Package:
             return self.member_named(owner, key, node)
-        if isinstance(owner, Lib) and owner.name.endswith(".__dict__"):
+        if type(owner) is Lib and owner.name.endswith(".__dict__"):
             return self.member_named(self.library(owner.name.removesuffix(".__dict__")), key, node)
         known = self.known(key)
         if known is not None and (stored := self.read(owner, ("[]", known.value))) is not None:
             return stored
         if method := self.special(owner, "__getitem__"):
             return self.call(method, (key,), {}, node)
-        if isinstance(owner, Object) and owner.kind in SEQUENCES and owner.items:
+        if type(owner) is Object and owner.kind in SEQUENCES and owner.items:
             return self._element(owner, key, node)
-        is_unlisted = isinstance(owner, Object) and owner.kind in MAPPINGS and owner.contents()
-        if isinstance(owner, Object) and is_unlisted and (known is None or owner.items):
+        is_unlisted = type(owner) is Object and owner.kind in MAPPINGS and owner.contents()
+        if type(owner) is Object and is_unlisted and (known is None or owner.items):
             return self.either(owner.items if known else owner.contents(), [key])
         made = self.op("item", (owner, key), node)
         if known is not None and isinstance(known.value, str) and not isinstance(owner, (Const, Lib)):
@@ -155,7 +160,7 @@ class Objects(Branches, ABC):
         return made
 
     def _element(self, owner: Object, key: Value, node: ast.AST) -> Value:
-        if isinstance(key, Op) and key.name == "slice":
+        if type(key) is Op and key.name == "slice":
             bounds = [self.known(each) for each in key.args]
             numbers = [each.value for each in bounds if each and isinstance(each.value, (int, type(None)))]
             if owner.exact and len(numbers) == 3 and numbers[2] != 0:
@@ -171,9 +176,9 @@ class Objects(Branches, ABC):
         known = self.known(name)
         if known is not None and isinstance(known.value, str):
             return self.attribute(owner, known.value, node)
-        if isinstance(owner, Lib):
+        if type(owner) is Lib:
             return self.library(f"{owner.name}.Any")
-        if isinstance(owner, Package) and owner.frame is not None:
+        if type(owner) is Package and owner.frame is not None:
             members = [each for each in owner.frame.slots.values() if isinstance(each, (Class, Function))]
             return self.either(members[:_MAX_OPTIONS], [name])
         return self.op("builtins.getattr", (owner, name), node)
@@ -183,9 +188,9 @@ class Objects(Branches, ABC):
         known = self.known(key)
         containers: list[Value] = [each for each in options(owner) if isinstance(each, (Object, Lib))]
         if known is not None and isinstance(known.value, str):
-            containers = [each for each in options(owner) if not isinstance(each, Const)]
+            containers = [each for each in options(owner) if type(each) is not Const]
         for each in containers:
-            if isinstance(each, Object) and each.kind in SEQUENCES:
+            if type(each) is Object and each.kind in SEQUENCES:
                 if each.exact and known and known.value in range(len(each.items)) and self.is_beside(each):
                     each.items[known.value] = value
                     self.add_items(each, ())
@@ -193,13 +198,13 @@ class Objects(Branches, ABC):
                     self.extend(each, [value], exact=False)
             elif known is not None:
                 self.write(each, ("[]", known.value), value, node)
-            elif isinstance(each, Object):
+            elif type(each) is Object:
                 self.add_items(each, [value])
         return bool(containers)
 
     def is_beside(self, container: Object) -> bool:
         """Whether we are in no branch or loop that the container was not made in."""
-        return len(self.context) <= len(container.place.context)
+        return len(self.context.entries) <= len(container.place.context.entries)
 
     def extend(self, target: Object, items: Arguments, exact: bool = True) -> None:
         self.add_items(target, items)
@@ -207,15 +212,15 @@ class Objects(Branches, ABC):
 
     def elements(self, value: Value, node: ast.AST) -> tuple[list[Value], bool]:
         """What iterating gives, and whether that is all of it, in order. `node` is where `value` is written."""
-        if isinstance(value, Choice):
+        if type(value) is Choice:
             candidates = [each for each in options(value) if each is not NONE][:_MAX_OPTIONS]
             if len(candidates) == 1:
                 return self.elements(candidates[0], node)
-            if any(isinstance(each, Object) or is_loader(each) for each in candidates):
+            if any(type(each) is Object or is_loader(each) for each in candidates):
                 return [item for each in candidates for item in self.elements(each, node)[0]], False
-        if isinstance(value, Object) and isinstance(value.node, ast.SetComp):
+        if type(value) is Object and isinstance(value.node, ast.SetComp):
             self.op("each", (value,), node)  # its order is the process's own
-        if isinstance(value, Object) and not is_loader(value):
+        if type(value) is Object and not is_loader(value):
             if method := self.special(value, "__iter__"):
                 iterator = self.call(method, (), {}, node)
                 return ([self.next_of(value, node)], False) if iterator is value else self.elements(iterator, node)
@@ -236,19 +241,20 @@ class Objects(Branches, ABC):
         return self.element(iterator, node)
 
     def unpack(self, value: Value, count: int, node: ast.AST) -> list[Value]:
-        if isinstance(value, Object) and value.kind in SEQUENCES and value.items:
+        if type(value) is Object and value.kind in SEQUENCES and value.items:
             is_whole = value.exact and len(value.items) == count
             return list(value.items) if is_whole else [self.either(value.items)] * count
-        if isinstance(value, Choice) and any(isinstance(each, Object) for each in options(value)):
+        if type(value) is Choice and any(type(each) is Object for each in options(value)):
             fitting = [
                 each
                 for each in options(value)
-                if each is not NONE and not (isinstance(each, Object) and each.exact and len(each.items) != count)
+                if each is not NONE and not (type(each) is Object and each.exact and len(each.items) != count)
             ]
             rows = [self.unpack(each, count, node) for each in fitting]
             if rows:
                 return [self.either(column, value.conditions) for column in zip(*rows, strict=True)]
-        return [self.op("item", (value, Const(index)), node, {"unpacked": Const(count)}) for index in range(count)]
+        unpacked: Keywords = {"unpacked": Const(count)}
+        return [self.op("item", (value, Const(index)), node, unpacked) for index in range(count)]
 
 
 def is_tensor_fact(name: str) -> bool:

@@ -8,6 +8,9 @@ from functools import cache
 from codemods.index.names import is_torch_module
 from codemods.index.values import Bound, Choice, Const, Object, Op, Value, options
 
+_NUMBERS = (int, float)
+_READS = ("attr", "item")
+
 
 class Outline:
     """Two outlines of one `shape` have their `values` in corresponding order.
@@ -21,11 +24,9 @@ class Outline:
         values = self.values = list(roots)
         for value in values:
             looks: Hashable
-            if type(value) is Const and not (type(value.value) in (int, float) and value.value > 1):
+            if type(value) is Const and not (type(value.value) in _NUMBERS and value.value > 1):
                 looks = repr(value.value)
-            elif value in index:
-                looks = index[value]
-            else:
+            elif (looks := index.get(value)) is None:
                 index[value] = len(shape)
                 looks = _look_of(value.name) if type(value) is Op else self._unfold(value, facts)
             shape.append((looks, facts[value]) if value in facts else looks)
@@ -33,6 +34,8 @@ class Outline:
 
     def _unfold(self, value: Value, facts: Mapping[Value, bool]) -> Hashable:
         """How a value looks, but for what it holds, which goes into `values`."""
+        if type(value) is Const:
+            return int
         values = self.values
         if type(value) is Object:
             slots = assigned_slots(value, facts)
@@ -40,7 +43,7 @@ class Outline:
             values += slots.values()
             return value.cls, value.kind, value.exact, len(value.items), *slots
         if type(value) is Choice:
-            if all(type(each) is Op and not _look_of(each.name) for each in options(value)):
+            if not [each for each in options(value) if type(each) is not Op or _look_of(each.name)]:
                 return ""
             values += options(value)
             values += [value.test] if value.test else []
@@ -48,7 +51,7 @@ class Outline:
         if type(value) is Bound:
             values += (*value.args, *value.kwargs.values())
             return value.callee, len(value.args), *value.kwargs
-        return int if type(value) is Const else value
+        return value
 
 
 @cache
@@ -57,9 +60,13 @@ def _look_of(name: str) -> str:
 
 
 def assigned_slots(owner: Value, facts: Mapping[Value, bool]) -> dict[Hashable, Value]:
-    return {key: each for key, each in owner.slots.items() if not is_only_read(owner, each, facts)}
+    slots = owner.slots.copy()
+    for key, held in owner.slots.items():
+        if type(held) is Op and held.name in _READS and is_only_read(owner, held, facts):
+            del slots[key]
+    return slots
 
 
 def is_only_read(owner: Value, held: Value | None, facts: Mapping[Value, bool]) -> bool:
     """Whether a slot holds no more than the record that it was read."""
-    return type(held) is Op and held.name in ("attr", "item") and held.args[0] is owner and held not in facts
+    return type(held) is Op and held.name in _READS and held.args[0] is owner and held not in facts

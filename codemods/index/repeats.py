@@ -10,6 +10,8 @@ import re
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import count
+from operator import attrgetter
 from typing import NamedTuple, Protocol, TypeAlias
 
 from codemods.index.builtins import Builtins
@@ -46,7 +48,8 @@ class Run(NamedTuple):
     result: Value
 
 
-class Held(NamedTuple):
+@dataclass(slots=True)
+class Held:
     """What a value held as a run ended. The program may change it afterwards."""
 
     items: list[Value]
@@ -78,12 +81,12 @@ class Repeats(Builtins):
                 return (each.recipe and each.recipe.again(self, outline.values)) or follow()
         start, read_before, decided_before = self.time, len(self.read_slots), len(self.decisive)
         run, is_plain = self._watched(outline.values, follow)
-        index = {value: at for at, value in enumerate(run.given)}
+        index = dict(zip(run.given, count()))
         sizes = [(index[each], each.value) for each in dict.fromkeys(self.decisive[decided_before:]) if each in index]
         readings = [
             (index.get(owner, owner), name, self._found(owner, name))
             for owner, name in dict.fromkeys(self.read_slots[read_before:])
-            if owner.time <= start and not (owner in index and isinstance(owner, Object))
+            if owner.time <= start and not (type(owner) is Object and owner in index)
         ]
         precedents.append(Precedent(not context.without_grad, sizes, readings, learn(run) if is_plain else None))
         return run.result
@@ -101,20 +104,23 @@ class Repeats(Builtins):
         is_plain = (
             self.oldest_change > start
             and len(trace.functions) == functions
-            and not any(map(_has_consequences, {op.name for op in run.ops}))
-            and all(write.key != "requires_grad" for write in trace.writes[writes:])
+            and not any(map(_has_consequences, set(map(attrgetter("name"), run.ops))))
+            and "requires_grad" not in map(attrgetter("key"), trace.writes[writes:])
         )
         self.watched, self.oldest_change = watched, min(oldest_change, self.oldest_change)
         return run, is_plain
 
     def _fits(self, precedent: Precedent, values: list[Value]) -> bool:
-        return all(getattr(self.known(values[at]), "value", None) == size for at, size in precedent.sizes) and all(
-            self._found(values[owner] if isinstance(owner, int) else owner, name) == found
-            for owner, name, found in precedent.readings
-        )
+        for at, size in precedent.sizes:
+            if getattr(self.known(values[at]), "value", None) != size:
+                return False
+        for owner, name, found in precedent.readings:
+            if self._found(values[owner] if isinstance(owner, int) else owner, name) != found:
+                return False
+        return True
 
     def _found(self, owner: Value, name: Hashable) -> object:
         value = self.read(owner, name)
         if value is None or is_only_read(owner, value, self.facts):
             return None
-        return value, self.facts.get(value), len(value.items) if isinstance(value, Object) else 0
+        return value, self.facts.get(value), len(value.items) if type(value) is Object else 0

@@ -43,7 +43,7 @@ class Shortcut:
                 model.is_called = True
 
         def part_like(value: Value) -> Value:
-            if value in copies or not isinstance(value, Op) or value.name not in ("attr", "item"):
+            if value in copies or type(value) is not Op or value.name not in ("attr", "item"):
                 return copies.get(value, value)
             return Op(value.name, (part_like(value.args[0]), value.args[1]), {}, value.node, value.place, memory.time)
 
@@ -58,14 +58,15 @@ class Shortcut:
 
         def copy(value: Value) -> Value:
             if value not in copies and value in self.parts:
-                items, slots, exact = self.parts[value]
-                if isinstance(value, Object):
-                    made = copies[value] = memory.container(value.kind, (), call.node, exact)
-                    made.items, made.slots = list(map(copy, items)), {key: copy(each) for key, each in slots.items()}
-                elif isinstance(value, Op):
+                held = self.parts[value]
+                if type(value) is Object:
+                    made = copies[value] = memory.container(value.kind, (), call.node, held.exact)
+                    made.items = list(map(copy, held.items))
+                    made.slots = {key: copy(each) for key, each in held.slots.items()}
+                elif type(value) is Op:
                     copies[value] = tensor_like(value, reaches[value])
                 else:
-                    copies[value] = memory.either(map(copy, items))
+                    copies[value] = memory.either([*map(copy, held.items)])
             return copies.get(value, value)
 
         return copy(self.result)
@@ -79,7 +80,7 @@ class Shortcut:
         """None if a gradient reaches weights that the module was not given."""
         index = {value: at for at, value in enumerate(self.given)}
         found: dict[Value, _Reach] = {}
-        for tensor in (each for each in self.parts if isinstance(each, Op)):
+        for tensor in (each for each in self.parts if type(each) is Op):
             path = gradient_path(tensor, ends=index)
             older = (each for each in path if each.time <= self.start and each not in index)
             if any(is_layer(each) or is_parameter(each) or is_op(each, "call", "output") for each in older):
@@ -100,7 +101,7 @@ class Shortcut:
 
 
 def _is_weightless(callee: Value) -> bool:
-    return isinstance(callee, Op) and callee.name.startswith("torch.nn.") and not is_layer(callee)
+    return type(callee) is Op and callee.name.startswith("torch.nn.") and not is_layer(callee)
 
 
 def shortcut(call: Op, run: Run) -> Shortcut | None:
@@ -111,14 +112,14 @@ def shortcut(call: Op, run: Run) -> Shortcut | None:
     made, given, pending = Shortcut(call, run), set(run.given), [run.result]
     while pending:
         value = pending.pop()
-        if value in given or value in made.parts or isinstance(value, Const):
+        if value in given or value in made.parts or type(value) is Const:
             continue
-        if value.time <= run.start or (isinstance(value, Object) and value.cls):
+        if value.time <= run.start or (type(value) is Object and value.cls):
             return None
-        if isinstance(value, Object):
+        if type(value) is Object:
             made.parts[value] = Held(list(value.items), dict(value.slots), value.exact)
         else:
-            made.parts[value] = Held(list(options(value)) if isinstance(value, Choice) else [], {})
+            made.parts[value] = Held(list(options(value)) if type(value) is Choice else [], {})
         pending += (*made.parts[value].items, *made.parts[value].slots.values())
     return made
 
@@ -127,7 +128,7 @@ def as_computed(value: Value) -> list[Value]:
     """What a value can be, with each `alike` replaced by the operation that it stands for."""
     found = []
     for each in options(value):
-        while isinstance(each, Op) and each.name == "alike" and each.result:
+        while type(each) is Op and each.name == "alike" and each.result:
             each = each.result
         found.append(each)
     return found

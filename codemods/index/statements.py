@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from codemods.helpers import recognise
-from codemods.index.branches import Arm
+from codemods.index.expectations import truth
 from codemods.index.expressions import OPERATORS, Expressions
 from codemods.index.folding import Folded
 from codemods.index.memory import NONE
@@ -23,6 +23,7 @@ from codemods.index.values import (
     Const,
     Frame,
     Function,
+    Guard,
     Lib,
     Loop,
     Object,
@@ -38,28 +39,36 @@ _PLAIN_BASES = ("builtins.object", "abc.ABC", "typing.")
 _CONTAINER_BASES = {"builtins.dict": "dict", "builtins.list": "list", "collections.OrderedDict": "dict"}
 
 
+@dataclass(slots=True)
+class _Returned:
+    value: Value
+    guards: tuple[Guard, ...]
+    dormant: bool
+
+
 @dataclass(eq=False, slots=True, kw_only=True)
 class Statements(Expressions):
     """Each statement answers with how it left its block: `return`, `jump`, `raise`, or not at all."""
 
     frame: Frame
     may_use_apex: bool
-    returned: list[tuple[Value, list[Value], bool]] = field(default_factory=list)
-    runners: dict[type[ast.AST], Callable[[Any], str | None]] = field(default_factory=dict)
+    returned: list[_Returned] = field(default_factory=list)
+    runners: dict[type[ast.AST], Callable[[Any], str | None] | None] = field(default_factory=dict)
     _assigned: dict[ast.stmt, list[str]] = field(default_factory=dict)
     _switches: dict[Value, Value] = field(default_factory=dict)
 
     def run_block(self, body: list[ast.stmt]) -> str:
-        places, ends, runners = self.trace.places, self.trace.ends, self.runners
+        trace = self.trace
+        self.tick()
         for statement in body:
-            runner = runners.get(type(statement))
+            runner = self.runners[type(statement)]
             if runner is None:
                 continue
-            time = self.tick()
-            self.place = Place(statement, self.frame, self.context, time, self.dormant)
-            places.append(self.place)
+            time = self.time = self.time + 1
+            place = self.place = Place(statement, self.frame, self.context, time, self.dormant)
+            trace.places.append(place)
             left = runner(statement)
-            ends[time] = self.time
+            trace.ends[time] = self.time
             if left:
                 return left
         return ""
@@ -77,21 +86,26 @@ class Statements(Expressions):
             result = self.evaluate(function.node.body)
         else:
             if not self.run_block(function.node.body):
-                self.returned.append((NONE, [], self.dormant))
-            live = [each for each in self.returned if not each[2]] or self.returned
-            tests = [test for _, guards, _ in live for test in guards]
-            values = [value for value, _, _ in live]
-            result = self.either(self.without_wrapped(values, frame.start), tests) if values else NONE
+                self.returned.append(_Returned(NONE, (), self.dormant))
+            result = self._result_of(frame)
             if self.yielded:
                 result = self.container("iterator", self.yielded, function.node, exact=False)
         self.frame, self.returned, self.yielded = saved
         return result
 
+    def _result_of(self, frame: Frame) -> Value:
+        if len(self.returned) == 1:
+            return self.returned[0].value
+        live = [each for each in self.returned if not each.dormant] or self.returned
+        tests = [guard.test for each in live for guard in each.guards if guard.place.frame is frame]
+        values = [each.value for each in live]
+        return self.either(self.without_wrapped(values, frame.start), tests) if values else NONE
+
     def _Expr(self, node: ast.Expr) -> None:
         if type(node.value) is ast.Constant:
             return
         value = self.evaluate(node.value)
-        if isinstance(value, Op) and value.name.endswith("_") and (receiver := changed_in_place(node)):
+        if type(value) is Op and value.name[-1] == "_" and (receiver := changed_in_place(node)):
             self.change(receiver, value)
 
     def _Assign(self, node: ast.Assign) -> None:
@@ -108,7 +122,7 @@ class Statements(Expressions):
 
     def _AugAssign(self, node: ast.AugAssign) -> None:
         current, change = self.evaluate(node.target), self.evaluate(node.value)
-        if isinstance(current, Object) and current.kind in SEQUENCES and isinstance(node.op, ast.Add):
+        if type(current) is Object and current.kind in SEQUENCES and isinstance(node.op, ast.Add):
             self.extend(current, *self.elements(change, node.value))
         else:
             self.assign(node.target, self.operate(OPERATORS[type(node.op)], current, change, node))
@@ -118,8 +132,7 @@ class Statements(Expressions):
 
     def _Return(self, node: ast.Return) -> str:
         value = self.evaluate(node.value) if node.value else NONE
-        tests = [each.test for each in self.context.guards if each.place.frame is self.frame]
-        self.returned.append((value, tests, self.dormant))
+        self.returned.append(_Returned(value, self.context.guards, self.dormant))
         self.trace.exits.append(Exit(node, self.place))
         return "return"
 
@@ -133,17 +146,15 @@ class Statements(Expressions):
 
     _Continue = _Break
 
-    def _arm(self, body: list[ast.stmt]) -> Arm:
-        return Arm(left=self.run_block(body))
-
     def _If(self, node: ast.If) -> str:
         test = self.evaluate(node.test)
         if type(test) is Const:
             test = self._undecided(node, test)
         if _is_set_up_already(node, test):
             return ""
-        arms = [partial(self._arm, node.body), partial(self._arm, node.orelse) if node.orelse else Arm]
-        return self.branch(node, test, arms).left
+        if (known := truth(test, self.facts)) is not None:
+            return self.run_block(node.body if known else node.orelse)
+        return self.branch(node, test, self.run_block, (node.body, node.orelse)).left
 
     def _undecided(self, node: ast.If, test: Const) -> Value:
         """A setting such as `FP16 = False` is there to be changed, so the apex code behind it is followed too."""
@@ -157,7 +168,7 @@ class Statements(Expressions):
     def _Match(self, node: ast.Match) -> None:
         subject = self.evaluate(node.subject)
         for case in node.cases:
-            self.branch(case, self.op("unknown", (subject,), node), [partial(self._arm, case.body), Arm])
+            self.branch(case, self.op("unknown", (subject,), node), self.run_block, (case.body, []))
 
     def _assigned_in(self, loop: ast.For | ast.While) -> list[str]:
         if loop not in self._assigned:
@@ -192,26 +203,22 @@ class Statements(Expressions):
     def _entered(self, manager: Value, node: ast.AST) -> Value:
         if method := self.special(manager, "__enter__"):
             return self.call(method, (), {}, node)
-        is_generator = isinstance(manager, Object) and manager.kind == "iterator" and manager.init is None
+        is_generator = type(manager) is Object and manager.kind == "iterator" and manager.init is None
         return self.element(manager, node) if is_generator else manager
 
     def _Try(self, node: ast.Try) -> str:
         place = self.place
         only_imports = any(isinstance(each, (ast.Import, ast.ImportFrom)) for each in node.body)
-
-        def attempt() -> Arm:
-            with self.inside(Within(node, None, place)):
-                left = self.run_block(node.body)
-            return Arm(left=left or self.run_block(node.orelse))
-
-        left = attempt().left
+        with self.inside(Within(node, None, place)):
+            left = self.run_block(node.body)
+        left = left or self.run_block(node.orelse)
         for handler in node.handlers:
             self.place = place
             raised = self.op("raised", (), handler)
             if handler.name:
                 self.write(self.scope, handler.name, raised)
             saved = self.context, self.facts
-            self.branch(handler, raised, [partial(self._arm, handler.body), Arm], False if only_imports else None)
+            self.branch(handler, raised, self.run_block, (handler.body, []), False if only_imports else None)
             self.context, self.facts = saved
         return self.run_block(node.finalbody) or ("" if left == "raise" and node.handlers else left)
 
@@ -233,11 +240,11 @@ class Statements(Expressions):
             function.scope = self.scope.outer or self.scope  # a method does not see its class's variables
         self.trace.functions.append(function)
         value: Value = function
-        for written in reversed(node.decorator_list):
+        for written in node.decorator_list[::-1]:
             if isinstance(written, ast.Attribute) and written.attr in ("setter", "deleter"):
                 return
             decorator = self.evaluate(written)
-            if isinstance(decorator, Function) and isinstance(
+            if type(decorator) is Function and isinstance(
                 result := self.call(decorator, (value,), {}, written), Function
             ):
                 value = result
@@ -251,10 +258,10 @@ class Statements(Expressions):
             return
         cls = Class(node, self.scope.source)
         for base in (each for written in node.bases for each in options(self.evaluate(written))):
-            if isinstance(base, Class):
+            if type(base) is Class:
                 cls.lineage = [each for each in cls.lineage if each not in base.lineage] + base.lineage
                 cls.base, cls.fields = cls.base or base.base, cls.fields + base.fields
-            elif isinstance(base, Lib) and not base.name.startswith(_PLAIN_BASES):
+            elif type(base) is Lib and not base.name.startswith(_PLAIN_BASES):
                 cls.base = (
                     base.name if base.name in WRAPPERS else cls.base or _CONTAINER_BASES.get(base.name, base.name)
                 )
@@ -278,6 +285,6 @@ def _is_set_up_already(node: ast.If, test: Value) -> bool:
     """Whether this is an `if self.x is None: self.x = ...` that has run before. What it made then will do."""
     if type(test) is not Op or test.name != "is" or test.args[1] is not NONE or node.orelse:
         return False
-    made = (each for each in options(test.args[0]) if isinstance(each, Object) and each.cls)
+    made = (each for each in options(test.args[0]) if type(each) is Object and each.cls)
     is_kept = isinstance(node.test, ast.Compare) and isinstance(node.test.left, ast.Attribute)
     return is_kept and any(guard.node is node for each in made for guard in each.place.guards)

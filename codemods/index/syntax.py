@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from codemods.blocks import SIMPLE, blocks, statements
 from codemods.source import Source
 
+_ONE_TARGET = frozenset({ast.AugAssign, ast.AnnAssign, ast.For})
+
 
 def changed_in_place(statement: ast.stmt) -> ast.expr | None:
     """The `x` of a statement like `x.add_(1).mul_(2)` or `x.data[i].copy_(y)`."""
@@ -22,11 +24,11 @@ def changed_in_place(statement: ast.stmt) -> ast.expr | None:
 
 def holder(node: ast.expr) -> ast.expr:
     """The variable or attribute whose tensor changes when `node` is written to."""
-    while True:
-        is_view = isinstance(node, ast.Subscript) and _text_key(node) is None
-        if not (is_view or (isinstance(node, ast.Attribute) and node.attr == "data")):
-            return node
-        node = node.value  # type: ignore[attr-defined]
+    while (type(node) is ast.Attribute and node.attr == "data") or (
+        type(node) is ast.Subscript and _text_key(node) is None
+    ):
+        node = node.value
+    return node
 
 
 def _text_key(node: ast.Subscript) -> str | None:
@@ -34,49 +36,54 @@ def _text_key(node: ast.Subscript) -> str | None:
     return key.value if isinstance(key, ast.Constant) and isinstance(key.value, str) else None
 
 
-def targets(statement: ast.stmt) -> Iterator[ast.expr]:
+def targets(statement: ast.stmt) -> list[ast.expr]:
     """The names, attributes and items that one statement changes."""
-    if isinstance(statement, ast.Assign):
-        pending = list(statement.targets)
-    elif isinstance(statement, (ast.AugAssign, ast.AnnAssign, ast.For)):
-        pending = [statement.target]
-    elif isinstance(statement, ast.With):
+    if type(statement) is ast.Assign:
+        pending = statement.targets.copy()
+    elif type(statement) is ast.Expr:
+        return [receiver] if (receiver := changed_in_place(statement)) else []
+    elif type(statement) in _ONE_TARGET:
+        pending = [statement.target]  # type: ignore[attr-defined]
+    elif type(statement) is ast.With:
         pending = [item.optional_vars for item in statement.items if item.optional_vars]
     else:
-        pending = [receiver] if (receiver := changed_in_place(statement)) else []
+        return []
+    found = []
     while pending:
         target = pending.pop()
-        if isinstance(target, (ast.Tuple, ast.List)):
-            pending.extend(target.elts)
-        elif isinstance(target, ast.Starred):
+        if type(target) is ast.Tuple or type(target) is ast.List:
+            pending += target.elts
+        elif type(target) is ast.Starred:
             pending.append(target.value)
         else:
-            yield holder(target)
+            found.append(holder(target))
+    return found
 
 
 def assigned_names(body: list[ast.stmt]) -> set[str]:
-    changed = (target for statement in statements(body, into_scopes=False) for target in targets(statement))
-    return {target.id for target in changed if isinstance(target, ast.Name)}
+    inner = statements(body, into_scopes=False)
+    return {target.id for statement in inner for target in targets(statement) if type(target) is ast.Name}
 
 
 def mutable_keys(tree: ast.Module) -> set[str]:
     """Attributes, text keys and globals that something other than a constructor assigns."""
     found: set[str] = set()
     pending: list[ast.stmt] = list(tree.body)
-    while pending:
-        statement = pending.pop()
-        if type(statement) is ast.Assign and [*map(type, statement.targets)] == [ast.Name]:
+    for statement in pending:
+        if type(statement) is ast.Assign and type(statement.targets[0]) is ast.Name and len(statement.targets) == 1:
             continue
-        if isinstance(statement, (ast.Global, ast.Nonlocal)):
-            found.update(statement.names)
         for target in targets(statement):
-            if isinstance(target, ast.Attribute):
+            if type(target) is ast.Attribute:
                 found.add(target.attr)
-            elif isinstance(target, ast.Subscript):
+            elif type(target) is ast.Subscript:
                 found.add(_text_key(target) or "")
-        if type(statement) not in SIMPLE and getattr(statement, "name", "") != "__init__":
+        if type(statement) in SIMPLE:
+            continue
+        if type(statement) is ast.Global or type(statement) is ast.Nonlocal:
+            found.update(statement.names)
+        elif getattr(statement, "name", "") != "__init__":
             for block in blocks(statement):
-                pending.extend(block)
+                pending += block
     return found
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
@@ -29,14 +29,16 @@ class Write(NamedTuple):
     node: ast.AST | None
 
 
-class Exit(NamedTuple):
+@dataclass(slots=True)
+class Exit:
     """A `break`, `continue`, `return` or `raise`."""
 
     node: ast.stmt
     place: Place
 
 
-class Import(NamedTuple):
+@dataclass(slots=True)
+class Import:
     """A name imported from outside the project."""
 
     node: ast.Import | ast.ImportFrom
@@ -56,7 +58,7 @@ class Trace:
     ends: dict[int, int] = field(default_factory=dict)
     guards: list[Guard] = field(default_factory=list)
     loops: list[Loop] = field(default_factory=list)
-    writes: list[Write] = field(default_factory=list)
+    writes: list[Write] = field(default_factory=list)  # all but those to local variables
     exits: list[Exit] = field(default_factory=list)
     imports: list[Import] = field(default_factory=list)
     device_texts: list[tuple[ast.Constant, Place]] = field(default_factory=list)  # literals like "cuda:0"
@@ -107,16 +109,11 @@ class Trace:
 
     @cached_property
     def _by_key(self) -> dict[Hashable, list[Write]]:
-        return _grouped(self.member_writes, "key")
+        return _grouped(self.writes, "key")
 
     def writes_to(self, key: Hashable) -> list[Write]:
         """Changes of an attribute, or of an item if the key is `("[]", name)`."""
         return self._by_key.get(key, [])
-
-    @cached_property
-    def member_writes(self) -> list[Write]:
-        """All but those to local variables."""
-        return [write for write in self.writes if type(write.owner) is not Frame or write.owner.outer is None]
 
     @cached_property
     def by_node(self) -> dict[ast.AST, list[Op]]:
@@ -141,7 +138,11 @@ class Trace:
         return _grouped(self.writes, "owner")
 
     def slots_at(self, owner: Value, time: int) -> dict[Hashable, Value]:
-        slots = {write.key: write.new for write in self._history.get(owner, ()) if write.time <= time}
+        slots: Mapping[Hashable, Value | None]
+        if type(owner) is Frame and owner.outer:
+            slots = owner.parameters | {name: value for name, value, at, _ in owner.history if at <= time}
+        else:
+            slots = {write.key: write.new for write in self._history.get(owner, ()) if write.time <= time}
         return {key: value for key, value in slots.items() if value is not None}
 
     def variables(self, place: Place, time: int | None = None) -> dict[str, Value]:

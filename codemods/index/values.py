@@ -10,7 +10,7 @@ import ast
 from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias, cast, final
 
 from codemods.index.names import FUNCTIONAL_PARALLEL, WRAPPERS
 from codemods.source import Source
@@ -18,6 +18,7 @@ from codemods.source import Source
 FunctionNode: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Arguments: TypeAlias = Sequence["Value"]
 Keywords: TypeAlias = dict[str, "Value"]
+Assignment: TypeAlias = tuple[Hashable, "Value | None", int, ast.AST | None]  # a `Write` to a local variable
 
 
 class Value:
@@ -30,6 +31,7 @@ class Value:
         self.slots: dict[Hashable, Value] = {}
 
 
+@final
 class Const(Value):
     __slots__ = ("value",)
     slots = cast("dict[Hashable, Value]", MappingProxyType({}))
@@ -41,13 +43,15 @@ class Const(Value):
         return repr(self.value)
 
 
+@final
 class Lib(Value):
     """A name outside the project, in its canonical spelling: `torch.nn.DataParallel`, `builtins.len`."""
 
-    __slots__ = ("name",)
+    __slots__ = ("members", "name")
 
     def __init__(self, name: str) -> None:
         self.slots, self.name = {}, name
+        self.members: dict[str, Lib] = {}  # those that have been looked up
 
     def __repr__(self) -> str:
         return self.name
@@ -61,6 +65,7 @@ class Made(Value):
     place: Place
 
 
+@final
 class Op(Made):
     """The result of something that we do not look into.
 
@@ -89,6 +94,7 @@ class Op(Made):
         return f"<{self.name} {self.place}>"
 
 
+@final
 class Choice(Made):
     """One of `options`, as `conditions` decide. With a `test`, they are its true and its false outcome."""
 
@@ -102,6 +108,7 @@ class Choice(Made):
         self.is_open = False  # the loop that we are in may still add options
 
 
+@final
 class Object(Made):
     """An instance of a project class, a container, or a wrapper.
 
@@ -127,6 +134,7 @@ class Object(Made):
         return f"<{self.cls.node.name if self.cls else self.kind} {self.place}>"
 
 
+@final
 class Frame(Value):
     """The variables of one module, class body, comprehension or call. It lasts from `time` to `end`."""
 
@@ -136,7 +144,9 @@ class Frame(Value):
         "end",
         "function",
         "given",
+        "history",
         "outer",
+        "parameters",
         "receiver",
         "redirected",
         "result",
@@ -149,6 +159,8 @@ class Frame(Value):
         self.function: Function | None = None
         self.call: ast.AST | None = None
         self.given: tuple[Arguments, Keywords] = ((), {})
+        self.parameters: dict[Hashable, Value] = {}  # as the call began
+        self.history: list[Assignment] = []  # a module's is among the trace's writes
         self.receiver: Value | None = None
         self.result: Value | None = None
         self.redirected: dict[str, Frame] = {}  # by `global` and `nonlocal`
@@ -159,6 +171,7 @@ class Frame(Value):
         return self.time
 
 
+@final
 class Package(Value):
     """A project module or folder, as `import` gives it."""
 
@@ -168,6 +181,7 @@ class Package(Value):
         self.slots, self.frame, self.folder = {}, frame, folder
 
 
+@final
 class Function(Value):
     """`decorators` are the library ones. `helper` names the helper of ours that this is a copy of."""
 
@@ -180,6 +194,7 @@ class Function(Value):
         self.helper: str | None = None
 
 
+@final
 class Bound(Value):
     """A method with its receiver, or a `functools.partial`."""
 
@@ -189,6 +204,7 @@ class Bound(Value):
         self.slots, self.callee, self.args, self.kwargs = {}, callee, args, kwargs or {}
 
 
+@final
 class Class(Value):
     """`lineage` is the class and its project ancestors; `base` the nearest library ancestor, or ''."""
 
@@ -207,6 +223,7 @@ class Class(Value):
         return None
 
 
+@final
 @dataclass(eq=False, slots=True)
 class Guard:
     """Code runs only if `test` is `taken`. `dormant`: not under torchrun, or not with its imports in place.
@@ -219,11 +236,12 @@ class Guard:
     taken: bool
     place: Place
     dormant: bool = False
-    early: bool = False
     decided: bool = False  # the other arm is dormant
+    early: bool = False
     parts_ranks: bool | None = None  # kept here by the model, which asks often
 
 
+@final
 @dataclass(eq=False, slots=True)
 class Loop:
     """`over` is the iterable of a `for`, or the test of a `while`. The body is followed once."""
@@ -245,31 +263,33 @@ class Within:
     place: Place
 
 
-class Context(tuple[Guard | Loop | Within, ...]):
+@dataclass(eq=False, slots=True)
+class Context:
     """All that is around a place, outermost first, and the same sorted by kind."""
 
+    entries: tuple[Guard | Loop | Within, ...] = ()
     guards: tuple[Guard, ...] = ()
     loops: tuple[Loop, ...] = ()
     blocks: tuple[Within, ...] = ()  # all but the calls of modules
     module_calls: tuple[Op, ...] = ()
     wrapper_call: Op | None = None  # the outermost
-    without_grad = False
+    without_grad: bool = False
 
     def plus(self, *entries: Guard | Loop | Within) -> Context:
-        inner = Context((*self, *entries))
-        inner.__dict__ = self.__dict__.copy()
+        guards, loops, blocks, calls = self.guards, self.loops, self.blocks, self.module_calls
+        wrapper_call, without_grad = self.wrapper_call, self.without_grad
         for entry in entries:
-            if isinstance(entry, Guard):
-                inner.guards += (entry,)
-            elif isinstance(entry, Loop):
-                inner.loops += (entry,)
-            elif isinstance(call := entry.value, Op) and call.name == "call":
-                inner.module_calls += (call,)
-                inner.wrapper_call = inner.wrapper_call or (call if is_wrapper(call.args[0]) else None)
+            if type(entry) is Guard:
+                guards += (entry,)
+            elif type(entry) is Loop:
+                loops += (entry,)
+            elif type(call := entry.value) is Op and call.name == "call":
+                calls += (call,)
+                wrapper_call = wrapper_call or (call if is_wrapper(call.args[0]) else None)
             else:
-                inner.blocks += (entry,)
-                inner.without_grad = inner.without_grad or _turns_gradients_off(entry.value)
-        return inner
+                blocks += (entry,)
+                without_grad = without_grad or _turns_gradients_off(entry.value)
+        return Context(self.entries + entries, guards, loops, blocks, calls, wrapper_call, without_grad)
 
 
 @dataclass(eq=False, slots=True)
@@ -334,18 +354,14 @@ def constant(value: Value | None) -> Const | None:
     """The one constant that `value` is on every path."""
     if type(value) is not Choice:
         return value if type(value) is Const else None
-    first, *others = options(value) or [value]
-    if (
-        isinstance(first, Const)
-        and not is_unsettled(value)
-        and all(isinstance(o, Const) and o.value == first.value for o in others)
-    ):
-        return first
-    return None
+    leaves = options(value)
+    if not leaves or type(first := leaves[0]) is not Const or value.settled is None:
+        return None
+    return first if all(type(each) is Const and each.value == first.value for each in leaves) else None
 
 
 def is_unsettled(value: Value) -> bool:
-    return isinstance(value, Choice) and bool(options(value)) and value.settled is None
+    return type(value) is Choice and bool(options(value)) and value.settled is None
 
 
 def inputs(value: Value) -> Iterable[Value]:
@@ -387,7 +403,7 @@ class Sources:
         if self._wanted.isdisjoint(seen):
             self._fruitless.update(seen)
             return []
-        return [each for each in seen if isinstance(each, Op) and each in self._wanted]
+        return [each for each in seen if type(each) is Op and each in self._wanted]
 
 
 def is_op(value: Value | None, *names: str) -> bool:
@@ -396,7 +412,7 @@ def is_op(value: Value | None, *names: str) -> bool:
 
 def root_of(value: Value) -> Value:
     """The `model` of `model.layers[0].weight`."""
-    while isinstance(value, Op) and value.name in ("attr", "item"):
+    while type(value) is Op and value.name in ("attr", "item"):
         value = value.args[0]
     return value
 
@@ -404,15 +420,15 @@ def root_of(value: Value) -> Value:
 def key_of(op: Op) -> Any:
     """The constant name or key that an `attr` or `item` reads, or None."""
     key = op.args[1] if op.name in ("attr", "item") else None
-    return key.value if isinstance(key, Const) else None
+    return key.value if type(key) is Const else None
 
 
 def is_wrapper(value: Value) -> bool:
-    return isinstance(value, Object) and (value.kind in WRAPPERS or value.kind == FUNCTIONAL_PARALLEL)
+    return type(value) is Object and (value.kind in WRAPPERS or value.kind == FUNCTIONAL_PARALLEL)
 
 
 def _turns_gradients_off(manager: Value | None) -> bool:
-    if isinstance(manager, Op) and manager.name.endswith("set_grad_enabled"):
+    if type(manager) is Op and manager.name.endswith("set_grad_enabled"):
         return not getattr(constant(manager.argument(0, "mode")), "value", True)
     return isinstance(manager, (Op, Lib)) and manager.name in ("torch.no_grad", "torch.inference_mode")
 

@@ -251,7 +251,7 @@ def is_scaler(value: Value) -> bool:
 
 
 def is_inside(place: Place, *names: str) -> bool:
-    return any(isinstance(entry, Within) and is_op(entry.value, *names) for entry in place.context)
+    return any(isinstance(entry, Within) and is_op(entry.value, *names) for entry in place.context.entries)
 
 
 def holds_exactly(optimizer: Value, module: Value) -> bool:

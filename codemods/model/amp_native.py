@@ -146,7 +146,7 @@ class NativeAmp:
         for step in self._gradients.steps:
             block = autocast_at(step.place)
             if block and isinstance(block.value, Op) and "cache_enabled" not in block.value.kwargs:
-                inner = step.place.context[step.place.context.index(block) :]
+                inner = step.place.context.entries[step.place.context.entries.index(block) :]
                 later = self._program.trace.between(step.time, self._program.trace.end_of(block.place))
                 yield (
                     block,
@@ -180,7 +180,7 @@ class NativeAmp:
             if not is_scaler(op.args[0]) or not isinstance(saved, Op) or not isinstance(op.node, ast.Call):
                 continue
             is_checked = any(_asks_for_layout(guard.test) for guard in op.place.guards)
-            is_tried = any(isinstance(each, Within) and each.value is None for each in op.place.context)
+            is_tried = any(isinstance(each, Within) and each.value is None for each in op.place.context.entries)
             if (
                 key_of(saved) == "amp"
                 and not is_checked
@@ -192,7 +192,7 @@ class NativeAmp:
 
 def _is_plain(place: Place) -> bool:
     """Whether we know every context manager around `place`, and none is autocast."""
-    managers = (entry.value for entry in place.context if isinstance(entry, Within) and entry.value)
+    managers = (entry.value for entry in place.context.entries if isinstance(entry, Within) and entry.value)
     names = (getattr(each, "name", "") for value in managers for each in options(value))
     return all(name in (*_PLAIN_MANAGERS, "call") or name.startswith(("builtins.", "helper.")) for name in names)
 

@@ -91,7 +91,7 @@ def regions(program: Program) -> Regions:
 
 def autocast_at(place: Place) -> Within | None:
     """The block or decorator that may have CUDA autocast on at `place`."""
-    for entry in reversed(place.context):
+    for entry in reversed(place.context.entries):
         managers = options(entry.value) if isinstance(entry, Within) else []
         for manager in (each for each in managers if isinstance(each, Op) and each.name in AUTOCASTS):
             is_cuda_only = manager.name.startswith("torch.cuda")
@@ -224,7 +224,7 @@ class RegionFinder:
         if not self._order.spans(call.place, self._training_times):
             return False
         events = (*self._gradients.backwards, *self._gradients.steps)
-        return any(getattr(entry, "value", None) is call for each in events for entry in each.place.context)
+        return any(getattr(entry, "value", None) is call for each in events for entry in each.place.context.entries)
 
     def _may_be_model(self, value: Value) -> bool:
         return any(self._is_one_model(each) for each in options(value))
@@ -285,7 +285,7 @@ class RegionFinder:
 
         In older torch, a weight that is first cast under `no_grad` has no gradient until autocast ends.
         """
-        for entry in forward.place.context:
+        for entry in forward.place.context.entries:
             if isinstance(entry, Within) and getattr(entry.value, "name", "") in _NO_GRAD:
                 yield entry.place.time
             elif isinstance(entry, Loop) and entry.element:

@@ -81,7 +81,9 @@ class Data:
     def _collate_ops(self, loader: Loader) -> list[Op]:
         ops = self.program.trace.between(loader.init.time, self.program.trace.end_of(loader.init.place))
         return [
-            op for op in ops if any(isinstance(each, Within) and each.value is loader.init for each in op.place.context)
+            op
+            for op in ops
+            if any(isinstance(each, Within) and each.value is loader.init for each in op.place.context.entries)
         ]
 
     def pads(self, loader: Loader) -> bool:
@@ -97,7 +99,7 @@ class Data:
             for frame in self.program.trace.frames
             if frame.call is loader.init.node
             and frame.caller
-            and any(getattr(each, "value", None) is loader.init for each in frame.caller.context)
+            and any(getattr(each, "value", None) is loader.init for each in frame.caller.context.entries)
         ]
         parts = [
             each for result in results for each in origins(*options(result), stop=lambda value: isinstance(value, Op))

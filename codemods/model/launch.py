@@ -44,7 +44,7 @@ def all_ranks_meet(program: Program, place: Place) -> bool:
             op.place.frame in frames and op.time < run.time for op in barriers if _is_pending(op, barriers, run)
         )
         loads = any(getattr(frame.function and frame.function.node, "name", "") == "__getitem__" for frame in frames)
-        collates = any(isinstance(entry, Within) and is_op(entry.value, LOADER) for entry in run.context)
+        collates = any(isinstance(entry, Within) and is_op(entry.value, LOADER) for entry in run.context.entries)
         if rank_guards(run) or takes_turns or loads or collates:
             return False
     return True

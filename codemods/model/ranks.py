@@ -95,12 +95,12 @@ class Ranks:
     @cached_property
     def _spawns(self) -> list[Op]:
         """Those that start the ranks, and not some other work."""
-        around = (getattr(each, "value", None) for op in self.program.group_starts for each in op.place.context)
+        around = (getattr(each, "value", None) for op in self.program.group_starts for each in op.place.context.entries)
         return [each for each in around if isinstance(each, Op) and each.name in _LAUNCHERS]
 
     def run(self, place: Place) -> bool:
         """Whether the ranks get here. Where a program spawns them, the rest of it is one process."""
-        is_inside = any(getattr(each, "value", None) in self._spawns for each in place.context)
+        is_inside = any(getattr(each, "value", None) in self._spawns for each in place.context.entries)
         return not place.dormant and (is_inside or not self._spawns)
 
     def may_differ(self, place: Place, path: Value | None = None) -> bool:

@@ -112,7 +112,9 @@ class Reducer:
         return {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load)}
 
     def _is_held_once(self, layer: Op) -> bool:
-        return sum(write.new is layer and write.node is not None for write in self.trace.writes) == 1
+        nodes = [write.node for write in self.trace.writes if write.new is layer]
+        nodes += [node for frame in self.trace.frames for _, value, _, node in frame.history if value is layer]
+        return sum(node is not None for node in nodes) == 1
 
     @cached_property
     def bypass(self) -> Op | None:
@@ -123,7 +125,7 @@ class Reducer:
         trained = [op for op in self.use.bypasses if op.args[0] in self.program.trained_weights]
         if not trained or exclusive(self.wrap.place, trained[0].place):
             return None
-        around = (each.value for each in trained[0].place.context if isinstance(each, Within))
+        around = (each.value for each in trained[0].place.context.entries if isinstance(each, Within))
         parts = set(parts_of(self.wrap.module))
         return next(
             (op for op in around if isinstance(op, Op) and op.name == "call" and op.args[0] in parts), trained[0]
@@ -208,7 +210,9 @@ class Reducer:
     def endless_no_sync(self) -> Op | None:
         """One that every training forward pass is sure to be in."""
         for op in self._no_syncs:
-            around = [[getattr(each, "value", None) for each in call.place.context] for call in self.use.forwards]
+            around = [
+                [getattr(each, "value", None) for each in call.place.context.entries] for call in self.use.forwards
+            ]
             if around and all(op in each for each in around):
                 return op
         return None
@@ -225,7 +229,7 @@ class Reducer:
 
 
 def _is_in(op: Op, manager: Op) -> bool:
-    return any(isinstance(each, Within) and may_be(each.value, manager) for each in op.place.context)
+    return any(isinstance(each, Within) and may_be(each.value, manager) for each in op.place.context.entries)
 
 
 def _has_buffers(layer: Op) -> bool:

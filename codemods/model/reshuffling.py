@@ -45,9 +45,9 @@ def tellings(program: Program) -> list[Telling]:
         Telling(op.args[0], op.argument(1, "epoch"), op.node, op.place)
         for op in trace.named(".set_epoch", dormant=True)
     ]
-    for write in trace.writes:
+    for write in trace.writes_to("epoch"):
         is_built = isinstance(write.owner, Made) and write.time <= trace.end_of(write.owner.place)
-        if write.key == "epoch" and write.node and _is_sampler(write.owner) and not is_built:
+        if write.node and _is_sampler(write.owner) and not is_built:
             found.append(Telling(write.owner, write.new, write.node, write.place))
     return found
 

@@ -81,7 +81,7 @@ def _rate_changes(program: Program) -> list[tuple[Value, Place]]:
     groups = {op for op in program.trace.named("attr") if key_of(op) == "param_groups"}
     writes = [
         write
-        for write in program.trace.member_writes
+        for write in program.trace.writes
         if write.node and isinstance(write.key, tuple) and is_op(write.owner, "each", "item")
     ]
     return [
@@ -150,7 +150,7 @@ def _lasting(program: Program) -> Iterator[Sink]:
     holders = {
         each for each in origins(*given) if isinstance(each, (Object, Op)) and each.time < program.backwards[0].op.time
     }
-    for write in program.trace.member_writes:
+    for write in program.trace.writes:
         if write.node and write.new and write.owner in holders and timeline.in_training_loop(write.place):
             is_data = getattr(write.owner, "kind", None) or getattr(write.owner, "name", "")
             if is_data.startswith(("torch.utils.data.", "torchvision.datasets.")) or write.owner in given:

@@ -48,9 +48,7 @@ class WrapUse:
     @cached_property
     def is_hidden(self) -> bool:
         """Whether the wrapper is part of a library's model, which calls it where we cannot see."""
-        holders = (
-            write.owner for write in self.program.trace.member_writes if write.new is self.wrap.value and write.node
-        )
+        holders = (write.owner for write in self.program.trace.writes if write.new is self.wrap.value and write.node)
         return not self.forwards and any(
             isinstance(each, Op) and each in self.program.trained_weights for each in holders
         )
@@ -99,7 +97,7 @@ class WrapUse:
             and w.new is not None
             and is_module(w.new)
             and w.new is not self.wrap.value
-            for w in trace.member_writes
+            for w in trace.writes
         ):
             return "layers are replaced after the wrap"
         if any(

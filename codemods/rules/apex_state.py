@@ -62,7 +62,7 @@ def _fp16_optimizer(program: Program) -> Iterator[Proposal]:
     for op in program.trace.ops:
         if (op.name.startswith(".") or op.name == "attr") and is_kind(op.args[0], *FP16_OPTIMIZERS):
             yield from _fp16_member(program, op)
-    for write in program.trace.member_writes:
+    for write in program.trace.writes:
         if write.node and is_kind(write.owner, *FP16_OPTIMIZERS) and write.key not in _SAME_ON_AN_OPTIMIZER:
             yield propose(
                 codes.NO_COUNTERPART, At(write.node, write.place), f"FP16_Optimizer's `{write.key}` is set here"

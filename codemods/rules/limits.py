@@ -142,7 +142,7 @@ def caught_steps(program: Program) -> Iterator[Proposal]:
     for op in (
         (*program.training_forwards, *(each.op for each in program.backwards)) if program.leaves_data_parallel else ()
     ):
-        for entry in op.place.context:
+        for entry in op.place.context.entries:
             if (
                 isinstance(entry, Within)
                 and is_op(entry.value, "contextlib.suppress")

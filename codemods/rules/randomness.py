@@ -125,7 +125,9 @@ def _start_of(program: Program, randomness: Randomness, loop: Loop) -> Place:
         (op.time for op in (*randomness.seeds, *(op for op, _ in randomness.setup_draws)) if op.time < loop.start),
         default=0,
     )
-    early = [op.place for op in passes if op.time > last_shared and op.place.context == loop.place.context]
+    early = [
+        op.place for op in passes if op.time > last_shared and op.place.context.entries == loop.place.context.entries
+    ]
     return early[0] if early else loop.place
 
 

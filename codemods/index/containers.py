@@ -1,0 +1,81 @@
+"""The methods of lists, dicts and modules that change what they hold, or hand it out."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+
+from codemods.index.memory import NONE
+from codemods.index.names import APEX_DDP
+from codemods.index.objects import MAPPINGS, SEQUENCES, Objects
+from codemods.index.syntax import argument_node
+from codemods.index.values import Arguments, Const, Keywords, Object, Value, options
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Containers(Objects):
+    def container_method(
+        self, owner: Object, name: str, args: Arguments, kwargs: Keywords, node: ast.AST
+    ) -> Value | None:
+        if name in ("add_module", "register_buffer", "register_parameter") and len(args) >= 2:
+            if owner.kind in SEQUENCES:
+                self.extend(owner, args[1:2])
+            else:
+                self.write(owner, known.value if (known := self.known(args[0])) else f"<{self.time}>", args[1], node)
+            return NONE
+        if owner.kind in SEQUENCES:
+            return self._sequence_method(owner, name, args, node)
+        if owner.kind in MAPPINGS:
+            return self._mapping_method(owner, name, args, kwargs, node)
+        if owner.kind == APEX_DDP and name in ("disable_allreduce", "enable_allreduce"):
+            return self.op(f".{name}", (owner,), node)
+        return None
+
+    def _sequence_method(self, owner: Object, name: str, args: Arguments, node: ast.AST) -> Value | None:
+        if name in ("append", "add", "insert") and args:
+            self.extend(owner, args[-1:], exact=name == "append")
+            return NONE
+        if name == "extend" and args:
+            self.extend(owner, *self.elements(args[0], node))
+            return NONE
+        if name in ("pop", "next", "__next__"):
+            self.extend(owner, (), exact=False)
+            return self.either(owner.items)
+        return owner if name == "copy" else None
+
+    def _mapping_method(
+        self, owner: Object, name: str, args: Arguments, kwargs: Keywords, node: ast.AST
+    ) -> Value | None:
+        if name == "update":
+            self.update(owner, args, kwargs, node)
+            return NONE
+        if name in ("get", "pop", "setdefault") and args:
+            known = self.known(args[0])
+            if known is not None and ("[]", known.value) in owner.slots:
+                return self.read(owner, ("[]", known.value))
+            if name == "setdefault" and len(args) == 2:
+                self.store_item(owner, args[0], args[1], node)
+            return self.either([*(owner.items if known else owner.contents()), args[1] if len(args) > 1 else NONE])
+        pairs: list[tuple[Value, Value]] = [(Const(k[1]), v) for k, v in owner.slots.items() if isinstance(k, tuple)]
+        pairs += [(self.op("unknown", (), node), value) for value in owner.items]
+        if name == "items":
+            found: list[Value] = [self.container("tuple", pair, node) for pair in pairs]
+        elif name in ("keys", "values"):
+            found = [pair[name == "values"] for pair in pairs]
+        else:
+            return owner if name == "copy" else None
+        return self.container("list", found, node, exact=not owner.items)
+
+    def update(self, target: Object, args: Arguments, kwargs: Keywords, node: ast.AST) -> None:
+        for given in (each for argument in args for each in options(argument)):
+            if type(given) is Object and given.kind == "dict":
+                for key, value in list(given.slots.items()):
+                    self.write(target, key, value, node)
+                self.add_items(target, given.items)
+            else:
+                for pair in self.elements(given, node)[0]:
+                    self.store_item(target, *self.unpack(pair, 2, node), node)  # type: ignore[call-arg, arg-type]
+        for name, value in kwargs.items():
+            self.write(target, ("[]", name), value, node)
+            if written := argument_node(node, None, name):
+                target.written.append((value, written))
