@@ -98,6 +98,10 @@ class Source:
         tokens = tokenize.generate_tokens(io.StringIO(self.text).readline)
         return {token.start[0]: token.string for token in tokens if token.type == tokenize.COMMENT}
 
+    def has_word(self, word: str) -> bool:
+        """Much quicker than a look at the tree. Python respells some letters outside ASCII, so there we say yes."""
+        return not word.isascii() or bool(re.search(rf"{word}\b(?<!\w{word})", self.text))
+
     def column(self, node: ast.expr | ast.stmt) -> int:
         """The column of `node` in characters, from 0. `ast` counts bytes."""
         return len(self.lines[node.lineno - 1].encode()[: node.col_offset].decode())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from codemods.blocks import SIMPLE, blocks, statements
 from codemods.source import Source
@@ -85,6 +85,18 @@ def mutable_keys(tree: ast.Module) -> set[str]:
             for block in blocks(statement):
                 pending += block
     return found
+
+
+def search(source: Source, node: ast.stmt, *words: str) -> Iterable[ast.AST]:
+    """`ast.walk`, for a search that can find nothing unless one of `words` is in the statement."""
+    text = "".join(source.lines[node.lineno - 1 : node.end_lineno])
+    return ast.walk(node) if any(map(text.__contains__, words)) else ()
+
+
+def suspends(source: Source, node: ast.AST) -> bool:
+    """Whether other code may run in the middle of a statement."""
+    inner = search(source, node, "yield", "await") if isinstance(node, ast.stmt) else ast.walk(node)
+    return any(isinstance(each, (ast.Yield, ast.YieldFrom, ast.Await)) for each in inner)
 
 
 def block_of(source: Source, statement: ast.stmt) -> list[ast.stmt]:

@@ -329,6 +329,9 @@ class Place:
         return f"{self.source.path}:{self.statement.lineno}"
 
 
+_COMPOUND = frozenset({Choice, Object})
+
+
 def options(value: Value | None) -> list[Value]:
     """Everything that `value` can be, with no `Choice` left. The list is not the caller's to change."""
     if type(value) is not Choice:
@@ -389,6 +392,37 @@ def origins(*values: Value, stop: Any = None, ends: Container[str] = ()) -> Iter
                 pending.append(each)
 
 
+def all_origins(values: Iterable[Value], ends: Container[str] = (), last: Container[Value] = ()) -> set[Value]:
+    """Like `origins`, in no order and twice as fast. It does not look behind the values in `last` either."""
+    found: set[Value] = set()
+    pending = list(values)
+    for value in pending:
+        if value not in found:
+            found.add(value)
+            if type(value) is Op:
+                if value.name not in ends and value not in last:
+                    pending += inputs(value) if value.kwargs else value.args
+            elif type(value) is not Const and value not in last:
+                pending += inputs(value)
+    return found
+
+
+def operands(op: Op, depth: int = 0) -> Sequence[Value]:
+    """All that an op's arguments can be, and what the lists and dicts among them hold, down to `depth`."""
+    given = (*op.args, *op.kwargs.values()) if op.kwargs else op.args
+    return given if _COMPOUND.isdisjoint(map(type, given)) else members(given, depth)
+
+
+def members(values: Iterable[Value], depth: int) -> list[Value]:
+    found: list[Value] = []
+    for value in values:
+        found += options(value)
+    for each in found.copy() if depth else ():
+        if type(each) is Object and each.kind in ("list", "tuple", "dict", "iterator"):
+            found += members(each.contents(), depth - 1)
+    return found
+
+
 class Sources:
     """Finds which of some ops flow into each of many values, without searching any fruitless part twice."""
 
@@ -399,11 +433,11 @@ class Sources:
     def behind(self, value: Value) -> list[Op]:
         if not self._wanted:
             return []
-        seen = list(origins(value, stop=self._fruitless.__contains__, ends=self._ends))
-        if self._wanted.isdisjoint(seen):
-            self._fruitless.update(seen)
-            return []
-        return [each for each in seen if type(each) is Op and each in self._wanted]
+        seen = all_origins([value], self._ends, self._fruitless)
+        found = self._wanted & seen
+        if not found:
+            self._fruitless |= seen
+        return sorted(found, key=lambda op: op.time)
 
 
 def is_op(value: Value | None, *names: str) -> bool:

@@ -4,8 +4,18 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Sequence
 
-from codemods.index.values import Object, Op, Value, constant, is_op, key_of, options, origins
+from codemods.index.values import (
+    Lib,
+    Object,
+    Op,
+    Value,
+    all_origins,
+    constant,
+    key_of,
+    operands,
+)
 from codemods.model.amp_regions import regions
 from codemods.model.program import Program
 
@@ -14,14 +24,15 @@ _CALCULATES = re.compile(
     r"[-+*/]$|.*\.(masked_fill|sigmoid|tanh|mean|add|sub|mul|div|where|lerp|dot|cat|stack|clamp)_?$|setitem$"
 )
 _NUMPY_FLOATS = ("rand", "randn", "random", "normal", "standard_normal", "uniform", "loadtxt", "genfromtxt", "linspace")
+_NEW_TYPE = ("call", ".astype")
 _NARROWS = re.compile(r"float32|\.float\b|FloatTensor|torch\.Tensor\(|transform|ToTensor|\.long\b|LongTensor")
 
 
-def _users_of_outputs(program: Program) -> list[tuple[Op, list[Value]]]:
+def _users_of_outputs(program: Program) -> list[tuple[Op, Sequence[Value]]]:
     found = program.derive(regions)
     upcast = {op.args[0] for op in program.trace.named(".float")}
-    pairs = ((op, [each for value in (*op.args, *op.kwargs.values()) for each in options(value)]) for op in found.outer)
-    return [(op, given) for op, given in pairs if any(each in found.half and each not in upcast for each in given)]
+    half = found.half - upcast
+    return [(op, given) for op in found.outer if not half.isdisjoint(given := operands(op))]
 
 
 def calculates_with_outputs(program: Program) -> bool:
@@ -44,22 +55,18 @@ def has_float64_inputs(program: Program, if_unsure: bool) -> bool:
     narrowed = {op.args[0] for op in program.trace.named(".float", ".long")}
     widened = {op.args[0] for op in program.trace.named(".double")}
 
-    def is_end(value: Value) -> bool:
-        return value in narrowed or is_op(value, "call", ".astype")
-
+    datasets = set()
     given = [each for op in program.derive(regions).forwards for each in (*op.args[1:], *op.kwargs.values())]
-    for value in (each for each in origins(*given, stop=is_end) if each not in narrowed):
-        if value in widened or getattr(value, "name", "") in ("torch.float64", "torch.double"):
+    for value in all_origins(given, _NEW_TYPE, narrowed) - narrowed:
+        if value in widened or (type(value) is Lib and value.name in ("torch.float64", "torch.double")):
             return True
-        if isinstance(value, Op) and value.name in ("torch.from_numpy", "torch.tensor", "torch.as_tensor"):
-            sources = () if "dtype" in value.kwargs else origins(value, stop=is_end)
+        if type(value) is Op and value.name in ("torch.from_numpy", "torch.tensor", "torch.as_tensor"):
+            sources = () if "dtype" in value.kwargs else all_origins([value], _NEW_TYPE, narrowed)
             if any(map(_is_numpy_float, sources)):
                 return True
-        elif if_unsure and isinstance(value, Object) and value.cls and value.cls.member("__getitem__"):
-            text = ast.unparse(value.cls.node)
-            if re.search(r"\b(np|numpy)\.", text) and not _NARROWS.search(text):
-                return True
-    return False
+        elif if_unsure and type(value) is Object and value.cls and value.cls.member("__getitem__"):
+            datasets.add(value.cls.node)
+    return any(re.search(r"\b(np|numpy)\.", text) and not _NARROWS.search(text) for text in map(ast.unparse, datasets))
 
 
 def _is_numpy_float(value: Value) -> bool:

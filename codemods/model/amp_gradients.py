@@ -5,11 +5,11 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from codemods.index.objects import is_module
 from codemods.index.syntax import argument_node
-from codemods.index.values import Object, Op, Place, Value, Within, inputs, is_op, key_of, options, origins
+from codemods.index.values import Object, Op, Place, Value, is_op, key_of, operands, options, origins
 from codemods.model.amp_guards import availability
 from codemods.model.amp_order import Order
 from codemods.model.amp_setup import FP16_OPTIMIZERS, setups
@@ -77,15 +77,15 @@ class Gradients:
     def optimizers_in(self, value: Value | None) -> Optimizers:
         found: set[Value] = set()
         for each in options(value):
-            if isinstance(each, Op) and each.name in _WRAPPERS:
+            if type(each) is Op and each.name in _WRAPPERS:
                 found |= self.optimizers_in(next(iter((*each.args, *each.kwargs.values())), None))
-            elif isinstance(each, Op) and each.name == ".wrap_optimizer":
+            elif type(each) is Op and each.name == ".wrap_optimizer":
                 found |= self.optimizers_in(each.argument(1, "optimizer"))
-            elif isinstance(each, Op) and key_of(each) == "optimizer" and is_kind(each.args[0], *FP16_OPTIMIZERS):
+            elif type(each) is Op and key_of(each) == "optimizer" and is_kind(each.args[0], *FP16_OPTIMIZERS):
                 found |= self.optimizers_in(each.args[0])
-            elif isinstance(each, Object) and each.kind in ("list", "tuple"):
+            elif type(each) is Object and each.kind in ("list", "tuple"):
                 found = found.union(*map(self.optimizers_in, each.items))
-            elif isinstance(each, Object) and each.cls and not each.kind and (held := self._held_by(each)):
+            elif type(each) is Object and each.cls and not each.kind and (held := self._held_by(each)):
                 found |= held
             elif isinstance(each, Op | Object):
                 found.add(each)
@@ -131,12 +131,12 @@ class Gradients:
             return Backward(*at, op.argument(1, "loss"), op, self.optimizers_in(loss))
 
         def is_far(value: Value) -> bool:
-            return isinstance(value, Op) and value.name not in ("+", "-", "*", "/", "neg", ".mean", ".sum")
+            return type(value) is Op and value.name not in ("+", "-", "*", "/", "neg", ".mean", ".sum")
 
         for each in origins(loss, stop=is_far) if loss else ():
-            if isinstance(each, Op) and each in self.scalings:
+            if type(each) is Op and each in self.scalings:
                 return Backward(*at, self.scalings[each][0], each, self.scalings[each][1])
-            if isinstance(each, Op) and each.name == ".scale" and each.args[1:]:
+            if type(each) is Op and each.name == ".scale" and each.args[1:]:
                 return Backward(*at, each.args[1], each, frozenset())
         return Backward(*at, loss, None, frozenset())
 
@@ -190,25 +190,27 @@ class Gradients:
 
     def _indirect_reads(self, views: set[Value], seen: set[Op | None]) -> Iterator[Read]:
         start = min([self.backwards[0].time, *(loop.start for loop in self.backwards[0].place.loops)])
+        first = min((each.place.loops[0].start if each.place.loops else each.time for each in self.grads), default=0)
         for op in self.program.trace.between(start, self.program.trace.ops[-1].time):
-            if op in seen or not (views or _is_unseen(op)):
+            is_unseen = op.result is None and _is_foreign(op.name)
+            if not (is_unseen or (views and op.time > first)) or op in seen:
                 continue
-            given = [each for value in inputs(op) for each in ((value,) if type(value) is Op else _members(value))]
+            given = operands(op, 1)
             if not views.isdisjoint(given) and not _ignores_size(op) and op.name not in ("is", "is not"):
                 if op.name in _VIEWS or key_of(op) == "data":
                     views.add(op)
                 if op.name != ".zero_":
                     yield Read(op.node, op.place, op.time, op, frozenset())
-            elif _is_unseen(op) and any(v in self.optimizers or is_op(v, *_LISTINGS) or is_module(v) for v in given):
+            elif is_unseen and any(v in self.optimizers or is_op(v, *_LISTINGS) or is_module(v) for v in given):
                 yield Read(op.node, op.place, op.time, op, frozenset())
 
     def _owners(self, clip: Op) -> Optimizers:
         first = clip.argument(0, "parameters")
         if clip.name == ".clip_master_grads":
             return self.optimizers_in(first)
-        if isinstance(first, Op) and first.name in _LISTINGS[2:]:
+        if type(first) is Op and first.name in _LISTINGS[2:]:
             return self.optimizers_in(first.argument(0, "optimizer"))
-        if isinstance(first, Op) and first.name == ".parameters":
+        if type(first) is Op and first.name == ".parameters":
             return frozenset(each for each in self.optimizers if holds_exactly(each, first.args[0]))
         return frozenset()
 
@@ -251,14 +253,14 @@ def is_scaler(value: Value) -> bool:
 
 
 def is_inside(place: Place, *names: str) -> bool:
-    return any(isinstance(entry, Within) and is_op(entry.value, *names) for entry in place.context.entries)
+    return any(is_op(entry.value, *names) for entry in place.context.blocks)
 
 
 def holds_exactly(optimizer: Value, module: Value) -> bool:
     """Whether the optimizer was given `module.parameters()`, and so nothing else."""
-    made = optimizer.init if isinstance(optimizer, Object) else optimizer
-    given = made.argument(0, "params") if isinstance(made, Op) else None
-    if not isinstance(given, Op) or given.name != ".parameters" or given.args[1:] or given.kwargs:
+    made = optimizer.init if type(optimizer) is Object else optimizer
+    given = made.argument(0, "params") if type(made) is Op else None
+    if type(given) is not Op or given.name != ".parameters" or given.args[1:] or given.kwargs:
         return False
     return _unwrapped(given.args[0]) == _unwrapped(module)
 
@@ -266,7 +268,7 @@ def holds_exactly(optimizer: Value, module: Value) -> bool:
 def _unwrapped(module: Value) -> set[Value]:
     found: set[Value] = set()
     for each in options(module):
-        is_wrapper = isinstance(each, Object) and each.cls is None and "module" in each.slots
+        is_wrapper = type(each) is Object and each.cls is None and "module" in each.slots
         found |= _unwrapped(each.slots["module"]) if is_wrapper else {each}
     return found
 
@@ -276,7 +278,7 @@ def is_parameter(value: Value) -> bool:
 
     def is_computed(each: Value) -> bool:
         return (
-            isinstance(each, Op)
+            type(each) is Op
             and each.name not in ("each", "item", "attr", ".items", ".values", "setitem")
             and not each.name.startswith("builtins.")
             and not each.name.endswith("_")
@@ -286,27 +288,18 @@ def is_parameter(value: Value) -> bool:
         is_op(each, *_LISTINGS, "torch.nn.Parameter", ".modules", ".named_modules", ".children")
         or is_module(each)
         or (is_opaque(each) and not is_op(each, "call", "unknown"))
-        or (isinstance(each, Op) and key_of(each) in ("param_groups", "weight", "bias"))
+        or (type(each) is Op and key_of(each) in ("param_groups", "weight", "bias"))
         for each in origins(value, stop=is_computed)
     )
 
 
-def _members(value: Value) -> list[Value]:
-    found = options(value)
-    return found + [
-        item
-        for each in found
-        if isinstance(each, Object) and each.cls is None and not is_module(each)
-        for item in each.contents()
-    ]
-
-
-def _is_unseen(op: Op) -> bool:
-    return "." in op.name[1:] and op.result is None and not op.name.startswith(_NO_READS)
+@cache
+def _is_foreign(name: str) -> bool:
+    return "." in name[1:] and not name.startswith(_NO_READS)
 
 
 def _is_grad(value: Value) -> bool:
-    return isinstance(value, Op) and value.name == "attr" and key_of(value) == "grad"
+    return type(value) is Op and value.name == "attr" and key_of(value) == "grad"
 
 
 def _ignores_size(op: Op) -> bool:

@@ -18,6 +18,7 @@ from codemods.source import Source
 
 T = TypeVar("T")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_STAR = re.compile(r"import[\s\\]*\*")
 _PACKAGES = ("amp", "parallel", "optimizers", "normalization", "fp16_utils")
 _SUBMODULES = frozenset(
     {"amp", "frontend", "handle", "distributed", "optimized_sync_batchnorm", "sync_batchnorm", "fp16util"}
@@ -90,8 +91,7 @@ class Names(Generic[T]):
         while self.bound and any([self._relay(source) for source in sources]):
             pass
         for source in sources:
-            names = {name for scope, name in self.bound if scope is source.tree}
-            names |= {name for scope, name in self.bound if name in source.text and scope in source.parents}
+            names = {name for scope, name in self.bound if source.has_word(name) and _is_in(source, scope)}
             for name in sorted(names):
                 mentions = source.mentions.get(name, [])
                 reads = [each for each in mentions if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load)]
@@ -102,7 +102,7 @@ class Names(Generic[T]):
         trace, grew = self.program.trace, False
         names = {"*", *(name for _, name in self.bound)}
         # Asking a folded file for its imports unfolds all of it.
-        is_spared = self.program.project.is_large and names.isdisjoint(re.findall(r"\w+|(?<=import )\*", source.text))
+        is_spared = not _STAR.search(source.text) and not any(map(source.has_word, names - {"*"}))
         for node in () if is_spared else source.imports:
             if not isinstance(node, ast.ImportFrom) or names.isdisjoint(alias.name for alias in node.names):
                 continue
@@ -174,6 +174,10 @@ def _use(source: Source, node: ast.expr, dotted: str, bindings: tuple[Binding, .
 def _scope_of(source: Source, statement: ast.stmt, name: str) -> ast.AST:
     function = next((each for each in enclosing(source, statement) if isinstance(each, _FUNCTIONS)), None)
     return source.tree if function is None or _is_global(function, name) else function
+
+
+def _is_in(source: Source, scope: ast.AST) -> bool:
+    return scope is source.tree or (not isinstance(scope, ast.Module) and scope in source.parents)
 
 
 def _is_global(function: ast.AST, name: str) -> bool:

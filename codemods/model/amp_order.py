@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import ast
-import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import TypeAlias
 
 from codemods.index.values import Const, Guard, Op, Place, Value
@@ -22,19 +22,18 @@ class Order:
 
     @cached_property
     def _parents(self) -> dict[Place, Place | None]:
-        found = {}
-        running: list[tuple[float, Place | None]] = [(math.inf, None)]
+        found: dict[Place, Place | None] = {}
+        ends, outer = self._trace.ends, None
         for place in self._trace.places:
-            while running[-1][0] < place.time:
-                running.pop()
-            found[place] = running[-1][1]
-            running.append((self._trace.end_of(place), place))
+            while outer is not None and ends[outer.time] < place.time:
+                outer = found[outer]
+            found[place], outer = outer, place
         return found
 
     def running(self, time: int) -> list[Place]:
         """The statements under way, through blocks and calls, outermost first."""
         places = self._trace.places
-        place: Place | None = places[bisect_right(places, time, key=lambda each: each.time) - 1]
+        place: Place | None = places[bisect_right(places, time, key=attrgetter("time")) - 1]
         found = []
         while place is not None:
             if self._trace.end_of(place) >= time:

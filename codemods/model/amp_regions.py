@@ -11,20 +11,21 @@ from functools import cache
 from codemods.blocks import statements
 from codemods.index.names import LOADER
 from codemods.index.objects import is_module
-from codemods.index.syntax import block_of
+from codemods.index.syntax import block_of, suspends
 from codemods.index.values import (
-    Choice,
     Context,
     Loop,
-    Object,
     Op,
     Place,
     Value,
     Within,
+    all_origins,
     constant,
     inputs,
     is_op,
     key_of,
+    members,
+    operands,
     options,
     origins,
 )
@@ -65,6 +66,7 @@ _NOT_BETWEEN = (
 AUTOCASTS = ("torch.cuda.amp.autocast", "torch.amp.autocast", "torch.autocast")
 _CASTS_OFF = ("apex.amp.disable_casts", "._disable_casts", LOADER)
 _NO_GRAD = ("torch.no_grad", "torch.inference_mode", "torch.set_grad_enabled")
+_NESTING = 2  # how deep in lists and dicts a tensor is looked for
 _SHORT = 4  # statements that may be enclosed along with the ones that need it
 
 
@@ -93,7 +95,7 @@ def autocast_at(place: Place) -> Within | None:
     """The block or decorator that may have CUDA autocast on at `place`."""
     for entry in reversed(place.context.entries):
         managers = options(entry.value) if isinstance(entry, Within) else []
-        for manager in (each for each in managers if isinstance(each, Op) and each.name in AUTOCASTS):
+        for manager in (each for each in managers if type(each) is Op and each.name in AUTOCASTS):
             is_cuda_only = manager.name.startswith("torch.cuda")
             enabled = constant(manager.argument(0 if is_cuda_only else 2, "enabled"))
             device = None if is_cuda_only else constant(manager.argument(0, "device_type"))
@@ -103,7 +105,7 @@ def autocast_at(place: Place) -> Within | None:
 
 
 def is_loss_layer(value: Value) -> bool:
-    return isinstance(value, Op) and value.name.startswith("torch.nn.") and value.name.endswith("Loss")
+    return type(value) is Op and value.name.startswith("torch.nn.") and value.name.endswith("Loss")
 
 
 def is_probability_loss(op: Op) -> bool:
@@ -124,7 +126,7 @@ class RegionFinder:
         self._trace, self._gradients = program.trace, program.derive(Gradients)
         self._ops, self._replaced = self._trace.between(start, end), replaced
         self._order, self._found, self._start = self._gradients.order, Regions(), start
-        self._path = set(origins(*(each.loss for each in self._gradients.backwards if each.loss)))
+        self._path = all_origins(each.loss for each in self._gradients.backwards if each.loss)
         self._differentiated = {
             value
             for each in self._gradients.backwards
@@ -135,7 +137,7 @@ class RegionFinder:
             each
             for setup in program.derive(setups)
             for value in setup.values("models")
-            for each in origins(value, stop=lambda v: isinstance(v, Op))
+            for each in origins(value, stop=lambda v: type(v) is Op)
         }
         self._models.update(each for op in self._gradients.ops(*_MARKS_A_MODULE) for each in options(op.args[0]))
         outside = [op.time for op in self._gradients.ops(*_OUTSIDE)] + [step.time for step in self._gradients.steps]
@@ -143,7 +145,7 @@ class RegionFinder:
         outside += [run.time for setup in program.derive(setups) for run in setup.runs]
         self._outside = sorted(outside)
         self._not_between = [op.time for op in self._gradients.ops(*_NOT_BETWEEN)]
-        self._inner: dict[Context, bool] = {}
+        self._settled: dict[Context, bool] = {}
         self._is_model = cache(self._may_be_model)
         self._batches = {each.op for each in program.passes}
 
@@ -166,36 +168,26 @@ class RegionFinder:
                 block = block_of(holder.source, holder.statement)
                 blocks[id(block)] = holder.source, block
         for source, block in blocks.values():
-            self._found.blocks += [Region(source, tuple(span)) for span in self._spans(block, marked)]
+            self._found.blocks += [Region(source, tuple(span)) for span in self._spans(source, block, marked)]
         return self._found
 
     def needy(self) -> Iterator[Op]:
         """The operations, outside any module, that apex would have cast."""
         found = self._found
         computed: set[Value] = set()
-        members = cache(_members)
         for op in self._ops:
-            given = [*inputs(op)]
-            if computed or found.half:
-                given += [each for value in given if type(value) in (Choice, Object) for each in members(value)]
+            given = operands(op, _NESTING) if computed or found.half else ()
             gets_half, is_downstream = not found.half.isdisjoint(given), not computed.isdisjoint(given)
             is_forward = _may_call_a_model(op.name) and self._is_forward(op)
             if not (gets_half or is_downstream or is_forward or _may_give_half(op.name)):
                 continue
-            gives_half = (is_forward and op.result is None) or bool(_HALF.match(op.name))
-            if op.name == "alike" and op.result:
-                gives_half = op.result in found.half or op.result.time < self._start
-            keeps_type = _KEEPS_TYPE.match(op.name) or key_of(op) in ("data", "T")
-            is_inner = self._is_inner(op)
-            if gives_half or (
-                keeps_type and not found.half.isdisjoint(given if op.name != "item" else _members(op.args[0]))
-            ):
+            if self._gives_half(op, is_forward, gets_half):
                 found.half.add(op)
-            if is_inner or self._is_exempt(op):
+            if self._is_settled(op.place.context):
                 continue
             found.outer.append(op)
             if is_forward or is_downstream:
-                computed.update([op, *_members(op.result or op)])
+                computed.update([op, *members([op.result or op], _NESTING)])
             if is_forward:
                 found.forwards.append(op)
                 found.training.update([op] if {op, op.result} & self._differentiated else [])
@@ -207,18 +199,28 @@ class RegionFinder:
             if (is_forward or is_cast or is_part_of_loss) and not is_probability_loss(op) and op.name not in SCALE_LOSS:
                 yield op
 
-    def _is_exempt(self, op: Op) -> bool:
-        blocks = (each for each in op.place.context.blocks if each is not self._replaced)
-        return any(is_op(each.value, *_CASTS_OFF) or _is_settled_autocast(each.value) for each in blocks)
+    def _gives_half(self, op: Op, is_forward: bool, gets_half: bool) -> bool:
+        half = self._found.half
+        if op.name == "alike" and op.result:
+            return op.result in half or op.result.time < self._start
+        if (is_forward and op.result is None) or _may_give_half(op.name):
+            return True
+        if op.name == "item":
+            return gets_half and not half.isdisjoint(members(op.args[:1], _NESTING))
+        return gets_half and (_keeps_type(op.name) or key_of(op) in ("data", "T"))
 
-    def _is_inner(self, op: Op) -> bool:
-        """Whether it runs within a module's forward. One that holds a backward pass is no forward."""
-        context = op.place.context
-        if context not in self._inner:
-            functions = (each.value for each in context.blocks if isinstance(each.value, Op))
-            calls = (*context.module_calls, *(each for each in functions if each.name == "autograd"))
-            self._inner[context] = not all(map(self._trains, calls))
-        return self._inner[context]
+    def _is_settled(self, context: Context) -> bool:
+        """Whether code runs within a module's forward, or where the script has chosen the precision.
+
+        A call that holds a backward pass is no forward.
+        """
+        if context not in self._settled:
+            managers = [each.value for each in context.blocks if each is not self._replaced]
+            functions = (each for each in managers if type(each) is Op and each.name == "autograd")
+            self._settled[context] = not all(map(self._trains, (*context.module_calls, *functions))) or any(
+                is_op(each, *_CASTS_OFF) or _is_settled_autocast(each) for each in managers
+            )
+        return self._settled[context]
 
     def _trains(self, call: Op) -> bool:
         if not self._order.spans(call.place, self._training_times):
@@ -232,7 +234,7 @@ class RegionFinder:
     def _is_one_model(self, value: Value) -> bool:
         if value in self._models or is_module(value):
             return not is_loss_layer(value)
-        if not isinstance(value, Op) or not (
+        if type(value) is not Op or not (
             key_of(value) == "module" or value.name == "copy.deepcopy" or is_opaque(value)
         ):
             return False
@@ -248,15 +250,13 @@ class RegionFinder:
             callee = op.args[0]
             if self._is_model(callee):
                 return not self._trains(op)
-            is_part = (
-                isinstance(callee, Op) and callee.name in ("attr", "item", "each") and self._is_model(callee.args[0])
-            )
+            is_part = type(callee) is Op and callee.name in ("attr", "item", "each") and self._is_model(callee.args[0])
             is_unseen = op.result is None and not is_loss_layer(callee) and bool(given and op.place.loops)
             gets_half = any(each in self._found.half for value in given for each in options(value))
             return (is_part and bool(given)) or (is_unseen and (op in self._path or gets_half))
         if op.name[0] == ".":
             return self._is_model(op.args[0]) and (
-                op in self._differentiated or not self._batches.isdisjoint(origins(*given))
+                op in self._differentiated or not self._batches.isdisjoint(all_origins(given))
             )
         return op.name == "autograd"
 
@@ -274,11 +274,14 @@ class RegionFinder:
                 is_for_loss = op in self._differentiated or op.result in self._differentiated
                 is_loop = isinstance(node, ast.For | ast.While) and op in forwards
                 is_aside = hasattr(node, "body") and (not is_for_loss or len(list(statements([node]))) > 2 * _SHORT)
-                is_barred = place not in asked and (self._order.spans(place, self._outside) or _leaves_control(node))
+                is_barred = place not in asked and self._is_barred(place)
                 if is_barred or (place is not running[-1] and (place.time <= limit or is_loop or is_aside)):
                     split.add(node)
                 asked.add(place)
         return split
+
+    def _is_barred(self, place: Place) -> bool:
+        return self._order.spans(place, self._outside) or _leaves_control(place.source, place.statement)
 
     def _limits(self, forward: Op) -> Iterator[int]:
         """When the loops over data and the `no_grad` blocks around a forward pass start.
@@ -289,17 +292,19 @@ class RegionFinder:
             if isinstance(entry, Within) and getattr(entry.value, "name", "") in _NO_GRAD:
                 yield entry.place.time
             elif isinstance(entry, Loop) and entry.element:
-                drawn = origins(entry.element, stop=lambda value: isinstance(value, Op))
+                drawn = origins(entry.element, stop=lambda value: type(value) is Op)
                 yield 0 if self._batches.isdisjoint(drawn) else entry.place.time
 
-    def _spans(self, block: list[ast.stmt], marked: set[ast.stmt]) -> Iterator[list[ast.stmt]]:
+    def _spans(self, source: Source, block: list[ast.stmt], marked: set[ast.stmt]) -> Iterator[list[ast.stmt]]:
         span: list[ast.stmt] = []
         gap: list[ast.stmt] = []
         for statement in block:
-            if statement in marked or (span and not gap and self._adds_to_loss(statement)):
+            if statement in marked or (span and not gap and self._adds_to_loss(source, statement)):
                 span, gap = [*span, *gap, statement], []
             elif (
-                span and self._may_lie_between(statement) and sum(not self._adds_to_loss(each) for each in gap) < _SHORT
+                span
+                and self._may_lie_between(source, statement)
+                and sum(not self._adds_to_loss(source, each) for each in gap) < _SHORT
             ):
                 gap.append(statement)
             elif span:
@@ -308,13 +313,13 @@ class RegionFinder:
         if span:
             yield span
 
-    def _may_lie_between(self, statement: ast.stmt) -> bool:
+    def _may_lie_between(self, source: Source, statement: ast.stmt) -> bool:
         runs = self._trace.runs.get(statement, [])
         is_barrier = any(self._order.spans(run, times) for run in runs for times in (self._outside, self._not_between))
-        return not is_barrier and statement not in self._split and not _leaves_control(statement)
+        return not is_barrier and statement not in self._split and not _leaves_control(source, statement)
 
-    def _adds_to_loss(self, statement: ast.stmt) -> bool:
-        if not isinstance(statement, ast.Assign | ast.AugAssign) or not self._may_lie_between(statement):
+    def _adds_to_loss(self, source: Source, statement: ast.stmt) -> bool:
+        if not isinstance(statement, ast.Assign | ast.AugAssign) or not self._may_lie_between(source, statement):
             return False
         runs = self._trace.runs.get(statement, [])
         ops = [op for run in runs for op in self._trace.between(run.time, self._trace.end_of(run))]
@@ -331,24 +336,20 @@ def _may_give_half(name: str) -> bool:
     return name == "alike" or bool(_HALF.match(name))
 
 
+@cache
+def _keeps_type(name: str) -> bool:
+    return bool(_KEEPS_TYPE.match(name))
+
+
 def _is_settled_autocast(manager: Value | None) -> bool:
     """The script has chosen this block's precision itself, whatever its options."""
-    if not isinstance(manager, Op) or manager.name not in AUTOCASTS:
+    if type(manager) is not Op or manager.name not in AUTOCASTS:
         return False
     enabled = manager.argument(0 if manager.name.startswith("torch.cuda") else 2, "enabled")
     return enabled is None or constant(enabled) is not None
 
 
-def _leaves_control(statement: ast.stmt) -> bool:
+def _leaves_control(source: Source, statement: ast.stmt) -> bool:
     """Autocast would stay on in whatever runs next, or would cover an import or a definition."""
-    if isinstance(statement, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef):
-        return True
-    return any(isinstance(node, ast.Yield | ast.YieldFrom | ast.Await) for node in ast.walk(statement))
-
-
-def _members(value: Value, depth: int = 0) -> list[Value]:
-    found = options(value)
-    containers = [each for each in found if isinstance(each, Object) and each.kind in ("list", "tuple", "dict")]
-    return found + [
-        m for each in containers if depth < 2 for item in each.contents() for m in _members(item, depth + 1)
-    ]
+    is_definition = isinstance(statement, (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef))
+    return is_definition or suspends(source, statement)

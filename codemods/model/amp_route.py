@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from codemods.blocks import statements
+from codemods.blocks import blocks, statements
 from codemods.index.modules import is_main_guard
 from codemods.index.syntax import enclosing, targets
 from codemods.index.values import Const, Frame, Op, Place, Value, key_of
@@ -165,7 +165,8 @@ class _Router:
 
     @staticmethod
     def _returns(node: ast.AST) -> bool:
-        return any(isinstance(each, ast.Return | ast.Continue) for each in ast.walk(node))
+        inner = statements(each for block in blocks(node) for each in block) if not isinstance(node, ast.expr) else ()
+        return any(isinstance(each, ast.Return | ast.Continue) for each in inner)
 
     def _moved(self, term: ast.expr, origin: Place, to: Place) -> ast.expr | None:
         term, visible = copy.deepcopy(term), self._trace.variables(origin)

@@ -40,7 +40,9 @@ from codemods.model.shares import (
     Kind,
     Problem,
     Share,
+    any_local,
     earliest,
+    first_problem,
     operand_node,
     plain_share,
     rows_like,
@@ -81,14 +83,14 @@ class BatchFlow(FixedPoint[Share]):
 
     def seen_from(self, user: Made, value: Value, node: ast.AST | None = None) -> Share:
         """The share of `value` where `user` reads it, at `node`."""
-        share = self._gathered(user, value) if self.gatherings else self(value)
+        share = self._gathered(user, value) if self.gatherings else self.of(value)
         if node is not None and node in self.fixes and getattr(value, "node", None) is not node:
             return self._fixed(share, node, user.place)
         return share
 
     def _gathered(self, user: Made, value: Value) -> Share:
         active = [each for each in self.gatherings if each.start < user.time <= each.end]
-        if isinstance(value, Object) and value.cls is None and value not in self._unpacking:
+        if type(value) is Object and value.cls is None and value not in self._unpacking:
             self._unpacking.add(value)
             share = self._join(value, [(each, self.seen_from(user, each)) for each in value.contents()])
             self._unpacking.remove(value)
@@ -137,10 +139,10 @@ class BatchFlow(FixedPoint[Share]):
     def _alike(self, op: Op) -> Share:
         """A module that was followed in an earlier call gives the same share for the same inputs."""
         call = op.args[0]
-        assert isinstance(call, Op) and op.result
+        assert type(call) is Op and op.result
         earlier = self.program.trace.precedents[call]
         given = list(self._operands(call).values())
-        if problem := earliest(*(share.problem for share in given)):
+        if problem := first_problem(given):
             return Share(problem=problem)
         if given == list(self._operands(earlier).values()):
             return self.seen_from(earlier, op.result)
@@ -171,8 +173,9 @@ class BatchFlow(FixedPoint[Share]):
             problem = decided.problem or (self.demand(choice, test) if decided.is_local and not decided.field else None)
             if decided.drawn and share.is_local:
                 problem = problem or Problem(decided.drawn, Fix.SHARE, decided.drawn)
-            share = share.but(problem=earliest(share.problem, problem), rough=share.rough or decided.rough, zero=False)
-            share = share.but(drawn=share.drawn or decided.drawn) if not share.is_local else share
+            drawn = share.drawn if share.is_local else share.drawn or decided.drawn
+            rough = share.rough or decided.rough
+            share = share.but(problem=earliest(share.problem, problem), rough=rough, zero=False, drawn=drawn)
         return share
 
     def demand(self, user: Made, value: Value, node: ast.expr | None = None) -> Problem | None:
@@ -192,7 +195,7 @@ class BatchFlow(FixedPoint[Share]):
         kinds = {share.kind for share in shares}
         if not shares:
             return ZERO.but(problem=problem)
-        if not any(share.is_local for share in shares):
+        if not any_local(shares):
             sizes = [share.global_size for share in shares if share.global_size]
             joined = same_as(*shares).but(global_size=sizes[0] if sizes else None)
         elif Kind.WHOLE in kinds:
@@ -206,7 +209,7 @@ class BatchFlow(FixedPoint[Share]):
         else:
             # A wrapper's output that stands beside its own mean is the single-GPU case.
             scalars = {share.kind for share in shares if not share.direct}
-            is_tuple = isinstance(at, Object) and at.exact and Kind.SUM not in scalars
+            is_tuple = type(at) is Object and at.exact and Kind.SUM not in scalars
             if len(scalars) == 1 or scalars == {Kind.SAME, Kind.MEAN} or (is_tuple and len(scalars - {Kind.SAME}) == 1):
                 joined = Share((scalars - {Kind.SAME} or {Kind.MEAN}).pop())
             else:
@@ -217,14 +220,14 @@ class BatchFlow(FixedPoint[Share]):
     def _operands(self, op: Op) -> dict[int | str, Share]:
         given: list[tuple[int | str, Value]] = [*enumerate(op.args), *op.kwargs.items()]
         if not self.gatherings and not self.fixes:
-            return {at: self(value) for at, value in given}
+            return {at: self.of(value) for at, value in given}
         return {at: self.seen_from(op, value, operand_node(op, at)) for at, value in given}
 
     def _output(self, output: Op) -> Share:
         inner, call = output.args
-        assert isinstance(call, Op)
+        assert type(call) is Op
         shares = list(self._operands(call).values())[1:]
-        problem = earliest(*(share.problem for share in shares))
+        problem = first_problem(shares)
         rows = [share for share in shares if share.kind is Kind.ROWS]
         if not rows and call not in self._training:
             return same_as(*shares).but(problem=problem, rough=True)
@@ -246,7 +249,7 @@ class BatchFlow(FixedPoint[Share]):
         given = [*call.args[1:], *call.kwargs.values()]
         for value, share in zip(given, shares, strict=True):
             is_made = any(
-                isinstance(each, Op) and each.name.startswith("torch.") and each.name != "torch.device"
+                type(each) is Op and each.name.startswith("torch.") and each.name != "torch.device"
                 for each in options(value)
             )
             if (share.kind is Kind.SAME and is_made) or share.kind not in (Kind.SAME, Kind.ROWS):
@@ -260,25 +263,26 @@ class BatchFlow(FixedPoint[Share]):
 
     def _plain_result(self, op: Op) -> Share | None:
         """Most operations have nothing to do with the batch."""
-        shares = list(map(self, inputs(op)))
+        shares = [self.of(each) for each in inputs(op)]
         return None if not shares or shares[0] == ZERO else plain_share(shares)
 
     def _operation(self, op: Op) -> Share:
         if not self.fixes and table.is_ordinary(op) and (plain := self._plain_result(op)):
             return plain
         shares = self._operands(op)
-        if problem := earliest(*(share.problem for share in shares.values())):
+        if problem := first_problem(shares.values()):
             is_structural = table.short_name(op) in table.STRUCTURAL or key_of(op) in table.STRUCTURAL_ATTRIBUTES
             return (
                 SAME
-                if is_structural or (op.name == "builtins.len" and isinstance(op.args[0], Object))
+                if is_structural or (op.name == "builtins.len" and type(op.args[0]) is Object)
                 else Share(problem=problem)
             )
-        if op.name == "builtins.len" and op.args and all(isinstance(each, Object) for each in options(op.args[0])):
+        if op.name == "builtins.len" and op.args and all(type(each) is Object for each in options(op.args[0])):
             return SAME
-        if any(share.is_local for share in shares.values()) and _learns_in_backward(op.place):
+        is_local = any_local(shares.values())
+        if is_local and _learns_in_backward(op.place):
             return Share(problem=Problem(op, Fix.GATHER))
-        if op.name == "torch.autograd.grad" and any(share.is_local for share in shares.values()):
+        if op.name == "torch.autograd.grad" and is_local:
             # The gradient of a sum is that of each of its terms. That of a mean depends on how many they are.
             of, by = (shares.get(at, shares.get(name, SAME)) for at, name in enumerate(("outputs", "inputs")))
             is_per_sample = of.kind in (Kind.SUM, Kind.ROWS) and by.kind is Kind.ROWS
@@ -336,7 +340,7 @@ def _learns_in_backward(place: Place) -> bool:
     """Whether this is an autograd function whose backward pass, which we do not follow, updates a table."""
     owner = place.frame.function.owner if place.frame.function else None
     backward = owner.member("backward") if owner and owner.base.endswith(".Function") else None
-    if not isinstance(backward, Function) or isinstance(backward.node, ast.Lambda):
+    if type(backward) is not Function or isinstance(backward.node, ast.Lambda):
         return False
     return any(not isinstance(target, ast.Name) for each in statements(backward.node.body) for target in targets(each))
 

@@ -48,7 +48,7 @@ class Data:
         if self.program.is_distributed:
             return set()
         sizes = [loader.argument("batch_size") for loader in self.training_loaders]
-        return {each for size in sizes if size for each in (size, *options(size)) if not isinstance(each, Const)}
+        return {each for size in sizes if size for each in (size, *options(size)) if type(each) is not Const}
 
     @cached_property
     def _literal_sizes(self) -> set[object]:
@@ -101,11 +101,9 @@ class Data:
             and frame.caller
             and any(getattr(each, "value", None) is loader.init for each in frame.caller.context.entries)
         ]
-        parts = [
-            each for result in results for each in origins(*options(result), stop=lambda value: isinstance(value, Op))
-        ]
+        parts = [each for result in results for each in origins(*options(result), stop=lambda value: type(value) is Op)]
         is_listed = any(
-            (isinstance(each, Object) and not each.exact) or is_op(each, "each", "item", "samples") for each in parts
+            (type(each) is Object and not each.exact) or is_op(each, "each", "item", "samples") for each in parts
         )
         return not self.pads(loader) and not is_listed
 
@@ -117,7 +115,7 @@ class Data:
     def is_iterable(self, loader: Loader) -> bool:
         """Whether the loader takes what its dataset yields, so that no sampler can shard it."""
         datasets = options(loader.argument("dataset"))
-        iterable = any("IterableDataset" in each.kind for each in datasets if isinstance(each, Object))
+        iterable = any("IterableDataset" in each.kind for each in datasets if type(each) is Object)
         return iterable or (loader.argument("batch_size") is NONE and loader.argument("batch_sampler") is None)
 
     def distributed_samplers(self, loader: Loader) -> list[Op]:
@@ -125,9 +123,9 @@ class Data:
         given = [each for name in ("sampler", "batch_sampler") if (each := loader.argument(name))]
         found = []
         for each in origins(*given, ends=(DISTRIBUTED_SAMPLER, "call", "expected")):
-            candidates = [each, *each.slots.values()] if isinstance(each, Object) and each.cls else [each]
+            candidates = [each, *each.slots.values()] if type(each) is Object and each.cls else [each]
             inits = [getattr(candidate, "init", candidate) for candidate in candidates]
-            found += [init for init in inits if isinstance(init, Op) and init.name == DISTRIBUTED_SAMPLER]
+            found += [init for init in inits if type(init) is Op and init.name == DISTRIBUTED_SAMPLER]
         return found
 
     def unseen_code(self) -> list[str]:
@@ -137,7 +135,7 @@ class Data:
         datasets = [each for loader in self.training_loaders for each in options(loader.argument("dataset"))]
         used = [*(op.args[0] for op in path if op.name == "call"), *wrapped, *datasets]
         used += [op for op in path if _is_unseen(op.name) and any(is_op(each, "output") for each in op.args)]
-        names = {each.name for each in used if isinstance(each, Op) and _is_unseen(each.name)}
+        names = {each.name for each in used if type(each) is Op and _is_unseen(each.name)}
         trace = self.program.trace
         if any(each.alias.name == "*" and _is_unseen(each.name) for each in trace.imports):
             names |= {op.name.removeprefix("undefined.") for op in trace.named("undefined.*") if op.name.count(".") > 1}

@@ -91,7 +91,7 @@ class Access:
     def pieces(self) -> set[object]:
         """The texts and options that the path is made of."""
         found = list(origins(*options(self.path), ends=("attr", "item", "count", "each", "call", "output")))
-        texts = (each.value for each in found if isinstance(each, Const) and isinstance(each.value, str))
+        texts = (each.value for each in found if type(each) is Const and isinstance(each.value, str))
         return {text for text in texts if len(text) > 2} | {
             each for each in found if is_op(each, "attr", "item", *CLOCKS)
         }
@@ -216,7 +216,7 @@ class Effects:
         probes = {each.op: each for each in self.probes}
 
         ends = {"call", "output", LOADER, *CLOCKS, *_PROBES}
-        found = [op for op in origins(*needed, ends=ends) if isinstance(op, Op) and (op.name in CLOCKS or op in probes)]
+        found = [op for op in origins(*needed, ends=ends) if type(op) is Op and (op.name in CLOCKS or op in probes)]
         later = {op: self._changes_after(probe, changes) for op, probe in probes.items()}
         outdated = Sources({op for op in probes if later[op]}, ends)
         for guard in self.trace.guards:
@@ -256,7 +256,7 @@ class Effects:
 
 
 def _opens_for_writing(op: Op) -> bool:
-    modes = [each.value for each in options(op.argument(1, "mode")) if isinstance(each, Const)]
+    modes = [each.value for each in options(op.argument(1, "mode")) if type(each) is Const]
     return any(isinstance(mode, str) and set(mode) <= set("rwaxbt+") and set(mode) & set("wax") for mode in modes)
 
 

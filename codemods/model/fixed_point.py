@@ -26,12 +26,14 @@ class FixedPoint(ABC, Generic[T]):
     @abstractmethod
     def _compute(self, value: Value) -> T: ...
 
-    def __call__(self, value: Value) -> T:
+    def of(self, value: Value) -> T:
         found = self._known.get(value)
         if found is None:
             found = self._first_guess if value in self._open else self._refresh(value)
         self._readers[value].append(self._reader)
         return found
+
+    __call__ = of  # calling an object takes three times as long as calling its method
 
     def settle(self, values: Iterable[Value]) -> None:
         """Go round until nothing changes, computing again only what has a changed input."""

@@ -6,7 +6,7 @@ import ast
 
 from codemods.index.expectations import environment_variable, is_local_rank_option, under_torchrun
 from codemods.index.names import FUNCTIONAL_PARALLEL, INIT_GROUP, LOADER
-from codemods.index.values import Guard, Op, Place, Value, Within, is_op, origins
+from codemods.index.values import Guard, Op, Place, Value, all_origins, is_op, origins
 from codemods.model.program import Program
 
 _RANKS = ("torch.distributed.get_rank", "helper.is_main_process", "torch.multiprocessing.spawn")
@@ -16,11 +16,14 @@ MAY_BE_RANKS = frozenset({*_RANKS, "attr", "item", "os.environ.get", "os.getenv"
 def is_rank(value: Value) -> bool:
     if type(value) is not Op or value.name not in MAY_BE_RANKS:
         return False
-    return value.name in _RANKS or is_local_rank_option(value) or environment_variable(value) in ("RANK", "LOCAL_RANK")
+    if value.name == "attr":
+        return is_local_rank_option(value)
+    return value.name in _RANKS or environment_variable(value) in ("RANK", "LOCAL_RANK")
 
 
 def depends_on_rank(value: Value) -> bool:
-    return any(map(is_rank, origins(value, ends=("call", "each", "output", "torch.load", "expected"))))
+    behind = all_origins([value], ends={"call", "each", "output", "torch.load", "expected"})
+    return any(is_rank(each) for each in behind if type(each) is Op and each.name in MAY_BE_RANKS)
 
 
 def rank_guards(place: Place) -> list[Guard]:
@@ -44,7 +47,7 @@ def all_ranks_meet(program: Program, place: Place) -> bool:
             op.place.frame in frames and op.time < run.time for op in barriers if _is_pending(op, barriers, run)
         )
         loads = any(getattr(frame.function and frame.function.node, "name", "") == "__getitem__" for frame in frames)
-        collates = any(isinstance(entry, Within) and is_op(entry.value, LOADER) for entry in run.context.entries)
+        collates = any(is_op(entry.value, LOADER) for entry in run.context.blocks)
         if rank_guards(run) or takes_turns or loads or collates:
             return False
     return True

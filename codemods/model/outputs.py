@@ -19,7 +19,7 @@ def is_tensor(result: Value) -> bool:
 
 
 def _is_tensor(value: Value) -> bool:
-    if not isinstance(value, Op) or value.name in ("unknown", "item", "attr", "each"):
+    if type(value) is not Op or value.name in ("unknown", "item", "attr", "each"):
         return False
     layer = getattr(value.args[0], "name", "") if value.name == "call" else "torch.nn."
     return layer.startswith("torch.nn.") and not layer.endswith(("RNN", "LSTM", "GRU", "Attention", "Cell"))
@@ -29,9 +29,9 @@ def is_reduced(value: Value) -> bool:
     """Whether it is a loss that the model has already reduced."""
 
     def is_arithmetic(each: Value) -> bool:
-        return isinstance(each, Choice) or is_op(each, "+", "-", "*", "/")
+        return type(each) is Choice or is_op(each, "+", "-", "*", "/")
 
-    ends = [each for each in origins(value, stop=lambda each: not is_arithmetic(each)) if isinstance(each, Op)]
+    ends = [each for each in origins(value, stop=lambda each: not is_arithmetic(each)) if type(each) is Op]
     names = [
         getattr(op.args[0], "name", "") if op.name == "call" else op.name
         for op in ends
@@ -43,7 +43,7 @@ def is_reduced(value: Value) -> bool:
 
 def is_masked(result: Value) -> bool:
     """Whether the data decide how many elements it has."""
-    ops = [each for each in as_computed(result) if isinstance(each, Op)]
+    ops = [each for each in as_computed(result) if type(each) is Op]
     return any(
         op.name in (".masked_select", "torch.masked_select")
         or (op.name == "item" and is_op(op.args[1], "==", "!=", "<", ">", "<=", ">="))
@@ -53,5 +53,5 @@ def is_masked(result: Value) -> bool:
 
 def is_flat(result: Value) -> bool:
     """Whether it may have no axis but the batch's."""
-    ops = [each for each in as_computed(result) if isinstance(each, Op)]
+    ops = [each for each in as_computed(result) if type(each) is Op]
     return any(op.name in (".squeeze", ".view") and len(op.args) <= 2 for op in ops)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Sequence
 from functools import cache, lru_cache
 
 from codemods.index.expectations import is_parsed_arguments
@@ -26,11 +26,11 @@ LISTINGS = (".parameters", ".named_parameters", ".modules", ".named_modules", ".
 
 def is_opaque(value: Value) -> bool:
     """Something that may be a module, made by code that we cannot see."""
-    if isinstance(value, Object):
+    if type(value) is Object:
         return (
             value.cls is not None and bool(value.kind) and not value.kind.startswith("torch.") and value.kind != "dict"
         )
-    if not isinstance(value, Op):
+    if type(value) is not Op:
         return False
     if value.name[0] == ".":
         return any(is_opaque(each) for each in options(value.args[0]) if _is_older(each, value))
@@ -57,34 +57,41 @@ def _is_older(value: Value, op: Op) -> bool:
 @lru_cache(maxsize=256)
 def parts_of(module: Value) -> tuple[Value, ...]:
     """The module and every module, parameter or unknown thing that is registered in it."""
-    return tuple(_parts(module))
-
-
-def _parts(module: Value) -> Iterator[Value]:
+    found: list[Value] = []
     seen, pending = {module}, [module]
     while pending:
         current = pending.pop()
-        children: list[Value] = []
-        if isinstance(current, Choice):
+        children: Sequence[Value] = ()
+        if type(current) is Op:
+            children = _held_by(current, current is module)
+            found.append(current)
+        elif type(current) is Choice:
             children = options(current)
-        elif isinstance(current, Object) and (current is module or current.kind not in ("", "list", "tuple", "dict")):
+        elif type(current) is Object and (current is module or current.kind not in ("", "list", "tuple", "dict")):
             children = current.contents()
-            yield current
-        elif isinstance(current, Op):
-            if current.name == "attr" and any(is_layer(o) or is_opaque(o) for o in options(root_of(current))):
-                children = [current.args[0]] if current is not module else options(root_of(current))
-            elif is_layer(current) or (current is module and not is_parameter(current)):
-                children = [each for each in current.slots.values() if not is_op(each, "attr")]
-                given = () if current.name == "copy.deepcopy" else inputs(current)
-                children += [each for each in given if type(each) is Object or (type(each) is Op and is_layer(each))]
-            yield current
-        pending += [child for child in children if child not in seen]
-        seen.update(children)
+            found.append(current)
+        for child in children:
+            if child not in seen:
+                seen.add(child)
+                pending.append(child)
+    return tuple(found)
+
+
+def _held_by(op: Op, is_root: bool) -> Sequence[Value]:
+    if op.name == "attr" and any(is_layer(each) or is_opaque(each) for each in options(root_of(op))):
+        return options(root_of(op)) if is_root else op.args[:1]
+    if not is_layer(op) and (not is_root or is_parameter(op)):
+        return ()
+    held = [each for each in op.slots.values() if not is_op(each, "attr")] if op.slots else []
+    for each in () if op.name == "copy.deepcopy" else inputs(op):
+        if type(each) is Object or (type(each) is Op and is_layer(each)):
+            held.append(each)
+    return held
 
 
 def _may_be_model(value: Value) -> bool:
     """Models hold options and other foreign things too."""
-    if not isinstance(value, Op):
+    if type(value) is not Op:
         return True
     is_plain = value.name.partition(".")[0] in sys.stdlib_module_names or is_parsed_arguments(value)
     return value.is_called and not is_plain
@@ -100,7 +107,7 @@ def weights_of(module: Value) -> frozenset[Value]:
         if is_layer(part)
         or is_op(part, "torch.nn.Parameter")
         or (is_opaque(part) and _may_be_model(part))
-        or (part in roots and isinstance(part, Op))
+        or (part in roots and type(part) is Op)
     )
 
 
@@ -120,22 +127,22 @@ def weights_listed(listing: Value) -> set[Value]:
     found: set[Value] = set()
 
     def is_end(value: Value) -> bool:
-        if isinstance(value, Op) and value.name in LISTINGS:
+        if type(value) is Op and value.name in LISTINGS:
             return not any(is_op(root_of(each), "each") for each in options(value.args[0]))  # a part of another listing
-        return is_parameter(value) or is_layer(value)
+        return is_layer(value) or is_parameter(value)
 
     for value in origins(listing, stop=is_end):
-        if isinstance(value, Op) and value.name in LISTINGS:
+        if type(value) is Op and value.name in LISTINGS:
             found |= weights_of(value.args[0]) if is_end(value) else set()
         elif is_end(value):
             found.add(value)
-        elif isinstance(value, Object) and value.cls is not None:
+        elif type(value) is Object and value.cls is not None:
             found |= weights_of(value) if value.kind == MODULE else set()
         elif (
-            isinstance(value, Op)
+            type(value) is Op
             and value.name.startswith(".")
             and is_opaque(value)
-            and any(isinstance(each, Op) and each.is_called for each in options(root_of(value.args[0])))
+            and any(type(each) is Op and each.is_called for each in options(root_of(value.args[0])))
         ):
             found |= weights_of(root_of(value.args[0]))
     return found

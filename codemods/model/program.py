@@ -12,9 +12,9 @@ from codemods.index.calls import is_optimizer_class
 from codemods.index.gradients import gradient_path
 from codemods.index.modules import Project
 from codemods.index.names import APEX_DDP, DDP, INIT_GROUP, LOADER, OUR_WRAPPERS
-from codemods.index.syntax import argument_node
+from codemods.index.syntax import argument_node, suspends
 from codemods.index.trace import Trace
-from codemods.index.values import Loop, Made, Op, Value, is_op, is_wrapper, options, origins
+from codemods.index.values import Loop, Made, Op, Value, all_origins, is_op, is_wrapper, options, origins
 from codemods.model.facts import Backward, Loader, Optimizer, Pass, Step, Wrap, wrapper_call
 from codemods.model.parameters import is_opaque, weights_listed, weights_of
 from codemods.options import Options
@@ -95,7 +95,7 @@ class Program:
         found = []
         stepped = {each for op in self.trace.named(".step", ".zero_grad") for each in options(op.args[0])}
         candidates = [op for op in self.trace.named("torch.optim.*", "apex.*") if _is_optimizer(op.name)]
-        unseen = [each for each in stepped if isinstance(each, Op) and is_opaque(each) and each not in candidates]
+        unseen = [each for each in stepped if type(each) is Op and is_opaque(each) and each not in candidates]
         for op in sorted([*candidates, *unseen], key=lambda each: each.time):
             value = op.result or op
             listings = [*op.args, *op.kwargs.values()] if op in unseen else options(op.argument(0, "params"))
@@ -122,7 +122,7 @@ class Program:
     def _optimizers_in(self, values: Iterable[Value], known: list[Optimizer]) -> tuple[Optimizer, ...]:
         found: list[Optimizer] = []
         for each in (option for value in values for option in options(value)):
-            if isinstance(each, Op) and each.name.startswith("apex.") and not _is_optimizer(each.name):
+            if type(each) is Op and each.name.startswith("apex.") and not _is_optimizer(each.name):
                 found += self._optimizers_in([*each.args[:1], *each.kwargs.values()], known)
             found += [optimizer for optimizer in known if optimizer.value is each]
         return tuple(dict.fromkeys(found))
@@ -151,7 +151,7 @@ class Program:
             ):
                 loss = op.args[1]  # FP16_Optimizer.backward(loss)
             scaled_by = (
-                loss if isinstance(loss, Op) and loss.name in ("apex.amp.scale_loss", ".scale_loss", ".scale") else None
+                loss if type(loss) is Op and loss.name in ("apex.amp.scale_loss", ".scale_loss", ".scale") else None
             )
             if scaled_by is not None:
                 loss = scaled_by.argument(int(scaled_by.name.startswith(".")), "loss")
@@ -192,18 +192,18 @@ class Program:
         found = []
         for op in self.trace.named("each"):
             for each in options(op.args[0]):
-                through = each.name if isinstance(each, Op) and each.name in _SHARDING_HELPERS else ""
-                for value in options(each.args[0]) if isinstance(each, Op) and through else [each]:
+                through = each.name if type(each) is Op and each.name in _SHARDING_HELPERS else ""
+                for value in options(each.args[0]) if type(each) is Op and through else [each]:
                     if value in by_value:
                         found.append(Pass(op, by_value[value], through))
         return found
 
     @cached_property
-    def training_inputs(self) -> frozenset[Value]:
+    def training_inputs(self) -> set[Value]:
         """Everything that a training loss is computed from, back to the batches."""
         batches = {each.op for each in self.passes}
         losses = [backward.loss for backward in self.backwards]
-        return frozenset(origins(*losses, stop=batches.__contains__))
+        return all_origins(losses, last=batches)
 
     @cached_property
     def training_passes(self) -> list[Pass]:
@@ -226,8 +226,8 @@ class Program:
         """Whether a loop walks the loader to its end without training, say to count its classes."""
         walking = self._walks(each)
         training = {loop for backward in self.backwards for loop in backward.op.place.loops}
-        yields = any(isinstance(node, (ast.Yield, ast.YieldFrom)) for loop in walking for node in ast.walk(loop.node))
-        return bool(walking) and training.isdisjoint(walking) and not yields
+        yields = (suspends(loop.place.source, loop.node) for loop in walking)
+        return bool(walking) and training.isdisjoint(walking) and not any(yields)
 
     @property
     def lockstep(self) -> list[Op]:

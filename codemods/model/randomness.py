@@ -9,7 +9,7 @@ from codemods.index.gradients import is_layer, is_parameter
 from codemods.index.memory import NONE
 from codemods.index.names import FUNCTIONAL_PARALLEL, is_torch_module
 from codemods.index.syntax import argument_node
-from codemods.index.values import Op, is_op, options, origins
+from codemods.index.values import Op, all_origins, is_op, options, origins
 from codemods.model.data import Data
 from codemods.model.facts import module_calls, wrapper_call
 from codemods.model.launch import all_ranks_meet
@@ -50,11 +50,11 @@ class Randomness:
         uses = self.program.derive(Synchrony).uses.values()
         uncopied = {w for use in uses if use.is_hidden or use.wrap.kind == FUNCTIONAL_PARALLEL for w in use.weights}
         wrapped = {weight for use in uses for weight in use.weights} - uncopied
-        initial = set(origins(*(argument for op in wrapped if isinstance(op, Op) for argument in op.args)))
+        initial = all_origins(argument for op in wrapped if type(op) is Op for argument in op.args)
         last_wrap = max((wrap.value.time for wrap in self.program.wraps), default=0)
         found = []
         candidates = {*self.trace.where(_may_draw), *self.trace.named_or_given((), "requires_grad")}
-        candidates.update(each for each in self.program.trained_weights if isinstance(each, Op))
+        candidates.update(each for each in self.program.trained_weights if type(each) is Op)
         for op in sorted(candidates, key=lambda each: each.time):
             if op.place.dormant or op in wrapped or op in initial:
                 continue
@@ -85,7 +85,7 @@ class Randomness:
         unseen = [
             each
             for each in datasets
-            if isinstance(each, Op) and is_opaque(each) and not each.name.startswith("torchvision.")
+            if type(each) is Op and is_opaque(each) and not each.name.startswith("torchvision.")
         ]
         surveys = [each for each in self.program.passes if each not in self.program.training_passes]
         unseen += [each.op for each in surveys if each.op in self.program.training_inputs]
@@ -119,18 +119,17 @@ class Randomness:
         return (
             not seed.args
             or seed.args[0] is NONE
-            or any(is_op(each, *CLOCKS, "os.urandom") for each in origins(*seed.args))
+            or any(is_op(each, *CLOCKS, "os.urandom") for each in all_origins(seed.args) if type(each) is Op)
         )
 
     def is_seeded(self, library: str, before: int) -> bool:
-        return any(
-            library in _SEEDS[op.name]
-            and op.time < before
-            and not op.place.guards
-            and not self.is_unsteady(op)
-            and not any(isinstance(each, Op) and random_library(each) for each in origins(*op.args))
-            for op in self.seeds
-        )
+        return any(library in _SEEDS[op.name] and op.time < before for op in self._sure_seeds)
+
+    @cached_property
+    def _sure_seeds(self) -> list[Op]:
+        """Those that always run, and with one number on all ranks."""
+        steady = (op for op in self.seeds if not op.place.guards and not self.is_unsteady(op))
+        return [op for op in steady if not any(type(each) is Op and random_library(each) for each in origins(*op.args))]
 
     @cached_property
     def set_walks(self) -> list[tuple[ast.expr, Op]]:

@@ -28,19 +28,19 @@ _LAUNCHERS = (*_SPAWNS, "torch.multiprocessing.Process", "multiprocessing.Proces
 
 
 def is_world_size(value: Value) -> bool:
-    is_option = isinstance(value, Op) and key_of(value) == "world_size"
+    is_option = type(value) is Op and key_of(value) == "world_size"
     counts = ("torch.distributed.get_world_size", "helper.get_world_size", "helper.per_rank")
     return is_option or is_op(value, *counts) or environment_variable(value) in ("WORLD_SIZE", "SLURM_NTASKS")
 
 
 def may_tell_ranks_apart(value: Value) -> bool:
     """Generous, and so only ever a reason to say nothing: a launcher of the project's own may fill any setting."""
-    name = environment_variable(value) or (str(key_of(value)) if isinstance(value, Op) else "")
+    name = environment_variable(value) or (str(key_of(value)) if type(value) is Op else "")
     return is_rank(value) or is_op(value, "helper.get_local_rank") or bool(_RANK_SETTING.search(name))
 
 
 def is_local_rank(value: Value | None) -> bool:
-    while isinstance(value, Op) and value.name == "builtins.int" and value.args:
+    while type(value) is Op and value.name == "builtins.int" and value.args:
         value = value.args[0]
     if value is None:
         return False
@@ -70,7 +70,7 @@ def numbers_behind(*values: Value) -> Iterator[Value]:
         found = origins(pending.pop(), stop=seen.__contains__, ends=("call", "output", "torch.load"))
         for each in [each for each in found if each not in seen]:
             seen.add(each)
-            pending += each.conditions if isinstance(each, Choice) else ()
+            pending += each.conditions if type(each) is Choice else ()
             yield each
 
 
@@ -96,7 +96,7 @@ class Ranks:
     def _spawns(self) -> list[Op]:
         """Those that start the ranks, and not some other work."""
         around = (getattr(each, "value", None) for op in self.program.group_starts for each in op.place.context.entries)
-        return [each for each in around if isinstance(each, Op) and each.name in _LAUNCHERS]
+        return [each for each in around if type(each) is Op and each.name in _LAUNCHERS]
 
     def run(self, place: Place) -> bool:
         """Whether the ranks get here. Where a program spawns them, the rest of it is one process."""
@@ -150,7 +150,7 @@ class Ranks:
         sent = [each for op in self.collectives if op.place.loops for each in op.args[:2]]
         return any(
             is_op(each, ".parameters", ".named_parameters", ".state_dict")
-            or (isinstance(each, Op) and key_of(each) in ("grad", "param_groups") and not is_parameter(each.args[0]))
+            or (type(each) is Op and key_of(each) in ("grad", "param_groups") and not is_parameter(each.args[0]))
             for each in numbers_behind(*sent)
         )
 

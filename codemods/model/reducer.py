@@ -13,6 +13,7 @@ from itertools import pairwise
 
 from codemods.index.gradients import is_layer
 from codemods.index.names import DDP, MODULE
+from codemods.index.syntax import search
 from codemods.index.values import Made, Object, Op, Place, Value, Within, constant, is_op, origins, without_grad
 from codemods.model.facts import Backward, may_be, wrapper_call
 from codemods.model.parameters import is_opaque, parts_of, weights_listed, weights_of
@@ -239,7 +240,8 @@ def _has_buffers(layer: Op) -> bool:
 
 
 def _walks_layers(holder: Object) -> bool:
-    nodes = (node for cls in (holder.cls.lineage if holder.cls else ()) for node in ast.walk(cls.node))
+    classes = holder.cls.lineage if holder.cls else ()
+    nodes = (node for cls in classes for node in search(cls.source, cls.node, *_WALKS_LAYERS))
     return any(getattr(node, "attr", getattr(node, "id", "")) in _WALKS_LAYERS for node in nodes)
 
 

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from codemods.index.expectations import is_parsed_arguments
 from codemods.index.memory import NONE
-from codemods.index.values import Const, Object, Op, Value, is_op, options, origins
+from codemods.index.values import Const, Object, Op, Value, all_origins, is_op, options, origins
 from codemods.model.facts import Loader, wrapper_call
 from codemods.model.launch import depends_on_rank
 from codemods.model.parameters import is_opaque
@@ -150,7 +150,7 @@ class Sharding:
             if dataset is None or is_sent or op.time > loader.init.time or not self.ranks.is_sharded(walk):
                 continue
             held = dataset.slots.values() if isinstance(dataset, Object) else ()
-            behind = set(origins(dataset, *held))
+            behind = all_origins([dataset, *held])
             is_cut = any(
                 isinstance(v, Op) and v.name == "item" and v.args[0] is result and is_op(v.args[1], "slice")
                 for v in behind

@@ -87,11 +87,11 @@ def plain_share(shares: Iterable[Share]) -> Share | None:
     """What shares come to together if none of them has to do with the batch, as is true of most."""
     found = ZERO
     for share in shares:
-        if share == SAME:
+        if share is SAME or share == SAME:
             found = SAME if found is ZERO else found
-        elif share == ROUGH:
+        elif share is ROUGH or share == ROUGH:
             found = ROUGH
-        elif share != ZERO:
+        elif share is not ZERO and share != ZERO:
             return None
     return found
 
@@ -100,12 +100,22 @@ def earliest(*problems: Problem | None) -> Problem | None:
     return min(filter(None, problems), key=lambda problem: problem.at.time) if any(problems) else None
 
 
+def first_problem(shares: Iterable[Share]) -> Problem | None:
+    return earliest(*[share.problem for share in shares])
+
+
+def any_local(shares: Iterable[Share]) -> bool:
+    return bool([share for share in shares if share.kind not in _SHARED])
+
+
 def same_as(*shares: Share) -> Share:
     """The result of any computation on values that all ranks have."""
-    kind = Kind.WHOLE if any(share.kind is Kind.WHOLE for share in shares) else Kind.SAME
-    drawn = next((share.drawn for share in shares if share.drawn), None)
-    sized = next((share.global_size for share in shares if share.kind is Kind.WHOLE and share.global_size), None)
-    return Share(kind, rough=any(share.rough for share in shares), drawn=drawn, global_size=sized)
+    kind, rough, drawn, sized = Kind.SAME, False, None, None
+    for share in shares:
+        rough, drawn = rough or share.rough, drawn or share.drawn
+        if share.kind is Kind.WHOLE:
+            kind, sized = Kind.WHOLE, sized or share.global_size
+    return Share(kind, None, False, rough, drawn, sized)
 
 
 def rows_like(*shares: Share) -> Share:

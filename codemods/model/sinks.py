@@ -167,7 +167,7 @@ def _saved(program: Program) -> Iterator[Sink]:
 
 
 def _leaves(user: Op, value: Value, node: ast.expr | None, seen: set[Value]) -> Iterator[Sink]:
-    containers = [each for each in options(value) if isinstance(each, Object) and each.cls is None]
+    containers = [each for each in options(value) if type(each) is Object and each.cls is None]
     if not containers:
         yield Sink("saved", user, value, node)
     for container in (each for each in containers if each not in seen):
@@ -191,7 +191,7 @@ def _totals(program: Program) -> Iterator[Sink]:
             continue
         counts_samples = any(
             is_op(each, "builtins.len", "attr")
-            for each in origins(op.args[1], stop=lambda v: isinstance(v, Op) and len(v.name) > 2)
+            for each in origins(op.args[1], stop=lambda v: type(v) is Op and len(v.name) > 2)
         )
         if (counts_samples or not timeline.in_batch_loop(op.place)) and not flow(op.args[1]).is_local:
             yield Sink("total", op, op.args[0], operand_node(op, 0))

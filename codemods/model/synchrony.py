@@ -11,7 +11,8 @@ from itertools import pairwise
 from codemods.index.expectations import implied
 from codemods.index.gradients import is_layer
 from codemods.index.objects import is_module
-from codemods.index.values import Guard, Made, Object, Op, Value, constant, is_op, key_of, options, origins
+from codemods.index.syntax import search
+from codemods.index.values import Guard, Made, Object, Op, Value, all_origins, constant, is_op, key_of, options, origins
 from codemods.model.facts import Backward, Optimizer, Wrap, module_calls, wrapper_call
 from codemods.model.parameters import is_opaque, may_have_batchnorm, parts_of, weights_listed, weights_of
 from codemods.model.program import Program
@@ -49,9 +50,7 @@ class WrapUse:
     def is_hidden(self) -> bool:
         """Whether the wrapper is part of a library's model, which calls it where we cannot see."""
         holders = (write.owner for write in self.program.trace.writes if write.new is self.wrap.value and write.node)
-        return not self.forwards and any(
-            isinstance(each, Op) and each in self.program.trained_weights for each in holders
-        )
+        return not self.forwards and any(type(each) is Op and each in self.program.trained_weights for each in holders)
 
     @property
     def is_frozen_early(self) -> bool:
@@ -85,7 +84,7 @@ class WrapUse:
             return "its layers are also trained without the wrapper"
         if self.second_backward is not None:
             return "two backward passes follow one forward pass"
-        if any(not self.weights.isdisjoint(origins(op)) for op in trace.named("torch.autograd.grad")):
+        if any(not self.weights.isdisjoint(all_origins([op])) for op in trace.named("torch.autograd.grad")):
             return "the loss holds a gradient of the model"
         if self.is_frozen_early and any(each.thaws and each.time > made for each in self.freezes):
             return "weights are unfrozen after the wrap"
@@ -119,12 +118,13 @@ class WrapUse:
         return None
 
     def _is_read_outside(self, weight: Value) -> bool:
-        users = (each for each in self.program.gradient_path if isinstance(each, Op) and weight in each.args)
+        users = (each for each in self.program.gradient_path if type(each) is Op and weight in each.args)
         return any(wrapper_call(op.place) is None and op.name != "output" for op in users)
 
     def _has_own_buffers(self, part: Value) -> bool:
-        cls = part.cls if isinstance(part, Object) else None
-        return cls is not None and any(getattr(node, "attr", "") == "register_buffer" for node in ast.walk(cls.node))
+        cls = part.cls if type(part) is Object else None
+        nodes = search(cls.source, cls.node, "register_buffer") if cls else ()
+        return any(getattr(node, "attr", "") == "register_buffer" for node in nodes)
 
     @cached_property
     def second_backward(self) -> Backward | None:
@@ -162,11 +162,11 @@ class WrapUse:
         inserted = {
             part
             for each in self.weights & self.program.gradient_path
-            if isinstance(each, Op)
+            if type(each) is Op
             for part in parts_of(each)
             if part is not each
         }
-        known = [each for each in self.weights - frozen - inserted if isinstance(each, Op) and not is_opaque(each)]
+        known = [each for each in self.weights - frozen - inserted if type(each) is Op and not is_opaque(each)]
         return sorted(
             (each for each in known if any(each not in backward.path for backward in self.backwards)),
             key=lambda each: each.time,
@@ -296,7 +296,7 @@ def _file(made: Made) -> str:
 
 def _asks_if_training(guard: Guard) -> bool:
     return any(
-        isinstance(test, Op) and key_of(test) == "training" and taken
+        type(test) is Op and key_of(test) == "training" and taken
         for test, taken in implied(guard.test, guard.taken).items()
     )
 

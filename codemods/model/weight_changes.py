@@ -19,9 +19,7 @@ def weight_changes(program: Program) -> list[Op]:
     weights = program.trained_weights.union(*(weights_of(wrap.module) for wrap in program.wraps))
 
     def is_weight(value: Value) -> bool:
-        path = origins(
-            value, stop=lambda each: not isinstance(each, Choice) and not is_op(each, "attr", "item", "each")
-        )
+        path = origins(value, stop=lambda each: type(each) is not Choice and not is_op(each, "attr", "item", "each"))
         return any(each in weights or is_op(each, *LISTINGS) for each in path)
 
     ops = program.trace.where(_may_write_in_place)
@@ -44,4 +42,4 @@ def _initialises(name: str) -> bool:
 
 def is_random(change: Op) -> bool:
     sources = origins(change, ends=("output", "call", *LISTINGS))
-    return _initialises(change.name) or any(isinstance(each, Op) and random_library(each) for each in sources)
+    return _initialises(change.name) or any(type(each) is Op and random_library(each) for each in sources)

@@ -82,7 +82,8 @@ def _scale_loss(program: Program, op: Op) -> Iterator[Proposal]:
     code, named = scaled_loss(program, loss)
     target = item.optional_vars
     scope = next(each for each in enclosing(source, block) if isinstance(each, ast.FunctionDef | ast.Module))
-    reads = [each for each in ast.walk(scope) if _reads(each, target) and not _is_rebound(source, each, block)]
+    mentions = (each for each in source.mentions.get(getattr(target, "id", ""), ()) if scope in enclosing(source, each))
+    reads = [each for each in mentions if _reads(each, target) and not _is_rebound(source, each, block)]
     edits: list[Edit] = [KeepBlock(source, block)]
     if block.items[1:] or not isinstance(target, ast.Name):
         edits = [Replace(source, call, f"@contextlib.nullcontext({code})", parts=named)]

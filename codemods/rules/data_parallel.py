@@ -69,9 +69,9 @@ def wraps(program: Program) -> Iterator[Proposal]:
             yield _replaced(program, program.derive(Synchrony).leader(uses[wrap]))
             yield from _unskipped(program, uses[wrap])
             yield from _replication_hooks(program, wrap)
+    wrapped = {each for wrap in program.wraps for each in options(wrap.module)}
     for op in program.trace.named("attr"):
-        is_wrapped = any(op.args[0] in options(wrap.module) for wrap in program.wraps)
-        if key_of(op) in ("device_ids", "src_device_obj", "output_device") and is_wrapped:
+        if op.args[0] in wrapped and key_of(op) in ("device_ids", "src_device_obj", "output_device"):
             yield propose(CUSTOM_SPLIT, op, f"the wrapper's `{key_of(op)}` will name one GPU only")
 
 

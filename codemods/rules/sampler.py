@@ -10,7 +10,7 @@ from codemods.findings import Code
 from codemods.index.memory import NONE
 from codemods.index.objects import is_loader
 from codemods.index.syntax import enclosing, has_unpacking, is_repeatable
-from codemods.index.values import Op, constant, options, origins
+from codemods.index.values import Op, all_origins, constant, options
 from codemods.model.conditions import condition
 from codemods.model.data import Data
 from codemods.model.effects import Effects
@@ -213,7 +213,7 @@ def _is_paired(program: Program, passes: list[Pass]) -> bool:
         if any(other.op is not each.op and other.loader is not each.loader for each in passes)
     ]
     for backward in program.backwards if others else ():
-        feeding = set(origins(backward.loss))
+        feeding = all_origins([backward.loss])
         own = [each.op for each in passes if each.op in feeding]
         if any(op in feeding and not exclusive(op.place, mine.place) for op in others for mine in own):
             return True

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from codemods.edits import Replace
 from codemods.findings import Code
 from codemods.index.names import APEX_DDP, DATA_PARALLEL, DDP
-from codemods.index.values import Const, Lib, Object, Op, Value, is_wrapper, options
+from codemods.index.values import Const, Lib, Object, Op, Value, is_wrapper, members, operands, options
 from codemods.model.parameters import parts_of
 from codemods.model.program import Program
 from codemods.model.shares import operand_node
@@ -45,12 +45,18 @@ def _is_data_parallel(value: Value) -> bool:
     return isinstance(value, Lib) and value.name == DATA_PARALLEL
 
 
+def _names_data_parallel(value: Value) -> bool:
+    return value.value == "DataParallel" if type(value) is Const else _is_data_parallel(value)
+
+
 def stale_tests(program: Program) -> Iterator[Proposal]:
     if not program.runs_on_ranks:
         return
     uses = program.derive(Synchrony).uses.values()
     hooks = {write.place.frame for write in program.trace.writes_to("replicate")}
     for op in (each for each in program.trace.named("builtins.isinstance") if each.place.frame not in hooks):
+        if not any(map(_is_data_parallel, members(op.args[1:], 1))):
+            continue
         written = operand_node(op, 1)
         classes = op.args[1].items if written and isinstance(op.args[1], Object) else op.args[1:]
         subjects = options(op.args[0])
@@ -66,7 +72,7 @@ def stale_tests(program: Program) -> Iterator[Proposal]:
         }
         if any(isinstance(each, Lib) and each.name in (DDP, APEX_DDP) for each in classes):
             wanted.discard(DDP_CODE)
-        if written is None or not wanted or not any(map(_is_data_parallel, classes)):
+        if written is None or not wanted:
             continue
         is_all_ours = all(
             is_wrapper(each) or not isinstance(each, Op) or each.name.startswith("torch.nn.") for each in subjects
@@ -83,13 +89,11 @@ def stale_tests(program: Program) -> Iterator[Proposal]:
             group=PARALLEL * program.leaves_data_parallel,
         )
     for op in program.trace.named("==", "!=", "is", "is not", "in", "not in") if program.leaves_data_parallel else ():
-        sides = [item for side in op.args for item in (side.items if isinstance(side, Object) else [side])]
-        names_old = any(
-            _is_data_parallel(each) or (isinstance(each, Const) and each.value == "DataParallel") for each in sides
-        )
-        names_new = any(isinstance(each, Lib) and each.name == DDP for each in sides)
-        if names_old and not (names_new and all(class_for(program, use) == DDP_CODE for use in uses)):
-            yield _type_comparison(program, op)
+        sides = operands(op, 1)
+        if any(map(_names_data_parallel, sides)):
+            names_new = any(type(each) is Lib and each.name == DDP for each in sides)
+            if not (names_new and all(class_for(program, use) == DDP_CODE for use in uses)):
+                yield _type_comparison(program, op)
 
 
 def _type_comparison(program: Program, op: Op) -> Proposal:

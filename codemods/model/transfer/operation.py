@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from codemods.index.values import Const, key_of
 from codemods.model import tensor_ops as table
-from codemods.model.shares import SAME, UNCOUNTED, ZERO, Fix, Kind, Problem, Share, rows_like, same_as
+from codemods.model.shares import SAME, UNCOUNTED, ZERO, Fix, Kind, Problem, Share, any_local, rows_like, same_as
 from codemods.model.transfer.axes import Axes
 from codemods.model.transfer.indexing import Indexing
 from codemods.model.transfer.losses import Losses
@@ -22,9 +22,9 @@ class Operation(Scalars, Indexing, Axes, Losses):
             return SAME
         if name in table.FACTORIES and (made := self._factory()):
             return made
-        if not any(share.is_local for share in self.all):
+        if not any_local(self.all):
             return self._from_same()
-        if any(isinstance(each, Const) and isinstance(each.value, str) for each in op.args) and name in ("==", "!="):
+        if any(type(each) is Const and isinstance(each.value, str) for each in op.args) and name in ("==", "!="):
             return SAME  # a key of the batch
         if drawn := next((share.drawn for share in self.all if share.drawn and share.kind is Kind.SAME), None):
             return Share(problem=Problem(drawn, Fix.SHARE, drawn))
