@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ast
 import gc
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from codemods.findings import Finding, ProgramReport
 from codemods.index.follow import follow
 from codemods.index.memory import TooComplex
 from codemods.index.modules import Project
@@ -21,6 +22,7 @@ from codemods.plan import ProgramPlan, accepted, settle_shared_code
 from codemods.rules import RULES
 from codemods.rules.base import Proposal
 from codemods.rules.project import whole_program
+from codemods.source import Source
 
 _OF_INTEREST = (
     "apex.*",
@@ -35,13 +37,64 @@ class RenderError(Exception):
     """We failed on a file, or our output failed its own check. The message names the file."""
 
 
+@dataclass
+class Outcome:
+    programs: list[ProgramReport]
+    findings: set[Finding]
+    has_edits: bool
+    changed: dict[str, bytes] | None
+
+
+@dataclass
+class Lot:
+    """`is_kept`: its plans stay in memory. One of several lots is planned again if it is rendered later."""
+
+    project: Project
+    entries: list[str]
+    options: Options
+    targets: Collection[str] | None
+    is_kept: bool
+    _kept: list[ProgramPlan] | None = None
+
+    def outcome(self, will_render: bool) -> Outcome:
+        plans = self._plans()
+        findings = {finding for plan in plans for finding in plan.findings(self.options)}
+        has_edits = any(plan.edits(self.options) for plan in plans)
+        changed = _rendered(plans, self.project.files, self.options) if has_edits and will_render else None
+        return Outcome([plan.report() for plan in plans], findings, has_edits, changed)
+
+    def render(self, files: Mapping[str, bytes]) -> dict[str, bytes]:
+        return _rendered(self._plans(), files, self.options)
+
+    def _plans(self) -> list[ProgramPlan]:
+        plans = self._kept or plan_lot(self.project, self.entries, self.options, self.targets)
+        self._kept = plans if self.is_kept else None
+        return plans
+
+
+def _rendered(plans: list[ProgramPlan], files: Mapping[str, bytes], options: Options) -> dict[str, bytes]:
+    from codemods.rewrite import EditError  # libcst is slow to import
+    from codemods.rewrite.project import render_plans
+
+    try:
+        changed = render_plans([plan for plan in plans if plan.edits(options)], files, options)
+    except EditError as error:
+        raise RenderError(str(error)) from error
+    for path, data in changed.items():
+        try:
+            Source(path, data)
+        except SyntaxError as error:
+            raise RenderError(f"{path}: our rewrite of it does not parse ({error})") from error
+    return changed
+
+
 def plan_lot(
     project: Project, entries: list[str], options: Options, targets: Collection[str] | None
 ) -> list[ProgramPlan]:
     if project.is_large:
         project.turn_to(entries)
         forget_modules()
-        gc.collect()
+        gc.collect()  # the lot before this one, unless that had a process of its own
     plans = [ProgramPlan(program) for program in _programs(project, entries, options) if _is_of_interest(program)]
     for plan in plans:
         with _blaming(plan.program.entry.path):
@@ -72,7 +125,7 @@ def _programs(project: Project, entries: list[str], options: Options) -> list[Pr
             program = Program(follow(project, source), options, runners, project, programs)
             if assumptions := dormant_branches(program):
                 program = Program(follow(project, source, assumptions), options, runners, project, programs)
-        if project.is_large and _is_bystander(program):
+        if project.is_folded and _is_bystander(program):
             program = Program(program.trace.footprint(), options, runners, project, programs)
             gc.collect(0)  # with the collector off, as the command has it, this generation holds just that trace
         for statement in program.trace.runs:

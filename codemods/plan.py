@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ast
 import re
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from codemods.edits import Comment, Edit
-from codemods.findings import SUPPRESSION, Finding, Status
+from codemods.findings import SUPPRESSION, Finding, ProgramReport, Status
 from codemods.index.syntax import statement_of
 from codemods.model.program import Program
 from codemods.options import Options
@@ -49,6 +50,19 @@ class ProgramPlan:
                 yield Finding(
                     each.source.path, line, column + 1, code.id, code.severity, each.message, code.remedy, fixed
                 )
+
+    def report(self) -> ProgramReport:
+        program, entry = self.program, self.program.entry
+        spawns = bool(program.trace.named("torch.multiprocessing.spawn", "torch.multiprocessing.start_processes"))
+        command = (
+            ["torchrun", "--standalone", "--nproc_per_node=gpu"] if program.runs_on_ranks and not spawns else ["python"]
+        )
+        is_module = any(isinstance(each, ast.ImportFrom) and each.level for each in entry.tree.body)
+        target = entry.path.removesuffix(".py").replace("/", ".") if is_module else entry.path
+        # Without `--`, torchrun takes a script's `--n` or `--log` for an abbreviation of its own options.
+        command += [*["-m"] * is_module, *["--"] * (command[0] == "torchrun"), target]
+        needs_torchrun = program.leaves_data_parallel and command[0] == "torchrun"
+        return ProgramReport(entry.path, self.status, shlex.join(command), needs_torchrun, tuple(program.trace.modules))
 
 
 def _position(proposal: Proposal) -> tuple[int, int]:

@@ -6,9 +6,12 @@ import importlib
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
+from codemods.index.modules import LOT_BYTES
+from codemods.jobs import batches
 from ddpmigrate import copies, workspace
 from ddpmigrate.errors import Refusal
 from ddpmigrate.locking import locked
@@ -19,6 +22,7 @@ from ddpmigrate.report.rows import Report, make_report, relocated, shown
 from ddpmigrate.report.summary import summary_lines
 from ddpmigrate.report.terminal import plain, progress, show
 from ddpmigrate.report.text import finding_lines
+from ddpmigrate.workers import in_workers
 
 if TYPE_CHECKING:
     from ddpmigrate.verify import Settings
@@ -100,7 +104,13 @@ def make_plans(request: Request, render: bool) -> list[Plan]:
     with progress("Reading the project") as update:
         projects = _load(request)
         update("Following the training code")
-        return [make_plan(project, render) for project in projects]
+        sized = [(project, sum(map(len, project.files["python"].values()))) for project in projects]
+        jobs = [partial(_plan_each, batch, render) for batch in batches(sized, LOT_BYTES)]
+        return [plan for plans in in_workers(jobs) for plan in plans]
+
+
+def _plan_each(projects: list[Project], render: bool) -> list[Plan]:
+    return [make_plan(project, render) for project in projects]
 
 
 def _load(request: Request) -> list[Project]:

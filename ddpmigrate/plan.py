@@ -7,13 +7,17 @@ import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 from codemods import Finding, Migration, ProgramReport, RenderError, plan_migration
+from codemods.engine import plan_in_lots
+from codemods.index.modules import is_large
 from ddpmigrate.errors import Refusal, internal_error
 from ddpmigrate.launch import migrate_launchers
 from ddpmigrate.notebooks import check_notebooks
 from ddpmigrate.project import Project
 from ddpmigrate.project.requirements import apex_requirements
+from ddpmigrate.workers import in_workers
 
 _MAX_BLOCKS = 8_000_000  # about 700 MB
 
@@ -45,7 +49,10 @@ def make_plan(project: Project, render: bool, targets: Collection[str] | None = 
         plan = Plan(project, findings=check_notebooks(notebooks, sources, options))
         if not targets:
             return plan
-        migration = _with_room(lambda: plan_migration(sources, options, targets))
+        if is_large(sources):
+            migration = _with_room(partial(plan_in_lots, sources, options, targets, in_workers, render))
+        else:
+            migration = _with_room(partial(plan_migration, sources, options, targets))
         plan.programs = list(migration.programs)
         plan.findings += (
             item for item in migration.findings if item.severity == "blocker" or item.path not in project.excluded
@@ -94,6 +101,7 @@ def _engine_at_work() -> Iterator[None]:
     if sys.getallocatedblocks() > _MAX_BLOCKS:  # what earlier projects have left
         gc.unfreeze()
         gc.collect()
+    gc.freeze()  # a worker that looked at these objects would have to copy them
     try:
         yield
     except RenderError as error:

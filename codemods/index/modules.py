@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import ast
 import posixpath
-import re
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import PurePosixPath
 
 from codemods.index.folding import fold
 from codemods.index.names import KNOWN_LIBRARIES
 from codemods.index.syntax import mutable_keys
+from codemods.jobs import Runner, batches, in_turn
 from codemods.source import Source
 
 # A program that mentions none of these has nothing to migrate or check.
-_RELEVANT = re.compile(rb"DataParallel|data_parallel|apex|DistributedSampler|init_process_group|GradScaler")
+_RELEVANT = (b"DataParallel", b"data_parallel", b"apex", b"DistributedSampler", b"init_process_group", b"GradScaler")
 FOLDING_BYTES = 2_000_000
-LOT_BYTES = 4_000_000
+LOT_BYTES = 700_000
 _PASSIVE = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -46,26 +47,45 @@ def is_main_guard(statement: ast.AST) -> bool:
     )
 
 
+def is_large(files: Mapping[str, bytes]) -> bool:
+    """Whether their trees, and the traces of their programs, are too much to hold at once."""
+    return sum(map(len, files.values())) > FOLDING_BYTES
+
+
 class Project:
-    def __init__(self, files: Mapping[str, bytes]) -> None:
+    def __init__(self, files: Mapping[str, bytes], run: Runner = in_turn) -> None:
         self.files = files
-        self.errors: dict[str, SyntaxError] = {}
-        self.relevant = {path for path, data in files.items() if _RELEVANT.search(data)}
+        self.relevant = {path for path, data in files.items() if any(map(data.__contains__, _RELEVANT))}
+        self.is_large, self.is_folded = is_large(files), False
         self._sources: dict[str, Source] = {}
-        self._summaries: dict[str, _Summary] = {}
         self._folders: set[str] = set()
         self._roots_of: dict[str, set[str]] = defaultdict(set)
         self._imported: dict[tuple[str, str], list[str]] = {}
         self._mutable: dict[str, set[str]] = {}
-        self.is_large = sum(map(len, files.values())) > FOLDING_BYTES
         for path in files:
             self._register(path)
-            self.source(path)
+        parts = batches(((path, len(files[path])) for path in files), LOT_BYTES) if self.is_large else [list(files)]
+        read = [each for found in run([partial(self._survey, part) for part in parts]) for each in found.items()]
+        self.errors = {path: each for path, each in read if isinstance(each, SyntaxError)}
+        self._summaries = {path: each for path, each in read if isinstance(each, _Summary)}
+
+    def _survey(self, paths: list[str]) -> dict[str, _Summary | SyntaxError]:
+        found: dict[str, _Summary | SyntaxError] = {}
+        for path in paths:
+            try:
+                source = Source(path, self.files[path])
+            except SyntaxError as error:
+                found[path] = error.with_traceback(None)
+                continue
+            found[path] = _summarise(source)
+            if not self.is_large:
+                self._sources[path] = source
+        return found
 
     def turn_to(self, entries: list[str]) -> None:
-        """Let go of the trees that these programs do not need."""
+        """Let go of the trees of other programs."""
         needed = set().union(*map(self.closure, entries))
-        self._sources = {path: source for path, source in self._sources.items() if path in needed}
+        self._sources, self.is_folded = {}, is_large({path: self.files[path] for path in needed})
 
     def _register(self, path: str) -> None:
         folder, name = posixpath.split(path.removesuffix(".py"))
@@ -77,14 +97,8 @@ class Project:
 
     def source(self, path: str) -> Source | None:
         if path not in self._sources and path not in self.errors:
-            try:
-                source = self._sources[path] = Source(path, self.files[path])
-            except SyntaxError as error:
-                self.errors[path] = error.with_traceback(None)
-                return None
-            if path not in self._summaries:
-                self._summaries[path] = _summarise(source)
-            if self.is_large:
+            source = self._sources[path] = Source(path, self.files[path])
+            if self.is_folded:
                 self.mutable_keys(source)
                 fold(source)
         return self._sources.get(path)
@@ -166,24 +180,25 @@ class Project:
         if targets is not None:
             reach = {path for closure in closures.values() if not closure.isdisjoint(targets) for path in closure}
             closures = {entry: closure for entry, closure in closures.items() if not closure.isdisjoint(reach)}
+        if not self.is_large:
+            return [list(closures)] if closures else []
+        lots = batches(self._groups(closures), LOT_BYTES)
+        return [sorted(entry for group in lot for entry in group) for lot in lots]
+
+    def _groups(self, closures: dict[str, set[str]]) -> Iterator[tuple[list[str], int]]:
+        """The entries that are tied together by their files, and the size of those."""
         users: dict[str, list[str]] = defaultdict(list)
         for entry, closure in closures.items():
             for path in closure:
                 users[path].append(entry)
-        lots: list[list[str]] = []
-        size = LOT_BYTES
         while closures:
-            if size >= LOT_BYTES:
-                lots.append([])
-                size = 0
-            pending = [next(iter(closures))]
-            while pending:
-                entry = pending.pop()
-                lots[-1] += [entry] if entry in closures else []
+            group, size, pending = [], 0, [next(iter(closures))]
+            for entry in pending:
+                group += [entry] if entry in closures else []
                 for path in closures.pop(entry, ()):
                     size += len(self.files[path]) if path in users else 0
                     pending += users.pop(path, ())
-        return [sorted(lot) for lot in lots]
+            yield group, size
 
     def entries(self) -> Iterator[str]:
         """Files that have a main guard or that nothing imports, and that can reach something of interest."""
