@@ -124,7 +124,7 @@ class Branches(Memory):
             self._renew_place()
         outcome = run(arm)
         self.context, self.dormant, self.facts, self.place = saved
-        changes = self._overwritten(mark)
+        changes = self._overwritten(mark) if len(self._undo) > mark else {}
         for slot, old in changes.items():
             owner, key = slot
             changes[slot] = owner.slots.get(key)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
 
-from codemods.index.blueprint import blueprint
+from codemods.index.blueprint import blueprint, same_module
 from codemods.index.expectations import option_name
 from codemods.index.memory import NONE, TooComplex
 from codemods.index.names import MODULE, SAME_VALUE_METHODS, SEQUENTIAL, WRAPPERS, is_torch_module
@@ -106,6 +106,7 @@ class Calls(Repeats):
             return op
         with self.inside(Within(node, op, self.place)):
             if is_wrapper(module):
+                self.last_wrapper_call = op.time
                 op.result = self._outputs(self._through_wrapper(module, op), op)
             elif forward := self.special(module, "forward"):
                 op.result = self._through_forward(forward, op)
@@ -240,7 +241,8 @@ class Calls(Repeats):
         self._building = {} if cls.base == MODULE else None
         build = partial(self._instantiate, cls, args, kwargs, node)
         if is_torch_module(cls.base):
-            made = self.once((cls, len(args), *kwargs), Outline(given, self.facts), build, blueprint)
+            learn = same_module if self.skips_models else blueprint
+            made = self.once((cls, len(args), *kwargs), Outline(given, self.facts), build, learn)
         else:
             made = build()
         self._building = siblings

@@ -10,7 +10,7 @@ from typing import Any
 
 from codemods.index.calls import Calls
 from codemods.index.expectations import COMPARISONS, truth
-from codemods.index.memory import NONE
+from codemods.index.memory import NO_KEYWORDS, NONE
 from codemods.index.names import KNOWN_LIBRARIES
 from codemods.index.objects import SEQUENCES, is_module
 from codemods.index.syntax import holder
@@ -320,7 +320,7 @@ class Expressions(Calls):
                 args += self.elements(self.evaluate(written.value), written.value)[0]
             else:
                 args.append(self.evaluate(written))
-        kwargs: Keywords = {}
+        kwargs: Keywords = {} if node.keywords else NO_KEYWORDS
         for keyword in node.keywords:
             value = self.evaluate(keyword.value)
             if keyword.arg is not None:

@@ -27,6 +27,7 @@ from codemods.index.values import (
 
 MAX_STEPS = 1_500_000
 NONE = Const(None)
+NO_KEYWORDS: Keywords = {}  # shared by most ops, so the keywords of an op are never changed in place
 _new_tuple = tuple.__new__  # thrice as fast as a named tuple's own constructor
 Slot: TypeAlias = tuple[Value, Hashable]
 
@@ -62,9 +63,9 @@ class Memory:
             raise TooComplex(f"following it takes more than {MAX_STEPS:,} steps")
         return self.time
 
-    def op(self, name: str, args: Arguments, node: ast.AST, kwargs: Keywords | None = None) -> Op:
-        self.time += 1
-        made = Op(name, args, kwargs or {}, node, self.place, self.time)
+    def op(self, name: str, args: Arguments, node: ast.AST, kwargs: Keywords = NO_KEYWORDS) -> Op:
+        time = self.time = self.time + 1
+        made = Op(name, args, kwargs, node, self.place, time)
         self.trace.ops.append(made)
         return made
 

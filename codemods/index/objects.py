@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from codemods.index.branches import Branches
 from codemods.index.expectations import is_parsed_arguments
-from codemods.index.memory import NONE
+from codemods.index.memory import NO_KEYWORDS, NONE
 from codemods.index.names import LOADER, MODULE_DICTS, MODULE_LISTS, WRAPPERS, canonical, is_torch_module
 from codemods.index.values import (
     Arguments,
@@ -101,7 +101,7 @@ class Objects(Branches, ABC):
         if type(owner) is Const or (name == "module" and is_module(owner)):
             return None
         default = self.option_defaults.get(name) if is_parsed_arguments(owner) else None
-        made = self.op("attr", (owner, Const(name)), node, {"default": default} if default else None)
+        made = self.op("attr", (owner, Const(name)), node, {"default": default} if default else NO_KEYWORDS)
         if not is_tensor_fact(name):
             owner.slots[name] = made  # so that two reads of one option are one value
         return made

@@ -18,7 +18,7 @@ from codemods.index.builtins import Builtins
 from codemods.index.gradients import is_layer
 from codemods.index.memory import Memory
 from codemods.index.outline import Outline, is_only_read
-from codemods.index.values import Object, Op, Value
+from codemods.index.values import Object, Value
 
 # The rules ask when and where each of these runs. For anything else, one run of its statement is enough.
 _HAS_CONSEQUENCES = re.compile(
@@ -44,8 +44,9 @@ class Run(NamedTuple):
 
     given: list[Value]
     start: int
-    ops: list[Op]
+    names: set[str]  # of its ops
     result: Value
+    calls_a_wrapper: bool
 
 
 @dataclass(slots=True)
@@ -70,6 +71,7 @@ class Precedent(NamedTuple):
 @dataclass(eq=False, slots=True, kw_only=True)
 class Repeats(Builtins):
     precedents: dict[Hashable, list[Precedent]] = field(default_factory=dict)
+    last_wrapper_call: int = 0
 
     def once(
         self, what: Hashable, outline: Outline, follow: Callable[[], Value], learn: Callable[[Run], Recipe | None]
@@ -97,14 +99,14 @@ class Repeats(Builtins):
         ops, writes, functions = len(trace.ops), len(trace.writes), len(trace.functions)
         self.watched, self.oldest_change = start, start + 1
         result = follow()
-        run = Run(given, start, trace.ops[ops:], result)
+        run = Run(given, start, set(map(attrgetter("name"), trace.ops[ops:])), result, self.last_wrapper_call > start)
         # A layer with code of its own, such as a BatchNorm, keeps statistics that nothing else looks at.
         if given and is_layer(given[0]) and self.oldest_change >= given[0].time:
             self.oldest_change = start + 1
         is_plain = (
             self.oldest_change > start
             and len(trace.functions) == functions
-            and not any(map(_has_consequences, set(map(attrgetter("name"), run.ops))))
+            and not any(map(_has_consequences, run.names))
             and "requires_grad" not in map(attrgetter("key"), trace.writes[writes:])
         )
         self.watched, self.oldest_change = watched, min(oldest_change, self.oldest_change)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from codemods.index.gradients import gradient_path, is_layer, is_parameter
 from codemods.index.memory import Memory
 from codemods.index.repeats import Held, Run
-from codemods.index.values import Choice, Const, Object, Op, Value, is_op, is_wrapper, options, root_of
+from codemods.index.values import Choice, Const, Object, Op, Value, is_op, options, root_of
 
 _NO_LAYER = Const(None)
 
@@ -105,7 +105,7 @@ def _is_weightless(callee: Value) -> bool:
 
 
 def shortcut(call: Op, run: Run) -> Shortcut | None:
-    if any(op.name == "call" and is_wrapper(op.args[0]) for op in run.ops):
+    if run.calls_a_wrapper:
         return None
     if not call.place.context.wrapper_call and not any(map(is_layer, run.given)):
         return None  # a loss, whose use of the batch is checked at each call

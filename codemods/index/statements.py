@@ -59,7 +59,6 @@ class Statements(Expressions):
 
     def run_block(self, body: list[ast.stmt]) -> str:
         trace = self.trace
-        self.tick()
         for statement in body:
             runner = self.runners[type(statement)]
             if runner is None:
