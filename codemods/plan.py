@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from codemods.edits import Comment, Edit
 from codemods.findings import SUPPRESSION, Finding, ProgramReport, Status
+from codemods.index.names import SPAWNS
 from codemods.index.syntax import statement_of
 from codemods.model.program import Program
 from codemods.options import Options
@@ -53,7 +54,7 @@ class ProgramPlan:
 
     def report(self) -> ProgramReport:
         program, entry = self.program, self.program.entry
-        spawns = bool(program.trace.named("torch.multiprocessing.spawn", "torch.multiprocessing.start_processes"))
+        spawns = bool(program.trace.named(*SPAWNS))
         command = (
             ["torchrun", "--standalone", "--nproc_per_node=gpu"] if program.runs_on_ranks and not spawns else ["python"]
         )

@@ -17,6 +17,7 @@ from codemods.index.names import (
     MODULE_DICTS,
     MODULE_LISTS,
     SAME_VALUE_FUNCTIONS,
+    SPAWNS,
     WRAPPERS,
 )
 from codemods.index.objects import MAPPINGS, is_loader
@@ -274,7 +275,7 @@ class Builtins(Containers):
             return None
         return self.call(main, (), {"**": self.op("unknown", (), op.node)}, op.node)
 
-    @_means("torch.multiprocessing.spawn", "torch.multiprocessing.start_processes")
+    @_means(*SPAWNS)
     def _spawn(self, op: Op) -> None:
         self._run_in_process(op, op.argument(0, "fn"), op)  # the op stands for the rank
 

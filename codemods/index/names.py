@@ -21,6 +21,8 @@ SEQUENTIAL = "torch.nn.Sequential"
 MODULE_LISTS = frozenset({SEQUENTIAL, "torch.nn.ModuleList", "torch.nn.ParameterList"})
 MODULE_DICTS = frozenset({"torch.nn.ModuleDict", "torch.nn.ParameterDict"})
 INIT_GROUP = "torch.distributed.init_process_group"
+SPAWNS = ("torch.multiprocessing.spawn", "torch.multiprocessing.start_processes")
+DEVICE_COUNT = "torch.cuda.device_count"
 PROGRESS_BARS = ("tqdm.tqdm", "tqdm.trange")
 
 # Methods that give back the same module, or the same numbers on another device or in another type.

@@ -74,6 +74,14 @@ class Gradients:
         named = self.program.trace.named(*names, dormant=True)
         return [op for op in named if not (op.place.dormant and guards.is_dead(op.place.source, op.node))]
 
+    def members_used(self, *kinds: str) -> list[Op]:
+        """The reads of attributes, and calls of methods, of what one of these calls has made."""
+        trace = self.program.trace
+        if not trace.named(*kinds, dormant=True):
+            return []
+        members = trace.where(lambda name: name == "attr" or name.startswith("."), dormant=True)
+        return [op for op in members if is_kind(op.args[0], *kinds)]
+
     def optimizers_in(self, value: Value | None) -> Optimizers:
         found: set[Value] = set()
         for each in options(value):

@@ -104,15 +104,13 @@ class NativeAmp:
                     yield step, twin
             feeds = [each for each in self._feeding(step) if self._order.surely([step.place], each.place)]
             is_by_hand = feeds and (self._scale_reads or self._unscales_of(step, feeds[0].time, step.time))
-            weights = {w for each in self._program.optimizers if each.value in step.optimizers for w in each.weights}
-            if (
-                feeds
-                and not twins
-                and not is_by_hand
-                and feeds[-1].loss
-                and not weights.isdisjoint(self._program.path_of(feeds[-1].loss))
-            ):
+            if feeds and not twins and not is_by_hand and self._trains(feeds[-1], step):
                 yield step, feeds[-1]
+
+    def _trains(self, backward: Backward, step: Step) -> bool:
+        """Whether the loss is sure to depend on a weight that the step changes."""
+        path = self._program.path_of(backward.loss) if backward.loss else frozenset()
+        return any(each.value in step.optimizers and each.weights & path for each in self._program.optimizers)
 
     def plain_backwards(self) -> Iterator[tuple[Backward, Step, bool]]:
         """Each with the scaled step that it feeds, and whether its loss also has a scaled backward pass."""
@@ -122,15 +120,8 @@ class NativeAmp:
                     self._gradients.reaches(backward, step, step.optimizers)
                     and backward.place.loops[:1] == step.place.loops[:1]
                 )
-                weights = {
-                    w for each in self._program.optimizers if each.value in step.optimizers for w in each.weights
-                }
-                if (
-                    feeds
-                    and backward.loss
-                    and self._order.surely([backward.place], step.place)
-                    and not weights.isdisjoint(self._program.path_of(backward.loss))
-                ):
+                is_sure = feeds and self._order.surely([backward.place], step.place) and self._trains(backward, step)
+                if is_sure and backward.loss:
                     if not any(is_op(each, ".scale", ".get_scale") for each in origins(backward.loss)):
                         yield backward, step, any(each.loss is backward.loss for each in self.scaled)
                     break

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from codemods.index.values import Object, Op, Value, is_op, options, origins
 from codemods.model.amp_order import Order
 from codemods.model.facts import Wrap
+from codemods.model.freezing import grad_settings
 from codemods.model.parameters import is_opaque, parts_of, weights_of
 from codemods.model.program import Program
 
@@ -75,8 +76,7 @@ def _is_from(value: Value, module: set[Value]) -> bool:
 
 
 def _frozen_before(program: Program, time: int, module: set[Value]) -> bool:
-    owners = [write.owner for write in program.trace.writes_to("requires_grad") if write.time < time]
-    owners += [op.args[0] for op in program.trace.named(".requires_grad_") if op.time < time]
+    owners = (each.owner for each in program.derive(grad_settings) if each.time < time)
     return any(owner in module or _is_from(owner, module) for owner in owners)
 
 

@@ -15,6 +15,10 @@ from codemods.model.shares import ROUGH, Kind, Share
 from codemods.model.tensor_ops import random_library
 
 _PADDING = re.compile(r"(^|\.)(max|pad\w*|full|zeros|ones|new_zeros|new_full)$")
+_KNOWN_PACKAGES = frozenset(
+    {"", "helper", "undefined", "torch", "torchvision", "apex"}
+    | {"numpy", "tqdm", "yaml", "PIL", "cv2", "scipy", "sklearn", "pandas"}
+)
 _EVEN_BATCHES = ("torch.utils.data.BatchSampler",)
 
 
@@ -145,20 +149,4 @@ class Data:
 @cache
 def _is_unseen(name: str) -> bool:
     package = name.partition(".")[0]
-    known = (
-        "",
-        "torch",
-        "torchvision",
-        "numpy",
-        "apex",
-        "helper",
-        "undefined",
-        "tqdm",
-        "yaml",
-        "PIL",
-        "cv2",
-        "scipy",
-        "sklearn",
-        "pandas",
-    )
-    return "." in name and package not in known and package not in sys.stdlib_module_names
+    return "." in name and package not in _KNOWN_PACKAGES and package not in sys.stdlib_module_names

@@ -5,11 +5,11 @@ from __future__ import annotations
 import ast
 
 from codemods.index.expectations import environment_variable, is_local_rank_option, under_torchrun
-from codemods.index.names import FUNCTIONAL_PARALLEL, INIT_GROUP, LOADER
+from codemods.index.names import FUNCTIONAL_PARALLEL, INIT_GROUP, LOADER, SPAWNS
 from codemods.index.values import Guard, Op, Place, Value, all_origins, is_op, origins
 from codemods.model.program import Program
 
-_RANKS = ("torch.distributed.get_rank", "helper.is_main_process", "torch.multiprocessing.spawn")
+_RANKS = ("torch.distributed.get_rank", "helper.is_main_process", *SPAWNS)
 MAY_BE_RANKS = frozenset({*_RANKS, "attr", "item", "os.environ.get", "os.getenv"})
 
 
@@ -66,16 +66,16 @@ def dormant_branches(program: Program) -> dict[ast.AST, bool]:
     taken as off, and the DataParallel path is migrated.
     """
     is_ours = any(op.name == "helper.init_distributed" for op in program.group_starts)
-    starts = program.trace.named(INIT_GROUP, "torch.multiprocessing.spawn", FUNCTIONAL_PARALLEL)
+    starts = program.trace.named(INIT_GROUP, *SPAWNS, FUNCTIONAL_PARALLEL)
     if not starts or not (program.data_parallel_wraps or is_ours) or not program.trains:
         return {}
     training = {guard for backward in program.backwards for guard in backward.op.place.guards}
     # Beside `data_parallel` there is usually a plain call for one GPU, which is what it becomes itself.
     functional = [wrap.place for wrap in program.wraps if wrap.kind == FUNCTIONAL_PARALLEL]
     switches = {g.node: g.taken for place in functional for g in place.guards[-1:] if g.place.frame is place.frame}
-    for op in program.trace.named(INIT_GROUP, "torch.multiprocessing.spawn"):
+    for op in program.trace.named(INIT_GROUP, *SPAWNS):
         own = [g for g in op.place.guards if not g.early and under_torchrun(g.test, {}) is None]
-        for guard in own[-1:] if op.name.endswith("spawn") else [g for g in own if g not in training]:
+        for guard in own[-1:] if op.name in SPAWNS else [g for g in own if g not in training]:
             is_on = any(map(is_local_rank_option, origins(guard.test)))
             switches[guard.node] = guard.taken == is_on
     # A setting that some branch may assign is a new value at each test, but it is the same switch.

@@ -10,7 +10,7 @@ from functools import cached_property
 
 from codemods.index.expectations import environment_variable
 from codemods.index.memory import NONE
-from codemods.index.names import DDP
+from codemods.index.names import DDP, DEVICE_COUNT
 from codemods.index.values import Const, Object, Op, Place, Value, constant, is_op, options, origins
 from codemods.model.facts import Wrap
 from codemods.model.launch import depends_on_rank
@@ -182,4 +182,4 @@ def _describe_ids(ids: Value) -> str | None:
         return "several GPUs" if len(ids.items) > 1 else "one GPU for all processes"
     is_range = isinstance(ids, Op) and is_op(ids.args[0] if ids.name == "builtins.list" else ids, "builtins.range")
     counts = origins(ids)
-    return "several GPUs" if is_range and any(is_op(each, "torch.cuda.device_count") for each in counts) else None
+    return "several GPUs" if is_range and any(is_op(each, DEVICE_COUNT) for each in counts) else None

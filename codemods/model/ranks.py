@@ -8,7 +8,7 @@ from functools import cached_property
 
 from codemods.index.expectations import environment_variable, is_local_rank_option, under_torchrun
 from codemods.index.gradients import is_parameter
-from codemods.index.names import APEX_DDP, DDP, DISTRIBUTED_SAMPLER, INIT_GROUP
+from codemods.index.names import APEX_DDP, DDP, DISTRIBUTED_SAMPLER, INIT_GROUP, SPAWNS
 from codemods.index.values import Choice, Op, Place, Value, constant, is_op, key_of, options, origins
 from codemods.model.data import Data
 from codemods.model.facts import Pass, Wrap
@@ -22,9 +22,8 @@ COLLECTIVES = tuple(
         *("all_gather_into_tensor", "all_gather_object", "gather_object", "broadcast_object_list", "barrier"),
     )
 )
-_SPAWNS = ("torch.multiprocessing.spawn", "torch.multiprocessing.start_processes")
 _RANK_SETTING = re.compile(r"rank|procid|localid|^gpu(_id)?$", re.IGNORECASE)
-_LAUNCHERS = (*_SPAWNS, "torch.multiprocessing.Process", "multiprocessing.Process", "submitit.*")
+_LAUNCHERS = (*SPAWNS, "torch.multiprocessing.Process", "multiprocessing.Process", "submitit.*")
 
 
 def is_world_size(value: Value) -> bool:

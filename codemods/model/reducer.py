@@ -14,8 +14,9 @@ from itertools import pairwise
 from codemods.index.gradients import is_layer
 from codemods.index.names import DDP, MODULE
 from codemods.index.syntax import search
-from codemods.index.values import Made, Object, Op, Place, Value, Within, constant, is_op, origins, without_grad
+from codemods.index.values import Made, Object, Op, Place, Value, Within, is_op, origins, without_grad
 from codemods.model.facts import Backward, may_be, wrapper_call
+from codemods.model.freezing import grad_settings
 from codemods.model.parameters import is_opaque, parts_of, weights_listed, weights_of
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks, always_with, is_world_size, may_tell_ranks_apart, numbers_behind, setting
@@ -39,24 +40,18 @@ class Switch:
 
 
 def switches(program: Program) -> list[Switch]:
-    trace = program.trace
-    changes = [(w.node, w.place, w.owner, w.new) for w in trace.writes_to("requires_grad") if w.node]
-    changes += [
-        (op.node, op.place, op.args[0], op.argument(1, "requires_grad")) for op in trace.named(".requires_grad_")
-    ]
     found = []
-    for node, place, owner, value in changes:
-        listing = owner.args[0] if isinstance(owner, Op) and owner.name == "each" else None
-        is_module = isinstance(owner, Object) or is_layer(owner)
+    for change in program.derive(grad_settings):
+        owner, place = change.owner, change.place
+        listing = owner.args[0] if type(owner) is Op and owner.name == "each" else None
+        is_module = type(owner) is Object or is_layer(owner)
         loop = place.loops[-1].start if place.loops else 0
         is_picked = not is_module and any(guard.place.time > loop for guard in place.guards)
         is_whole = is_module or (is_op(listing, ".parameters") and not is_picked)
-        to = True if value is None else getattr(constant(value), "value", ...)
         weights = weights_of(owner) if is_module else weights_listed(owner)
-        built = frozenset(each for each in weights if getattr(each, "time", 0) < trace.end_of(place))
-        if not place.dormant:
-            found.append(Switch(node, place, built, to, is_whole))
-    return sorted(found, key=lambda each: each.place.time)
+        built = frozenset(each for each in weights if each.time < program.trace.end_of(place))
+        found.append(Switch(change.node, place, built, change.to, is_whole))
+    return found
 
 
 def reducers(program: Program) -> list[Reducer]:

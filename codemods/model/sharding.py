@@ -8,6 +8,7 @@ from functools import cached_property
 
 from codemods.index.expectations import is_parsed_arguments
 from codemods.index.memory import NONE
+from codemods.index.names import DEVICE_COUNT
 from codemods.index.values import Const, Object, Op, Value, all_origins, is_op, options, origins
 from codemods.model.facts import Loader, wrapper_call
 from codemods.model.launch import depends_on_rank
@@ -191,7 +192,7 @@ def _unwrapped(number: Value) -> Value:
 def _counts_gpus(value: Value) -> bool:
     if isinstance(value, Op) and value.name == "builtins.max":
         return any(map(_counts_gpus, value.args))
-    return is_op(value, "torch.cuda.device_count")
+    return is_op(value, DEVICE_COUNT)
 
 
 def _is_fixed(seed: Value) -> bool:

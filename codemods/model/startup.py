@@ -124,7 +124,7 @@ class Startup:
                 if (
                     not is_passage
                     or self.trace.end_of(run) < last
-                    or (not is_main_guard(statement) and self._has_other_uses(run, place))
+                    or (not is_main_guard(statement) and self._has_other_uses(run))
                 ):
                     return path
             if not around:
@@ -135,7 +135,7 @@ class Startup:
         callees = (step.frame for step in place.stack() if step.frame.caller and step.frame.caller.time == run.time)
         return any(frame.function is None or frame.function.owner is not None for frame in callees)
 
-    def _has_other_uses(self, run: Place, first: Place) -> bool:
+    def _has_other_uses(self, run: Place) -> bool:
         """Whether the statement needs the group for anything but the call that we would go into."""
         return any(op.place.time == run.time for op in self._uses)
 

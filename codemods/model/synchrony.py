@@ -12,8 +12,9 @@ from codemods.index.expectations import implied
 from codemods.index.gradients import is_layer
 from codemods.index.objects import is_module
 from codemods.index.syntax import search
-from codemods.index.values import Guard, Made, Object, Op, Value, all_origins, constant, is_op, key_of, options, origins
+from codemods.index.values import Guard, Made, Object, Op, Value, all_origins, is_op, key_of, options, origins
 from codemods.model.facts import Backward, Optimizer, Wrap, module_calls, wrapper_call
+from codemods.model.freezing import grad_settings
 from codemods.model.parameters import is_opaque, may_have_batchnorm, parts_of, weights_listed, weights_of
 from codemods.model.program import Program
 from codemods.model.timeline import exclusive
@@ -314,12 +315,8 @@ def _is_module_move(op: Op) -> bool:
 
 
 def _freezes(program: Program) -> list[Freeze]:
-    trace = program.trace
-    changes = [(w.time, w.owner, w.new) for w in trace.writes_to("requires_grad") if w.node and not w.place.dormant]
-    changes += [(op.time, op.args[0], op.argument(1, "requires_grad")) for op in trace.named(".requires_grad_")]
     found = []
-    for time, owner, value in changes:
-        weights = weights_of(owner) if any(map(is_module, options(owner))) else weights_listed(owner)
-        flag = True if value is None else getattr(constant(value), "value", None)
-        found.append(Freeze(time, frozenset(weights), flag is not True, flag is not False))
+    for each in program.derive(grad_settings):
+        weights = weights_of(each.owner) if any(map(is_module, options(each.owner))) else weights_listed(each.owner)
+        found.append(Freeze(each.time, frozenset(weights), each.to is not True, each.to is not False))
     return found

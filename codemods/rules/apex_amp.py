@@ -10,7 +10,7 @@ from codemods.edits import Edit, Enclose, Insert, Replace, ReplaceStatement, Set
 from codemods.index.syntax import enclosing, has_unpacking, is_repeatable, statement_of
 from codemods.index.values import Op, options
 from codemods.model.amp_casts import calculates_with_outputs, has_float64_inputs, outputs_meet_huge_numbers
-from codemods.model.amp_gradients import Gradients, is_kind
+from codemods.model.amp_gradients import Gradients
 from codemods.model.amp_regions import Region, autocast_at, is_probability_loss, probability_losses, regions
 from codemods.model.amp_setup import FP16_OPTIMIZERS, INIT, INITIALIZE, Setup, setups, usual_level
 from codemods.model.program import Program
@@ -60,10 +60,7 @@ def _without_handle(setup: Setup) -> Edit:
 
 
 def _handles(program: Program) -> Iterator[Proposal]:
-    gradients = program.derive(Gradients)
-    for op in program.trace.ops if gradients.ops(INIT) else ():
-        if not (op.name.startswith(".") or op.name == "attr") or not is_kind(op.args[0], INIT):
-            continue
+    for op in program.derive(Gradients).members_used(INIT):
         source, node = op.place.source, op.node
         if op.name == ".wrap_optimizer" and isinstance(node, ast.Call) and node.args:
             edit = pass_through(source, node, node.args[:1])

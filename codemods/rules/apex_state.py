@@ -57,11 +57,8 @@ def _fp16_optimizer(program: Program) -> Iterator[Proposal]:
     for backward in program.derive(Gradients).backwards:
         if backward.scaled_by is backward.op:
             yield from fp16_backward(program, backward)
-    if not program.trace.named(*FP16_OPTIMIZERS, dormant=True):
-        return
-    for op in program.trace.ops:
-        if (op.name.startswith(".") or op.name == "attr") and is_kind(op.args[0], *FP16_OPTIMIZERS):
-            yield from _fp16_member(program, op)
+    for op in program.derive(Gradients).members_used(*FP16_OPTIMIZERS):
+        yield from _fp16_member(program, op)
     for write in program.trace.writes:
         if write.node and is_kind(write.owner, *FP16_OPTIMIZERS) and write.key not in _SAME_ON_AN_OPTIMIZER:
             yield propose(

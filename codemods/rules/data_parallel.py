@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from codemods.edits import Comment, Edit, KeepBlock, Replace, ReplaceStatement, parts
 from codemods.findings import Code
-from codemods.index.names import DATA_PARALLEL, FUNCTIONAL_PARALLEL
+from codemods.index.names import DATA_PARALLEL, DEVICE_COUNT, FUNCTIONAL_PARALLEL
 from codemods.index.syntax import argument_node
 from codemods.index.values import Guard, Object, Op, is_op, key_of, options, origins
 from codemods.model.exactness import Exactness
@@ -51,7 +51,6 @@ THREAD_BATCHNORM = Code(
 CODES = (DATA_PARALLEL_USED, SKIPPED_WRAP, CUSTOM_SPLIT, THREAD_BATCHNORM)
 
 _SPLITTING = ("forward", "scatter", "gather", "parallel_apply", "__call__")
-_DEVICE_COUNT = "torch.cuda.device_count"
 
 
 def wraps(program: Program) -> Iterator[Proposal]:
@@ -125,7 +124,7 @@ def _beside_ddp(program: Program, wrap: Wrap) -> Proposal:
     """The program's own DDP branch takes over, and plain python uses one GPU."""
     source, statement = wrap.place.source, wrap.place.statement
     own = [guard for guard in wrap.place.guards if guard.dormant and guard.place.frame is wrap.place.frame]
-    counts = [op for guard in own for op in origins(guard.test) if isinstance(op, Op) and op.name == _DEVICE_COUNT]
+    counts = [op for guard in own for op in origins(guard.test) if isinstance(op, Op) and op.name == DEVICE_COUNT]
     parent = source.parents[statement]
     if counts and isinstance(parent, ast.If) and statement in parent.body and isinstance(statement, ast.Assign):
         removal = (

@@ -135,51 +135,42 @@ def _names_gpu(program: Program, value: Value) -> bool:
 
 def _in_calls(program: Program) -> Iterator[tuple[At, Edit]]:
     for op in program.trace.named_or_given((*_INDEXED, ".to", "torch.device"), "device"):
-        position: int | str | None = "device" if "device" in op.kwargs else _INDEXED.get(op.name)
-        if position is None and op.name in (".to", "torch.device"):
-            position = len(op.args) - 1 if op.name == "torch.device" else 1
-        written = (
-            operand_node(op, position)
-            if position is not None and (isinstance(position, str) or 0 <= position < len(op.args))
-            else None
-        )
-        if position is None or written is None or not isinstance(op.node, ast.Call):
+        position = _device_position(op)
+        if position is None or (written := operand_node(op, position)) is None or not isinstance(op.node, ast.Call):
             continue
         value = op.kwargs[position] if isinstance(position, str) else op.args[position]
-        is_index = op.name in _INDEXED or (op.name == "torch.device" and position == 1)
-        if not (
-            _names_gpu(program, value)
-            if is_index
-            else _is_number(value) or (_is_migrating(program) and _is_from_config(value))
-        ):
-            continue
-        source, statement = op.place.source, op.place.statement
-        is_first = getattr(constant(value), "value", None) == 0
-        is_free = (_is_number(value) or len(options(value)) == 1) and (
-            is_first or not program.must_work_alone(statement)
-        )
-        edit: Edit = Replace(source, written, "@own_gpu($it)")
-        if op.name == "torch.cuda.set_device" and not _is_migrating(program):
-            edit = Replace(source, written, "@get_local_rank()")
-        elif (
-            is_free
-            and op.name == "torch.cuda.set_device"
-            and isinstance(statement, ast.Expr)
-            and len(program.trace.runs[statement]) == 1
-            and not program.is_shared(statement)
-            and len(block_of(source, statement)) > 1
-        ):
-            edit = ReplaceStatement(source, statement, "")
-        elif (
-            is_free
-            and is_index
-            and op.name in (".cuda", "torch.device")
-            and (isinstance(position, str) or written is op.node.args[-1])
-        ):
-            edit = DropArgument(source, op.node, written)
-        elif is_free and _is_number(value) and op.name != "torch.cuda.set_device":
-            edit = Replace(source, written, "'cuda'")
-        yield At(op.node, op.place), edit
+        if op.name in _INDEXED or (op.name == "torch.device" and position == 1):
+            is_fixed = _names_gpu(program, value)
+            is_optional = op.name in (".cuda", "torch.device") and (position == "device" or written is op.node.args[-1])
+        else:
+            is_fixed, is_optional = _is_number(value) or (_is_migrating(program) and _is_from_config(value)), False
+        if is_fixed:
+            yield At(op.node, op.place), _unfixed(program, op, value, written, is_optional)
+
+
+def _device_position(op: Op) -> int | str | None:
+    if "device" in op.kwargs:
+        return "device"
+    position = {**_INDEXED, ".to": 1, "torch.device": len(op.args) - 1}[op.name]
+    return position if 0 <= position < len(op.args) else None
+
+
+def _unfixed(program: Program, op: Op, value: Value, written: ast.expr, is_optional: bool) -> Edit:
+    """`is_optional`: without this argument the call means the current GPU."""
+    source, statement = op.place.source, op.place.statement
+    is_first = getattr(constant(value), "value", None) == 0
+    is_free = (_is_number(value) or len(options(value)) == 1) and (is_first or not program.must_work_alone(statement))
+    if op.name == "torch.cuda.set_device":
+        if not _is_migrating(program):
+            return Replace(source, written, "@get_local_rank()")
+        runs_once = len(program.trace.runs[statement]) == 1 and not program.is_shared(statement)
+        if is_free and runs_once and isinstance(statement, ast.Expr) and len(block_of(source, statement)) > 1:
+            return ReplaceStatement(source, statement, "")
+    elif is_free and is_optional and isinstance(op.node, ast.Call):
+        return DropArgument(source, op.node, written)
+    elif is_free and _is_number(value):
+        return Replace(source, written, "'cuda'")
+    return Replace(source, written, "@own_gpu($it)")
 
 
 def _called(program: Program) -> set[Value]:

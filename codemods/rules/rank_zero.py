@@ -170,7 +170,9 @@ def folders(program: Program) -> Iterator[Proposal]:
         ]
         edits: list[Edit] = []
         if op.name == "os.mkdir" and (path := argument_node(call, 0, "path")) is not None:
-            edits.append(Replace(source, call, "@os.makedirs($path, exist_ok=True)", parts=parts(path=path)))
+            named = {"path": path} | ({"mode": mode} if (mode := argument_node(call, 1, "mode")) else {})
+            code = f"@os.makedirs({', '.join(f'${name}' for name in named)}, exist_ok=True)"
+            edits.append(Replace(source, call, code, parts=parts(**named)))
         else:
             edits.append(SetArgument(source, call, "exist_ok", "True", 2 if op.name == "os.makedirs" else None))
         if (

@@ -132,65 +132,24 @@ def _plain_samplers(program: Program) -> dict[Loader, list[Edit]]:
 
 
 def _plain_sampler(program: Program, loader: Loader, passes: list[Pass]) -> list[Edit]:
-    call, place = loader.init.node, loader.init.place
-    dataset, shuffle = loader.written("dataset"), loader.written("shuffle")
-    shuffles = getattr(constant(loader.argument("shuffle") or NONE), "value", "maybe")
-    is_read = any(loader.value in options(op.args[0]) for op in program.trace.named("setting"))
-    # A DistributedSampler deals ordered samples out in turn, which would regroup them for BatchNorm or a gather.
-    has_buffers = any(use.has_buffers for use in program.derive(Synchrony).uses.values())
-    regroups = shuffles is not True and (has_buffers or bool(program.derive(Exactness).gatherings))
-    if (
-        not isinstance(call, ast.Call)
-        or has_unpacking(call)
-        or len(call.args) > 2
-        or dataset is None
-        or loader.written("batch_size") is None
-        or any(loader.argument(name) for name in _NEEDS_GENERAL_FORM)
-        or is_read
-        or regroups
-        or (shuffles and _is_paired(program, passes))
-        or program.derive(Timeline).in_training_loop(place)
-        or not _is_for_training_alone(program, loader)
-    ):
+    call, place, source = loader.init.node, loader.init.place, loader.init.place.source
+    dataset, shuffles = loader.written("dataset"), getattr(constant(loader.argument("shuffle") or NONE), "value", ...)
+    if not isinstance(call, ast.Call) or dataset is None or not _suits_plain_sampler(program, loader, passes, shuffles):
         return []
-    source, edits = place.source, list[Edit]()
-    for each in passes if shuffles else ():
-        site = next((site for site in epoch_sites(program, each) if site.counter), None)
-        if site is None and (repeating_loop(each) or len(passes) > 1):
-            return []
-        if site is not None:
-            if program.is_shared(site.place.statement) and not program.is_shared(place.statement):
-                return []
-            edits.append(
-                Insert(site.place.source, site.place.statement, f"{site.loader}.sampler.set_epoch({site.counter})")
-            )
-    if (
-        len(edits) > len({each.op.node for each in passes})
-        or len({getattr(edit, "node", None) for edit in edits}) < len(edits)
-        or len(passes) > 1
-    ):
-        return []  # two passes with one epoch number would have one order
-    named, arguments = {"dataset": dataset}, ["$dataset"]
+    edits = _set_epoch(program, loader, passes[0]) if shuffles else []
+    if edits is None:
+        return []
     is_direct = all(isinstance(node, (ast.Call, ast.stmt, ast.Module)) for node in enclosing(source, call))
-    if not is_repeatable(dataset):
-        if not is_direct or any(program.is_within(op, loader.init) for op in program.derive(Effects).downloads):
-            return []
-        edits += [
-            Insert(source, place.statement, "%train_set = $dataset", parts=parts(dataset=dataset)),
-            SetArgument(source, call, "dataset", "%train_set", 0),
-        ]
-        named, arguments = {}, ["%train_set"]
-    if shuffles is not True:
-        arguments.append("shuffle=$shuffle" if shuffle else "shuffle=False")
-    if shuffles:
-        arguments.append("seed=@shared_seed()")
-    if (drop_last := loader.written("drop_last")) is not None and getattr(
-        constant(loader.argument("drop_last")), "value", True
-    ):
-        arguments.append("drop_last=$drop_last")
-        named["drop_last"] = drop_last
-    if shuffle is not None:
-        named["shuffle"] = shuffle
+    arguments, named = _sampler_settings(loader, shuffles)
+    if is_repeatable(dataset):
+        arguments, named = ["$dataset", *arguments], {"dataset": dataset, **named}
+    elif is_direct and not any(program.is_within(op, loader.init) for op in program.derive(Effects).downloads):
+        arguments = ["%train_set", *arguments]
+        edits.append(Insert(source, place.statement, "%train_set = $dataset", parts=parts(dataset=dataset)))
+        edits.append(SetArgument(source, call, "dataset", "%train_set", 0))
+    else:
+        return []
+    if (shuffle := loader.written("shuffle")) is not None:
         edits.append(DropArgument(source, call, shuffle))
     if loader.written("num_workers") and getattr(constant(loader.argument("num_workers")), "value", 2) not in (0, 1):
         edits.append(SetArgument(source, call, "num_workers", "@workers_per_rank($it)"))
@@ -203,6 +162,52 @@ def _plain_sampler(program: Program, loader: Loader, passes: list[Pass]) -> list
         SetArgument(source, call, "batch_size", "@per_rank($it)", 1),
         SetArgument(source, call, "sampler", sampler, parts=parts(**named)),
     ]
+
+
+def _suits_plain_sampler(program: Program, loader: Loader, passes: list[Pass], shuffles: object) -> bool:
+    """`shuffles` is `...` if only a run can tell."""
+    call = loader.init.node
+    is_plain_call = isinstance(call, ast.Call) and not has_unpacking(call) and len(call.args) <= 2
+    is_read = any(loader.value in options(op.args[0]) for op in program.trace.named("setting"))
+    # A DistributedSampler deals ordered samples out in turn, which would regroup them for BatchNorm or a gather.
+    has_buffers = any(use.has_buffers for use in program.derive(Synchrony).uses.values())
+    regroups = shuffles is not True and (has_buffers or bool(program.derive(Exactness).gatherings))
+    return (
+        is_plain_call
+        and len(passes) == 1  # two passes with one epoch number would have one order
+        and loader.written("batch_size") is not None
+        and not any(loader.argument(name) for name in _NEEDS_GENERAL_FORM)
+        and not is_read
+        and not regroups
+        and not (shuffles and _is_paired(program, passes))
+        and not program.derive(Timeline).in_training_loop(loader.init.place)
+        and _is_for_training_alone(program, loader)
+    )
+
+
+def _set_epoch(program: Program, loader: Loader, walk: Pass) -> list[Edit] | None:
+    """None if the pass is repeated, and there is no place to tell the sampler."""
+    site = next((site for site in epoch_sites(program, walk) if site.counter), None)
+    if site is None:
+        return None if repeating_loop(walk) else []
+    if program.is_shared(site.place.statement) and not program.is_shared(loader.init.place.statement):
+        return None
+    return [Insert(site.place.source, site.place.statement, f"{site.loader}.sampler.set_epoch({site.counter})")]
+
+
+def _sampler_settings(loader: Loader, shuffles: object) -> tuple[list[str], dict[str, ast.expr]]:
+    arguments, named = [], {}
+    shuffle, drop_last = loader.written("shuffle"), loader.written("drop_last")
+    if shuffles is not True:
+        arguments.append("shuffle=$shuffle" if shuffle else "shuffle=False")
+    if shuffles:
+        arguments.append("seed=@shared_seed()")
+    if drop_last is not None and getattr(constant(loader.argument("drop_last")), "value", True):
+        arguments.append("drop_last=$drop_last")
+        named["drop_last"] = drop_last
+    if shuffle is not None:
+        named["shuffle"] = shuffle
+    return arguments, named
 
 
 def _is_paired(program: Program, passes: list[Pass]) -> bool:

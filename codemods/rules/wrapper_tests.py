@@ -50,8 +50,13 @@ def _names_data_parallel(value: Value) -> bool:
 
 
 def stale_tests(program: Program) -> Iterator[Proposal]:
-    if not program.runs_on_ranks:
-        return
+    if program.runs_on_ranks:
+        yield from _instance_tests(program)
+    if program.leaves_data_parallel:
+        yield from _comparisons(program)
+
+
+def _instance_tests(program: Program) -> Iterator[Proposal]:
     uses = program.derive(Synchrony).uses.values()
     hooks = {write.place.frame for write in program.trace.writes_to("replicate")}
     for op in (each for each in program.trace.named("builtins.isinstance") if each.place.frame not in hooks):
@@ -88,7 +93,11 @@ def stale_tests(program: Program) -> Iterator[Proposal]:
             Replace(op.place.source, written, code),
             group=PARALLEL * program.leaves_data_parallel,
         )
-    for op in program.trace.named("==", "!=", "is", "is not", "in", "not in") if program.leaves_data_parallel else ():
+
+
+def _comparisons(program: Program) -> Iterator[Proposal]:
+    uses = program.derive(Synchrony).uses.values()
+    for op in program.trace.named("==", "!=", "is", "is not", "in", "not in"):
         sides = operands(op, 1)
         if any(map(_names_data_parallel, sides)):
             names_new = any(type(each) is Lib and each.name == DDP for each in sides)

@@ -151,6 +151,13 @@ def test_the_arm_beside_spawn_is_one_process():
     assert_quiet(spawned({"end": "if local == 0:\n    torch.save(net.state_dict(), 'a.pt')"}))
 
 
+def test_start_processes_gives_the_rank_as_spawn_does():
+    source = spawned({"end": "if local == 0:\n    torch.save(net.state_dict(), 'a.pt')"})
+    started = source.replace("multiprocessing.spawn", "multiprocessing.start_processes")
+    guarded = migrate(started.replace("    work(0, False)", "    pass")).findings
+    assert guarded == migrate(source.replace("    work(0, False)", "    pass")).findings
+
+
 def test_the_arm_under_spawn_is_checked():
     assert {"DDP170", "DDP301"} <= migrate(spawned({"epoch": "", "end": "torch.save(net.state_dict(), 'a.pt')"})).codes
 

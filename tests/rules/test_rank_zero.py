@@ -52,6 +52,11 @@ ON_MAIN = "if is_main_process():\n    "
             top="if not os.path.isdir('out'):\n    os.mkdir('out')",
         ),
         case(
+            "folder-with-a-mode",
+            "os.makedirs('out', 448, exist_ok=True)",
+            top="if not os.path.isdir('out'):\n    os.mkdir('out', 0o700)",
+        ),
+        case(
             "folder-that-must-be-new", ON_MAIN + "os.makedirs('out')\nwait_for_main_process()", top="os.makedirs('out')"
         ),
         case(

@@ -1,0 +1,39 @@
+"""Where a program sets `requires_grad`."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+
+from codemods.index.values import Place, Value, constant
+from codemods.model.program import Program
+
+
+@dataclass(frozen=True)
+class GradSetting:
+    """`owner` is a weight, a module, or an element of a listing. `to` is `...` if only a run can tell."""
+
+    node: ast.AST
+    place: Place
+    time: int
+    owner: Value
+    to: object
+
+
+def grad_settings(program: Program) -> list[GradSetting]:
+    """In running order, without the dormant ones."""
+    trace = program.trace
+    found = [
+        GradSetting(write.node, write.place, write.time, write.owner, _flag(write.new))
+        for write in trace.writes_to("requires_grad")
+        if write.node and not write.place.dormant
+    ]
+    found += [
+        GradSetting(op.node, op.place, op.time, op.args[0], _flag(op.argument(1, "requires_grad")))
+        for op in trace.named(".requires_grad_")
+    ]
+    return sorted(found, key=lambda each: each.time)
+
+
+def _flag(value: Value | None) -> object:
+    return True if value is None else getattr(constant(value), "value", ...)
