@@ -2,8 +2,9 @@
 
     python benchmarks/speed.py compare CHECKOUTS [--pyupgrade EXE] [--torchfix EXE] [--rounds N]
     python benchmarks/speed.py scale [--lines N]
+    python benchmarks/speed.py copies CHECKOUTS [--count N]
 
-`compare` gives each tool one process for all the checkouts, as the bare parse has. Start-up is included.
+`compare` starts each tool once for all the checkouts, as it does the bare parse. Start-up and workers are included.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -66,18 +68,34 @@ CHAIN_DEPTH = 100
 class Cost:
     seconds: float
     megabytes: float
+    wall_seconds: float
 
 
 def measure(*command: str | Path) -> Cost:
-    """CPU time, children included, and peak memory. A run that failed has measured nothing."""
+    """CPU time and peak memory, children included. A run that failed has measured nothing."""
     with tempfile.TemporaryFile() as log:
+        start, together = time.monotonic(), 0.0
         process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
+        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+            together = max(together, resident_megabytes(process.pid))
+            time.sleep(0.05)
+        _, status, usage = ended
         process.returncode = os.waitstatus_to_exitcode(status)
         if process.returncode not in (0, 1):
             log.seek(0)
             sys.exit(f"{command[0]} exited {process.returncode}:\n{log.read().decode(errors='replace')[-2000:]}")
-    return Cost(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
+    largest = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return Cost(usage.ru_utime + usage.ru_stime, max(largest, together), time.monotonic() - start)
+
+
+def resident_megabytes(pid: int) -> float:
+    """Of a process and all below it, on Linux. What they share counts once for each."""
+    try:
+        pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    except OSError:
+        return 0
+    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20 + sum(resident_megabytes(int(each)) for each in children)
 
 
 def bare_parse(files: Sequence[Path]) -> Cost:
@@ -99,6 +117,7 @@ def compare(checkouts: Path, pyupgrade: str | None, torchfix: str | None, rounds
         ratios = [cost.seconds / mean(around) for cost, around in zip(costs, pairwise(parses), strict=True)]
         print(
             f"{name:<24}{median(each.seconds for each in costs):>7.2f} s{costs[0].megabytes:>6.0f} MB"
+            f"{median(each.wall_seconds for each in costs):>7.2f} s on the clock"
             f"{median(ratios):>7.1f} x ({min(ratios):.1f} to {max(ratios):.1f}) a parse of {median(parses):.2f} s",
             flush=True,
         )
@@ -167,6 +186,27 @@ def cost_of(command: str, files: dict[str, str]) -> tuple[Cost, str]:
     return cost, "" if b'"migrated"' in report else " (NOT MIGRATED)"
 
 
+def copies(checkouts: Path, count: int) -> None:
+    """One project that holds all the checkouts, against one that holds them `count` times."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for number in range(count):
+            for path in (path for path in checkouts.rglob("*.py") if path.is_file()):
+                copy = Path(scratch, f"copy{number}", path.relative_to(checkouts))
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(path, copy)
+        Path(scratch, "copy0", "pyproject.toml").touch()  # so that it is a project of its own
+        for command in ("check", "diff"):
+            before, large, after = (
+                measure(*DDPMIGRATE, command, Path(scratch, part)) for part in ("copy0", "", "copy0")
+            )
+            print(
+                f"{command:<6}{large.seconds:>7.1f} s{large.megabytes:>6.0f} MB{large.wall_seconds:>7.1f} s on the clock, "
+                f"{large.seconds / mean((before.seconds, after.seconds)):.1f} x the time and "
+                f"{large.megabytes / before.megabytes:.1f} x the memory of one copy",
+                flush=True,
+            )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -176,9 +216,14 @@ def main() -> None:
     comparing.add_argument("--torchfix")
     comparing.add_argument("--rounds", type=int, default=5)
     commands.add_parser("scale").add_argument("--lines", type=int, default=1_000_000)
+    copying = commands.add_parser("copies")
+    copying.add_argument("checkouts", type=Path)
+    copying.add_argument("--count", type=int, default=10)
     options = parser.parse_args()
     if options.command == "compare":
         compare(options.checkouts, options.pyupgrade, options.torchfix, options.rounds)
+    elif options.command == "copies":
+        copies(options.checkouts, options.count)
     else:
         scale(options.lines)
 

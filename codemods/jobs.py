@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, TypeVar
 
 T = TypeVar("T")
+LARGE_BYTES = 2_000_000
+JOB_BYTES = 700_000  # of source, which takes about 150 MB to plan
 
 
 class Runner(Protocol):
@@ -18,12 +20,17 @@ def in_turn(jobs: Sequence[Callable[[], T]]) -> list[T]:
     return [job() for job in jobs]
 
 
-def batches(sized: Iterable[tuple[T, int]], limit: int) -> list[list[T]]:
-    """Each but the last just reaches `limit`."""
+def is_large(files: Iterable[bytes]) -> bool:
+    """Whether their trees, and the traces of their programs, are too much to hold at once."""
+    return sum(map(len, files)) > LARGE_BYTES
+
+
+def batches(sized: Iterable[tuple[T, int]]) -> list[list[T]]:
+    """Things with their sizes in bytes, gathered into jobs."""
     found: list[list[T]] = []
-    total = limit
+    total = JOB_BYTES
     for item, size in sized:
-        if total >= limit:
+        if total >= JOB_BYTES:
             found.append([])
             total = 0
         found[-1].append(item)

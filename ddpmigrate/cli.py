@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import gc
 import io
 import os
 import signal
@@ -215,6 +216,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     # Unwind as for Ctrl-C, so that a half-done rewrite is undone and scratch folders go.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     _put_own_codemods_first()
+    gc.set_threshold(100_000)  # what the imports make is here to stay
     try:
         app(own, prog_name="ddpmigrate", obj=script_args)
     except (Refusal, OSError) as error:

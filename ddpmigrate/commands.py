@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
-from codemods.index.modules import LOT_BYTES
 from codemods.jobs import batches
 from ddpmigrate import copies, workspace
 from ddpmigrate.errors import Refusal
@@ -105,7 +104,7 @@ def make_plans(request: Request, render: bool) -> list[Plan]:
         projects = _load(request)
         update("Following the training code")
         sized = [(project, sum(map(len, project.files["python"].values()))) for project in projects]
-        jobs = [partial(_plan_each, batch, render) for batch in batches(sized, LOT_BYTES)]
+        jobs = [partial(_plan_each, batch, render) for batch in batches(sized)]
         return [plan for plans in in_workers(jobs) for plan in plans]
 
 

@@ -11,7 +11,7 @@ from functools import partial
 
 from codemods import Finding, Migration, ProgramReport, RenderError, plan_migration
 from codemods.engine import plan_in_lots
-from codemods.index.modules import is_large
+from codemods.jobs import is_large
 from ddpmigrate.errors import Refusal, internal_error
 from ddpmigrate.launch import migrate_launchers
 from ddpmigrate.notebooks import check_notebooks
@@ -49,7 +49,7 @@ def make_plan(project: Project, render: bool, targets: Collection[str] | None = 
         plan = Plan(project, findings=check_notebooks(notebooks, sources, options))
         if not targets:
             return plan
-        if is_large(sources):
+        if is_large(sources.values()):
             migration = _with_room(partial(plan_in_lots, sources, options, targets, in_workers, render))
         else:
             migration = _with_room(partial(plan_migration, sources, options, targets))

@@ -5,7 +5,7 @@ import gc
 
 import pytest
 
-from codemods import Options, plan_migration
+from codemods import Options, jobs, plan_migration
 from codemods.index import modules
 from codemods.index.folding import Folded, fold
 from codemods.index.trace import Trace
@@ -50,7 +50,7 @@ def test_a_folded_tree_reads_as_the_whole_one():
 @pytest.mark.parametrize("name", CASES)
 def test_folding_changes_no_result(name, monkeypatch):
     whole = migrate(old_program(name))
-    monkeypatch.setattr(modules, "FOLDING_BYTES", 0)
+    monkeypatch.setattr(jobs, "LARGE_BYTES", 0)
     folded = migrate(old_program(name))
     assert (folded.after, folded.findings) == (whole.after, whole.findings)
 
@@ -62,8 +62,8 @@ def test_lots_are_migrated_as_one_project_is(in_one_folder, monkeypatch):
     if in_one_folder:
         files |= {f"trainer-package/{name}.py": old_program(name)["train.py"] for name in names[:2]}
     together = migrate(files)
-    monkeypatch.setattr(modules, "LOT_BYTES", 1)
-    monkeypatch.setattr(modules, "FOLDING_BYTES", 0)
+    monkeypatch.setattr(jobs, "JOB_BYTES", 1)
+    monkeypatch.setattr(jobs, "LARGE_BYTES", 0)
     assert len(modules.Project(files).lots(None)) >= len(names)
     apart = migrate(files)
     assert apart.decisions == together.decisions
@@ -72,8 +72,8 @@ def test_lots_are_migrated_as_one_project_is(in_one_folder, monkeypatch):
 
 
 def test_one_lot_is_in_memory_at_a_time(monkeypatch):
-    monkeypatch.setattr(modules, "LOT_BYTES", 1)
-    monkeypatch.setattr(modules, "FOLDING_BYTES", 0)
+    monkeypatch.setattr(jobs, "JOB_BYTES", 1)
+    monkeypatch.setattr(jobs, "LARGE_BYTES", 0)
     files = {}
     for name in "abcde":
         files[f"{name}/train.py"] = script(top="import shared").encode()

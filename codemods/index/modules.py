@@ -14,13 +14,11 @@ from pathlib import PurePosixPath
 from codemods.index.folding import fold
 from codemods.index.names import KNOWN_LIBRARIES
 from codemods.index.syntax import mutable_keys
-from codemods.jobs import Runner, batches, in_turn
+from codemods.jobs import Runner, batches, in_turn, is_large
 from codemods.source import Source
 
 # A program that mentions none of these has nothing to migrate or check.
 _RELEVANT = (b"DataParallel", b"data_parallel", b"apex", b"DistributedSampler", b"init_process_group", b"GradScaler")
-FOLDING_BYTES = 2_000_000
-LOT_BYTES = 700_000
 _PASSIVE = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -47,16 +45,11 @@ def is_main_guard(statement: ast.AST) -> bool:
     )
 
 
-def is_large(files: Mapping[str, bytes]) -> bool:
-    """Whether their trees, and the traces of their programs, are too much to hold at once."""
-    return sum(map(len, files.values())) > FOLDING_BYTES
-
-
 class Project:
     def __init__(self, files: Mapping[str, bytes], run: Runner = in_turn) -> None:
         self.files = files
         self.relevant = {path for path, data in files.items() if any(map(data.__contains__, _RELEVANT))}
-        self.is_large, self.is_folded = is_large(files), False
+        self.is_large, self.is_folded = is_large(files.values()), False
         self._sources: dict[str, Source] = {}
         self._folders: set[str] = set()
         self._roots_of: dict[str, set[str]] = defaultdict(set)
@@ -64,7 +57,7 @@ class Project:
         self._mutable: dict[str, set[str]] = {}
         for path in files:
             self._register(path)
-        parts = batches(((path, len(files[path])) for path in files), LOT_BYTES) if self.is_large else [list(files)]
+        parts = batches((path, len(files[path])) for path in files) if self.is_large else [list(files)]
         read = [each for found in run([partial(self._survey, part) for part in parts]) for each in found.items()]
         self.errors = {path: each for path, each in read if isinstance(each, SyntaxError)}
         self._summaries = {path: each for path, each in read if isinstance(each, _Summary)}
@@ -85,7 +78,7 @@ class Project:
     def turn_to(self, entries: list[str]) -> None:
         """Let go of the trees of other programs."""
         needed = set().union(*map(self.closure, entries))
-        self._sources, self.is_folded = {}, is_large({path: self.files[path] for path in needed})
+        self._sources, self.is_folded = {}, is_large(self.files[path] for path in needed)
 
     def _register(self, path: str) -> None:
         folder, name = posixpath.split(path.removesuffix(".py"))
@@ -182,7 +175,7 @@ class Project:
             closures = {entry: closure for entry, closure in closures.items() if not closure.isdisjoint(reach)}
         if not self.is_large:
             return [list(closures)] if closures else []
-        lots = batches(self._groups(closures), LOT_BYTES)
+        lots = batches(self._groups(closures))
         return [sorted(entry for group in lot for entry in group) for lot in lots]
 
     def _groups(self, closures: dict[str, set[str]]) -> Iterator[tuple[list[str], int]]:
