@@ -200,7 +200,8 @@ def copies(checkouts: Path, count: int) -> None:
                 measure(*DDPMIGRATE, command, Path(scratch, part)) for part in ("copy0", "", "copy0")
             )
             print(
-                f"{command:<6}{large.seconds:>7.1f} s{large.megabytes:>6.0f} MB{large.wall_seconds:>7.1f} s on the clock, "
+                f"{command:<6}{large.seconds:>7.1f} s{large.megabytes:>6.0f} MB"
+                f"{large.wall_seconds:>7.1f} s on the clock, "
                 f"{large.seconds / mean((before.seconds, after.seconds)):.1f} x the time and "
                 f"{large.megabytes / before.megabytes:.1f} x the memory of one copy",
                 flush=True,

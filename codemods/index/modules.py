@@ -1,39 +1,31 @@
-"""The files of a project, and which of them an import means."""
+"""The files of a project, and which of them make up each program."""
 
 from __future__ import annotations
 
 import ast
 import posixpath
-import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
-from pathlib import PurePosixPath
+from functools import cached_property, partial
+from typing import TypeAlias
 
 from codemods.index.folding import fold
-from codemods.index.names import KNOWN_LIBRARIES
+from codemods.index.locating import Located, Locator, path_additions
 from codemods.index.syntax import mutable_keys
 from codemods.jobs import Runner, batches, in_turn, is_large
 from codemods.source import Source
 
 # A program that mentions none of these has nothing to migrate or check.
 _RELEVANT = (b"DataParallel", b"data_parallel", b"apex", b"DistributedSampler", b"init_process_group", b"GradScaler")
+_Import: TypeAlias = tuple[int, str, tuple[str, ...]]  # the relative level, the module, and what is taken from it
 _PASSIVE = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 @dataclass(frozen=True)
-class Located:
-    """`file` is None for a folder with no `__init__.py`. `root` is the folder on `sys.path`."""
-
-    file: str | None
-    folder: str | None
-    root: str
-
-
-@dataclass(frozen=True)
 class _Summary:
-    imports: tuple[tuple[int, str], ...]  # relative level and dotted name
+    imports: tuple[_Import, ...]
+    path_additions: list[str]
     has_main_guard: bool
     acts: bool  # it has a loop or a bare call at the top level
 
@@ -45,22 +37,22 @@ def is_main_guard(statement: ast.AST) -> bool:
     )
 
 
-class Project:
+class Project(Locator):
+    files: Mapping[str, bytes]
+
     def __init__(self, files: Mapping[str, bytes], run: Runner = in_turn) -> None:
-        self.files = files
+        super().__init__(files)
         self.relevant = {path for path, data in files.items() if any(map(data.__contains__, _RELEVANT))}
         self.is_large, self.is_folded = is_large(files.values()), False
         self._sources: dict[str, Source] = {}
-        self._folders: set[str] = set()
-        self._roots_of: dict[str, set[str]] = defaultdict(set)
         self._imported: dict[tuple[str, str], list[str]] = {}
         self._mutable: dict[str, set[str]] = {}
-        for path in files:
-            self._register(path)
         parts = batches((path, len(files[path])) for path in files) if self.is_large else [list(files)]
         read = [each for found in run([partial(self._survey, part) for part in parts]) for each in found.items()]
         self.errors = {path: each for path, each in read if isinstance(each, SyntaxError)}
         self._summaries = {path: each for path, each in read if isinstance(each, _Summary)}
+        for path, summary in self._summaries.items():
+            self.note_additions(path, summary.path_additions)
 
     def _survey(self, paths: list[str]) -> dict[str, _Summary | SyntaxError]:
         found: dict[str, _Summary | SyntaxError] = {}
@@ -80,14 +72,6 @@ class Project:
         needed = set().union(*map(self.closure, entries))
         self._sources, self.is_folded = {}, is_large(self.files[path] for path in needed)
 
-    def _register(self, path: str) -> None:
-        folder, name = posixpath.split(path.removesuffix(".py"))
-        self._roots_of[name].add(folder)
-        while folder and folder not in self._folders:
-            self._folders.add(folder)
-            folder, name = posixpath.split(folder)
-            self._roots_of[name].add(folder)
-
     def source(self, path: str) -> Source | None:
         if path not in self._sources and path not in self.errors:
             source = self._sources[path] = Source(path, self.files[path])
@@ -101,71 +85,31 @@ class Project:
             self._mutable[source.path] = mutable_keys(source.tree)
         return self._mutable[source.path]
 
-    def inside(self, folder: str, name: str, root: str) -> Located | None:
-        stem = posixpath.join(folder, name)
-        if f"{stem}/__init__.py" in self.files:
-            return Located(f"{stem}/__init__.py", stem, root)
-        if f"{stem}.py" in self.files:
-            return Located(f"{stem}.py", None, root)
-        return Located(None, stem, root) if stem in self._folders else None
-
-    def locate(self, dotted: str, level: int, importer: str, home: str) -> list[Located] | None:
-        """Each package on the way to a module, and the module. `home` is the entry script's folder."""
-        first, *rest = dotted.split(".")
-        if not level and first not in self._roots_of:
-            return None
-        if level:
-            folder = importer
-            for _ in range(level):
-                folder = posixpath.dirname(folder)
-            init = posixpath.join(folder, "__init__.py")
-            start = Located(init if init in self.files else None, folder, home)
-            return self._descend(start, dotted.split(".") if dotted else [])
-        if first in KNOWN_LIBRARIES or first in sys.builtin_module_names:
-            return None
-        for root in self._search_path(first, importer, home):
-            top = self.inside(root, first, root)
-            if top is not None and (chain := self._descend(top, rest)) is not None:
-                return chain
-        return None
-
-    def _search_path(self, name: str, importer: str, home: str) -> list[str]:
-        """Scripts extend `sys.path` in too many ways to follow, so the nearest folder that has the name wins."""
-        roots = self._roots_of[name]
-        if name in sys.stdlib_module_names:
-            return [home] if home in roots else []
-
-        def distance(root: str) -> tuple[bool, bool, int, int, str]:
-            is_package = posixpath.join(root, "__init__.py") in self.files
-            shared = len(PurePosixPath(posixpath.commonpath([root, home])).parts)
-            return root != home, is_package and root != posixpath.dirname(importer), -shared, root.count("/"), root
-
-        return sorted(roots, key=distance) if len(roots) > 1 else list(roots)
-
-    def _descend(self, start: Located, names: list[str]) -> list[Located] | None:
-        chain = [start]
-        for name in names:
-            folder = chain[-1].folder
-            if folder is None or (found := self.inside(folder, name, start.root)) is None:
-                return None
-            chain.append(found)
-        return chain
-
     def imports_of(self, path: str, home: str) -> list[str]:
         if (path, home) not in self._imported:
-            summary = self._summaries.get(path)
-            chains = [self.locate(name, level, path, home) for level, name in summary.imports] if summary else []
-            self._imported[path, home] = [each.file for chain in chains for each in chain or () if each.file]
+            found: list[Located | None] = []
+            for level, dotted, names in self._summaries[path].imports if path in self._summaries else ():
+                found += (chain := self.locate(dotted, level, path, home) or [])
+                if chain and (folder := chain[-1].folder) is not None:
+                    found += (self.inside(folder, name, chain[-1].root) for name in names)
+            self._imported[path, home] = [each.file for each in found if each and each.file]
         return self._imported[path, home]
+
+    @cached_property
+    def importers(self) -> dict[str, set[str]]:
+        found: dict[str, set[str]] = defaultdict(set)
+        for path in self._summaries:
+            for imported in self.imports_of(path, posixpath.dirname(path)):
+                found[imported].add(path)
+        return found
+
+    def dependants(self, paths: Iterable[str]) -> set[str]:
+        """These files, and all that import them, directly or not."""
+        return _reached(paths, self.importers.__getitem__)
 
     def closure(self, entry: str) -> set[str]:
         """The entry script and every project file that it may import."""
-        found, pending = {entry}, [entry]
-        while pending:
-            fresh = set(self.imports_of(pending.pop(), posixpath.dirname(entry))) - found
-            found |= fresh
-            pending.extend(fresh)
-        return found
+        return _reached([entry], partial(self.imports_of, home=posixpath.dirname(entry)))
 
     def lots(self, targets: Collection[str] | None) -> list[list[str]]:
         """The entries that bear on `targets`, in lots that share no file and, if possible, fit in memory."""
@@ -197,24 +141,25 @@ class Project:
         """Files that have a main guard or that nothing imports, and that can reach something of interest."""
         if not self.relevant:
             return
-        importers: dict[str, set[str]] = defaultdict(set)
-        for path in self._summaries:
-            for imported in self.imports_of(path, posixpath.dirname(path)):
-                importers[imported].add(path)
-        reaching, pending = set(self.relevant), list(self.relevant)
-        while pending:
-            fresh = importers[pending.pop()] - reaching
-            reaching |= fresh
-            pending.extend(fresh)
-        for path in sorted(reaching & self._summaries.keys()):
+        for path in sorted(self.dependants(self.relevant) & self._summaries.keys()):
             summary, (folder, name) = self._summaries[path], posixpath.split(path)
-            users = importers[path] - {path}
+            users = self.importers[path] - {path}
             in_package = posixpath.join(folder, "__init__.py") in self.files and name != "__main__.py"
             # A script may be imported back by its own modules, as in `from train import args`.
             is_script = summary.acts and name != "__init__.py" and (not users or users <= self.closure(path))
             is_command = not users and (not in_package or b"def main(" in self.files[path])
             if summary.has_main_guard or is_script or is_command:
                 yield path
+
+
+def _reached(paths: Iterable[str], following: Callable[[str], Iterable[str]]) -> set[str]:
+    found = set(paths)
+    pending = list(found)
+    while pending:
+        fresh = set(following(pending.pop())) - found
+        found |= fresh
+        pending += fresh
+    return found
 
 
 def does_something(tree: ast.Module) -> bool:
@@ -230,12 +175,16 @@ def _acts(statement: ast.stmt) -> bool:
 
 def _summarise(source: Source) -> _Summary:
     tree = source.tree
-    imports: list[tuple[int, str]] = []
+    imports: list[_Import] = []
     for statement in source.imports:
+        names = tuple(alias.name for alias in statement.names)
         if isinstance(statement, ast.Import):
-            imports += [(0, alias.name) for alias in statement.names]
+            imports += [(0, name, ()) for name in names]
         else:
-            prefix = f"{statement.module}." if statement.module else ""
-            imports.append((statement.level, statement.module or ""))
-            imports += [(statement.level, prefix + alias.name) for alias in statement.names]
-    return _Summary(tuple(dict.fromkeys(imports)), any(map(is_main_guard, tree.body)), any(map(_acts, tree.body)))
+            imports.append((statement.level, statement.module or "", names))
+    return _Summary(
+        tuple(dict.fromkeys(imports)),
+        path_additions(source),
+        any(map(is_main_guard, tree.body)),
+        any(map(_acts, tree.body)),
+    )

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import ast
 import copy
-import posixpath
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -114,11 +113,7 @@ class _Router:
         known = {path for each in (program, *program.others) for path in each.trace.modules}
         function = next((each for each in enclosing(source, statement) if isinstance(each, ast.FunctionDef)), None)
         name = function.name.encode() if function and not function.name.startswith("__") else b""
-        return any(
-            name in data and source.path in program.project.imports_of(path, posixpath.dirname(path))
-            for path, data in program.project.files.items()
-            if path not in known
-        )
+        return any(name in program.project.files[path] for path in program.project.importers[source.path] - known)
 
     def _tests_around(self, place: Place) -> Iterator[tuple[Place, ast.expr]]:
         """The `if` statements that lead to `place`, even those that a constant decides: people change those."""

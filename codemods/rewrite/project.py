@@ -43,16 +43,19 @@ def render_plans(plans: list[ProgramPlan], files: Mapping[str, bytes], options: 
         changed[path] = helper_module_bytes(sorted(everything), names, existing)
     for source, found in edits.items():
         home = homes[source][1] if source in homes else None
-        changed[source.path] = apply_edits(source, found, names, home, _exported(source, files))
+        changed[source.path] = apply_edits(source, found, names, home, _exported(source, plans))
     return {path: data for path, data in changed.items() if data != files.get(path)}
 
 
-def _exported(source: Source, files: Mapping[str, bytes]) -> set[str]:
+def _exported(source: Source, plans: list[ProgramPlan]) -> set[str]:
     """The names that other files may take from this one."""
     stem = posixpath.basename(source.path).removesuffix(".py").encode(errors="surrogateescape")
     taken = re.compile(rb"\b%b(?:\.(\w+)|\s+import\s+(\([^)]*|.*))" % re.escape(stem))
     found: set[bytes] = set()
-    for path, data in files.items():
+    project = plans[0].program.project
+    followed = (plan.program.trace.modules for plan in plans if source.path in plan.program.trace.modules)
+    for path in project.dependants([source.path]).union(project.errors, *followed):
+        data = project.files[path]
         for attribute, listed in taken.findall(data) if path != source.path and stem in data else ():
             found.update(re.findall(rb"\w+", data if listed.startswith(b"*") else attribute + listed))
     return {name.decode() for name in found}

@@ -1,0 +1,127 @@
+"""Which file of a project an import means."""
+
+from __future__ import annotations
+
+import ast
+import posixpath
+import sys
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+
+from codemods.blocks import statements
+from codemods.index.names import KNOWN_LIBRARIES
+from codemods.source import Source
+
+
+@dataclass(frozen=True)
+class Located:
+    """`file` is None for a folder with no `__init__.py`. `root` is the folder on `sys.path`."""
+
+    file: str | None
+    folder: str | None
+    root: str
+
+
+class Locator:
+    def __init__(self, files: Collection[str]) -> None:
+        self.files = files
+        self._folders: set[str] = set()
+        # For a name and a folder, the folders in or below that one which hold a module or a folder of the name.
+        self._roots_of: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+        self._added: dict[str, list[str]] = defaultdict(list)  # by a file, and by all the files of a folder
+        for path in files:
+            self._register(path.removesuffix(".py"))
+
+    def note_additions(self, path: str, additions: Iterable[str]) -> None:
+        """Each is a folder below the file's own, or below one of those above that."""
+        home = posixpath.dirname(path)
+        for addition in additions:
+            folders = (posixpath.join(folder, addition) for folder in _upwards(home))
+            if found := next(filter(self._folders.__contains__, folders), None):
+                self._added[path].append(found)
+                self._added[home].append(found)
+
+    def _register(self, stem: str) -> None:
+        root, name = posixpath.split(stem)
+        for folder in _upwards(root):
+            self._roots_of[name][folder].add(root)
+        if root and root not in self._folders:
+            self._folders.add(root)
+            self._register(root)
+
+    def inside(self, folder: str, name: str, root: str) -> Located | None:
+        stem = posixpath.join(folder, name)
+        if f"{stem}/__init__.py" in self.files:
+            return Located(f"{stem}/__init__.py", stem, root)
+        if f"{stem}.py" in self.files:
+            return Located(f"{stem}.py", None, root)
+        return Located(None, stem, root) if stem in self._folders else None
+
+    def locate(self, dotted: str, level: int, importer: str, home: str) -> list[Located] | None:
+        """Each package on the way to a module, and the module. `home` is the entry script's folder."""
+        first, *rest = dotted.split(".")
+        if not level and first not in self._roots_of:
+            return None
+        if level:
+            folder = importer
+            for _ in range(level):
+                folder = posixpath.dirname(folder)
+            init = posixpath.join(folder, "__init__.py")
+            start = Located(init if init in self.files else None, folder, home)
+            return self._descend(start, dotted.split(".") if dotted else [])
+        if first in KNOWN_LIBRARIES or first in sys.builtin_module_names:
+            return None
+        for root in self._search_path(first, importer, home):
+            top = self.inside(root, first, root)
+            if top is not None and (chain := self._descend(top, rest)) is not None:
+                return chain
+        return None
+
+    def _search_path(self, name: str, importer: str, home: str) -> Iterator[str]:
+        """Scripts extend `sys.path` in too many ways to follow. Past the folders that they name, the nearest one wins.
+
+        A package is seldom on the path. It comes after its neighbours and the folders above the script.
+        """
+        below = self._roots_of[name]
+        above = [folder for folder in _upwards(home) if folder in below.get(folder, ())]
+        if home in above:
+            yield home
+        if name in sys.stdlib_module_names:
+            return
+        yield from (*self._added.get(importer, ()), *self._added.get(home, ()))
+
+        def distance(root: str) -> tuple[bool, int, int, str]:
+            is_package = posixpath.join(root, "__init__.py") in self.files and root != posixpath.dirname(importer)
+            return is_package, -len(root if root in above else folder), root.count("/"), root
+
+        for folder in _upwards(home):
+            yield from sorted({*below[folder], *above}, key=distance) if folder in below else ()
+
+    def _descend(self, start: Located, names: list[str]) -> list[Located] | None:
+        chain = [start]
+        for name in names:
+            folder = chain[-1].folder
+            if folder is None or (found := self.inside(folder, name, start.root)) is None:
+                return None
+            chain.append(found)
+        return chain
+
+
+def path_additions(source: Source) -> list[str]:
+    """The folders that a file puts on `sys.path` by name: `lib` for `os.path.join(here, "..", "lib")`."""
+    found = []
+    for statement in statements(source.tree.body) if "sys.path" in source.text else ():
+        match statement:
+            case ast.Expr(ast.Call(ast.Attribute(ast.Attribute(ast.Name("sys"), "path"), "append" | "insert"), args)):
+                texts = (each for arg in args for each in ast.walk(arg) if isinstance(each, ast.Constant))
+                pieces = [each.value for each in sorted(texts, key=lambda each: (each.lineno, each.col_offset))]
+                names = (name for piece in pieces if isinstance(piece, str) for name in piece.split("/"))
+                found.append("/".join(name for name in names if name.strip(".")))
+    return list(filter(None, found))
+
+
+def _upwards(folder: str) -> list[str]:
+    """The folder, and each one above it up to the root, which is ''."""
+    parts = folder.split("/") if folder else []
+    return ["/".join(parts[:length]) for length in range(len(parts), -1, -1)]
