@@ -12,8 +12,12 @@ from codemods.findings import Finding, ProgramReport
 from codemods.index.modules import Project
 from codemods.jobs import Runner, in_turn
 from codemods.lot import Lot, RenderError
+from codemods.model.unreached import written_wraps
 from codemods.options import Options
+from codemods.plan import accepted, findings_of
+from codemods.rules.limits import unreached
 from codemods.rules.project import UNREADABLE
+from codemods.source import Source
 
 __all__ = ["Migration", "RenderError", "plan_migration"]
 
@@ -60,6 +64,8 @@ def plan_in_lots(
         outcomes = run([partial(lot.outcome, will_render) for lot in lots])
     programs = sorted((each for outcome in outcomes for each in outcome.programs), key=lambda each: each.entry)
     findings = set(_unreadable(project, options, targets)).union(*(outcome.findings for outcome in outcomes))
+    project.followed.update(*(outcome.followed for outcome in outcomes))
+    findings.update(_stray_wraps(project, options, targets))
     edited = [(lot, outcome.changed) for lot, outcome in zip(lots, outcomes, strict=True) if outcome.has_edits]
     return Migration(programs, sorted(findings), files, edited)
 
@@ -70,6 +76,17 @@ def _unreadable(project: Project, options: Options, targets: Collection[str] | N
             severity = "warning" if path in project.relevant else UNREADABLE.severity
             message = f"does not parse: {error.msg}"
             yield Finding(path, error.lineno or 1, 1, UNREADABLE.id, severity, message, UNREADABLE.remedy)
+
+
+def _stray_wraps(project: Project, options: Options, targets: Collection[str] | None) -> Iterator[Finding]:
+    """In files that no program imports, unless by a name that it works out as it runs."""
+    asked = project.relevant if targets is None else project.relevant.intersection(targets)
+    for path in asked.difference(project.errors, project.followed):
+        if b"DataParallel(" in project.files[path]:
+            source = Source(path, project.files[path])
+            yield from findings_of(
+                accepted([unreached(source, each) for each in written_wraps(source)], options), options
+            )
 
 
 @contextmanager

@@ -16,9 +16,9 @@ from codemods.model.amp_names import apex_names
 from codemods.model.launch import dormant_branches
 from codemods.model.parameters import forget_modules
 from codemods.model.program import Program
-from codemods.model.unreached import unreached_wraps
+from codemods.model.unreached import foreign_wraps, unreached_wraps
 from codemods.options import Options
-from codemods.plan import ProgramPlan, accepted, settle_shared_code
+from codemods.plan import ProgramPlan, accepted, findings_of, settle_shared_code
 from codemods.rules import RULES
 from codemods.rules.base import Proposal
 from codemods.rules.project import whole_program
@@ -41,6 +41,7 @@ class RenderError(Exception):
 class Outcome:
     programs: list[ProgramReport]
     findings: set[Finding]
+    followed: set[str]  # files
     has_edits: bool
     changed: dict[str, bytes] | None
 
@@ -58,10 +59,10 @@ class Lot:
 
     def outcome(self, will_render: bool) -> Outcome:
         plans = self._plans()
-        findings = {finding for plan in plans for finding in plan.findings(self.options)}
+        findings = {finding for plan in plans for finding in findings_of(plan.proposals, self.options)}
         has_edits = any(plan.edits(self.options) for plan in plans)
         changed = _rendered(plans, self.project.files, self.options) if has_edits and will_render else None
-        return Outcome([plan.report() for plan in plans], findings, has_edits, changed)
+        return Outcome([plan.report() for plan in plans], findings, self.project.followed, has_edits, changed)
 
     def render(self, files: Mapping[str, bytes]) -> dict[str, bytes]:
         return _rendered(self._plans(), files, self.options)
@@ -128,6 +129,7 @@ def _programs(project: Project, entries: list[str], options: Options) -> list[Pr
         if project.is_folded and _is_bystander(program):
             program = Program(program.trace.footprint(), options, runners, project, programs)
             gc.collect(0)  # with the collector off, as the command has it, this generation holds just that trace
+        project.followed.update(program.trace.modules)
         for statement in program.trace.runs:
             runners.setdefault(statement, []).append(program)
         programs.append(program)
@@ -141,7 +143,13 @@ def _is_of_interest(program: Program) -> bool:
 def _is_parallel_or_mixed(program: Program) -> bool:
     trace = program.trace
     imports_apex = any(each.name.partition(".")[0] == "apex" for each in trace.imports)
-    return bool(program.all_wraps or imports_apex or trace.gave_up or trace.named(*_OF_INTEREST, dormant=True))
+    return bool(
+        program.all_wraps
+        or foreign_wraps(program)
+        or imports_apex
+        or trace.gave_up
+        or trace.named(*_OF_INTEREST, dormant=True)
+    )
 
 
 def _is_bystander(program: Program) -> bool:

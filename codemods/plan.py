@@ -42,16 +42,6 @@ class ProgramPlan:
             return self.wanted
         return [*self.wanted, *_todos(self.blockers)] if options.partial else []
 
-    def findings(self, options: Options) -> Iterator[Finding]:
-        for each in self.proposals:
-            if options.reports(each.code.id) or each.code.severity == "blocker":
-                line, column = _position(each)
-                fixed = bool(each.edits) and each.code.severity != "blocker"
-                code = each.code
-                yield Finding(
-                    each.source.path, line, column + 1, code.id, code.severity, each.message, code.remedy, fixed
-                )
-
     def report(self) -> ProgramReport:
         program, entry = self.program, self.program.entry
         spawns = bool(program.trace.named(*SPAWNS))
@@ -64,6 +54,15 @@ class ProgramPlan:
         command += [*["-m"] * is_module, *["--"] * (command[0] == "torchrun"), target]
         needs_torchrun = program.leaves_data_parallel and command[0] == "torchrun"
         return ProgramReport(entry.path, self.status, shlex.join(command), needs_torchrun, tuple(program.trace.modules))
+
+
+def findings_of(proposals: list[Proposal], options: Options) -> Iterator[Finding]:
+    for each in proposals:
+        code = each.code
+        if options.reports(code.id) or code.severity == "blocker":
+            line, column = _position(each)
+            fixed = bool(each.edits) and code.severity != "blocker"
+            yield Finding(each.source.path, line, column + 1, code.id, code.severity, each.message, code.remedy, fixed)
 
 
 def _position(proposal: Proposal) -> tuple[int, int]:

@@ -27,6 +27,7 @@ def test_the_module_that_is_meant_gets_the_edit(top, meant, others):
     files = {path: "" if path.endswith("__init__.py") else SAVING for path in (meant, *others)}
     outcome = migrate({**files, "big/train.py": script(top=f"{top}\nfrom utils import save", end="save(model)")})
     assert [path for path in files if outcome.after[path] != outcome.before[path]] == [meant]
+    assert "GEN006" not in outcome.codes
     assert_sound(outcome)
 
 
@@ -37,3 +38,10 @@ def test_two_scripts_of_one_folder_may_name_different_folders():
         files[f"train_{name}.py"] = script(top=top, end="save(model)")
     outcome = migrate(files)
     assert ["is_main_process" in outcome.code(f"{name}/utils.py") for name in "abc"] == [False, True, True]
+
+
+def test_a_guess_between_equally_near_modules_is_reported():
+    files = {"a/utils.py": SAVING, "b/utils.py": SAVING}
+    outcome = migrate({**files, "train.py": script(top="from utils import save", end="save(model)")})
+    messages = [each.message for each in outcome.findings if each.code == "GEN006"]
+    assert messages == ["we take this for a/utils.py, but b/utils.py fits too"]

@@ -124,6 +124,8 @@ class _Follower(Statements):
         chain = self.project.locate(
             dotted, level, importer, self.trace.roots.get(importer, self.home) if level else self.home
         )
+        if chain and not level and (twin := self.project.twin(chain, dotted, importer, self.home)):
+            self.trace.guesses.append((chain[-1].file or "", twin.file or "", self.place))
         return None if chain is None else [self._load(located) for located in chain]
 
     def import_module(self, dotted: str) -> Value:

@@ -78,6 +78,20 @@ class Locator:
                 return chain
         return None
 
+    def twin(self, found: list[Located], dotted: str, importer: str, home: str) -> Located | None:
+        """Another module that an absolute import may mean just as well as the one that we found."""
+        first, *rest = dotted.split(".")
+        root = found[0].root
+        is_sure = root in (*_upwards(home), posixpath.dirname(importer), *self._added.get(home, ()))
+        if is_sure or root in self._added.get(importer, ()):
+            return None
+        around = next(folder for folder in _upwards(root) if folder in _upwards(home))
+        for other in sorted(self._roots_of[first][around] - {root}):
+            top = self.inside(other, first, other) if other.count("/") == root.count("/") else None
+            if top and (chain := self._descend(top, rest)) and chain[-1].file and found[-1].file:
+                return chain[-1]
+        return None
+
     def _search_path(self, name: str, importer: str, home: str) -> Iterator[str]:
         """Scripts extend `sys.path` in too many ways to follow. Past the folders that they name, the nearest one wins.
 

@@ -17,7 +17,15 @@ from codemods.jobs import Runner, batches, in_turn, is_large
 from codemods.source import Source
 
 # A program that mentions none of these has nothing to migrate or check.
-_RELEVANT = (b"DataParallel", b"data_parallel", b"apex", b"DistributedSampler", b"init_process_group", b"GradScaler")
+_RELEVANT = (
+    b"DataParallel",
+    b"data_parallel",
+    b"parallel_apply",
+    b"apex",
+    b"DistributedSampler",
+    b"init_process_group",
+    b"GradScaler",
+)
 _Import: TypeAlias = tuple[int, str, tuple[str, ...]]  # the relative level, the module, and what is taken from it
 _PASSIVE = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -44,6 +52,7 @@ class Project(Locator):
         super().__init__(files)
         self.relevant = {path for path, data in files.items() if any(map(data.__contains__, _RELEVANT))}
         self.is_large, self.is_folded = is_large(files.values()), False
+        self.followed: set[str] = set()  # the files that the programs planned so far run
         self._sources: dict[str, Source] = {}
         self._imported: dict[tuple[str, str], list[str]] = {}
         self._mutable: dict[str, set[str]] = {}

@@ -66,6 +66,7 @@ class Trace:
     modules: dict[str, Frame] = field(default_factory=dict)
     roots: dict[str, str] = field(default_factory=dict)  # for each module, the folder that it was imported from
     unreadable: list[tuple[str, Place]] = field(default_factory=list)  # imported files that do not parse
+    guesses: list[tuple[str, str, Place]] = field(default_factory=list)  # an imported file, and its namesake
     gave_up: tuple[str, Place] | None = None
     is_open: bool = False  # nothing in the file calls its functions, so we did
     _asked: dict[object, list[Op]] = field(default_factory=dict)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ast
 import re
 import sys
 from functools import cache, cached_property
 
 from codemods.index.memory import NONE
 from codemods.index.names import DISTRIBUTED_SAMPLER
+from codemods.index.objects import is_module
 from codemods.index.values import Const, Object, Op, Value, Within, constant, is_op, options, origins
 from codemods.model.facts import Loader, Pass
 from codemods.model.program import Program
@@ -140,10 +142,17 @@ class Data:
         used = [*(op.args[0] for op in path if op.name == "call"), *wrapped, *datasets]
         used += [op for op in path if _is_unseen(op.name) and any(is_op(each, "output") for each in op.args)]
         names = {each.name for each in used if type(each) is Op and _is_unseen(each.name)}
+        chosen = (each for each in wrapped if type(each) is Op and _is_chosen_at_run_time(each))
+        names |= {ast.unparse(op.node.func) for op in chosen if isinstance(op.node, ast.Call)}
         trace = self.program.trace
         if any(each.alias.name == "*" and _is_unseen(each.name) for each in trace.imports):
             names |= {op.name.removeprefix("undefined.") for op in trace.named("undefined.*") if op.name.count(".") > 1}
         return sorted(names)
+
+
+def _is_chosen_at_run_time(model: Op) -> bool:
+    is_call_of_a_value = model.name == "call" or model.name.startswith(".")
+    return is_call_of_a_value and model.result is None and not is_module(model.args[0])
 
 
 @cache

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ast
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
+from codemods.blocks import statements
 from codemods.index.names import LOADER
-from codemods.index.values import Const, Op, Place, Sources, Value, constant, is_op, options, origins
+from codemods.index.values import Const, Op, Place, Sources, Value, all_origins, constant, is_op, options, origins
 from codemods.model.facts import module_calls
 from codemods.model.launch import all_ranks_meet, depends_on_rank, rank_guards
 from codemods.model.program import Program
@@ -68,6 +70,7 @@ LOGGERS = (
     *("torch.utils.tensorboard.SummaryWriter", "tensorboardX.SummaryWriter", "tensorboard_logger.Logger"),
     *("visdom.Visdom", "comet_ml.Experiment", "neptune.init_run"),
 )
+_EXITS = (ast.Return, ast.Break, ast.Continue)
 _LOGGING_CALLS = ("tensorboard_logger.configure", "tensorboard_logger.log_value", "mlflow.log*", "mlflow.set*")
 
 
@@ -86,6 +89,13 @@ class Access:
     @property
     def place(self) -> Place:
         return self.op.place
+
+    @property
+    def ends_with_statement(self) -> bool:
+        """Whether the file is done with when the statement is, and the next statement is sure to follow."""
+        statement = self.place.statement
+        stays_open = self.op.name in _OPENS and getattr(statement, "value", None) is self.node
+        return not stays_open and not any(isinstance(each, _EXITS) for each in statements([statement]))
 
     @cached_property
     def pieces(self) -> set[object]:
@@ -169,8 +179,15 @@ class Effects:
 
     @cached_property
     def downloads(self) -> list[Op]:
-        asked = self.trace.named_or_given((), "download")
-        return [op for op in asked if getattr(constant(op.kwargs["download"]), "value", True) and not op.place.dormant]
+        asked = {op: op.kwargs["download"] for op in self.trace.named_or_given((), "download")}
+        for op in self.trace.named("torchvision.datasets.*"):  # a subclass hands its own `download` on by position
+            if (flag := op.place.frame.parameters.get("download")) is not None and flag in op.args:
+                asked[op] = flag
+        return [op for op, flag in asked.items() if getattr(constant(flag), "value", True) and not op.place.dormant]
+
+    @cached_property
+    def questions(self) -> list[Op]:
+        return [op for op in self.trace.named("builtins.input") if all_ranks_meet(self.program, op.place)]
 
     @cached_property
     def loads(self) -> list[Access]:
@@ -181,12 +198,36 @@ class Effects:
         return [_access(op) for op in self.trace.named(*_PROBES) if op.args]
 
     @cached_property
+    def reads(self) -> list[Access]:
+        opens = [op for op in self.trace.named(*_OPENS) if not _opens_for_writing(op)]
+        return [*self.loads, *map(_access, (*self.trace.named(*_READS), *opens))]
+
+    @cached_property
+    def overtaken(self) -> list[tuple[Access, Access]]:
+        """Reads of a file that rank 0 goes on to change or remove before the ranks next meet, each with that change."""
+        waits = self.trace.named("torch.distributed.barrier", "helper.wait_for_main_process")
+        meetings = [*self.program.lockstep, *waits, *(read.op for _, read in self.rereads)]
+        found = []
+        for read in self.reads:
+            later = (op for op in meetings if op.time > read.op.time and {*op.place.guards} <= {*read.place.guards})
+            end = min((op.time for op in later), default=math.inf)
+            changes = (each for each in (*self.writes, *self.opened) if read.op.time < each.op.time < end)
+            change = next((each for each in changes if self._spoils(each, read)), None)
+            found += [(read, change)] if change and all_ranks_meet(self.program, read.place) else []
+        return found
+
+    def _spoils(self, change: Access, read: Access) -> bool:
+        is_same = change.path is read.path or (bool(read.pieces) and change.pieces == read.pieces)
+        if not is_same or "a" in _mode(change.op) or read.op in all_origins(options(change.path)):
+            return False
+        is_trained_between = any(read.op.time < each.op.time < change.op.time for each in self.program.backwards)
+        return not is_trained_between and not exclusive(read.place, change.place)
+
+    @cached_property
     def rereads(self) -> list[tuple[Access, Access]]:
         """Each read of a file that this run may have written, with the last write before it."""
-        opens = [op for op in self.trace.named(*_OPENS) if not _opens_for_writing(op)]
-        reads = [_access(op) for op in (*self.trace.named(*_READS), *opens)]
         found = []
-        for read in (*self.loads, *reads):
+        for read in self.reads:
             earlier = [write for write in (*self.writes, *self.opened) if self._feeds(write, read)]
             if earlier and all_ranks_meet(self.program, read.place):
                 found.append((max(earlier, key=lambda write: write.op.time), read))
@@ -248,8 +289,13 @@ class Effects:
     def meetings(self) -> list[Op]:
         """The operations at which the ranks will have to wait for each other."""
         refusing = [each for each in self.folders if self.refuses_reuse(each)]
-        accesses = (*self.preparations, *refusing, *(read for _, read in self.rereads))
-        return [*self.unstable_names, *self.downloads, *(each.op for each in accesses)]
+        accesses = (
+            *self.preparations,
+            *refusing,
+            *(read for _, read in self.rereads),
+            *(read for read, _ in self.overtaken),
+        )
+        return [*self.unstable_names, *self.downloads, *self.questions, *(each.op for each in accesses)]
 
     def _is_shared(self, op: Op) -> bool:
         return any(op in each.args for each in self.trace.named("helper.from_rank_zero"))
@@ -260,9 +306,14 @@ def _opens_for_writing(op: Op) -> bool:
     return any(isinstance(mode, str) and set(mode) <= set("rwaxbt+") and set(mode) & set("wax") for mode in modes)
 
 
-def _is_text(op: Op) -> bool:
+def _mode(op: Op) -> str:
+    """How a file is opened, if that is written out."""
     mode = constant(op.argument(1, "mode")) if op.name in _OPENS else None
-    return op.name in _LOG_FILES or (mode is not None and op.name != "gzip.open" and "b" not in str(mode.value))
+    return str(mode.value) if mode else ""
+
+
+def _is_text(op: Op) -> bool:
+    return op.name in _LOG_FILES or (bool(_mode(op)) and op.name != "gzip.open" and "b" not in _mode(op))
 
 
 def _is_statement(op: Op) -> bool:

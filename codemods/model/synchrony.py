@@ -275,7 +275,10 @@ class Synchrony:
             weight for use in self.uses.values() if use.is_trained and use not in self.reduced for weight in use.weights
         }
         hidden = {weight for use in self.uses.values() if use.is_hidden for weight in use.weights}
-        found = [each for each in optimizer.weights - (covered - hidden) if each in by_hand or each in self._used]
+        # One option may lead to a wrapper that averages, and another to one that does not.
+        found = [
+            each for each in optimizer.weights - (covered - hidden - by_hand) if each in by_hand or each in self._used
+        ]
         return sorted(found, key=lambda each: each.time)
 
     @cached_property

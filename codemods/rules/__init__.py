@@ -24,6 +24,7 @@ from codemods.rules.base import Rule
 
 RULES: tuple[Rule, ...] = (
     project.whole_program,
+    project.guessed_imports,
     limits.unfollowed,
     limits.assumptions,
     limits.caught_steps,
@@ -45,6 +46,7 @@ RULES: tuple[Rule, ...] = (
     rank_zero.loggers,
     rank_zero.folders,
     rank_zero.races,
+    rank_zero.in_turn,
     pickles.pickled,
     apex.leave_apex,
     apex_native.native_amp,

@@ -16,6 +16,7 @@ from codemods.model.parameters import parts_of
 from codemods.model.program import Program
 from codemods.model.synchrony import Synchrony, WrapUse
 from codemods.model.timeline import exclusive
+from codemods.model.unreached import foreign_wraps
 from codemods.model.wrappers import class_for, has_thread_batchnorm, is_moved_before, later_move
 from codemods.rules.base import PARALLEL, At, Proposal, propose
 
@@ -54,6 +55,10 @@ _SPLITTING = ("forward", "scatter", "gather", "parallel_apply", "__call__")
 
 
 def wraps(program: Program) -> Iterator[Proposal]:
+    for op in foreign_wraps(program) if not program.is_distributed else ():
+        name = op.name.rpartition(".")[2]
+        how = "runs replicas of a model by hand" if name == "parallel_apply" else "is a wrapper that we cannot see into"
+        yield propose(CUSTOM_SPLIT, op, f"`{name}` {how}")
     if not program.leaves_data_parallel:
         return
     uses = program.derive(Synchrony).uses
@@ -229,6 +234,7 @@ def _unskipped(program: Program, use: WrapUse) -> Iterator[Proposal]:
         for other in program.derive(Synchrony).uses.values()
         if other is not use and (other.forwards or other.is_hidden) and other.weights & use.weights
     ]
+    is_inner = False
     for guard in use.wrap.place.guards:
         test = getattr(guard.node, "test", None)
         if (
@@ -240,7 +246,10 @@ def _unskipped(program: Program, use: WrapUse) -> Iterator[Proposal]:
         if all(getattr(each, "time", 0) > guard.place.time for each in options(use.wrap.module)):
             continue  # without this branch there is no such model
         if test is not None and not any(guard not in rival.wrap.place.guards for rival in rivals):
-            code = "$it or @get_world_size() > 1" if guard.taken else "$it and @get_world_size() == 1"
+            # A test inside a forced one may rely on that, so with several processes it must not be evaluated.
+            terms = ["$it", "@get_world_size() > 1" if guard.taken else "@get_world_size() == 1"]
+            code = (" or " if guard.taken else " and ").join(terms[::-1] if is_inner else terms)
+            is_inner = True
             yield propose(
                 SKIPPED_WRAP,
                 At(test, guard.place),

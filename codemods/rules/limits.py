@@ -14,6 +14,7 @@ from codemods.model.program import Program
 from codemods.model.timeline import Timeline
 from codemods.model.unreached import unreached_wraps
 from codemods.rules.base import At, Proposal, propose
+from codemods.source import Source
 
 NO_TRAINING_LOOP = Code(
     "DDP190",
@@ -91,10 +92,13 @@ CODES = (
 _HARMLESS_ERRORS = {"KeyboardInterrupt", "StopIteration", "SystemExit"}
 
 
+def unreached(source: Source, wrap: ast.Call) -> Proposal:
+    return Proposal(UNREACHED_WRAP, source, wrap, "we cannot see what runs this")
+
+
 def unfollowed(program: Program) -> Iterator[Proposal]:
     wraps = [wrap for wrap in program.data_parallel_wraps if not wrap.place.dormant]
-    for source, node in program.derive(unreached_wraps):
-        yield Proposal(UNREACHED_WRAP, source, node, "we cannot see what runs this")
+    yield from (unreached(source, call) for source, call in program.derive(unreached_wraps))
     if not wraps:
         return
     if program.trace.is_open and program.trains and program.trace.named(".parse_args"):

@@ -45,7 +45,15 @@ SHARED_CODE = Code(
     "Programs that run the same lines are migrated together or not at all: an edit for one would change the other.",
     "Settle the other program's blocker, leave it out with `--exclude`, or give each its own copy of the lines.",
 )
-CODES = (UNREADABLE, UNREADABLE_IMPORT, ASYNC_ARGUMENT, TOO_COMPLEX, SHARED_CODE)
+AMBIGUOUS_IMPORT = Code(
+    "GEN006",
+    "ambiguous-import",
+    "warning",
+    "Several files of the project fit this import, and only `PYTHONPATH` or the working folder tells which is meant. "
+    "We read and edit one of them. If the script uses another, that one may need changes too.",
+    "Name the folder that is meant in a call of `sys.path.append`.",
+)
+CODES = (UNREADABLE, UNREADABLE_IMPORT, ASYNC_ARGUMENT, TOO_COMPLEX, SHARED_CODE, AMBIGUOUS_IMPORT)
 
 
 def whole_program(program: Program) -> Iterator[Proposal]:
@@ -61,3 +69,8 @@ def whole_program(program: Program) -> Iterator[Proposal]:
         for line in source.async_lines:
             node = ast.Pass(lineno=line, col_offset=0)
             yield Proposal(ASYNC_ARGUMENT, source, node, "`async=` is a syntax error", (Respell(source),))
+
+
+def guessed_imports(program: Program) -> Iterator[Proposal]:
+    for path, twin, place in program.trace.guesses if program.trains else ():
+        yield propose(AMBIGUOUS_IMPORT, At(place.statement, place), f"we take this for {path}, but {twin} fits too")

@@ -54,7 +54,22 @@ DOWNLOAD_RACE = Code(
     "Processes that download into one folder at the same time break each other's files.",
     "Let rank 0 go first.",
 )
-CODES = (EVERY_RANK_WRITES, FOLDER_RACE, READ_RACE, UNSTABLE_NAME, DOWNLOAD_RACE)
+EVERY_RANK_ASKS = Code(
+    "DDP175",
+    "every-rank-asks",
+    "warning",
+    "Every process waits for a line of its own from the keyboard. The job seems to hang, or goes on with different "
+    "answers.",
+    "Let rank 0 ask, and send the answer to the others.",
+)
+OVERTAKEN_READ = Code(
+    "DDP176",
+    "overtaken-read",
+    "warning",
+    "Rank 0 may be the first to finish reading, and then changes or removes the file while the others still need it.",
+    "Put a barrier after the read.",
+)
+CODES = (EVERY_RANK_WRITES, FOLDER_RACE, READ_RACE, UNSTABLE_NAME, DOWNLOAD_RACE, EVERY_RANK_ASKS, OVERTAKEN_READ)
 _ON_MAIN = "if @is_main_process():"
 
 
@@ -223,9 +238,21 @@ def races(program: Program) -> Iterator[Proposal]:
             # Ranks are made to agree on such tests only in a program that we take off DataParallel.
             may_part = any(guard.place.loops for guard in place.guards) and not program.leaves_data_parallel
             yield propose(READ_RACE, read, f"this reads what {write.place} writes", *([] if may_part else [edit]))
+
+
+def in_turn(program: Program) -> Iterator[Proposal]:
+    """What one process did for itself, and rank 0 must now do for all, or before them."""
     if not program.leaves_data_parallel:
         return
+    effects = program.derive(Effects)
     started = program.group_starts[0].time if program.group_starts else 0
+    for op in effects.questions:
+        if isinstance(op.node, ast.expr):
+            asking = Replace(op.place.source, op.node, "@from_rank_zero($it if @is_main_process() else None)")
+            yield propose(EVERY_RANK_ASKS, op, "every process would ask this", *[asking] * (op.time > started))
+    for read, change in effects.overtaken:
+        waiting = Insert(read.place.source, read.place.statement, "@wait_for_main_process()", after=True)
+        yield propose(OVERTAKEN_READ, read, f"{change.place} changes this file", *[waiting] * read.ends_with_statement)
     for op in effects.unstable_names:
         if isinstance(op.node, ast.expr) and op.time > started:
             yield propose(
@@ -237,8 +264,8 @@ def races(program: Program) -> Iterator[Proposal]:
     for op in effects.downloads:
         statement = op.place.statement
         if all_ranks_meet(program, op.place):
-            in_turn = Enclose(op.place.source, statement, statement, "with @main_process_first():")
-            yield propose(DOWNLOAD_RACE, op, "every process downloads this", in_turn)
+            first = Enclose(op.place.source, statement, statement, "with @main_process_first():")
+            yield propose(DOWNLOAD_RACE, op, "every process downloads this", first)
 
 
 def _is_between(barrier: Op, write: Op, read: Op) -> bool:

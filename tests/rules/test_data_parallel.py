@@ -154,3 +154,11 @@ def test_sync_batchnorm_on_request():
 )
 def test_refused(slots, expected):
     assert_refused(slots, expected)
+
+
+def test_a_test_inside_a_forced_one_is_not_evaluated_on_several_ranks():
+    wrap = "if type(ids) is list:\n    if len(ids) > 1:\n        model = nn.DataParallel(model)"
+    assert_rewritten(
+        {"top": "ids = json.loads(sys.argv[1])", "model": f"model = Net().cuda()\n{wrap}"},
+        ["if type(ids) is list or get_world_size() > 1:\n    if get_world_size() > 1 or len(ids) > 1:"],
+    )

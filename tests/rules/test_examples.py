@@ -15,7 +15,7 @@ IDS = [code for code in CODES if not code.startswith("AMP")]
 
 def project(block):
     """A comment line such as `# common.py` starts a file."""
-    first, *named = re.split(r"(?m)^# (\w+\.py)\n", block.removeprefix("```python\n").removesuffix("```"))
+    first, *named = re.split(r"(?m)^# ([\w/]+\.py)\n", block.removeprefix("```python\n").removesuffix("```"))
     return dict(zip(named[::2], named[1::2], strict=True)) or {"train.py": first}
 
 

@@ -105,3 +105,13 @@ NEXT_LINE = "\n" + " " * 8
 )
 def test_rewritten(slots, expected):
     assert_rewritten(slots, expected)
+
+
+def test_gradients_are_averaged_if_any_wrap_that_may_train_does_not_average_them():
+    assert_rewritten(
+        {
+            "model": "net = Net().cuda()\nnet.body.requires_grad_(False)\nmodel = nn.DataParallel(net)",
+            "setup": "net.body.requires_grad_(True)\nif len(sys.argv) > 1:\n    model = nn.DataParallel(net)",
+        },
+        ["model = Replica(net", "model = DistributedDataParallel(net", "average_gradients(opt)"],
+    )

@@ -13,6 +13,11 @@ STEP = "try:\n    opt.zero_grad()\n    loss.backward()\n    opt.step()\n"
         case("interrupt", "!DDP191", update=STEP + "except KeyboardInterrupt:\n    break"),
         case("everything-is-seen", "!DDP192"),
         case("unseen-model", "DDP192", top="import zoo", model="model = nn.DataParallel(zoo.build().cuda())"),
+        case(
+            "model-chosen-at-run-time",
+            "DDP192",
+            model="model = nn.DataParallel(getattr(__import__(sys.argv[1]), 'Net')().cuda())",
+        ),
         case("unseen-loss-gets-the-whole-batch", "DDP131", top="import zoo", loss="loss = zoo.loss(out, y)"),
     ],
 )
@@ -24,6 +29,14 @@ def test_rewritten(slots, expected):
     ("slots", "expected"),
     [
         case("out-of-memory-is-skipped", "DDP191", update=STEP + "except RuntimeError:\n    continue"),
+        case("unseen-wrapper", "DDP103", top="import zoo", model="model = zoo.DataParallelWithCallback(Net().cuda())"),
+        case(
+            "replicas-by-hand",
+            "DDP103",
+            model="model = Net().cuda()",
+            forward="copies = nn.parallel.replicate(model, [0, 1])\n"
+            "out = nn.parallel.gather(nn.parallel.parallel_apply(copies, nn.parallel.scatter(x, [0, 1])), 0)",
+        ),
         case("bare-except", "DDP191", update=STEP + "except:\n    pass"),
         case(
             "suppressed",
@@ -86,3 +99,17 @@ def test_a_model_that_is_wrapped_on_first_use_is_wrapped_once():
     outcome = migrate(script(top=top, model=model, forward="out = trainer.model()(x)"))
     assert outcome.status == "migrated"
     assert "DistributedDataParallel(" in outcome.code()
+
+
+@pytest.mark.parametrize(("comment", "lines"), [("", [3]), ("  # ddpmigrate: ignore[DDP197]", [])])
+def test_a_wrap_in_a_file_that_no_script_imports_is_named(comment, lines):
+    outcome = migrate(
+        {
+            "main.py": "import importlib, sys\nimportlib.import_module('jobs.' + sys.argv[1]).start(None)",
+            "jobs/__init__.py": "",
+            "jobs/fit.py": f"import torch\ndef start(net):\n    return torch.nn.DataParallel(net){comment}\n",
+        }
+    )
+    assert [(each.path, each.line, each.code) for each in outcome.findings] == [
+        ("jobs/fit.py", n, "DDP197") for n in lines
+    ]

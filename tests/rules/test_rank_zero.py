@@ -51,6 +51,21 @@ ON_MAIN = "if is_main_process():\n    "
             "!isdir",
             top="if not os.path.isdir('out'):\n    os.mkdir('out')",
         ),
+        case("question", "from_rank_zero(input('Go on?') if is_main_process() else None)", setup="input('Go on?')"),
+        case(
+            "file-removed-after-a-read",
+            "map_location='cpu'))\nwait_for_main_process()\n" + ON_MAIN + "os.remove('last.pt')",
+            setup=f"{LOAD}\nos.remove('last.pt')",
+        ),
+        case("file-replaced-after-training", "!DDP176", setup=LOAD, end=SAVE),
+        case(
+            "download-through-a-subclass",
+            "with main_process_first():\n            super().__init__(",
+            top="import torchvision\nclass Few(torchvision.datasets.MNIST):\n"
+            "    def __init__(self, root, download=False):\n"
+            "        super().__init__(root, True, None, None, download)\n"
+            "digits = Few('data', download=True)",
+        ),
         case(
             "folder-with-a-mode",
             "os.makedirs('out', 448, exist_ok=True)",
