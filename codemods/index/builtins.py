@@ -69,7 +69,7 @@ class Builtins(Containers):
 
     def initialise(self, made: Object, args: Arguments, kwargs: Keywords, node: ast.AST) -> None:
         """Run the constructor of the library class that `made` is, or derives from."""
-        made.init = self.op(made.kind, args, node, kwargs)
+        made.init = self.op(made.kind or "builtins.object", args, node, kwargs)
         made.init.result = made
         self.last_wrap = self.time if made.kind in WRAPPERS else self.last_wrap
         first = made.init.argument(0, "module")

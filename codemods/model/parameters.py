@@ -11,6 +11,7 @@ from codemods.index.gradients import is_layer, is_parameter
 from codemods.index.names import MODULE
 from codemods.index.values import (
     Choice,
+    Class,
     Object,
     Op,
     Value,
@@ -30,6 +31,8 @@ def is_opaque(value: Value) -> bool:
         return (
             value.cls is not None and bool(value.kind) and not value.kind.startswith("torch.") and value.kind != "dict"
         )
+    if type(value) is Class:  # as in `Tagger.from_pretrained(...)`
+        return bool(value.base) and not value.base.startswith("torch.") and value.base not in ("dict", "list")
     if type(value) is not Op:
         return False
     if value.name[0] == ".":

@@ -19,6 +19,7 @@ from codemods.model.synchrony import Synchrony
 from codemods.model.tensor_ops import CLOCKS, generator_of, random_library
 from codemods.model.timeline import Timeline
 from codemods.model.weight_changes import weight_changes
+from codemods.source import Source
 
 ALL = frozenset({"torch", "numpy", "random"})
 _SEEDS = {
@@ -149,13 +150,16 @@ class Randomness:
                 or not all_ranks_meet(self.program, op.place)
             ):
                 continue
-            is_sorted = any(
-                each.name == "builtins.sorted" for each in self.trace.by_node.get(op.place.source.parents[node], ())
-            )
             holds_weights = any(is_op(each, *LISTINGS) or is_layer(each) for each in origins(*sets))
-            if not is_sorted and not holds_weights and not module_calls(op.place):
+            if not self._is_sorted(op.place.source, node) and not holds_weights and not module_calls(op.place):
                 found.append((node, op))
         return found
+
+    def _is_sorted(self, source: Source, node: ast.AST) -> bool:
+        """As in `sorted(words)` or `sorted(list(words))`."""
+        outer = source.parents[node]
+        names = {op.name for op in self.trace.by_node.get(outer, ())}
+        return "builtins.sorted" in names or ("builtins.list" in names and self._is_sorted(source, outer))
 
     @cached_property
     def own_generators(self) -> list[Op]:

@@ -324,3 +324,8 @@ def test_a_switch_that_a_branch_assigns_turns_off_the_wrap_with_the_group():
         )
     )
     assert {"DDP110", "DDP193"} <= outcome.codes
+
+
+def test_an_instance_of_a_class_with_no_constructor_after_a_sharded_evaluation():
+    source = distributed(top="class Report: pass", end=f"{EVALUATE}print(hits, Report())")
+    assert "DDP334" in migrate(source).codes

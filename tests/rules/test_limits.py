@@ -18,6 +18,13 @@ STEP = "try:\n    opt.zero_grad()\n    loss.backward()\n    opt.step()\n"
             "DDP192",
             model="model = nn.DataParallel(getattr(__import__(sys.argv[1]), 'Net')().cuda())",
         ),
+        case(
+            "built-by-an-unseen-base-class",
+            "DDP192",
+            "find_unused_parameters=True",
+            top="import zoo\nclass Tagger(zoo.Pretrained): pass",
+            model="model = nn.DataParallel(Tagger.from_pretrained('small').cuda())",
+        ),
         case("unseen-loss-gets-the-whole-batch", "DDP131", top="import zoo", loss="loss = zoo.loss(out, y)"),
     ],
 )

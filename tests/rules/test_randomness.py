@@ -81,3 +81,7 @@ def subset(rows):
 )
 def test_rewritten(slots, expected):
     assert_rewritten(slots, expected)
+
+
+def test_a_set_that_is_listed_and_then_sorted_needs_no_agreement():
+    assert_rewritten({"top": "words = sorted(list(set(sys.argv)))"}, ["!from_rank_zero"])
