@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from multiprocessing.connection import Connection
 
 T = TypeVar("T")
-MAX_WORKERS = 4  # each may take 200 MB
+MAX_WORKERS = 3  # each may take 200 MB, and a million lines must fit in 1 GB
 _FIRST_PROCESS = os.getpid()
 
 
