@@ -20,6 +20,7 @@ from codemods.index.values import (
     Value,
     is_unsettled,
     key_of,
+    members,
     options,
 )
 
@@ -177,7 +178,7 @@ def _asks_for_wrapper(op: Op) -> tuple[bool] | None:
     asked = op.args[1]
     if type(asked) is Const:
         return (True,) if asked.value == "module" else None
-    classes = asked.items if type(asked) is Object else [asked]
+    classes = members([asked], depth=3)  # a tuple may hold others
     return (True,) if any(type(each) is Lib and each.name == subject.kind for each in classes) else None
 
 

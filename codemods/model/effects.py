@@ -128,7 +128,10 @@ class Effects:
 
     def on_every_rank(self, access: Access) -> bool:
         """Whether all ranks do this to one and the same file."""
-        if rank_guards(access.place) or is_op(access.path, "helper.path_on_main"):
+        path = (
+            access.path.argument(0) if type(access.path) is Op and access.path.name == "pathlib.Path" else access.path
+        )
+        if rank_guards(access.place) or is_op(path, "helper.path_on_main"):
             return False
         is_void = getattr(access.path, "name", "") == "os.devnull"
         if is_void or self.program.derive(Ranks).may_differ(access.place, access.path):

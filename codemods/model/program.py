@@ -9,12 +9,13 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from codemods.index.calls import is_optimizer_class
+from codemods.index.expectations import implied
 from codemods.index.gradients import gradient_path
 from codemods.index.modules import Project
 from codemods.index.names import APEX_DDP, DDP, INIT_GROUP, LOADER, OUR_WRAPPERS
 from codemods.index.syntax import argument_node, suspends
 from codemods.index.trace import Trace
-from codemods.index.values import Loop, Made, Op, Value, all_origins, is_op, is_wrapper, options, origins
+from codemods.index.values import Guard, Loop, Made, Op, Value, all_origins, is_op, is_wrapper, options, origins
 from codemods.model.facts import Backward, Loader, Optimizer, Pass, Step, Wrap, wrapper_call
 from codemods.model.parameters import is_opaque, weights_listed, weights_of
 from codemods.options import Options
@@ -77,13 +78,9 @@ class Program:
 
     @cached_property
     def data_parallel_wraps(self) -> list[Wrap]:
-        """Dormant ones too, but not those kept for scripts that start no process group."""
-        return [
-            wrap
-            for wrap in self.all_wraps
-            if wrap.is_data_parallel
-            and not any(g.dormant and is_op(g.test, "torch.distributed.is_initialized") for g in wrap.place.guards)
-        ]
+        """Dormant ones too, but not those kept for a script with no process group, or a model with no wrapper."""
+        wraps = (wrap for wrap in self.all_wraps if wrap.is_data_parallel)
+        return [wrap for wrap in wraps if not any(map(_is_fallback, wrap.place.guards))]
 
     @cached_property
     def forwards(self) -> list[Op]:
@@ -265,6 +262,11 @@ class Program:
     def is_within(self, value: Made, outer: Made) -> bool:
         """Whether `value` is made while the statement that makes `outer` is running."""
         return outer.place.time <= value.time <= self.trace.end_of(outer.place)
+
+
+def _is_fallback(guard: Guard) -> bool:
+    asked = ("torch.distributed.is_initialized", "builtins.isinstance", "builtins.hasattr")
+    return guard.dormant and any(is_op(each, *asked) for each in implied(guard.test, guard.taken))
 
 
 def _is_optimizer(name: str) -> bool:

@@ -54,7 +54,7 @@ class Startup:
         """The statement of the entry script before which the group starts."""
         after = self._visibility.time if self._visibility and not self.too_late else 0
         first = min((op for op in self._uses if op.time > after), key=lambda op: op.time)
-        candidates = self._path_to(first.place)
+        candidates = self._path_to(first.place) or first.place.stack()[:1]
         fit = [place for place in candidates if place.time > after]
         if fit:
             return self._raised(fit[-1] if self._runs_once(fit[-1]) else fit[0], after)

@@ -57,7 +57,10 @@ def loaders(program: Program) -> Iterator[Proposal]:
     data, is_whole = program.derive(Data), program.derive(Exactness).whole_batch
     for loader in data.training_loaders:
         passes = [each for each in program.training_passes if each.loader is loader]
-        if (program.is_distributed and data.distributed_samplers(loader)) or data.is_iterable(loader):
+        is_split = all(each.through for each in passes) or (
+            program.is_distributed and data.distributed_samplers(loader)
+        )
+        if is_split or data.is_iterable(loader):
             continue
         if is_whole:
             # A loader that is left alone gives every rank the whole batch too, only more slowly.

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.rules.support import assert_left_alone, assert_refused, assert_rewritten, case, script
+from tests.support import migrate
 
 FORWARDING = """\
 class Wrapper(nn.DataParallel):
@@ -162,3 +163,23 @@ def test_a_test_inside_a_forced_one_is_not_evaluated_on_several_ranks():
         {"top": "ids = json.loads(sys.argv[1])", "model": f"model = Net().cuda()\n{wrap}"},
         ["if type(ids) is list or get_world_size() > 1:\n    if get_world_size() > 1 or len(ids) > 1:"],
     )
+
+
+def test_a_wrap_for_models_that_have_none_is_not_migrated_by_a_second_run():
+    wrapped = "def {}(net):\n    if not isinstance(net, nn.DataParallel):\n"
+    wrapped += "        net = nn.DataParallel(net)\n    return net\n"
+    assert_rewritten(
+        {
+            "top": wrapped.format("for_training") + wrapped.format("for_testing"),
+            "model": "model = for_training(Net().cuda())",
+            "end": "print(for_testing(model)(torch.ones(2, 4)))",
+        },
+        ["DistributedDataParallel(net"],
+    )
+
+
+def test_a_loader_that_is_sharded_already_is_not_sharded_again():
+    first = migrate(script(loader="loader = DataLoader(data, batch_size=8, sampler=range(32))"))
+    added = b"\nprint(nn.DataParallel(Net().cuda())(torch.ones(2, 4)))\n"
+    assert first.code().count("shard(") == 1
+    assert migrate({"train.py": first.after["train.py"] + added}).code().count("shard(") == 1

@@ -120,3 +120,12 @@ def test_a_wrap_in_a_file_that_no_script_imports_is_named(comment, lines):
     assert [(each.path, each.line, each.code) for each in outcome.findings] == [
         ("jobs/fit.py", n, "DDP197") for n in lines
     ]
+
+
+def test_a_file_that_only_defines_its_training_and_imports_one_that_uses_the_gpu():
+    body = "\n    ".join(script(top="", model="model = nn.DataParallel(nn.Linear(4, 4))").splitlines())
+    files = {
+        "train.py": f"import tables\ndef fit():\n    {body}",
+        "tables.py": "import torch\nW = torch.ones(1).cuda()",
+    }
+    assert migrate(files).blockers == {"DDP190"}

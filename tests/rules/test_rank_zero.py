@@ -51,6 +51,7 @@ ON_MAIN = "if is_main_process():\n    "
             "!isdir",
             top="if not os.path.isdir('out'):\n    os.mkdir('out')",
         ),
+        case("path-object-kept-open", "path_on_main(", top="import pathlib\nlog = pathlib.Path('log').open('w')"),
         case("question", "from_rank_zero(input('Go on?') if is_main_process() else None)", setup="input('Go on?')"),
         case(
             "file-removed-after-a-read",
