@@ -9,6 +9,7 @@ from functools import cache, lru_cache
 from codemods.index.expectations import is_parsed_arguments
 from codemods.index.gradients import is_layer, is_parameter
 from codemods.index.names import MODULE
+from codemods.index.objects import is_module
 from codemods.index.values import (
     Choice,
     Class,
@@ -125,6 +126,11 @@ def may_have_batchnorm(module: Value) -> bool:
     return any("BatchNorm" in name or not name.startswith("torch.nn.") for name in names)
 
 
+def _is_result_of_a_model(value: Value) -> bool:
+    """It is a tensor like any other, and lists none of the weights that made it."""
+    return is_op(value, "output", "alike") or (type(value) is Op and value.name == "call" and is_module(value.args[0]))
+
+
 def weights_listed(listing: Value) -> set[Value]:
     """The weights in something like `[{"params": net.parameters()}, {"params": [scale]}]`."""
     found: set[Value] = set()
@@ -134,7 +140,7 @@ def weights_listed(listing: Value) -> set[Value]:
             return not any(is_op(root_of(each), "each") for each in options(value.args[0]))  # a part of another listing
         return is_layer(value) or is_parameter(value)
 
-    for value in origins(listing, stop=is_end):
+    for value in origins(listing, stop=lambda each: is_end(each) or _is_result_of_a_model(each)):
         if type(value) is Op and value.name in LISTINGS:
             found |= weights_of(value.args[0]) if is_end(value) else set()
         elif is_end(value):

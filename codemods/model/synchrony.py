@@ -109,7 +109,7 @@ class WrapUse:
             return "the model is moved to the CPU and back"
         used_outside = self.unused and any(
             is_op(each, ".parameters", ".named_parameters")
-            or (each in self.weights and not is_layer(each) and self._is_read_outside(each))
+            or (each in self.weights and not is_layer(each) and each in self.program.derive(_read_outside))
             for each in self.program.gradient_path
         )
         if self.unused and (used_outside or trace.named("torch.utils.checkpoint.*")):
@@ -117,10 +117,6 @@ class WrapUse:
         if self.runs_twice and any(is_op(each, ".register_buffer") or self._has_own_buffers(each) for each in parts):
             return "it runs twice before one backward pass, and has buffers to share"
         return None
-
-    def _is_read_outside(self, weight: Value) -> bool:
-        users = (each for each in self.program.gradient_path if type(each) is Op and weight in each.args)
-        return any(wrapper_call(op.place) is None and op.name != "output" for op in users)
 
     def _has_own_buffers(self, part: Value) -> bool:
         cls = part.cls if type(part) is Object else None
@@ -291,6 +287,12 @@ def _calls_in_training(program: Program) -> list[tuple[Op, Value]]:
     """Calls and methods that a backward pass goes through, each with what it is a call of."""
     ops = (each for each in program.gradient_path if type(each) is Op)
     return [(op, _owner(op.args[0])) for op in ops if op.name == "call" or op.name[0] == "."]
+
+
+def _read_outside(program: Program) -> set[Value]:
+    """What a backward pass gets to through an operation that is in no wrapper."""
+    ops = (each for each in program.gradient_path if type(each) is Op and each.name != "output")
+    return {given for op in ops if wrapper_call(op.place) is None for given in op.args}
 
 
 def _file(made: Made) -> str:
