@@ -145,7 +145,7 @@ def _is_parallel_or_mixed(program: Program) -> bool:
     imports_apex = any(each.name.partition(".")[0] == "apex" for each in trace.imports)
     return bool(
         program.all_wraps
-        or foreign_wraps(program)
+        or program.derive(foreign_wraps)
         or imports_apex
         or trace.gave_up
         or trace.named(*_OF_INTEREST, dormant=True)

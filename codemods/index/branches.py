@@ -29,7 +29,7 @@ from codemods.index.values import (
 
 T = TypeVar("T")
 Changes: TypeAlias = dict[Slot, Value | None]
-Runner: TypeAlias = Callable[[T], str | Value]  # gives how a block was left, or the value of an expression
+ArmRunner: TypeAlias = Callable[[T], str | Value]  # gives how a block was left, or the value of an expression
 
 
 @dataclass(slots=True)
@@ -66,14 +66,16 @@ class Branches(Memory):
     last_wrap: int = 0
     _jumps: list[Changes] = field(default_factory=list)
 
-    def branch(self, node: ast.AST, test: Value, run: Runner[T], arms: tuple[T, T], expect: bool | None = None) -> Arm:
+    def branch(
+        self, node: ast.AST, test: Value, run: ArmRunner[T], arms: tuple[T, T], expect: bool | None = None
+    ) -> Arm:
         """Follow the true and the false arm of an undecided test from the same state, and merge what they leave."""
         if node in self.assumptions:
             self.assumed[test] = self.assumptions[node]
         expect = expected(test, self.assumed) if expect is None else expect
         start, place = self.time, self.place
-        passed = Guard(node, test, True, place, expect is False, expect is True)
-        failed = Guard(node, test, False, place, expect is True, expect is False)
+        passed = Guard(node, test, True, place, dormant=expect is False, decided=expect is True)
+        failed = Guard(node, test, False, place, dormant=expect is True, decided=expect is False)
         self.trace.guards.append(passed)
         yes, no = results = [self._follow(run, arms[0], passed), self._follow(run, arms[1], failed)]
         if expect is None and not yes.left and not no.left:
@@ -114,7 +116,7 @@ class Branches(Memory):
         self.dormant = self.dormant or guard.dormant
         self.facts = self.facts | implied(guard.test, guard.taken)
 
-    def _follow(self, run: Runner[T], arm: T, guard: Guard) -> Arm:
+    def _follow(self, run: ArmRunner[T], arm: T, guard: Guard) -> Arm:
         if not arm:
             return Arm(None, "", {})
         saved = self.context, self.dormant, self.facts, self.place
@@ -194,8 +196,7 @@ class Branches(Memory):
         return None
 
     def _join(self, values: list[Value | None], test: Value, start: int) -> Value:
-        if self.last_wrap > start:
-            values = self.without_wrapped(values, start)
+        values = self.without_wrapped(values, start)
         joined = self.either(values, [test])
         if type(joined) is Choice and joined not in values and len(values) == 2:
             joined.test = test

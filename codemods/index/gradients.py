@@ -53,7 +53,7 @@ def gradient_path(*losses: Value, ends: Iterable[Value] = ()) -> set[Value]:
             behind = ()
         elif type(value) is not Op:
             behind = inputs(value)
-        elif _has_weights(name := value.name) or name == "torch.nn.Parameter" or (value.kwargs and is_parameter(value)):
+        elif _has_weights(name := value.name) or is_parameter(value):
             behind = ()
         elif (
             name in _DETACHING
@@ -66,7 +66,7 @@ def gradient_path(*losses: Value, ends: Iterable[Value] = ()) -> set[Value]:
         elif name == "alike":
             behind = value.args[1:]
         else:
-            behind = inputs(value) if value.kwargs else value.args
+            behind = inputs(value)
         path.add(value)
         for each in behind:
             if type(each) is not Const and each not in seen:

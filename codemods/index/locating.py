@@ -60,7 +60,7 @@ class Locator:
 
     def locate(self, dotted: str, level: int, importer: str, home: str) -> list[Located] | None:
         """Each package on the way to a module, and the module. `home` is the entry script's folder."""
-        first, *rest = dotted.split(".")
+        first = dotted.partition(".")[0]
         if not level and first not in self._roots_of:
             return None
         if level:
@@ -73,22 +73,21 @@ class Locator:
         if first in KNOWN_LIBRARIES or first in sys.builtin_module_names:
             return None
         for root in self._search_path(first, importer, home):
-            top = self.inside(root, first, root)
-            if top is not None and (chain := self._descend(top, rest)) is not None:
+            if chain := self._from_root(root, dotted):
                 return chain
         return None
 
     def twin(self, found: list[Located], dotted: str, importer: str, home: str) -> Located | None:
         """Another module that an absolute import may mean just as well as the one that we found."""
-        first, *rest = dotted.split(".")
+        first = dotted.partition(".")[0]
         root = found[0].root
-        is_sure = root in (*_upwards(home), posixpath.dirname(importer), *self._added.get(home, ()))
-        if is_sure or root in self._added.get(importer, ()):
+        above = _upwards(home)
+        is_sure = root in (*above, posixpath.dirname(importer), *self._added.get(home, ()))
+        if is_sure or root in self._added.get(importer, ()) or not found[-1].file:
             return None
-        around = next(folder for folder in _upwards(root) if folder in _upwards(home))
+        around = next(folder for folder in _upwards(root) if folder in above)
         for other in sorted(self._roots_of[first][around] - {root}):
-            top = self.inside(other, first, other) if other.count("/") == root.count("/") else None
-            if top and (chain := self._descend(top, rest)) and chain[-1].file and found[-1].file:
+            if other.count("/") == root.count("/") and (chain := self._from_root(other, dotted)) and chain[-1].file:
                 return chain[-1]
         return None
 
@@ -111,6 +110,11 @@ class Locator:
 
         for folder in _upwards(home):
             yield from sorted({*below[folder], *above}, key=distance) if folder in below else ()
+
+    def _from_root(self, root: str, dotted: str) -> list[Located] | None:
+        first, *rest = dotted.split(".")
+        top = self.inside(root, first, root)
+        return self._descend(top, rest) if top else None
 
     def _descend(self, start: Located, names: list[str]) -> list[Located] | None:
         chain = [start]

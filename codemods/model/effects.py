@@ -316,7 +316,8 @@ def _mode(op: Op) -> str:
 
 
 def _is_text(op: Op) -> bool:
-    return op.name in _LOG_FILES or (bool(_mode(op)) and op.name != "gzip.open" and "b" not in _mode(op))
+    mode = _mode(op)
+    return op.name in _LOG_FILES or (bool(mode) and op.name != "gzip.open" and "b" not in mode)
 
 
 def _is_statement(op: Op) -> bool:

@@ -55,7 +55,7 @@ _SPLITTING = ("forward", "scatter", "gather", "parallel_apply", "__call__")
 
 
 def wraps(program: Program) -> Iterator[Proposal]:
-    for op in foreign_wraps(program) if not program.is_distributed else ():
+    for op in program.derive(foreign_wraps) if not program.is_distributed else ():
         name = op.name.rpartition(".")[2]
         how = "runs replicas of a model by hand" if name == "parallel_apply" else "is a wrapper that we cannot see into"
         yield propose(CUSTOM_SPLIT, op, f"`{name}` {how}")
