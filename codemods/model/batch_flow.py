@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from codemods.blocks import statements
 from codemods.index.gradients import is_layer
-from codemods.index.syntax import targets
+from codemods.index.syntax import enclosing, targets
 from codemods.index.values import (
     Choice,
     Const,
@@ -55,6 +55,16 @@ _BEFORE = {Fix.SUM: (Kind.SUM, Kind.SIZE), Fix.MEAN: (Kind.MEAN,), Fix.SIZE: (Ki
 
 
 @dataclass(frozen=True)
+class Reduction:
+    """`only_if` is code that tells the runs that need it from the others, or ''."""
+
+    fix: Fix
+    node: ast.expr
+    place: Place
+    only_if: str = ""
+
+
+@dataclass(frozen=True)
 class Gathering:
     """Between two times, `values` stand for the whole batch.
 
@@ -72,9 +82,11 @@ class Gathering:
 
 
 class BatchFlow(FixedPoint[Share]):
-    def __init__(self, program: Program, fixes: Mapping[ast.AST, Fix], gatherings: list[Gathering]) -> None:
+    def __init__(self, program: Program, reductions: Collection[Reduction], gatherings: list[Gathering]) -> None:
         super().__init__(ZERO)
-        self.program, self.fixes, self.gatherings = program, fixes, gatherings
+        self.program, self.gatherings = program, gatherings
+        self.fixes: dict[ast.AST, Fix] = {each.node: each.fix for each in reductions}
+        self._around_fixes = {node for each in reductions for node in enclosing(each.place.source, each.node)}
         self.needed_at: dict[ast.AST, dict[int, Place]] = {}  # the runs in which a fix does its work
         self.data, self.timeline = program.derive(Data), program.derive(Timeline)
         self.uneven = self.data.is_uneven
@@ -95,7 +107,7 @@ class BatchFlow(FixedPoint[Share]):
             share = self._join(value, [(each, self.seen_from(user, each)) for each in value.contents()])
             self._unpacking.remove(value)
         else:
-            share = self(value)
+            share = self.of(value)
         if any(value in each.values for each in active) and share.kind in (Kind.ROWS, Kind.SHAPE):
             return Share(Kind.WHOLE, share.problem)
         return share
@@ -134,7 +146,14 @@ class BatchFlow(FixedPoint[Share]):
             return Share(problem=Problem(op, Fix.GATHER))
         if name == "alike":
             return self._alike(op)
-        return self._output(op) if name == "output" else self._operation(op)
+        if name == "output":
+            return self._output(op)
+        # Most operations have nothing to do with the batch.
+        if op.node not in self._around_fixes and table.is_ordinary(op):
+            shares = [self.of(each) for each in inputs(op)]
+            if shares and not shares[0].zero and (plain := plain_share(shares)):
+                return plain
+        return self._operation(op)
 
     def _alike(self, op: Op) -> Share:
         """A module that was followed in an earlier call gives the same share for the same inputs."""
@@ -159,7 +178,7 @@ class BatchFlow(FixedPoint[Share]):
         if (
             value.init is not None
             and value.init.name == "*"
-            and any(self(each).kind is Kind.SIZE for each in value.init.args)
+            and any(self.of(each).kind is Kind.SIZE for each in value.init.args)
         ):
             return Share(problem=Problem(value, Fix.GATHER))
         return share
@@ -219,7 +238,7 @@ class BatchFlow(FixedPoint[Share]):
 
     def _operands(self, op: Op) -> dict[int | str, Share]:
         given: list[tuple[int | str, Value]] = [*enumerate(op.args), *op.kwargs.items()]
-        if not self.gatherings and not self.fixes:
+        if not self.gatherings and op.node not in self._around_fixes:
             return {at: self.of(value) for at, value in given}
         return {at: self.seen_from(op, value, operand_node(op, at)) for at, value in given}
 
@@ -261,14 +280,7 @@ class BatchFlow(FixedPoint[Share]):
         )
         return regrouped and may_have_batchnorm(call.args[0])
 
-    def _plain_result(self, op: Op) -> Share | None:
-        """Most operations have nothing to do with the batch."""
-        shares = [self.of(each) for each in inputs(op)]
-        return None if not shares or shares[0] == ZERO else plain_share(shares)
-
     def _operation(self, op: Op) -> Share:
-        if not self.fixes and table.is_ordinary(op) and (plain := self._plain_result(op)):
-            return plain
         shares = self._operands(op)
         if problem := first_problem(shares.values()):
             is_structural = table.short_name(op) in table.STRUCTURAL or key_of(op) in table.STRUCTURAL_ATTRIBUTES
@@ -311,7 +323,7 @@ class BatchFlow(FixedPoint[Share]):
 
 def unchanged_flow(program: Program) -> BatchFlow:
     """The flow with sharded loaders, and no fix at all."""
-    return BatchFlow(program, {}, [])
+    return BatchFlow(program, (), [])
 
 
 @dataclass

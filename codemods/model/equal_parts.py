@@ -64,7 +64,7 @@ def _shape_sources(value: Made) -> tuple[list[Value], list[Value]] | None:
 
 
 def _is_agreed(flow: BatchFlow, value: Value) -> bool:
-    share = flow(value)
+    share = flow.of(value)
     return share.kind in (Kind.SAME, Kind.SIZE, Kind.SHAPE) and not share.problem and not share.rough
 
 
@@ -100,7 +100,7 @@ def _changes_in_place(program: Program, gathering: Gathering) -> list[Op]:
 def _passes_equal_gradients(flow: BatchFlow, value: Made, affected: Set[Value]) -> bool:
     given = list(inputs(value))
     shares = [flow.seen_from(value, each) for each in given]
-    if any(share.rough or share.problem for share in (flow(value), *shares)):
+    if any(share.rough or share.problem for share in (flow.of(value), *shares)):
         return False
     if not isinstance(value, Op):
         return True

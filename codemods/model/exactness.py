@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from itertools import permutations
 
 from codemods.index.values import Made, Op, Place, is_op, is_wrapper, options
-from codemods.model.batch_flow import unchanged_flow
+from codemods.model.batch_flow import Reduction, unchanged_flow
 from codemods.model.launch import all_ranks_meet
-from codemods.model.needs import Needs, Reduction, WholeBatchReason
+from codemods.model.needs import Needs, WholeBatchReason
 from codemods.model.program import Program
 from codemods.model.shares import Fix
 from codemods.model.sinks import Sink
@@ -51,14 +51,14 @@ class Exactness:
         flow = self.flow or self.program.derive(unchanged_flow)
         for sink in self.sinks:
             if sink.must_agree and sink.node is not None and all_ranks_meet(self.program, sink.user.place):
-                share = flow(sink.value)
+                share = flow.of(sink.value)
                 is_rough = share.rough if self.flow else self._is_rough_anyway(sink)
                 if is_rough and not is_op(sink.value, "helper.from_rank_zero"):
                     yield Reduction(Fix.SHARE, sink.node, sink.user.place)
 
     def _is_rough_anyway(self, sink: Sink) -> bool:
         """On whole batches all ranks compute the same, but each with its own clock and rounding."""
-        share = self.program.derive(unchanged_flow)(sink.value)
+        share = self.program.derive(unchanged_flow).of(sink.value)
         return (
             (share.rough and not share.drawn)
             or share.problem is not None
@@ -72,7 +72,7 @@ class Exactness:
             "builtins.print", ".info", ".write", ".add_scalar", ".set_description", "logging.info"
         )
         for op in filter(self.timeline.is_training, reports) if flow else ():
-            if flow and any(share.is_local or share.problem for share in map(flow, op.args)):
+            if flow and any(share.is_local or share.problem for share in map(flow.of, op.args)):
                 return op
         return None
 

@@ -17,45 +17,51 @@ _MAX_ROUNDS = 50
 class FixedPoint(ABC, Generic[T]):
     def __init__(self, first_guess: T) -> None:
         self._first_guess = first_guess
-        self._known: dict[Value, T] = {}  # each after all that it is computed from, but for the way round a loop
-        self._readers: dict[Value, list[Value | None]] = defaultdict(list)
+        self._final: dict[Value, T] = {}
+        # What depends on a way round a loop may still change. Each comes after all else that it is computed from.
+        self._guesses: dict[Value, T] = {}
+        self._readers: dict[Value, list[Value | None]] = defaultdict(list)  # of guesses
+        self._guessing: set[Value | None] = set()  # all that has read a guess
         self._stale: set[Value | None] = set()
         self._reader: Value | None = None
-        self._open: set[Value] = set()
+        self._begun: set[Value] = set()
 
     @abstractmethod
     def _compute(self, value: Value) -> T: ...
 
     def of(self, value: Value) -> T:
-        found = self._known.get(value)
-        if found is None:
-            found = self._first_guess if value in self._open else self._refresh(value)
+        if value in self._final:
+            return self._final[value]
+        if value not in self._begun:
+            self._begun.add(value)
+            reader, self._reader = self._reader, value
+            found = self._compute(value)
+            self._reader = reader
+            if value not in self._guessing:
+                self._final[value] = found
+                return found
+            self._revise(value, found)
         self._readers[value].append(self._reader)
-        return found
-
-    __call__ = of  # calling an object takes three times as long as calling its method
+        self._guessing.add(self._reader)
+        return self._guesses.get(value, self._first_guess)
 
     def settle(self, values: Iterable[Value]) -> None:
         """Go round until nothing changes, computing again only what has a changed input."""
         for value in values:
-            self(value)
+            self.of(value)
         for _ in range(_MAX_ROUNDS):
             self._stale.discard(None)
             if not self._stale:
                 return
-            for value in list(self._known):
+            for value in list(self._guesses):
                 if value in self._stale:
                     self._stale.remove(value)
-                    self._refresh(value)
+                    self._reader = value
+                    self._revise(value, self._compute(value))
+                    self._reader = None
         raise TooComplex("what its loops do with the batch does not settle")
 
-    def _refresh(self, value: Value) -> T:
-        reader, self._reader = self._reader, value
-        self._open.add(value)
-        found = self._compute(value)
-        self._open.remove(value)
-        self._reader = reader
-        if value in self._readers and found != self._known.get(value, self._first_guess):
-            self._stale.update(self._readers.pop(value))
-        self._known[value] = found
-        return found
+    def _revise(self, value: Value, found: T) -> None:
+        if found != self._guesses.get(value, self._first_guess):
+            self._stale.update(self._readers.pop(value, ()))
+        self._guesses[value] = found

@@ -119,11 +119,11 @@ def _after(program: Program, place: Place) -> Gathering | None:
     start, end = trace.end_of(place), min(place.frame.end or loops[-1].end, loops[-1].end)
     variables = trace.slots_at(place.frame, start)
     read = {name: variables[name] for name in _read_after(place, loops[-1].node) if name in variables}
-    rows = {name: v for name, v in read.items() if flow(v).kind is Kind.ROWS and not _is_carried(v, start)}
-    if not rows or not all(_can_join(flow(value)) for value in rows.values()) or not _is_closed(program, start, end):
+    rows = {name: v for name, v in read.items() if flow.of(v).kind is Kind.ROWS and not _is_carried(v, start)}
+    if not rows or not all(_can_join(flow.of(value)) for value in rows.values()) or not _is_closed(program, start, end):
         return None
     values = frozenset(each for value in rows.values() for each in _with_contents(value))
-    stacks = tuple(flow(value).stacked for value in rows.values())
+    stacks = tuple(flow.of(value).stacked for value in rows.values())
     return Gathering(place, start, end, values, place.statement, names=tuple(rows), stacks=stacks)
 
 

@@ -6,7 +6,7 @@ import ast
 from itertools import pairwise
 
 from codemods.index.syntax import block_of
-from codemods.model.needs import Reduction
+from codemods.model.batch_flow import Reduction
 from codemods.model.program import Program
 from codemods.model.shares import Fix
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from codemods.index.gradients import is_layer
 from codemods.index.syntax import argument_node
 from codemods.index.values import Op, Place, Value, options, origins
-from codemods.model.batch_flow import BatchFlow, Gathering, can_be_fixed_in_place, unchanged_flow
+from codemods.model.batch_flow import BatchFlow, Gathering, Reduction, can_be_fixed_in_place, unchanged_flow
 from codemods.model.conditions import WITH_GRAD, condition
 from codemods.model.data import Data
 from codemods.model.facts import wrapper_call
@@ -28,16 +28,6 @@ from codemods.model.weight_changes import is_random, weight_changes
 _MAX_CHANGES = 80
 # These leave a value that all ranks share as it is, so they are right in evaluation too.
 _HARMLESS = (Fix.MEAN, Fix.SHARE, Fix.WEIGH_MEAN, Fix.WEIGH_LOSS, Fix.WEIGH_CLASSES)
-
-
-@dataclass(frozen=True)
-class Reduction:
-    """`only_if` is code that tells the runs that need it from the others, or ''."""
-
-    fix: Fix
-    node: ast.expr
-    place: Place
-    only_if: str = ""
 
 
 @dataclass(frozen=True)
@@ -110,9 +100,8 @@ class Needs:
         cuts: Iterator[list[Gathering]] | None = None
         first: Problem | None = None
         for _ in range(_MAX_CHANGES):
-            fixes = {node: each.fix for node, each in chosen.items()}
-            if fixes or self.gatherings:
-                flow = self.flow = BatchFlow(self.program, fixes, self.gatherings)
+            if chosen or self.gatherings:
+                flow = self.flow = BatchFlow(self.program, chosen.values(), self.gatherings)
             else:
                 flow = self.flow = self.program.derive(unchanged_flow)
             flow.settle([*(sink.value for sink in self.sinks), *self._affected()])
@@ -230,7 +219,7 @@ class Needs:
     def _sees_shards(self, place: Place) -> bool:
         plain = self.program.derive(unchanged_flow)
         shares = [
-            plain(op)
+            plain.of(op)
             for op in self.trace.between(place.time, self.trace.end_of(place))
             if wrapper_call(op.place) is None
         ]

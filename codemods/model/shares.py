@@ -6,6 +6,7 @@ import ast
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
+from operator import attrgetter
 from typing import NamedTuple
 
 from codemods.index.values import Made, Op, Place, Value
@@ -81,6 +82,7 @@ SAME = Share()
 ZERO = Share(zero=True)
 ROUGH = Share(rough=True)
 _SHARED = (Kind.SAME, Kind.WHOLE)
+_TIME = attrgetter("at.time")
 
 
 def plain_share(shares: Iterable[Share]) -> Share | None:
@@ -97,7 +99,7 @@ def plain_share(shares: Iterable[Share]) -> Share | None:
 
 
 def earliest(*problems: Problem | None) -> Problem | None:
-    return min(filter(None, problems), key=lambda problem: problem.at.time) if any(problems) else None
+    return min(filter(None, problems), key=_TIME) if any(problems) else None
 
 
 def first_problem(shares: Iterable[Share]) -> Problem | None:

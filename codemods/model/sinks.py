@@ -193,5 +193,5 @@ def _totals(program: Program) -> Iterator[Sink]:
             is_op(each, "builtins.len", "attr")
             for each in origins(op.args[1], stop=lambda v: type(v) is Op and len(v.name) > 2)
         )
-        if (counts_samples or not timeline.in_batch_loop(op.place)) and not flow(op.args[1]).is_local:
+        if (counts_samples or not timeline.in_batch_loop(op.place)) and not flow.of(op.args[1]).is_local:
             yield Sink("total", op, op.args[0], operand_node(op, 0))

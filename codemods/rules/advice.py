@@ -147,7 +147,7 @@ def _losses(program: Program) -> Iterator[Proposal]:
         ):
             continue
         flow.settle([backward.loss])
-        share = flow(backward.loss)
+        share = flow.of(backward.loss)
         problem = share.problem
         if problem is None and share.kind is Kind.SUM:
             yield propose(
@@ -162,6 +162,6 @@ def _losses(program: Program) -> Iterator[Proposal]:
 def _compares_samples(flow: BatchFlow, product: Value) -> bool:
     if not isinstance(product, Op) or product.name not in _PAIRWISE:
         return False
-    shares = [flow(each) for each in product.args[:2]]
+    shares = [flow.of(each) for each in product.args[:2]]
     axes = [0, 0] if product.name == "torch.cdist" else [0, 1]
     return all(each.kind is Kind.ROWS for each in shares) and [each.axis for each in shares] == axes

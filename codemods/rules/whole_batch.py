@@ -8,12 +8,11 @@ from collections.abc import Iterator
 from codemods.edits import DropArgument, Edit, Insert, Replace, parts
 from codemods.findings import Code
 from codemods.index.values import is_op
-from codemods.model.batch_flow import Gathering
+from codemods.model.batch_flow import Gathering, Reduction
 from codemods.model.data import Data
 from codemods.model.equal_parts import has_equal_gradients, has_equal_shapes
 from codemods.model.exactness import Exactness
 from codemods.model.joint_totals import joint_totals
-from codemods.model.needs import Reduction
 from codemods.model.program import Program
 from codemods.model.shares import Fix
 from codemods.rules.base import PARALLEL, At, Proposal, propose
