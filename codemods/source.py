@@ -100,7 +100,7 @@ class Source:
 
     def has_word(self, word: str) -> bool:
         """Much quicker than a look at the tree. Python respells some letters outside ASCII, so there we say yes."""
-        return not word.isascii() or bool(re.search(rf"{word}\b(?<!\w{word})", self.text))
+        return not word.isascii() or bool(re.search(r"{0}\b(?<!\w{0})".format(re.escape(word)), self.text))
 
     def column(self, node: ast.expr | ast.stmt) -> int:
         """The column of `node` in characters, from 0. `ast` counts bytes."""

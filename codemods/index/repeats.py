@@ -22,8 +22,8 @@ from codemods.index.values import Object, Value
 
 # The rules ask when and where each of these runs. For anything else, one run of its statement is enough.
 _HAS_CONSEQUENCES = re.compile(
-    r"(helper|apex|horovod|os|shutil|sys|subprocess|torch\.(distributed|multiprocessing|optim|utils|hub|jit|amp))\."
-    r"|torch\.(cuda\.(?!is_available)|autograd\.grad)"
+    r"(helper|apex|horovod|os|shutil|sys|subprocess|torch\.(distributed|multiprocessing|optim|hub|jit|amp))\."
+    r"|torch\.(cuda\.(?!is_available)|utils\.(?!checkpoint\.checkpoint$)|autograd\.grad)"
     r"|.*(Parallel|parallel$|save|load|seed|open|write|dump|mkdir|exit|backward|requires_grad|zero_grad|\.step$"
     r"|BCELoss|binary_cross_entropy$)"
 )

@@ -325,6 +325,10 @@ class Place:
     def loops(self) -> tuple[Loop, ...]:
         return self.context.loops
 
+    def is_within(self, op: Value) -> bool:
+        """Whether this runs in the `with` block of a manager, or in code that a library call runs."""
+        return any(block.value is op for block in self.context.blocks)
+
     def __repr__(self) -> str:
         return f"{self.source.path}:{self.statement.lineno}"
 

@@ -171,7 +171,7 @@ class NativeAmp:
             if not is_scaler(op.args[0]) or not isinstance(saved, Op) or not isinstance(op.node, ast.Call):
                 continue
             is_checked = any(_asks_for_layout(guard.test) for guard in op.place.guards)
-            is_tried = any(isinstance(each, Within) and each.value is None for each in op.place.context.entries)
+            is_tried = any(each.value is None for each in op.place.context.blocks)
             if (
                 key_of(saved) == "amp"
                 and not is_checked
@@ -183,9 +183,9 @@ class NativeAmp:
 
 def _is_plain(place: Place) -> bool:
     """Whether we know every context manager around `place`, and none is autocast."""
-    managers = (entry.value for entry in place.context.entries if isinstance(entry, Within) and entry.value)
+    managers = (entry.value for entry in place.context.blocks if entry.value)
     names = (getattr(each, "name", "") for value in managers for each in options(value))
-    return all(name in (*_PLAIN_MANAGERS, "call") or name.startswith(("builtins.", "helper.")) for name in names)
+    return all(name in _PLAIN_MANAGERS or name.startswith(("builtins.", "helper.")) for name in names)
 
 
 def _asks_for_layout(test: Value) -> bool:

@@ -226,7 +226,7 @@ class RegionFinder:
         if not self._order.spans(call.place, self._training_times):
             return False
         events = (*self._gradients.backwards, *self._gradients.steps)
-        return any(getattr(entry, "value", None) is call for each in events for entry in each.place.context.entries)
+        return any(call in each.place.context.module_calls or each.place.is_within(call) for each in events)
 
     def _may_be_model(self, value: Value) -> bool:
         return any(self._is_one_model(each) for each in options(value))

@@ -10,7 +10,7 @@ from functools import cache, cached_property
 from codemods.index.memory import NONE
 from codemods.index.names import DISTRIBUTED_SAMPLER
 from codemods.index.objects import is_module
-from codemods.index.values import Const, Object, Op, Value, Within, constant, is_op, options, origins
+from codemods.index.values import Const, Object, Op, Value, constant, is_op, options, origins
 from codemods.model.facts import Loader, Pass
 from codemods.model.program import Program
 from codemods.model.shares import ROUGH, Kind, Share
@@ -86,11 +86,7 @@ class Data:
 
     def _collate_ops(self, loader: Loader) -> list[Op]:
         ops = self.program.trace.between(loader.init.time, self.program.trace.end_of(loader.init.place))
-        return [
-            op
-            for op in ops
-            if any(isinstance(each, Within) and each.value is loader.init for each in op.place.context.entries)
-        ]
+        return [op for op in ops if op.place.is_within(loader.init)]
 
     def pads(self, loader: Loader) -> bool:
         """Whether the shape of a batch may depend on its samples."""
@@ -103,9 +99,7 @@ class Data:
         results = [
             frame.result
             for frame in self.program.trace.frames
-            if frame.call is loader.init.node
-            and frame.caller
-            and any(getattr(each, "value", None) is loader.init for each in frame.caller.context.entries)
+            if frame.call is loader.init.node and frame.caller and frame.caller.is_within(loader.init)
         ]
         parts = [each for result in results for each in origins(*options(result), stop=lambda value: type(value) is Op)]
         is_listed = any(

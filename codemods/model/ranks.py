@@ -94,12 +94,12 @@ class Ranks:
     @cached_property
     def _spawns(self) -> list[Op]:
         """Those that start the ranks, and not some other work."""
-        around = (getattr(each, "value", None) for op in self.program.group_starts for each in op.place.context.entries)
+        around = (each.value for op in self.program.group_starts for each in op.place.context.blocks)
         return [each for each in around if type(each) is Op and each.name in _LAUNCHERS]
 
     def run(self, place: Place) -> bool:
         """Whether the ranks get here. Where a program spawns them, the rest of it is one process."""
-        is_inside = any(getattr(each, "value", None) in self._spawns for each in place.context.entries)
+        is_inside = any(map(place.is_within, self._spawns))
         return not place.dormant and (is_inside or not self._spawns)
 
     def may_differ(self, place: Place, path: Value | None = None) -> bool:

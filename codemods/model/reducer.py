@@ -14,7 +14,7 @@ from itertools import pairwise
 from codemods.index.gradients import is_layer
 from codemods.index.names import DDP, MODULE
 from codemods.index.syntax import search
-from codemods.index.values import Made, Object, Op, Place, Value, Within, is_op, origins, without_grad
+from codemods.index.values import Made, Object, Op, Place, Value, is_op, origins, without_grad
 from codemods.model.facts import Backward, may_be, wrapper_call
 from codemods.model.freezing import grad_settings
 from codemods.model.parameters import is_opaque, parts_of, weights_listed, weights_of
@@ -121,11 +121,8 @@ class Reducer:
         trained = [op for op in self.use.bypasses if op.args[0] in self.program.trained_weights]
         if not trained or exclusive(self.wrap.place, trained[0].place):
             return None
-        around = (each.value for each in trained[0].place.context.entries if isinstance(each, Within))
         parts = set(parts_of(self.wrap.module))
-        return next(
-            (op for op in around if isinstance(op, Op) and op.name == "call" and op.args[0] in parts), trained[0]
-        )
+        return next((op for op in trained[0].place.context.module_calls if op.args[0] in parts), trained[0])
 
     @cached_property
     def second_backward(self) -> Backward | None:
@@ -176,15 +173,20 @@ class Reducer:
         if setting(self.wrap.init, "find_unused_parameters") is not True or not self.lacks("static_graph"):
             return None
         for op in self.trace.named("torch.utils.checkpoint.checkpoint", "torch.utils.checkpoint.checkpoint_sequential"):
-            call = wrapper_call(op.place)
-            is_reentrant = setting(op, "use_reentrant") in (None, True)
-            if call and call in self.use.forwards and is_reentrant and always_with(op.place, call.place):
+            if setting(op, "use_reentrant") in (None, True) and self._is_in_every_step(op):
                 inside = self.trace.between(op.time, self.trace.end_of(op.place))
-                if any(
-                    each.name == "call" and each.args[0] in self.use.weights and _is_in(each, op) for each in inside
-                ):
+                called = (each.args[0] for each in inside if each.name == "call" and _is_in(each, op))
+                if any(is_layer(part) or part in self.use.weights for each in called for part in parts_of(each)):
                     return op
         return None
+
+    def _is_in_every_step(self, op: Op) -> bool:
+        """Whether a training forward pass is sure to run the op, or a block like the one that holds it."""
+        call = wrapper_call(op.place)
+        if call and call in self.use.forwards and always_with(op.place, call.place):
+            return True
+        sure = {each for each in op.place.context.module_calls if always_with(op.place, each.place)}
+        return any(self._is_in_every_step(twin) for twin, first in self.trace.precedents.items() if first in sure)
 
     @cached_property
     def _no_syncs(self) -> list[Op]:
@@ -206,10 +208,7 @@ class Reducer:
     def endless_no_sync(self) -> Op | None:
         """One that every training forward pass is sure to be in."""
         for op in self._no_syncs:
-            around = [
-                [getattr(each, "value", None) for each in call.place.context.entries] for call in self.use.forwards
-            ]
-            if around and all(op in each for each in around):
+            if self.use.forwards and all(call.place.is_within(op) for call in self.use.forwards):
                 return op
         return None
 
@@ -225,7 +224,7 @@ class Reducer:
 
 
 def _is_in(op: Op, manager: Op) -> bool:
-    return any(isinstance(each, Within) and may_be(each.value, manager) for each in op.place.context.entries)
+    return any(may_be(each.value, manager) for each in op.place.context.blocks)
 
 
 def _has_buffers(layer: Op) -> bool:

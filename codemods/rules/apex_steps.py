@@ -68,9 +68,7 @@ def _scale_loss(program: Program, op: Op) -> Iterator[Proposal]:
     ):
         yield propose(codes.NOT_FOLLOWED, op, "`scale_loss` is used outside a plain `with` statement")
         return
-    inside = [
-        each for each in gradients.backwards if any(getattr(e, "value", None) is op for e in each.place.context.entries)
-    ]
+    inside = [each for each in gradients.backwards if each.place.is_within(op)]
     for backward in (each for each in inside if each.scaled_by is not op):
         yield propose(
             codes.NOT_FOLLOWED, backward, "this backward pass inside `scale_loss` does not use the scaled loss"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from codemods.findings import Code
 from codemods.index.expectations import is_local_rank_option
-from codemods.index.values import Within, is_op, origins
+from codemods.index.values import is_op, origins
 from codemods.model.data import Data
 from codemods.model.parameters import parts_of
 from codemods.model.program import Program
@@ -146,20 +146,12 @@ def caught_steps(program: Program) -> Iterator[Proposal]:
     for op in (
         (*program.training_forwards, *(each.op for each in program.backwards)) if program.leaves_data_parallel else ()
     ):
-        for entry in op.place.context.entries:
-            if (
-                isinstance(entry, Within)
-                and is_op(entry.value, "contextlib.suppress")
-                and timeline.in_training_loop(entry.place)
-            ):
-                yield propose(CAUGHT_STEP, At(entry.node, entry.place), "this lets one process skip a step")
-            if isinstance(entry, Within) and isinstance(entry.node, ast.Try) and timeline.in_training_loop(entry.place):
-                for handler in filter(_goes_on, entry.node.handlers):
-                    yield propose(
-                        CAUGHT_STEP,
-                        At(entry.node, entry.place),
-                        f"the handler at line {handler.lineno} lets one process skip a step",
-                    )
+        for block in (each for each in op.place.context.blocks if timeline.in_training_loop(each.place)):
+            at = At(block.node, block.place)
+            if is_op(block.value, "contextlib.suppress"):
+                yield propose(CAUGHT_STEP, at, "this lets one process skip a step")
+            for handler in filter(_goes_on, block.node.handlers) if isinstance(block.node, ast.Try) else ():
+                yield propose(CAUGHT_STEP, at, f"the handler at line {handler.lineno} lets one process skip a step")
 
 
 def _goes_on(handler: ast.ExceptHandler) -> bool:

@@ -32,6 +32,7 @@ BLOCKS = {
     "library": ("self.spare = torchvision.models.resnet18()", "x = self.spare.layer1(x)"),
     "unseen": ("self.spare = timm.create_model('a')", "x = self.spare(x)"),
     "closure": ("self.spare = nn.Linear(4, 4); self.run = lambda x: self.spare(x)", "x = self.run(x)"),
+    "checkpoint": ("self.spare = nn.Linear(4, 4)", "x = torch.utils.checkpoint.checkpoint(self.spare, x)"),
     "keeps": ("pass", "self.seen = x"),
     "collects": ("pass", "SEEN.append(x)"),
     "across-samples": ("pass", "x = x - x.mean(0)"),

@@ -326,6 +326,25 @@ def test_a_switch_that_a_branch_assigns_turns_off_the_wrap_with_the_group():
     assert {"DDP110", "DDP193"} <= outcome.codes
 
 
+@pytest.mark.parametrize(("second", "is_found"), [("self.b(x)", True), ("self.b(x) if args.b else x", False)])
+def test_a_checkpoint_is_seen_in_a_block_that_was_not_followed_again(second, is_found):
+    blocks = f"""{OPTIONS}
+class Block(Net):
+    def forward(self, x):
+        return torch.utils.checkpoint.checkpoint(self.body, x)
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = Block()
+        self.b = Block()
+    def forward(self, x):
+        x = self.a(x) if args.a else x
+        return {second}
+"""
+    model = "model = DDP(Stack().cuda(), device_ids=[local], find_unused_parameters=True)"
+    assert ("DDP326" in migrate(distributed(top=blocks, model=model)).codes) == is_found
+
+
 def test_an_instance_of_a_class_with_no_constructor_after_a_sharded_evaluation():
     source = distributed(top="class Report: pass", end=f"{EVALUATE}print(hits, Report())")
     assert "DDP334" in migrate(source).codes
