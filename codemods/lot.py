@@ -94,7 +94,6 @@ def plan_lot(
 ) -> list[ProgramPlan]:
     if project.is_large:
         project.turn_to(entries)
-        forget_modules()
         gc.collect()  # the lot before this one, unless that had a process of its own
     plans = [ProgramPlan(program) for program in _programs(project, entries, options) if _is_of_interest(program)]
     for plan in plans:
@@ -104,6 +103,7 @@ def plan_lot(
     for plan in plans:
         if _trains_nothing(plan.program):
             plan.proposals = [replace(each, edits=()) for each in plan.proposals]
+    forget_modules()
     return _concerned(plans, targets)
 
 

@@ -45,3 +45,13 @@ def test_a_guess_between_equally_near_modules_is_reported():
     outcome = migrate({**files, "train.py": script(top="from utils import save", end="save(model)")})
     messages = [each.message for each in outcome.findings if each.code == "GEN006"]
     assert messages == ["we take this for a/utils.py, but b/utils.py fits too"]
+
+
+def test_a_module_that_its_package_imports_is_no_script():
+    files = {
+        "zoo/__init__.py": "from . import nets",
+        "zoo/nets.py": "import torch\nfrom . import names\nprint(torch.nn.DataParallel(torch.nn.Linear(4, 4)))",
+        "zoo/names.py": "",
+        "train.py": script(top="import zoo"),
+    }
+    assert list(migrate(files).statuses) == ["train.py"]

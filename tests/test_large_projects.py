@@ -89,3 +89,9 @@ def test_one_lot_is_in_memory_at_a_time(monkeypatch):
         gc.enable()
     assert "e/train.py" in left
     assert all(path.startswith("e/") for path in left)
+
+
+def test_nothing_of_a_program_outlives_its_migration():
+    plan_migration({"forgotten.py": script().encode()}, Options()).render()
+    gc.collect()
+    assert not [each for each in gc.get_objects() if type(each) is Source and each.path == "forgotten.py"]

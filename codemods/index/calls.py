@@ -40,7 +40,6 @@ from codemods.index.values import (
 
 MAX_DEPTH = 200
 MAX_CALLS = 10_000
-_MAX_CALLEES = 40
 _NAMESPACES = frozenset({Lib, Package, Class})
 _TENSORS = frozenset({Op, Choice})  # as far as we know
 
@@ -48,10 +47,6 @@ _TENSORS = frozenset({Op, Choice})  # as far as we know
 @cache
 def is_optimizer_class(name: str) -> bool:
     return name.startswith(("torch.optim.", "apex.optimizers.")) and "lr_scheduler" not in name and "swa_" not in name
-
-
-def _candidates(choice: Choice) -> list[Value]:
-    return [each for each in options(choice) if type(each) is not Const][:_MAX_CALLEES]
 
 
 def _has_parts(given: Arguments) -> bool:
@@ -85,7 +80,7 @@ class Calls(Repeats):
             return self._call_function(callee, args, kwargs, node)
         if type(callee) is Class:
             return self._construct(callee, args, kwargs, node)
-        if type(callee) is Choice and (candidates := _candidates(callee)):
+        if type(callee) is Choice and (candidates := [each for each in options(callee) if type(each) is not Const]):
             return self._any_of(candidates, callee, partial(self.call, args=args, kwargs=kwargs, node=node), node)
         if type(callee) is Op and callee.name == "attr" and not is_module(callee.args[0]):
             _note_call(callee)
@@ -95,6 +90,7 @@ class Calls(Repeats):
         return self._call_module(callee, args, kwargs, node)
 
     def _any_of(self, candidates: list[Value], choice: Choice, run: Callable[[Value], Value], node: ast.AST) -> Value:
+        candidates = self.to_follow(candidates, node)
         if len(candidates) == 1:
             return run(candidates[0])
         return self.alternatives(node, run, candidates, choice.conditions)
@@ -148,9 +144,10 @@ class Calls(Repeats):
     def call_method(self, owner: Value, name: str, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
         if type(owner) is Lib:
             return self.call(self.library_member(owner, name), args, kwargs, node)
-        if type(owner) is Choice and [each for each in options(owner) if self._has_own(each, name)]:
+        if type(owner) is Choice and (own := [each for each in options(owner) if self._has_own(each, name)]):
+            plain = [each for each in options(owner) if type(each) is not Const and not self._has_own(each, name)]
             run = partial(self.call_method, name=name, args=args, kwargs=kwargs, node=node)
-            return self._any_of(_candidates(owner), owner, run, node)
+            return self._any_of([*own, self.either(plain, owner.conditions)] if plain else own, owner, run, node)
         if type(owner) is Object:
             if self._has_own(owner, name) and (found := self._call_own(owner, name, args, kwargs, node)):
                 return found

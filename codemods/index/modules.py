@@ -155,7 +155,8 @@ class Project(Locator):
             users = self.importers[path] - {path}
             in_package = posixpath.join(folder, "__init__.py") in self.files and name != "__main__.py"
             # A script may be imported back by its own modules, as in `from train import args`.
-            is_script = summary.acts and name != "__init__.py" and (not users or users <= self.closure(path))
+            is_member = posixpath.join(folder, "__init__.py") in users or name == "__init__.py"
+            is_script = summary.acts and not is_member and (not users or users <= self.closure(path))
             is_command = not users and (not in_package or b"def main(" in self.files[path])
             if summary.has_main_guard or is_script or is_command:
                 yield path

@@ -29,7 +29,7 @@ from codemods.index.values import (
 
 SEQUENCES = frozenset({"list", "tuple", "iterator", *MODULE_LISTS})
 MAPPINGS = frozenset({"dict", *MODULE_DICTS})
-_MAX_OPTIONS = 60
+MAX_OPTIONS = 200
 
 
 def is_loader(value: Value) -> bool:
@@ -73,9 +73,15 @@ class Objects(Branches, ABC):
             owner.members[name] = self.library(f"{owner.name}.{name}")
         return owner.slots.get(name) or owner.members[name]
 
+    def to_follow(self, candidates: list[Value], node: ast.AST) -> list[Value]:
+        """A whole library's worth is taken as unseen code. To follow a sample of it would hide the rest."""
+        if len(candidates) <= MAX_OPTIONS or sum(type(each) not in (Op, Const) for each in candidates) <= MAX_OPTIONS:
+            return candidates
+        return [self.op("unknown", candidates, node)]
+
     def attribute(self, owner: Value, name: str, node: ast.AST) -> Value:
         if type(owner) is Choice and name not in owner.slots:
-            found = [self.find(each, name, node) for each in options(owner)[:_MAX_OPTIONS]]
+            found = [self.find(each, name, node) for each in self.to_follow(options(owner), node)]
             if any(found):
                 return self.either(found, owner.conditions)
         return self.find(owner, name, node) or self.op("attr", (owner, Const(name)), node)
@@ -138,7 +144,7 @@ class Objects(Branches, ABC):
 
     def item(self, owner: Value, key: Value, node: ast.AST) -> Value:
         if type(owner) is Choice and any(not isinstance(each, (Op, Const)) for each in options(owner)):
-            found = [self.item(each, key, node) for each in options(owner)[:_MAX_OPTIONS] if each is not NONE]
+            found = [self.item(each, key, node) for each in self.to_follow(options(owner), node) if each is not NONE]
             return self.either(found, owner.conditions)
         if type(owner) is Package:
             return self.member_named(owner, key, node)
@@ -180,7 +186,7 @@ class Objects(Branches, ABC):
             return self.library(f"{owner.name}.Any")
         if type(owner) is Package and owner.frame is not None:
             members = [each for each in owner.frame.slots.values() if isinstance(each, (Class, Function))]
-            return self.either(members[:_MAX_OPTIONS], [name])
+            return self.either(members, [name])
         return self.op("builtins.getattr", (owner, name), node)
 
     def store_item(self, owner: Value, key: Value, value: Value, node: ast.AST) -> bool:
@@ -213,7 +219,7 @@ class Objects(Branches, ABC):
     def elements(self, value: Value, node: ast.AST) -> tuple[list[Value], bool]:
         """What iterating gives, and whether that is all of it, in order. `node` is where `value` is written."""
         if type(value) is Choice:
-            candidates = [each for each in options(value) if each is not NONE][:_MAX_OPTIONS]
+            candidates = self.to_follow([each for each in options(value) if each is not NONE], node)
             if len(candidates) == 1:
                 return self.elements(candidates[0], node)
             if any(type(each) is Object or is_loader(each) for each in candidates):

@@ -12,7 +12,7 @@ from codemods.index.expectations import implied
 from codemods.index.gradients import is_layer
 from codemods.index.objects import is_module
 from codemods.index.syntax import search
-from codemods.index.values import Guard, Made, Object, Op, Value, all_origins, is_op, key_of, options, origins
+from codemods.index.values import Guard, Made, Object, Op, Value, all_origins, is_op, key_of, operands, options, origins
 from codemods.model.facts import Backward, Optimizer, Wrap, module_calls, wrapper_call
 from codemods.model.freezing import grad_settings
 from codemods.model.parameters import is_opaque, may_have_batchnorm, parts_of, weights_listed, weights_of
@@ -292,7 +292,7 @@ def _calls_in_training(program: Program) -> list[tuple[Op, Value]]:
 def _read_outside(program: Program) -> set[Value]:
     """What a backward pass gets to through an operation that is in no wrapper."""
     ops = (each for each in program.gradient_path if type(each) is Op and each.name != "output")
-    return {given for op in ops if wrapper_call(op.place) is None for given in op.args}
+    return {given for op in ops if wrapper_call(op.place) is None for given in operands(op, depth=1)}
 
 
 def _file(made: Made) -> str:

@@ -34,6 +34,15 @@ NEXT_LINE = "\n" + " " * 8
     [
         case("all-inside-the-wrapper", "!average_gradients"),
         case(
+            "one-of-two-weights-is-read-outside-a-model-with-a-spare-layer",
+            "model = Replica(",
+            "average_gradients(opt)",
+            model="net = Net()\nnet.spare = nn.Linear(4, 4)\n"
+            "net.a, net.b = nn.Parameter(torch.ones(4)), nn.Parameter(torch.ones(4))\n"
+            "model = nn.DataParallel(net.cuda())",
+            loss="loss = F.cross_entropy(out, y) + (net.a if sys.argv else net.b).sum()",
+        ),
+        case(
             "twin-outside-the-wrapper",
             "average_gradients",
             top=TWINS + "twins = Twins().cuda()",

@@ -1,5 +1,6 @@
 import pytest
 
+from codemods.index.objects import MAX_OPTIONS
 from tests.rules.support import assert_refused, assert_rewritten, case, script
 from tests.support import migrate
 
@@ -75,6 +76,16 @@ def test_a_library_that_brings_in_torch_hides_none_of_its_calls():
     outcome = migrate(text.replace("import torch\n", "from fastai.vision.all import *\n"))
     assert "if is_main_process():\n    torch.save(" in outcome.code()
     assert any(each.code == "DDP192" and "`plt.savefig`" in each.message for each in outcome.findings)
+
+
+@pytest.mark.parametrize(("count", "is_followed"), [(MAX_OPTIONS, True), (MAX_OPTIONS + 1, False)])
+def test_a_registry_is_followed_to_its_end_or_named_as_unseen(count, is_followed):
+    plain = "".join(f"def net_{number}():\n    return Net()\n" for number in range(count - 1))
+    last = "def last():\n    net = Net()\n    net.load_state_dict(torch.load('a.pt'))\n    return net\n"
+    names = "".join(f"net_{number}, " for number in range(count - 1))
+    model = f"model = nn.DataParallel([{names}last][int(sys.argv[1])]().cuda())"
+    outcome = migrate(script(top=plain + last, model=model))
+    assert ("map_location" in outcome.code(), "DDP192" not in outcome.codes) == (is_followed, is_followed)
 
 
 def test_a_tool_that_trains_nothing_is_not_edited():
