@@ -8,11 +8,19 @@ from collections.abc import Iterator
 
 from codemods.edits import DropArgument, Edit, Replace, ReplaceStatement, SetArgument
 from codemods.findings import Code
-from codemods.index.expectations import environment_variable, is_parsed_arguments, option_name
-from codemods.index.memory import NONE
 from codemods.index.syntax import block_of, has_unpacking
-from codemods.index.values import Const, Op, Place, Value, constant, is_op, key_of, options, origins, root_of
-from codemods.model.launch import depends_on_rank, rank_guards
+from codemods.index.values import Op, Place, Value, constant, options, origins
+from codemods.model.gpu_choices import (
+    JOINS_TEXT,
+    device_options,
+    is_built_text,
+    is_migrating,
+    is_number,
+    is_own,
+    may_be_gpu,
+    names_gpu,
+)
+from codemods.model.launch import rank_guards
 from codemods.model.placement import Placement
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
@@ -52,19 +60,14 @@ def fixed_devices(program: Program) -> Iterator[Proposal]:
             )
 
 
-def _is_migrating(program: Program) -> bool:
-    return program.leaves_data_parallel and not program.is_distributed
-
-
 def _in_texts(program: Program) -> Iterator[tuple[At, Edit]]:
     built: list[tuple[ast.AST, Place, bool]] = []
     for node, place in program.trace.device_texts:
         parent = place.source.parents.get(node)
         if re.fullmatch(r"cuda:\d+", str(node.value)) and not (isinstance(parent, ast.Dict) and node in parent.keys):
             built.append((node, place, node.value == "cuda:0"))
-    for op in program.trace.named("format", "%", "+", ".format") if _is_migrating(program) else ():
-        first = constant(op.args[0]) if op.args else None
-        if first is not None and re.fullmatch(r"cuda:(%[ds]|\{\w*\})?", str(first.value)) and not _is_own(op):
+    for op in program.trace.named(*JOINS_TEXT) if is_migrating(program) else ():
+        if is_built_text(op) and not is_own(op):
             built.append((op.node, op.place, False))
     for written, place, is_first in built:
         if isinstance(written, ast.expr):
@@ -73,64 +76,9 @@ def _in_texts(program: Program) -> Iterator[tuple[At, Edit]]:
 
 
 def _in_options(program: Program) -> Iterator[tuple[At, Edit]]:
-    """`--device cuda:0` is passed to every process."""
-    given = (each for use in program.trace.named(".to", "torch.device") if use.args for each in options(use.args[-1]))
-    devices = {
-        key_of(each) for each in given if isinstance(each, Op) and each.args and is_parsed_arguments(each.args[0])
-    }
-    for op in program.trace.named(".add_argument") if devices and _is_migrating(program) else ():
-        is_device = option_name(op) in devices
-        is_text = getattr(
-            op.kwargs.get("type"), "name", "builtins.str"
-        ) == "builtins.str" and op.kwargs.keys().isdisjoint(("choices", "action", "nargs"))
-        defaults = [str(getattr(each, "value", "")) for each in options(op.kwargs.get("default"))]
-        if (
-            is_device
-            and is_text
-            and any(each.startswith(("cuda", "cpu")) for each in defaults)
-            and isinstance(op.node, ast.Call)
-        ):
+    for op in program.derive(device_options):
+        if isinstance(op.node, ast.Call):
             yield At(op.node, op.place), SetArgument(op.place.source, op.node, "type", "@own_gpu")
-
-
-def _is_own(value: Value) -> bool:
-    own = ("torch.cuda.current_device", "helper.own_gpu", "helper.get_local_rank", "helper.local_device", ".get_device")
-    return depends_on_rank(value) or any(
-        is_op(each, *own)
-        or (isinstance(each, Op) and key_of(each) == "device" and not is_parsed_arguments(each.args[0]))
-        for each in origins(value, ends=("call", "each", "output"))
-    )
-
-
-def _is_number(value: Value) -> bool:
-    return all(isinstance(each, Const) and type(each.value) is int and each.value >= 0 for each in options(value))
-
-
-def _is_from_config(value: Value) -> bool:
-    """Whether a value is read from a settings file, the environment, or settings that we cannot see."""
-    for each in options(value):
-        root = root_of(each)
-        if environment_variable(each):
-            return True
-        if isinstance(root, Op) and root is not each and not is_parsed_arguments(root) and key_of(each) != "dtype":  # type: ignore[arg-type]
-            is_tensor = root.name.startswith(("torch.", ".")) or "." not in root.name
-            if not is_tensor:
-                return True
-    return False
-
-
-def _names_gpu(program: Program, value: Value) -> bool:
-    """Whether a value that is given as a GPU's index may be a fixed one."""
-    if not _is_migrating(program):
-        return _is_number(value)
-    handled = [
-        each
-        for each in options(value)
-        if each is NONE
-        or is_op(each, "torch.device", "format")
-        or (isinstance(each, Const) and isinstance(each.value, str))
-    ]
-    return len(handled) < len(options(value)) and not _is_own(value)
 
 
 def _in_calls(program: Program) -> Iterator[tuple[At, Edit]]:
@@ -139,11 +87,13 @@ def _in_calls(program: Program) -> Iterator[tuple[At, Edit]]:
         if position is None or (written := operand_node(op, position)) is None or not isinstance(op.node, ast.Call):
             continue
         value = op.kwargs[position] if isinstance(position, str) else op.args[position]
-        if op.name in _INDEXED or (op.name == "torch.device" and position == 1):
-            is_fixed = _names_gpu(program, value)
-            is_optional = op.name in (".cuda", "torch.device") and (position == "device" or written is op.node.args[-1])
+        if op.name in _INDEXED or (op.name == "torch.device" and position in (1, "index")):
+            is_fixed = names_gpu(program, value)
+            is_optional = op.name in (".cuda", "torch.device") and (
+                isinstance(position, str) or written is op.node.args[-1]
+            )
         else:
-            is_fixed, is_optional = _is_number(value) or (_is_migrating(program) and _is_from_config(value)), False
+            is_fixed, is_optional = may_be_gpu(program, value), False
         if is_fixed:
             yield At(op.node, op.place), _unfixed(program, op, value, written, is_optional)
 
@@ -151,6 +101,8 @@ def _in_calls(program: Program) -> Iterator[tuple[At, Edit]]:
 def _device_position(op: Op) -> int | str | None:
     if "device" in op.kwargs:
         return "device"
+    if op.name == "torch.device" and "index" in op.kwargs:
+        return "index"
     position = {**_INDEXED, ".to": 1, "torch.device": len(op.args) - 1}[op.name]
     return position if 0 <= position < len(op.args) else None
 
@@ -159,16 +111,16 @@ def _unfixed(program: Program, op: Op, value: Value, written: ast.expr, is_optio
     """`is_optional`: without this argument the call means the current GPU."""
     source, statement = op.place.source, op.place.statement
     is_first = getattr(constant(value), "value", None) == 0
-    is_free = (_is_number(value) or len(options(value)) == 1) and (is_first or not program.must_work_alone(statement))
+    is_free = (is_number(value) or len(options(value)) == 1) and (is_first or not program.must_work_alone(statement))
     if op.name == "torch.cuda.set_device":
-        if not _is_migrating(program):
+        if not is_migrating(program):
             return Replace(source, written, "@get_local_rank()")
         runs_once = len(program.trace.runs[statement]) == 1 and not program.is_shared(statement)
         if is_free and runs_once and isinstance(statement, ast.Expr) and len(block_of(source, statement)) > 1:
             return ReplaceStatement(source, statement, "")
     elif is_free and is_optional and isinstance(op.node, ast.Call):
         return DropArgument(source, op.node, written)
-    elif is_free and _is_number(value):
+    elif is_free and is_number(value):
         return Replace(source, written, "'cuda'")
     return Replace(source, written, "@own_gpu($it)")
 

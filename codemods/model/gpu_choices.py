@@ -1,0 +1,102 @@
+"""Which values choose one GPU for all processes."""
+
+from __future__ import annotations
+
+import re
+
+from codemods.index.expectations import environment_variable, is_parsed_arguments, option_name
+from codemods.index.memory import NONE
+from codemods.index.values import Const, Op, Value, constant, is_op, key_of, options, origins, root_of
+from codemods.model.launch import depends_on_rank
+from codemods.model.program import Program
+
+JOINS_TEXT = ("format", "%", "+", ".format")
+_NO_PLAIN_DATA = re.compile(r"(call|output|alike|unknown)$|(?!builtins\.|os\.|torch\.cuda\.device_count)\w+\.")
+
+
+def is_migrating(program: Program) -> bool:
+    return program.leaves_data_parallel and not program.is_distributed
+
+
+def is_built_text(value: Value) -> bool:
+    first = constant(value.args[0]) if type(value) is Op and value.name in JOINS_TEXT and value.args else None
+    return first is not None and bool(re.fullmatch(r"cuda:(%[ds]|\{\w*\})?", str(first.value)))
+
+
+def device_options(program: Program) -> dict[Op, str]:
+    """Those like `--device cuda:0`, which is passed to every process, with their names."""
+    found = {}
+    given = (each for use in program.trace.named(".to", "torch.device") if use.args for each in options(use.args[-1]))
+    devices = {
+        key_of(each) for each in given if isinstance(each, Op) and each.args and is_parsed_arguments(each.args[0])
+    }
+    for op in program.trace.named(".add_argument") if devices and is_migrating(program) else ():
+        is_device = option_name(op) in devices
+        is_text = getattr(
+            op.kwargs.get("type"), "name", "builtins.str"
+        ) == "builtins.str" and op.kwargs.keys().isdisjoint(("choices", "action", "nargs"))
+        defaults = [str(getattr(each, "value", "")) for each in options(op.kwargs.get("default"))]
+        if is_device and is_text and any(each.startswith(("cuda", "cpu")) for each in defaults):
+            found[op] = option_name(op)
+    return found
+
+
+def is_own(value: Value) -> bool:
+    own = ("torch.cuda.current_device", "helper.own_gpu", "helper.get_local_rank", "helper.local_device", ".get_device")
+    return depends_on_rank(value) or any(
+        is_op(each, *own)
+        or (isinstance(each, Op) and key_of(each) == "device" and not is_parsed_arguments(each.args[0]))
+        for each in origins(value, ends=("call", "each", "output"))
+    )
+
+
+def is_number(value: Value) -> bool:
+    return all(isinstance(each, Const) and type(each.value) is int and each.value >= 0 for each in options(value))
+
+
+def _is_from_config(value: Value) -> bool:
+    """Whether a value is read from a settings file, the environment, or settings that we cannot see."""
+    for each in options(value):
+        root = root_of(each)
+        if environment_variable(each):
+            return True
+        if isinstance(root, Op) and root is not each and not is_parsed_arguments(root) and key_of(each) != "dtype":  # type: ignore[arg-type]
+            is_tensor = root.name.startswith(("torch.", ".")) or "." not in root.name
+            if not is_tensor:
+                return True
+    return False
+
+
+def _is_worked_out(program: Program, value: Value) -> bool:
+    """Whether a value may be a number, or be computed from options and other plain data, with no edit at its source."""
+    for each in options(value):
+        if type(each) is not Op:
+            if is_number(each):
+                return True
+        elif not (is_built_text(each) or is_own(each) or key_of(each) == "dtype"):
+            is_edited = key_of(each) in program.derive(device_options).values()
+            behind = origins(each, ends=(".parse_args", ".parse_known_args"))
+            if not is_edited and not any(type(op) is Op and _NO_PLAIN_DATA.match(op.name) for op in behind):
+                return True
+    return False
+
+
+def names_gpu(program: Program, value: Value) -> bool:
+    """Whether a value that is given as a GPU's index may be a fixed one."""
+    if not is_migrating(program):
+        return is_number(value)
+    handled = [
+        each
+        for each in options(value)
+        if each is NONE
+        or is_op(each, "torch.device")
+        or is_built_text(each)
+        or (isinstance(each, Const) and isinstance(each.value, str))
+    ]
+    return len(handled) < len(options(value)) and not is_own(value)
+
+
+def may_be_gpu(program: Program, value: Value) -> bool:
+    """The same for a place that also takes a device, a dtype or a tensor."""
+    is_chosen = is_migrating(program) and (_is_from_config(value) or _is_worked_out(program, value))
+    return is_number(value) or is_chosen
