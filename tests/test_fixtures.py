@@ -13,7 +13,7 @@ from tests.cli.support import python
 from tests.support import CASES, assert_sound, migrate, new_lint, old_program
 
 STAYS_IN_ONE_PROCESS = {"train-and-evaluate": {"evaluate.py": "unchanged"}}
-VERIFIED_IN_CI = {"token-tagger", "wrapped-trunk", "two-backwards"}
+VERIFIED_IN_CI = {"token-tagger", "wrapped-trunk", "two-backwards", "plug-in-tasks"}
 SAVED_AS = {
     "crlf": lambda data: data.replace(b"\n", b"\r\n"),
     "bom": lambda data: codecs.BOM_UTF8 + data,

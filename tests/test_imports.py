@@ -1,4 +1,4 @@
-"""Of several modules with one name, the one that the script would import is migrated."""
+"""The modules that a script would import are migrated, among namesakes and through computed names."""
 
 import pytest
 
@@ -55,3 +55,58 @@ def test_a_module_that_its_package_imports_is_no_script():
         "train.py": script(top="import zoo"),
     }
     assert list(migrate(files).statuses) == ["train.py"]
+
+
+LOADING = """
+    import torch
+    def build():
+        net = torch.nn.Linear(4, 4)
+        net.load_state_dict(torch.load('a.pt'))
+        return net
+"""
+ZOO = {"zoo/__init__.py": "", "zoo/small_net.py": LOADING, "zoo/large_net.py": LOADING, "zoo/notes.py": LOADING}
+
+
+def built_by(maker, **more):
+    top = "import importlib\nname = sys.argv[1]"
+    return migrate({**ZOO, **more, "train.py": script(top=top, model=f"model = nn.DataParallel({maker}().cuda())")})
+
+
+@pytest.mark.parametrize(
+    ("name", "followed"),
+    [
+        ("'zoo.' + name + '_net'", {"small_net", "large_net"}),
+        ("f'zoo.{name}_net'", {"small_net", "large_net"}),
+        ("'zoo.%s_net' % name", {"small_net", "large_net"}),
+        ("'zoo.{}'.format(name)", {"small_net", "large_net", "notes"}),
+        ("'zoo.small_net' if name else 'zoo.notes'", {"small_net", "notes"}),
+        ("'other.' + name", set()),
+        ("name", set()),
+    ],
+)
+def test_each_module_that_fits_a_computed_name_is_followed(name, followed):
+    outcome = built_by(f"importlib.import_module({name}).build")
+    assert {path[4:-3] for path in ZOO if "map_location" in outcome.code(path)} == followed
+    assert ("DDP192" in outcome.codes) == (not followed)
+    assert_sound(outcome)
+
+
+def test_a_module_that_fits_and_does_not_parse_is_unseen():
+    outcome = built_by("importlib.import_module('zoo.' + name).build", **{"zoo/old.py": "print 'a'"})
+    assert outcome.status == "migrated"
+    assert {"DDP161", "DDP192"} <= outcome.codes
+
+
+@pytest.mark.parametrize("imports", ["import zoo.small_net", "from . import small_net"])
+def test_eval_of_a_name_in_a_package_reaches_what_that_has_imported(imports):
+    model = "model = nn.DataParallel(eval('zoo.' + sys.argv[1] + '.build')().cuda())"
+    outcome = migrate({**ZOO, "zoo/__init__.py": imports, "train.py": script(top="import zoo", model=model)})
+    assert [path for path in ZOO if "map_location" in outcome.code(path)] == ["zoo/small_net.py"]
+    assert "DDP192" not in outcome.codes
+
+
+@pytest.mark.parametrize("name", ["'net_' + sys.argv[1]", "'net_a' if sys.argv else 'net_b'"])
+def test_a_model_that_is_moved_through_a_computed_name_is_seen(name):
+    top = "class Task:\n    def __init__(self, net):\n        self.net_a = net"
+    outcome = migrate(script(top=top, after_epoch=f"getattr(Task(model), {name}).cpu().cuda()"))
+    assert "DDP107" in outcome.codes

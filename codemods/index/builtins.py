@@ -43,7 +43,7 @@ _Meaning: TypeAlias = Callable[[Any, Op], Value | None]  # None if the call's ow
 _MEANINGS: dict[str, _Meaning] = {}
 
 
-def _means(*names: str) -> Callable[[_Meaning], _Meaning]:
+def means(*names: str) -> Callable[[_Meaning], _Meaning]:
     def register(method: _Meaning) -> _Meaning:
         _MEANINGS.update(dict.fromkeys(names, method))
         return method
@@ -96,55 +96,55 @@ class Builtins(Containers):
                 with self.inside(Within(loader.node, loader, self.place)):
                     self.call(collate, (self.op("samples", (), loader.node),), {}, loader.node)
 
-    @_means(INIT_GROUP, "helper.init_distributed")
+    @means(INIT_GROUP, "helper.init_distributed")
     def _start_group(self, op: Op) -> None:
         self.has_group = self.has_group or op.name == INIT_GROUP or self.place.source is self.trace.entry
 
-    @_means("torch.distributed.is_initialized")
+    @means("torch.distributed.is_initialized")
     def _ask_for_group(self, op: Op) -> None:
         if not self.trace.is_open:
             self.assumed[op] = self.has_group
 
-    @_means(*SAME_VALUE_FUNCTIONS)
+    @means(*SAME_VALUE_FUNCTIONS)
     def _same(self, op: Op) -> Value | None:
         return op.argument(0)
 
-    @_means("apex.amp.initialize")
+    @means("apex.amp.initialize")
     def _amp_initialize(self, op: Op) -> Value | None:
         models, optimizers = op.argument(0, "models") or op.kwargs.get("model"), op.argument(1, "optimizers")
         if models is None or optimizers is None or optimizers is NONE:
             return models
         return self.container("tuple", [models, optimizers], op.node)
 
-    @_means(LOADER)
+    @means(LOADER)
     def _loader(self, op: Op) -> None:
         op.slots.update(_loader_settings(op))
         self._follow_collate(op)
 
-    @_means("argparse.Namespace", "types.SimpleNamespace")
+    @means("argparse.Namespace", "types.SimpleNamespace")
     def _namespace(self, op: Op) -> None:
         op.slots.update(op.kwargs.items())
 
-    @_means("collections.defaultdict")
+    @means("collections.defaultdict")
     def _defaultdict(self, op: Op) -> Value:
         made = self.container("dict", [], op.node)
         made.items = [self.call(op.args[0], (), {}, op.node)] if op.args else []
         return made
 
-    @_means("builtins.dict", "collections.OrderedDict", "easydict.EasyDict", "munch.Munch", "addict.Dict")
+    @means("builtins.dict", "collections.OrderedDict", "easydict.EasyDict", "munch.Munch", "addict.Dict")
     def _dict(self, op: Op) -> Value | None:
         made = self.container("dict", (), op.node)
         self.update(made, op.args, op.kwargs, op.node)
         return made if all(type(each) is Object for each in op.args) else None
 
-    @_means("builtins.list", "builtins.tuple")
+    @means("builtins.list", "builtins.tuple")
     def _sequence(self, op: Op) -> Value | None:
         if op.args and not any(type(each) is Object or is_loader(each) for each in options(op.args[0])):
             return None
         items, exact = self._elements_of(op, 0) if op.args else ([], True)
         return self.container(op.name.removeprefix("builtins."), items, op.node, exact)
 
-    @_means("copy.deepcopy")
+    @means("copy.deepcopy")
     def _deepcopy(self, op: Op) -> Value | None:
         copied = op.argument(0)
         return copied if type(copied) is Object and copied.kind == "dict" else None
@@ -158,19 +158,19 @@ class Builtins(Containers):
         made.init = op
         return made
 
-    @_means("builtins.next")
+    @means("builtins.next")
     def _next(self, op: Op) -> Value | None:
         return self.next_of(op.args[0], argument_node(op.node, 0) or op.node) if op.args else None
 
-    @_means("builtins.iter", "builtins.reversed", "builtins.sorted", "itertools.cycle", "itertools.islice")
-    @_means("tqdm.tqdm", "rich.progress.track", "prefetch_generator.BackgroundGenerator")
+    @means("builtins.iter", "builtins.reversed", "builtins.sorted", "itertools.cycle", "itertools.islice")
+    @means("tqdm.tqdm", "rich.progress.track", "prefetch_generator.BackgroundGenerator")
     def _same_elements(self, op: Op) -> Value | None:
         if op.argument(0, "iterable") is None:
             return None
         items, exact = self._elements_of(op, 0, "iterable")
         return self._iterator(op, items, exact and op.name == "tqdm.tqdm")
 
-    @_means("builtins.enumerate")
+    @means("builtins.enumerate")
     def _enumerate(self, op: Op) -> Value | None:
         if op.argument(0, "iterable") is None:
             return None
@@ -182,79 +182,56 @@ class Builtins(Containers):
         ]
         return self._iterator(op, pairs, exact)
 
-    @_means("builtins.zip", "itertools.zip_longest")
+    @means("builtins.zip", "itertools.zip_longest")
     def _zip(self, op: Op) -> Value | None:
         columns = [self._elements_of(op, at) for at in range(len(op.args))]
         exact = all(is_exact for _, is_exact in columns)
         rows = zip(*(c for c, _ in columns), strict=False) if exact else [[self.either(c) for c, _ in columns]]
         return self._iterator(op, [self.container("tuple", row, op.node) for row in rows], exact) if columns else None
 
-    @_means("itertools.repeat")
+    @means("itertools.repeat")
     def _repeat(self, op: Op) -> Value | None:
         return self._iterator(op, op.args[:1]) if op.args else None
 
-    @_means("itertools.chain")
+    @means("itertools.chain")
     def _chain(self, op: Op) -> Value | None:
         items = [item for at in range(len(op.args)) for item in self._elements_of(op, at)[0]]
         return self._iterator(op, items) if op.args else None
 
-    @_means("builtins.map")
+    @means("builtins.map")
     def _map(self, op: Op) -> Value | None:
         if len(op.args) != 2:
             return None
         items, exact = self._elements_of(op, 1)
         return self._iterator(op, [self.call(op.args[0], (item,), {}, op.node) for item in items], exact)
 
-    @_means("builtins.getattr")
-    def _getattr(self, op: Op) -> Value | None:
-        if len(op.args) < 2:
-            return None
-        owners, known = options(op.args[0]), self.known(op.args[1])
-        if len(op.args) == 3 and known and isinstance(known.value, str):
-            return self.either([self.find(each, known.value, op.node) or op.args[2] for each in owners])
-        return self.either([self.member_named(each, op.args[1], op.node) for each in owners])
-
-    @_means("builtins.setattr")
-    def _setattr(self, op: Op) -> Value | None:
-        if len(op.args) != 3:
-            return None
-        key = known.value if (known := self.known(op.args[1])) else f"<{op.time}>"
-        for owner in options(op.args[0]):
-            if type(owner) is not Const:
-                self.write(owner, key, op.args[2], op.node)
-        return NONE
-
-    @_means("builtins.len")
+    @means("builtins.len")
     def _len(self, op: Op) -> None:
         if op.args and (method := self.special(op.args[0], "__len__")):
             op.kwargs = {**op.kwargs, "computed": self.call(method, (), {}, op.node)}
 
-    @_means("builtins.isinstance")
+    @means("builtins.isinstance")
     def _isinstance(self, op: Op) -> Value | None:
         answers = {_is_instance(each, op.args[1]) for each in options(op.args[0])} if len(op.args) == 2 else set()
         is_decided = len(answers) == 1 and None not in answers and not is_unsettled(op.args[0])
         return Const(answers.pop()) if is_decided else None
 
-    @_means("builtins.type")
+    @means("builtins.type")
     def _type(self, op: Op) -> Value | None:
         return op.args[0].cls if len(op.args) == 1 and type(op.args[0]) is Object else None
 
-    @_means("importlib.import_module")
-    def _import_by_name(self, op: Op) -> Value | None:
-        return self.import_module(str(known.value)) if (known := self.known(op.argument(0))) else None
-
-    @_means("functools.partial")
+    @means("functools.partial")
     def _partial(self, op: Op) -> Value | None:
         return Bound(op.args[0], op.args[1:], op.kwargs) if op.args else None
 
-    @_means("torch.utils.checkpoint.checkpoint")
+    @means("torch.utils.checkpoint.checkpoint")
     def _checkpoint(self, op: Op) -> Value | None:
         if not op.args:
             return None
         with self.inside(Within(op.node, op, self.place)):
             return self.call(op.args[0], op.args[1:], {}, op.node)
 
-    @_means(FUNCTIONAL_PARALLEL)
+    @means(FUNCTIONAL_PARALLEL)
     def _data_parallel(self, op: Op) -> Value | None:
         if (module := op.argument(0, "module")) is None:
             return None
@@ -265,21 +242,21 @@ class Builtins(Containers):
         inputs = given.items if type(given) is Object and given.kind == "tuple" else [given]
         return self.call(wrapper, inputs, {}, op.node)
 
-    @_means("retry.retry_call", "retry.api.retry_call")
+    @means("retry.retry_call", "retry.api.retry_call")
     def _retry(self, op: Op) -> Value | None:
         return self.call(op.args[0], (), {}, op.node) if len(op.args) == 1 and "fargs" not in op.kwargs else None
 
-    @_means("absl.app.run", "fire.Fire", "typer.run")
+    @means("absl.app.run", "fire.Fire", "typer.run")
     def _run_main(self, op: Op) -> Value | None:
         if not isinstance(main := op.argument(0), (Function, Class)):
             return None
         return self.call(main, (), {"**": self.op("unknown", (), op.node)}, op.node)
 
-    @_means(*SPAWNS)
+    @means(*SPAWNS)
     def _spawn(self, op: Op) -> None:
         self._run_in_process(op, op.argument(0, "fn"), op)  # the op stands for the rank
 
-    @_means("multiprocessing.Process", "torch.multiprocessing.Process", "threading.Thread")
+    @means("multiprocessing.Process", "torch.multiprocessing.Process", "threading.Thread")
     def _process(self, op: Op) -> None:
         self._run_in_process(op, op.kwargs.get("target"))
 

@@ -153,6 +153,10 @@ class Calls(Repeats):
                 return found
         elif type(owner) is Class and name == "apply" and isinstance(owner.member("forward"), Function):
             return self._call_autograd_function(owner, args, node)
+        elif type(owner) is Package and owner.frame and name == "items" and name not in owner.frame.slots:
+            members = self.either([*owner.frame.slots.values()])  # of its `__dict__`
+            pair = self.container("tuple", (self.op("unknown", (), node), members), node)
+            return self.container("list", [pair], node, exact=False)
         elif type(owner) in _NAMESPACES or name in owner.slots:
             return self.call(self.attribute(owner, name, node), args, kwargs, node)
         if name == "forward":

@@ -58,7 +58,7 @@ class Expressions(Calls):
             name = node.id
             value = self.scope.slots.get(name)
             if value is None or (self._loops and name in self.mutable):
-                return self._variable(name)
+                return self.variable(name)
             return self.narrowed(value) if type(value) is Choice else value
         return self.evaluators[type(node)](node)
 
@@ -72,7 +72,7 @@ class Expressions(Calls):
             self.trace.device_texts.append((node, self.place))
         return NONE if value is None else Const(value)
 
-    def _variable(self, name: str) -> Value:
+    def variable(self, name: str) -> Value:
         frame: Frame | None = self.scope.redirected.get(name, self.scope)
         while frame is not None:
             if name in frame.slots:

@@ -13,6 +13,7 @@ from codemods.index.memory import TooComplex
 from codemods.index.modules import Project, does_something
 from codemods.index.names import STAR_NAMES
 from codemods.index.statements import Statements
+from codemods.index.texts import matching
 from codemods.index.trace import Import, Trace
 from codemods.index.values import Class, Const, Context, Frame, Function, Package, Place, Value
 from codemods.source import Source
@@ -21,11 +22,13 @@ from codemods.source import Source
 def follow(project: Project, entry: Source, assumptions: Mapping[ast.AST, bool] | None = None) -> Trace:
     """`assumptions` say how some `if` statements go. Their other arm is followed as dormant."""
     # What a model computes matters only to training and to apex.
-    files = [project.files[path] for path in project.closure(entry.path)]
+    closure = project.closure(entry.path)
+    files = [project.files[path] for path in closure]
     may_use_apex, outside = any(b"apex" in data for data in files), Frame(entry)
     follower = _Follower(
         project=project,
         home=posixpath.dirname(entry.path),
+        readable=closure.difference(project.errors),
         trace=Trace(entry),
         assumptions=assumptions or {},
         may_use_apex=may_use_apex,
@@ -55,6 +58,7 @@ def _names_data_parallel(data: bytes) -> bool:
 class _Follower(Statements):
     project: Project
     home: str
+    readable: set[str]  # the files that the program was foreseen to import, and that parse
     _packages: dict[Located, Package] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -131,6 +135,13 @@ class _Follower(Statements):
     def import_module(self, dotted: str) -> Value:
         chain = self._import(dotted)
         return chain[-1] if chain else self.library(dotted)
+
+    def submodules_like(self, package: Package, pattern: str, node: ast.AST) -> list[Value]:
+        files = {} if package.folder is None else self.project.modules_in(package.folder)
+        return [
+            (files[name] in self.readable and self.submodule(package, name)) or self.op("unknown", (), node)
+            for name in matching(files, [pattern])
+        ]
 
     def _Import(self, node: ast.Import) -> None:
         for alias in node.names:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import posixpath
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
@@ -12,6 +13,8 @@ from dataclasses import dataclass
 from codemods.blocks import statements
 from codemods.index.names import KNOWN_LIBRARIES
 from codemods.source import Source
+
+_DOTTED_START = re.compile(r"(\w+(?:\.\w+)*)\.(\w*)")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Locator:
         self._folders: set[str] = set()
         # For a name and a folder, the folders in or below that one which hold a module or a folder of the name.
         self._roots_of: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+        self._names_in: dict[str, set[str]] = defaultdict(set)
         self._added: dict[str, list[str]] = defaultdict(list)  # by a file, and by all the files of a folder
         for path in files:
             self._register(path.removesuffix(".py"))
@@ -44,6 +48,7 @@ class Locator:
 
     def _register(self, stem: str) -> None:
         root, name = posixpath.split(stem)
+        self._names_in[root].add(name)
         for folder in _upwards(root):
             self._roots_of[name][folder].add(root)
         if root and root not in self._folders:
@@ -57,6 +62,11 @@ class Locator:
         if f"{stem}.py" in self.files:
             return Located(f"{stem}.py", None, root)
         return Located(None, stem, root) if stem in self._folders else None
+
+    def modules_in(self, folder: str) -> dict[str, str]:
+        """The modules and packages in a folder, with their files."""
+        found = ((name, self.inside(folder, name, "")) for name in sorted(self._names_in[folder] - {"__init__"}))
+        return {name: each.file for name, each in found if each and each.file}
 
     def locate(self, dotted: str, level: int, importer: str, home: str) -> list[Located] | None:
         """Each package on the way to a module, and the module. `home` is the entry script's folder."""
@@ -137,6 +147,13 @@ def path_additions(source: Source) -> list[str]:
                 names = (name for piece in pieces if isinstance(piece, str) for name in piece.split("/"))
                 found.append("/".join(name for name in names if name.strip(".")))
     return list(filter(None, found))
+
+
+def imports_by_name(source: Source) -> list[tuple[str, str]]:
+    """The packages from which a file may import through `import_module`, each with how a module's name starts."""
+    nodes = source.parents if "import_module" in source.text else ()
+    texts = (node.value for node in nodes if type(node) is ast.Constant and isinstance(node.value, str))
+    return [(found[1], found[2]) for found in map(_DOTTED_START.match, texts) if found]
 
 
 def _upwards(folder: str) -> list[str]:

@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from typing import TypeAlias
 
 from codemods.index.folding import fold
-from codemods.index.locating import Located, Locator, path_additions
+from codemods.index.locating import Located, Locator, imports_by_name, path_additions
 from codemods.index.syntax import mutable_keys
 from codemods.jobs import Runner, batches, in_turn, is_large
 from codemods.source import Source
@@ -33,6 +33,7 @@ _PASSIVE = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, a
 @dataclass(frozen=True)
 class _Summary:
     imports: tuple[_Import, ...]
+    imports_by_name: list[tuple[str, str]]
     path_additions: list[str]
     has_main_guard: bool
     acts: bool  # it has a loop or a bare call at the top level
@@ -96,13 +97,19 @@ class Project(Locator):
 
     def imports_of(self, path: str, home: str) -> list[str]:
         if (path, home) not in self._imported:
-            found: list[Located | None] = []
-            for level, dotted, names in self._summaries[path].imports if path in self._summaries else ():
-                found += (chain := self.locate(dotted, level, path, home) or [])
-                if chain and (folder := chain[-1].folder) is not None:
-                    found += (self.inside(folder, name, chain[-1].root) for name in names)
+            found = self._located(self._summaries[path], path, home) if path in self._summaries else ()
             self._imported[path, home] = [each.file for each in found if each and each.file]
         return self._imported[path, home]
+
+    def _located(self, summary: _Summary, path: str, home: str) -> Iterator[Located | None]:
+        for level, dotted, names in summary.imports:
+            yield from (chain := self.locate(dotted, level, path, home) or [])
+            if chain and (folder := chain[-1].folder) is not None:
+                yield from (self.inside(folder, name, chain[-1].root) for name in names)
+        for dotted, start in summary.imports_by_name:
+            if (chain := self.locate(dotted, 0, path, home) or []) and (folder := chain[-1].folder) is not None:
+                fitting = [name for name in self.modules_in(folder) if name.startswith(start)]
+                yield from (*chain, *(self.inside(folder, name, "") for name in fitting)) if fitting else ()
 
     @cached_property
     def importers(self) -> dict[str, set[str]]:
@@ -194,6 +201,7 @@ def _summarise(source: Source) -> _Summary:
             imports.append((statement.level, statement.module or "", names))
     return _Summary(
         tuple(dict.fromkeys(imports)),
+        imports_by_name(source),
         path_additions(source),
         any(map(is_main_guard, tree.body)),
         any(map(_acts, tree.body)),

@@ -10,6 +10,8 @@ from codemods.index.branches import Branches
 from codemods.index.expectations import is_parsed_arguments
 from codemods.index.memory import NO_KEYWORDS, NONE
 from codemods.index.names import LOADER, MODULE_DICTS, MODULE_LISTS, WRAPPERS, canonical, is_torch_module
+from codemods.index.outline import assigned_slots
+from codemods.index.texts import ANYTHING, matching, patterns
 from codemods.index.values import (
     Arguments,
     Bound,
@@ -48,6 +50,13 @@ def decorated_with(function: Function, *names: str) -> bool:
     return bool(function.decorators) and any(type(each) is Lib and each.name in names for each in function.decorators)
 
 
+def attributes_like(owner: Value, spelled: list[str]) -> list[str]:
+    """Those of an instance that fit one of the patterns, if these say anything at all."""
+    if type(owner) is not Object or owner.cls is None or spelled == [ANYTHING]:
+        return []
+    return matching([*assigned_slots(owner, {}), *(key for cls in owner.cls.lineage for key in cls.slots)], spelled)
+
+
 @dataclass(eq=False, slots=True, kw_only=True)
 class Objects(Branches, ABC):
     scope: Frame
@@ -59,9 +68,6 @@ class Objects(Branches, ABC):
 
     @abstractmethod
     def submodule(self, package: Package, name: str) -> Value | None: ...
-
-    @abstractmethod
-    def import_module(self, dotted: str) -> Value: ...
 
     def library(self, name: str) -> Lib:
         if name not in self._libraries:
@@ -179,15 +185,16 @@ class Objects(Branches, ABC):
 
     def member_named(self, owner: Value, name: Value, node: ast.AST) -> Value:
         """`getattr`, with a name that may be known only at run time."""
-        known = self.known(name)
-        if known is not None and isinstance(known.value, str):
-            return self.attribute(owner, known.value, node)
+        spelled = patterns(name)
+        if ANYTHING not in "".join(spelled):
+            return self.either([self.attribute(owner, each, node) for each in spelled], [name])
         if type(owner) is Lib:
             return self.library(f"{owner.name}.Any")
         if type(owner) is Package and owner.frame is not None:
             members = [each for each in owner.frame.slots.values() if isinstance(each, (Class, Function))]
             return self.either(members, [name])
-        return self.op("builtins.getattr", (owner, name), node)
+        fitting = [self.find(owner, each, node) for each in attributes_like(owner, spelled)]
+        return self.either([*fitting, self.op("builtins.getattr", (owner, name), node)], [name])
 
     def store_item(self, owner: Value, key: Value, value: Value, node: ast.AST) -> bool:
         """False if `owner` is no container that we know."""

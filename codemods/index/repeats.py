@@ -14,7 +14,7 @@ from itertools import count
 from operator import attrgetter
 from typing import NamedTuple, Protocol, TypeAlias
 
-from codemods.index.builtins import Builtins
+from codemods.index.by_name import ByName
 from codemods.index.gradients import is_layer
 from codemods.index.memory import Memory
 from codemods.index.outline import Outline, is_only_read
@@ -69,7 +69,7 @@ class Precedent(NamedTuple):
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class Repeats(Builtins):
+class Repeats(ByName):
     precedents: dict[Hashable, list[Precedent]] = field(default_factory=dict)
     last_wrapper_call: int = 0
 

@@ -123,7 +123,7 @@ def test_a_model_that_is_wrapped_on_first_use_is_wrapped_once():
 def test_a_wrap_in_a_file_that_no_script_imports_is_named(comment, lines):
     outcome = migrate(
         {
-            "main.py": "import importlib, sys\nimportlib.import_module('jobs.' + sys.argv[1]).start(None)",
+            "main.py": "import importlib, sys\nimportlib.import_module(sys.argv[1]).start(None)",
             "jobs/__init__.py": "",
             "jobs/fit.py": f"import torch\ndef start(net):\n    return torch.nn.DataParallel(net){comment}\n",
         }
