@@ -7,6 +7,7 @@ copy is known again under any name: that line is unique, and stays as it is once
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -25,8 +26,7 @@ class Helper:
 @cache
 def catalogue() -> dict[str, Helper]:
     """Every helper, in definition order."""
-    files = sorted((file for file in resources.files(__name__).iterdir() if file.name.endswith(".py.in")), key=str)
-    return {helper.name: helper for file in files for helper in _helpers_in(file.read_text(encoding="utf-8"))}
+    return {helper.name: helper for text in _texts() for helper in _helpers_in(text)}
 
 
 def helper_names() -> frozenset[str]:
@@ -49,7 +49,8 @@ def closure(names: Iterable[str]) -> list[str]:
 def recognise(definition: ast.FunctionDef | ast.ClassDef) -> str | None:
     """The helper that a definition in the user's code is a copy of."""
     summary = _summary(definition)
-    return _by_summary().get(summary) if summary else None
+    # The first test spares most projects a parse of the helpers.
+    return _by_summary().get(summary) if summary in _first_lines() else None
 
 
 def imported_names(statement: ast.Import | ast.ImportFrom) -> Iterable[tuple[ast.alias, str, str]]:
@@ -66,7 +67,18 @@ def imported_names(statement: ast.Import | ast.ImportFrom) -> Iterable[tuple[ast
 
 
 @cache
-def _by_summary() -> dict[str, str]:
+def _texts() -> list[str]:
+    files = sorted((file for file in resources.files(__name__).iterdir() if file.name.endswith(".py.in")), key=str)
+    return [file.read_text(encoding="utf-8") for file in files]
+
+
+@cache
+def _first_lines() -> set[str]:
+    return {line for text in _texts() for line in re.findall(r'"""(.+?)(?:"""|\n)', text)}
+
+
+@cache
+def _by_summary() -> dict[str | None, str]:
     return {helper.summary: helper.name for helper in catalogue().values() if helper.summary}
 
 
