@@ -34,18 +34,19 @@ from codemods.index.values import (
     Op,
     Value,
     Within,
+    is_op,
     is_unsettled,
     options,
 )
 
 _HOLDERS = WRAPPERS | MODULE_LISTS | MODULE_DICTS
 _Meaning: TypeAlias = Callable[[Any, Op], Value | None]  # None if the call's own op is its result
-_MEANINGS: dict[str, _Meaning] = {}
+MEANINGS: dict[str, _Meaning] = {}
 
 
 def means(*names: str) -> Callable[[_Meaning], _Meaning]:
     def register(method: _Meaning) -> _Meaning:
-        _MEANINGS.update(dict.fromkeys(names, method))
+        MEANINGS.update(dict.fromkeys(names, method))
         return method
 
     return register
@@ -62,9 +63,9 @@ class Builtins(Containers):
             self.initialise(made, args, kwargs, node)
             return made
         op = self.op(name, args, node, kwargs)
-        if name not in _MEANINGS:
+        if name not in MEANINGS:
             return op
-        op.result = _MEANINGS[name](self, op)
+        op.result = MEANINGS[name](self, op)
         return op.result or op
 
     def initialise(self, made: Object, args: Arguments, kwargs: Keywords, node: ast.AST) -> None:
@@ -203,7 +204,8 @@ class Builtins(Containers):
         if len(op.args) != 2:
             return None
         items, exact = self._elements_of(op, 1)
-        return self._iterator(op, [self.call(op.args[0], (item,), {}, op.node) for item in items], exact)
+        node = _callback_node(op, 0)
+        return self._iterator(op, [self.call(op.args[0], (item,), {}, node) for item in items], exact)
 
     @means("builtins.len")
     def _len(self, op: Op) -> None:
@@ -254,17 +256,43 @@ class Builtins(Containers):
 
     @means(*SPAWNS)
     def _spawn(self, op: Op) -> None:
-        self._run_in_process(op, op.argument(0, "fn"), op)  # the op stands for the rank
+        self._run_in_process(op, 0, "fn", op)  # the op stands for the rank
 
     @means("multiprocessing.Process", "torch.multiprocessing.Process", "threading.Thread")
     def _process(self, op: Op) -> None:
-        self._run_in_process(op, op.kwargs.get("target"))
+        self._run_in_process(op, None, "target")
 
-    def _run_in_process(self, op: Op, target: Value | None, *first: Value) -> None:
+    def _run_in_process(self, op: Op, position: int | None, keyword: str, *first: Value) -> None:
         passed = op.argument(1, "args")
-        if target is not None:
-            with self.inside(Within(op.node, op, self.place)):
-                self.call(target, [*first, *(passed.items if type(passed) is Object else ())], {}, op.node)
+        self._call_back(op, position, keyword, [*first, *(passed.items if type(passed) is Object else ())])
+
+    def _call_back(self, op: Op, position: int | None, keyword: str, args: Arguments) -> Value:
+        with self.inside(Within(op.node, op, self.place)):
+            callee = op.argument(position, keyword)
+            return self.call(callee, args, {}, _callback_node(op, position, keyword)) if callee else NONE
+
+    @means("torch.load")
+    def _load_saved(self, op: Op) -> None:
+        if type(op.argument(1, "map_location")) is Function:
+            self._call_back(op, 1, "map_location", [self.op("unknown", (), op.node)] * 2)
+
+    @means(".submit")
+    def _submit(self, op: Op) -> None:
+        if is_op(op.args[0], "concurrent.futures.ThreadPoolExecutor"):
+            self._call_back(op, 1, "fn", op.args[2:])
+
+    @means("atexit.register", "signal.signal")
+    def _register_handler(self, op: Op) -> None:
+        """It may run at any later time, or never."""
+        happens, is_signal = self.op("unknown", (), op.node), op.name == "signal.signal"
+        args = [happens] * 2 if is_signal else op.args[1:]
+        self.branch(op.node, happens, lambda _: self._call_back(op, int(is_signal), "", args), (True, False))
+
+
+def _callback_node(op: Op, position: int | None, keyword: str = "") -> ast.AST:
+    """No call is written for a function that is handed on, and no rule may take another call for it."""
+    written = argument_node(op.node, None if position is None else position - op.name.startswith("."), keyword)
+    return written if isinstance(written, (ast.Name, ast.Attribute)) else op.place.statement
 
 
 def _loader_settings(init: Op) -> list[tuple[str, Value]]:

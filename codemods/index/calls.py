@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 
 from codemods.index.blueprint import blueprint, same_module
+from codemods.index.builtins import MEANINGS
 from codemods.index.expectations import option_name
 from codemods.index.memory import NONE, TooComplex
 from codemods.index.names import MODULE, SAME_VALUE_METHODS, SEQUENTIAL, WRAPPERS, is_torch_module
@@ -171,6 +172,8 @@ class Calls(Repeats):
             op.result = owner
             if name == "apply" and len(args) == 1 and isinstance(args[0], (Function, Bound)):
                 self.call(args[0], (self.op("each", (self.op(".modules", (owner,), node),), node),), {}, node)
+        elif op.name in MEANINGS:
+            MEANINGS[op.name](self, op)
         elif name == "add_argument" and isinstance(kwargs.get("default"), (Op, Choice)):
             self.option_defaults[option_name(op)] = kwargs["default"]
         return op.result or op

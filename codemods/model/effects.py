@@ -34,6 +34,11 @@ _WRITES = {
     **dict.fromkeys(
         (".write_text", ".write_bytes", ".touch", ".symlink_to", ".unlink", "os.remove", "os.unlink"), (0, "")
     ),
+    **dict.fromkeys(("nibabel.save", "SimpleITK.WriteImage", "omegaconf.OmegaConf.save"), (1, "f")),
+    **dict.fromkeys(("torchvision.io.write_png", "torchvision.io.write_jpeg", ".to_excel", ".to_parquet"), (1, "")),
+    **dict.fromkeys(("torchvision.io.write_video", "torchaudio.save", "librosa.output.write_wav"), (0, "filename")),
+    **dict.fromkeys(("imageio.mimwrite", "imageio.v2.imwrite", "imageio.v3.imwrite", "tifffile.imwrite"), (0, "uri")),
+    "shutil.make_archive": (0, "base_name"),
     "logging.config.dictConfig": (0, "config"),
 }
 # Every rank goes on to use what these leave behind.
@@ -41,7 +46,18 @@ _PREPARATIONS = {
     **dict.fromkeys(("shutil.rmtree", "os.rmdir", "os.system"), (0, "path")),
     **dict.fromkeys(("urllib.request.urlretrieve", "torch.hub.download_url_to_file", ".extractall"), (1, "")),
 }
-_OPENS = ("builtins.open", "io.open", "codecs.open", "gzip.open", ".open")
+# One process ran these once. A program that has ranks already may mean each to run them.
+_COMMANDS = ("subprocess.run", "subprocess.call", "subprocess.check_call")
+_COMPRESSED = ("gzip.open", "bz2.open", "lzma.open")
+_OPENS = ("builtins.open", "io.open", "codecs.open", ".open", *_COMPRESSED)
+# The null device cannot stand in for these. Each has the position and keyword of its mode, and that one's default.
+_STORES = {
+    **dict.fromkeys(("zipfile.ZipFile", "tarfile.open", "h5py.File"), (1, "mode", "r")),
+    **dict.fromkeys(("cv2.VideoWriter", "imageio.get_writer", "pandas.ExcelWriter"), (None, "", "w")),
+    "numpy.memmap": (2, "mode", "r+"),
+    "numpy.lib.format.open_memmap": (1, "mode", "r+"),
+    "shelve.open": (1, "flag", "c"),
+}
 _LOG_FILES = (
     "logging.FileHandler",
     "logging.handlers.RotatingFileHandler",
@@ -136,20 +152,14 @@ class Effects:
         is_void = getattr(access.path, "name", "") == "os.devnull"
         if is_void or self.program.derive(Ranks).may_differ(access.place, access.path):
             return False
-        function = access.node.func if isinstance(access.node, ast.Call) else None
-        if isinstance(function, ast.Call) and any(op.name == "helper.main_only" for op in self.trace.by_node[function]):
+        if any(op.place.statement is access.place.statement for op in self.trace.named("helper.main_only")):
             return False
         return access.path is None or not depends_on_rank(access.path)
 
     @cached_property
     def writes(self) -> list[Access]:
         found = [_access(op, *_WRITES[op.name]) for op in self.trace.named(*_WRITES)]
-        found = [
-            each
-            for each in found
-            if each.path is not None
-            and not any(is_op(o, *_OPENS, "io.BytesIO", "io.StringIO") for o in options(each.path))
-        ]
+        found = [each for each in found if each.path is not None and not _is_stream(each.path)]
         followed = {frame.call for frame in self.trace.frames}
         found = [each for each in found if each.node not in followed]
         return [each for each in found if each.op.name != ".rename" or not each.op.kwargs] + [
@@ -158,13 +168,18 @@ class Effects:
 
     @cached_property
     def preparations(self) -> list[Access]:
-        return [_access(op, *_PREPARATIONS[op.name]) for op in self.trace.named(*_PREPARATIONS) if _is_statement(op)]
+        found = [_access(op, *_PREPARATIONS[op.name]) for op in self.trace.named(*_PREPARATIONS)]
+        found += [_access(op, 0, "args") for op in self.trace.named(*_COMMANDS) if not self.program.is_distributed]
+        return [each for each in found if _is_statement(each.op)]
 
     @cached_property
     def opened(self) -> list[Access]:
         """Files opened for writing."""
         found = [_access(op, 0, "file") for op in self.trace.named(*_OPENS) if _opens_for_writing(op)]
         found += [_access(op, 0, "filename") for op in self.trace.named(*_LOG_FILES)]
+        stores = [op for op in self.trace.named(*_STORES) if _fills_store(op)]
+        stores += self.trace.named("sqlite3.connect") if self.trace.named(".commit") else []
+        found += [Access(op, op.argument(0), None) for op in stores if not _is_stream(op.argument(0))]
         return [
             each
             for each in found
@@ -309,6 +324,16 @@ def _opens_for_writing(op: Op) -> bool:
     return any(isinstance(mode, str) and set(mode) <= set("rwaxbt+") and set(mode) & set("wax") for mode in modes)
 
 
+def _fills_store(op: Op) -> bool:
+    position, keyword, default = _STORES[op.name]
+    modes = [each.value for each in options(op.argument(position, keyword) or Const(default)) if type(each) is Const]
+    return any(str(mode).startswith(tuple("waxcn")) for mode in modes)
+
+
+def _is_stream(path: Value | None) -> bool:
+    return any(is_op(each, *_OPENS, "io.BytesIO", "io.StringIO") for each in options(path))
+
+
 def _mode(op: Op) -> str:
     """How a file is opened, if that is written out."""
     mode = constant(op.argument(1, "mode")) if op.name in _OPENS else None
@@ -317,7 +342,7 @@ def _mode(op: Op) -> str:
 
 def _is_text(op: Op) -> bool:
     mode = _mode(op)
-    return op.name in _LOG_FILES or (bool(mode) and op.name != "gzip.open" and "b" not in mode)
+    return op.name in _LOG_FILES or (bool(mode) and op.name not in _COMPRESSED and "b" not in mode)
 
 
 def _is_statement(op: Op) -> bool:

@@ -10,6 +10,7 @@ from codemods.index.values import Guard, Op, Place, Value, all_origins, is_op, o
 from codemods.model.program import Program
 
 _RANKS = ("torch.distributed.get_rank", "helper.is_main_process", *SPAWNS)
+_RUN_ASIDE = (LOADER, ".submit", "atexit.register", "signal.signal")  # each rank calls back at a time of its own
 MAY_BE_RANKS = frozenset({*_RANKS, "attr", "item", "os.environ.get", "os.getenv"})
 
 
@@ -47,8 +48,8 @@ def all_ranks_meet(program: Program, place: Place) -> bool:
             op.place.frame in frames and op.time < run.time for op in barriers if _is_pending(op, barriers, run)
         )
         loads = any(getattr(frame.function and frame.function.node, "name", "") == "__getitem__" for frame in frames)
-        collates = any(is_op(entry.value, LOADER) for entry in run.context.blocks)
-        if rank_guards(run) or takes_turns or loads or collates:
+        is_aside = any(is_op(entry.value, *_RUN_ASIDE) for entry in run.context.blocks)
+        if rank_guards(run) or takes_turns or loads or is_aside:
             return False
     return True
 

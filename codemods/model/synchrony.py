@@ -17,7 +17,7 @@ from codemods.model.facts import Backward, Optimizer, Wrap, module_calls, wrappe
 from codemods.model.freezing import grad_settings
 from codemods.model.parameters import is_opaque, may_have_batchnorm, parts_of, weights_listed, weights_of
 from codemods.model.program import Program
-from codemods.model.timeline import exclusive
+from codemods.model.timeline import Timeline, exclusive
 
 # These return extra heads' outputs, which a script may leave out of its loss.
 _WITH_SPARE_HEADS = ("inception", "googlenet", "segmentation", "detection")
@@ -81,6 +81,8 @@ class WrapUse:
         trace, made = self.program.trace, self.wrap.value.time
         if self.wrap.kind.endswith("data_parallel"):
             return "the functional form has no wrapper to hold DDP's state"
+        if self.program.derive(Timeline).in_batch_loop(self.wrap.place):
+            return "it is made anew for each batch"
         if self.bypasses:
             return "its layers are also trained without the wrapper"
         if self.second_backward is not None:

@@ -95,6 +95,8 @@ def _refusal(program: Program, wrap: Wrap) -> str | None:
             return f"`{cls.node.name}` is also used by a script that stays in one process"
     if not isinstance(wrap.node, ast.Call) or argument_node(wrap.node, 0, "module") is None:
         return "the wrapped model is not written in this call"
+    if "dim" in wrap.init.kwargs and argument_node(wrap.node, 3, "dim") is None and not wrap.value.cls:
+        return "the batch's axis is not written in this call"
     if wrap.kind == FUNCTIONAL_PARALLEL and argument_node(wrap.node, 1, "inputs") is None:
         return "the inputs are not written in this call"
     if wrap.kind == FUNCTIONAL_PARALLEL and (

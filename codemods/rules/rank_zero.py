@@ -94,8 +94,8 @@ def writes(program: Program) -> Iterator[Proposal]:
                     "@pathlib.Path(@path_on_main($it))" if each.op.name == ".open" else "@path_on_main($it)",
                 )
             ]
-        elif isinstance(call, ast.Call) and each not in effects.opened:
-            edits = [Replace(source, call.func, "@main_only($it)")]
+        elif isinstance(call, ast.expr) and each not in effects.opened:
+            edits = [Replace(source, call.func if isinstance(call, ast.Call) else call, "@main_only($it)")]
         else:
             edits = []
         if each in effects.preparations:

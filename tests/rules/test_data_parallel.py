@@ -143,6 +143,12 @@ def test_sync_batchnorm_on_request():
             top="class Lopsided(nn.DataParallel):\n    def scatter(self, *given):\n        return given",
             model="model = Lopsided(Net().cuda())",
         ),
+        case("handed-to-map", "DDP103", model="(model,) = map(nn.DataParallel, [Net().cuda()])"),
+        case(
+            "axis-bound-elsewhere",
+            "DDP103",
+            model="import functools\nwrap = functools.partial(nn.DataParallel, dim=1)\nmodel = wrap(Net().cuda())",
+        ),
         case("reads-device-ids", "DDP103", setup="share = 8 // len(model.device_ids)"),
         case("by-name", "DDP106", end="wrapped = model.__class__.__name__ == 'DataParallel'"),
         case(

@@ -52,6 +52,9 @@ def device(name, written, *expected, top=""):
         case(
             "load-to-the-first-gpu", "!cuda:0", setup="model.load_state_dict(torch.load('a.pt', map_location='cuda:0'))"
         ),
+        case(
+            "load-through-a-function", "!cuda(0)", setup="w = torch.load('a.pt', map_location=lambda s, _: s.cuda(0))"
+        ),
         case("load-with-a-location", "!DDP161", setup="model.load_state_dict(torch.load('a.pt', 'cpu'))"),
         case(
             "loaded-tensor-is-used-where-it-lands",

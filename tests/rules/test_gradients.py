@@ -34,6 +34,13 @@ NEXT_LINE = "\n" + " " * 8
     [
         case("all-inside-the-wrapper", "!average_gradients"),
         case(
+            "wrapped-for-each-batch",
+            "Replica(model)(x)",
+            "average_gradients(opt)",
+            model="model = Net().cuda()",
+            forward="out = nn.DataParallel(model)(x)",
+        ),
+        case(
             "one-of-two-weights-is-read-outside-a-model-with-a-spare-layer",
             "model = Replica(",
             "average_gradients(opt)",

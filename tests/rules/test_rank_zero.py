@@ -19,6 +19,33 @@ ON_MAIN = "if is_main_process():\n    "
         case("numpy", ON_MAIN + "np.savetxt(", end="np.savetxt('sizes.txt', [1])"),
         case("figure", ON_MAIN + "plt.savefig(", top="import matplotlib.pyplot as plt", end="plt.savefig('loss.png')"),
         case("table", "DDP170", top="import pandas as pd", end="pd.DataFrame({'a': [1]}).to_csv('log.csv')"),
+        case("archive", ON_MAIN + "shutil.make_archive(", end="shutil.make_archive('code', 'zip', 'src')"),
+        case("command", ON_MAIN + "subprocess.run(", top="import subprocess", end="subprocess.run(['cp', 'a', 'b'])"),
+        case(
+            "store", ON_MAIN + "with h5py.File(", top="import h5py", end="with h5py.File('a', 'w') as f:\n    f.flush()"
+        ),
+        case("store-kept-open", "DDP170", "!path_on_main", setup="table = np.memmap('a', 'float32', 'w+', shape=2)"),
+        case("store-that-is-read", "!DDP170", top="import h5py", setup="table = h5py.File('a')"),
+        case(
+            "save-in-a-thread",
+            "Thread(target=main_only(torch.save), ",
+            top="from threading import Thread",
+            end="saver = Thread(target=torch.save, args=(model.state_dict(), 'a.pt'))\nsaver.start()",
+        ),
+        case(
+            "save-in-a-pool",
+            ".submit(main_only(torch.save), ",
+            top="from concurrent.futures import ThreadPoolExecutor",
+            end="ThreadPoolExecutor().submit(torch.save, model.state_dict(), 'a.pt').result()",
+        ),
+        case("save-at-exit", "main_only(torch.save)", top="import atexit", setup=f"atexit.register(lambda: {SAVE})"),
+        case(
+            "save-on-a-signal",
+            f"if is_main_process():\n        {SAVE}",
+            "!wait_for",
+            top="import signal",
+            setup=f"def stop(number, frame):\n    {SAVE}\n    {LOAD}\nsignal.signal(signal.SIGTERM, stop)",
+        ),
         case("open-file", ON_MAIN + "with open(", end="with open('done', 'w') as f:\n    f.write('yes')"),
         case(
             "file-kept-open",
