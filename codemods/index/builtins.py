@@ -1,4 +1,4 @@
-"""The library calls that hand values on, or call the project back."""
+"""The library calls that hand values on."""
 
 from __future__ import annotations
 
@@ -17,7 +17,6 @@ from codemods.index.names import (
     MODULE_DICTS,
     MODULE_LISTS,
     SAME_VALUE_FUNCTIONS,
-    SPAWNS,
     WRAPPERS,
 )
 from codemods.index.objects import MAPPINGS, is_loader
@@ -34,7 +33,6 @@ from codemods.index.values import (
     Op,
     Value,
     Within,
-    is_op,
     is_unsettled,
     options,
 )
@@ -126,6 +124,17 @@ class Builtins(Containers):
     def _namespace(self, op: Op) -> None:
         op.slots.update(op.kwargs.items())
 
+    @means("collections.namedtuple")
+    def _tuple_class(self, op: Op) -> Value | None:
+        fields = op.argument(1, "field_names")
+        names = [self.known(each) for each in (fields.items if type(fields) is Object else [fields])]
+        if not all(names):
+            return None
+        cls = Class(ast.ClassDef("namedtuple", [], [], [], [], lineno=1, end_lineno=1), self.place.source)
+        cls.fields = " ".join(str(each.value) for each in names if each).replace(",", " ").split()
+        cls.is_tuple = True
+        return cls
+
     @means("collections.defaultdict")
     def _defaultdict(self, op: Op) -> Value:
         made = self.container("dict", [], op.node)
@@ -190,6 +199,12 @@ class Builtins(Containers):
         rows = zip(*(c for c, _ in columns), strict=False) if exact else [[self.either(c) for c, _ in columns]]
         return self._iterator(op, [self.container("tuple", row, op.node) for row in rows], exact) if columns else None
 
+    @means("heapq.heappush", "heapq.heappushpop", "bisect.insort")
+    def _insert(self, op: Op) -> None:
+        for each in options(op.argument(0)):
+            if type(each) is Object:
+                self.extend(each, op.args[1:2], exact=False)
+
     @means("itertools.repeat")
     def _repeat(self, op: Op) -> Value | None:
         return self._iterator(op, op.args[:1]) if op.args else None
@@ -198,14 +213,6 @@ class Builtins(Containers):
     def _chain(self, op: Op) -> Value | None:
         items = [item for at in range(len(op.args)) for item in self._elements_of(op, at)[0]]
         return self._iterator(op, items) if op.args else None
-
-    @means("builtins.map")
-    def _map(self, op: Op) -> Value | None:
-        if len(op.args) != 2:
-            return None
-        items, exact = self._elements_of(op, 1)
-        node = _callback_node(op, 0)
-        return self._iterator(op, [self.call(op.args[0], (item,), {}, node) for item in items], exact)
 
     @means("builtins.len")
     def _len(self, op: Op) -> None:
@@ -226,13 +233,6 @@ class Builtins(Containers):
     def _partial(self, op: Op) -> Value | None:
         return Bound(op.args[0], op.args[1:], op.kwargs) if op.args else None
 
-    @means("torch.utils.checkpoint.checkpoint")
-    def _checkpoint(self, op: Op) -> Value | None:
-        if not op.args:
-            return None
-        with self.inside(Within(op.node, op, self.place)):
-            return self.call(op.args[0], op.args[1:], {}, op.node)
-
     @means(FUNCTIONAL_PARALLEL)
     def _data_parallel(self, op: Op) -> Value | None:
         if (module := op.argument(0, "module")) is None:
@@ -243,56 +243,6 @@ class Builtins(Containers):
         given = op.argument(1, "inputs") or NONE
         inputs = given.items if type(given) is Object and given.kind == "tuple" else [given]
         return self.call(wrapper, inputs, {}, op.node)
-
-    @means("retry.retry_call", "retry.api.retry_call")
-    def _retry(self, op: Op) -> Value | None:
-        return self.call(op.args[0], (), {}, op.node) if len(op.args) == 1 and "fargs" not in op.kwargs else None
-
-    @means("absl.app.run", "fire.Fire", "typer.run")
-    def _run_main(self, op: Op) -> Value | None:
-        if not isinstance(main := op.argument(0), (Function, Class)):
-            return None
-        return self.call(main, (), {"**": self.op("unknown", (), op.node)}, op.node)
-
-    @means(*SPAWNS)
-    def _spawn(self, op: Op) -> None:
-        self._run_in_process(op, 0, "fn", op)  # the op stands for the rank
-
-    @means("multiprocessing.Process", "torch.multiprocessing.Process", "threading.Thread")
-    def _process(self, op: Op) -> None:
-        self._run_in_process(op, None, "target")
-
-    def _run_in_process(self, op: Op, position: int | None, keyword: str, *first: Value) -> None:
-        passed = op.argument(1, "args")
-        self._call_back(op, position, keyword, [*first, *(passed.items if type(passed) is Object else ())])
-
-    def _call_back(self, op: Op, position: int | None, keyword: str, args: Arguments) -> Value:
-        with self.inside(Within(op.node, op, self.place)):
-            callee = op.argument(position, keyword)
-            return self.call(callee, args, {}, _callback_node(op, position, keyword)) if callee else NONE
-
-    @means("torch.load")
-    def _load_saved(self, op: Op) -> None:
-        if type(op.argument(1, "map_location")) is Function:
-            self._call_back(op, 1, "map_location", [self.op("unknown", (), op.node)] * 2)
-
-    @means(".submit")
-    def _submit(self, op: Op) -> None:
-        if is_op(op.args[0], "concurrent.futures.ThreadPoolExecutor"):
-            self._call_back(op, 1, "fn", op.args[2:])
-
-    @means("atexit.register", "signal.signal")
-    def _register_handler(self, op: Op) -> None:
-        """It may run at any later time, or never."""
-        happens, is_signal = self.op("unknown", (), op.node), op.name == "signal.signal"
-        args = [happens] * 2 if is_signal else op.args[1:]
-        self.branch(op.node, happens, lambda _: self._call_back(op, int(is_signal), "", args), (True, False))
-
-
-def _callback_node(op: Op, position: int | None, keyword: str = "") -> ast.AST:
-    """No call is written for a function that is handed on, and no rule may take another call for it."""
-    written = argument_node(op.node, None if position is None else position - op.name.startswith("."), keyword)
-    return written if isinstance(written, (ast.Name, ast.Attribute)) else op.place.statement
 
 
 def _loader_settings(init: Op) -> list[tuple[str, Value]]:

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from codemods.index.builtins import Builtins, means
+from codemods.index.builtins import means
+from codemods.index.callbacks import Callbacks
 from codemods.index.memory import NONE
 from codemods.index.objects import attributes_like
 from codemods.index.syntax import argument_node
@@ -29,7 +30,7 @@ _Step: TypeAlias = Callable[[Package, str, ast.AST], list[Value]]
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class ByName(Builtins):
+class ByName(Callbacks):
     @abstractmethod
     def submodules_like(self, package: Package, pattern: str, node: ast.AST) -> list[Value]: ...
 

@@ -255,6 +255,8 @@ class Calls(Repeats):
         return made
 
     def _instantiate(self, cls: Class, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
+        if cls.is_tuple and Function not in map(type, cls.slots.values()):
+            return self._named_tuple(cls, args, kwargs, node)
         made = self.container(cls.base, (), node)
         made.cls = cls
         self.trace.objects.append(made)
@@ -263,8 +265,17 @@ class Calls(Repeats):
         elif cls.fields:
             for name, value in (*zip(cls.fields, args, strict=False), *kwargs.items()):
                 self.write(made, name, value, node)
+            if finish := self.special(made, "__post_init__"):
+                self.call(finish, (), {}, node)
         else:
             self.initialise(made, args, kwargs, node)
+        return made
+
+    def _named_tuple(self, cls: Class, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
+        given = dict(zip(cls.fields, args, strict=False)) | kwargs
+        items = [given.get(name) or cls.member(name) or self.op("unknown", args, node, kwargs) for name in cls.fields]
+        made = self.container("tuple", items, node)
+        made.slots.update(zip(cls.fields, items, strict=True))
         return made
 
     def _call_function(self, function: Function, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:

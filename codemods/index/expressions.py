@@ -347,13 +347,17 @@ class Expressions(Calls):
             self.assign(target.value, self.container("list", [value], target, exact=False))
         elif isinstance(target, ast.Subscript):
             owner, key = self.evaluate(target.value), self.evaluate(target.slice)
+            if method := self.special(owner, "__setitem__"):
+                self.call(method, (key, value), {}, target)
             if not self.store_item(owner, key, value, target):
                 self.change(target.value, self.op("setitem", (owner, key, value), target))
 
     def _assign_attribute(self, target: ast.Attribute, value: Value) -> None:
         owner, name = self.evaluate(target.value), target.attr
         for one in options(owner):
-            if type(one) is Object:
+            if setter := self.special(one, f"{name}.setter"):
+                self.call(setter, (value,), {}, target)
+            elif type(one) is Object:
                 self.write(one, ("[]", name) if one.kind == "dict" else name, value, target)
             elif type(one) is not Const:
                 if isinstance(one, (Lib, Class)):

@@ -32,12 +32,12 @@ def is_parameter(value: Value) -> bool:
 def is_layer(value: Value) -> bool:
     """A library module with weights of its own."""
     if type(value) is Op:
-        return _has_weights(value.name)
-    return type(value) is Object and value.cls is not None and _has_weights(value.kind)
+        return has_weights(value.name)
+    return type(value) is Object and value.cls is not None and has_weights(value.kind)
 
 
 @cache
-def _has_weights(name: str) -> bool:
+def has_weights(name: str) -> bool:
     is_container = name in WRAPPERS or name == MODULE or name.endswith(("Sequential", "List", "Dict"))
     return is_torch_module(name) and not is_container and not _WEIGHTLESS.match(name)
 
@@ -53,7 +53,7 @@ def gradient_path(*losses: Value, ends: Iterable[Value] = ()) -> set[Value]:
             behind = ()
         elif type(value) is not Op:
             behind = inputs(value)
-        elif _has_weights(name := value.name) or is_parameter(value):
+        elif has_weights(name := value.name) or is_parameter(value):
             behind = ()
         elif (
             name in _DETACHING

@@ -11,6 +11,7 @@ from codemods.index.expectations import is_parsed_arguments
 from codemods.index.memory import NO_KEYWORDS, NONE
 from codemods.index.names import LOADER, MODULE_DICTS, MODULE_LISTS, WRAPPERS, canonical, is_torch_module
 from codemods.index.outline import assigned_slots
+from codemods.index.syntax import elements_key
 from codemods.index.texts import ANYTHING, matching, patterns
 from codemods.index.values import (
     Arguments,
@@ -26,11 +27,14 @@ from codemods.index.values import (
     Op,
     Package,
     Value,
+    is_op,
+    is_unsettled,
     options,
 )
 
 SEQUENCES = frozenset({"list", "tuple", "iterator", *MODULE_LISTS})
 MAPPINGS = frozenset({"dict", *MODULE_DICTS})
+_HOLDS_LAYERS = MODULE_LISTS | MODULE_DICTS
 MAX_OPTIONS = 200
 
 
@@ -101,7 +105,7 @@ class Objects(Branches, ABC):
                 return owner
             return (owner.frame and self.read(owner.frame, name)) or self.submodule(owner, name)
         if type(owner) is Class:
-            return self._bind(owner.member(name), None, owner, node)
+            return self._bind(self._member(owner, name), None, owner, node)
         if name in ("batch_size", "sampler", "batch_sampler") and is_loader(owner):
             self.op("setting", (owner, Const(name)), node)  # these change when a loader is rebuilt for one rank
         if type(owner) is Object and owner.kind == "dict" and ("[]", name) in owner.slots:
@@ -119,7 +123,10 @@ class Objects(Branches, ABC):
         return made
 
     def _find_on_object(self, owner: Object, name: str, node: ast.AST) -> Value | None:
-        if owner.cls is not None and (member := owner.cls.member(name)) is not None:
+        if owner.cls is not None and (member := self._member(owner.cls, name)) is not None:
+            if type(member) in (Const, Choice) and self._loops and name in self.mutable:
+                owner.slots[name] = member  # until the loop gives the instance a value of its own
+                return self.read(owner, name)
             return self._bind(member, owner, owner.cls, node)
         if name == "__class__":
             return owner.cls
@@ -129,6 +136,13 @@ class Objects(Branches, ABC):
             return None
         owner.slots[name] = self.op("attr", (owner, Const(name)), node)
         return owner.slots[name]
+
+    def _member(self, cls: Class, name: str) -> Value | None:
+        """A class's own variables may change in a loop, as an instance's do."""
+        member = cls.member(name)
+        if member is None or type(member) is Function or name not in self.mutable:
+            return member
+        return self.read(next(each for each in cls.lineage if name in each.slots), name)
 
     def _bind(self, member: Value | None, instance: Value | None, cls: Class, node: ast.AST) -> Value | None:
         if type(member) is Function and instance is not None and not member.decorators:
@@ -159,6 +173,8 @@ class Objects(Branches, ABC):
         known = self.known(key)
         if known is not None and (stored := self.read(owner, ("[]", known.value))) is not None:
             return stored
+        if known is None and type(owner) is Object and owner.kind in _HOLDS_LAYERS and not self._is_fixed_slice(key):
+            self.op("pick", (owner, key), node)
         if method := self.special(owner, "__getitem__"):
             return self.call(method, (key,), {}, node)
         if type(owner) is Object and owner.kind in SEQUENCES and owner.items:
@@ -171,6 +187,9 @@ class Objects(Branches, ABC):
             owner.slots["[]", known.value] = made
         return made
 
+    def _is_fixed_slice(self, key: Value) -> bool:
+        return type(key) is Op and key.name == "slice" and all(map(self.known, key.args))
+
     def _element(self, owner: Object, key: Value, node: ast.AST) -> Value:
         if type(key) is Op and key.name == "slice":
             bounds = [self.known(each) for each in key.args]
@@ -178,10 +197,17 @@ class Objects(Branches, ABC):
             if owner.exact and len(numbers) == 3 and numbers[2] != 0:
                 return self.container(owner.kind, owner.items[slice(*numbers)], node)
             return self.container(owner.kind, owner.items, node, exact=False)
+        if type(node) is ast.Subscript and self._may_have_grown(owner, node.value):
+            return self.op("item", (owner, key), node)
         index = known.value if (known := self.known(key)) else None
         if owner.exact and isinstance(index, int) and -len(owner.items) <= index < len(owner.items):
             return owner.items[index]
         return self.either(owner.items, [key])
+
+    def _may_have_grown(self, numbers: Object, written: ast.expr) -> bool:
+        """In a loop, a list of figures also holds what is appended later in that loop."""
+        is_older = bool(self._loops) and numbers.time < self._loops[-1].start and elements_key(written) in self.mutable
+        return is_older and all(type(each) is Const or is_op(each, "builtins.float") for each in numbers.items)
 
     def member_named(self, owner: Value, name: Value, node: ast.AST) -> Value:
         """`getattr`, with a name that may be known only at run time."""
@@ -227,6 +253,8 @@ class Objects(Branches, ABC):
         """What iterating gives, and whether that is all of it, in order. `node` is where `value` is written."""
         if type(value) is Choice:
             candidates = self.to_follow([each for each in options(value) if each is not NONE], node)
+            if is_unsettled(value) and any(map(is_loader, candidates)):
+                return [self.op("each", (value,), node)], False  # the loop that we are in may make another
             if len(candidates) == 1:
                 return self.elements(candidates[0], node)
             if any(type(each) is Object or is_loader(each) for each in candidates):

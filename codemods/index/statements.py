@@ -197,7 +197,11 @@ class Statements(Expressions):
             if item.optional_vars is not None:
                 self.assign(item.optional_vars, self._entered(manager, item.context_expr))
         with self.inside(*entries):
-            return self.run_block(node.body)
+            left = self.run_block(node.body)
+        for entry in entries[::-1]:
+            if entry.value and (method := self.special(entry.value, "__exit__")):
+                self.call(method, [self.op("unknown", (), node)] * 3, {}, node)
+        return left
 
     def _entered(self, manager: Value, node: ast.AST) -> Value:
         if method := self.special(manager, "__enter__"):
@@ -241,6 +245,7 @@ class Statements(Expressions):
         value: Value = function
         for written in node.decorator_list[::-1]:
             if isinstance(written, ast.Attribute) and written.attr in ("setter", "deleter"):
+                self.write(self.scope, f"{node.name}.{written.attr}", function, node)
                 return
             decorator = self.evaluate(written)
             if type(decorator) is Function and isinstance(
@@ -260,6 +265,8 @@ class Statements(Expressions):
             if type(base) is Class:
                 cls.lineage = [each for each in cls.lineage if each not in base.lineage] + base.lineage
                 cls.base, cls.fields = cls.base or base.base, cls.fields + base.fields
+            elif type(base) is Lib and base.name == "typing.NamedTuple":
+                cls.is_tuple = True
             elif type(base) is Lib and not base.name.startswith(_PLAIN_BASES):
                 cls.base = (
                     base.name if base.name in WRAPPERS else cls.base or _CONTAINER_BASES.get(base.name, base.name)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from codemods.blocks import SIMPLE, blocks, statements
 from codemods.source import Source
 
+_HARMLESS_ERRORS = {"KeyboardInterrupt", "StopIteration", "SystemExit"}
 _ONE_TARGET = frozenset({ast.AugAssign, ast.AnnAssign, ast.For})
 
 
@@ -66,7 +67,7 @@ def assigned_names(body: list[ast.stmt]) -> set[str]:
 
 
 def mutable_keys(tree: ast.Module) -> set[str]:
-    """Attributes, text keys and globals that something other than a constructor assigns."""
+    """Attributes, text keys and globals that something other than a constructor assigns, and lists that grow."""
     found: set[str] = set()
     pending: list[ast.stmt] = list(tree.body)
     for statement in pending:
@@ -77,6 +78,8 @@ def mutable_keys(tree: ast.Module) -> set[str]:
                 found.add(target.attr)
             elif type(target) is ast.Subscript:
                 found.add(_text_key(target) or "")
+        if type(statement) is ast.Expr and (name := _extended(statement.value)):
+            found.add(elements_key(name))
         if type(statement) in SIMPLE:
             continue
         if type(statement) is ast.Global or type(statement) is ast.Nonlocal:
@@ -85,6 +88,19 @@ def mutable_keys(tree: ast.Module) -> set[str]:
             for block in blocks(statement):
                 pending += block
     return found
+
+
+def _extended(call: ast.expr) -> ast.expr | None:
+    if type(call) is not ast.Call or type(call.func) is not ast.Attribute:
+        return None
+    if call.func.attr in ("append", "extend", "insert"):
+        return call.func.value
+    return call.args[0] if call.func.attr.startswith(("heappush", "insort")) and call.args else None
+
+
+def elements_key(sequence: ast.AST) -> str:
+    """Stands among the mutable keys for the elements of a list that is known by this name."""
+    return f"{getattr(sequence, 'id', None) or getattr(sequence, 'attr', '')}[]"
 
 
 def search(source: Source, node: ast.stmt, *words: str) -> Iterable[ast.AST]:
@@ -133,3 +149,13 @@ def has_unpacking(call: ast.Call) -> bool:
 def is_repeatable(node: ast.expr) -> bool:
     """Whether writing the expression a second time gives the same object and does nothing else."""
     return not any(isinstance(each, (ast.Call, ast.NamedExpr, ast.List, ast.ListComp)) for each in ast.walk(node))
+
+
+def goes_on(handler: ast.ExceptHandler) -> bool:
+    """Whether the program carries on after an error."""
+    caught = {node.id for node in ast.walk(handler.type) if isinstance(node, ast.Name)} if handler.type else {""}
+    last = handler.body[-1]
+    stops = isinstance(last, ast.Raise) or (
+        isinstance(last, ast.Expr) and ast.unparse(last).startswith(("sys.exit(", "exit("))
+    )
+    return not stops and not (caught and caught <= _HARMLESS_ERRORS)

@@ -73,7 +73,8 @@ class Op(Made):
     an operator (`+`, `<`, `not`), or one of: `attr` and `item` (base, key), `setitem`, `slice`,
     `call` (callee first), `each` (an element of what is iterated), `count` (a position in a loop),
     `format`, `expected` (the value under torchrun, and without), `output` (what a wrapper returned,
-    and that call), `unknown`, `helper.<one of ours>`.
+    and that call), `pick` (some layers, and an unknown key), `hook` (the `gradient` that one gets,
+    and what it gives back), `unknown`, `helper.<one of ours>`.
     `result` is set where the call was followed all the same: on modules and wrappers.
     """
 
@@ -208,13 +209,14 @@ class Bound(Value):
 class Class(Value):
     """`lineage` is the class and its project ancestors; `base` the nearest library ancestor, or ''."""
 
-    __slots__ = ("base", "fields", "lineage", "node", "source")
+    __slots__ = ("base", "fields", "is_tuple", "lineage", "node", "source")
 
     def __init__(self, node: ast.ClassDef, source: Source) -> None:
         self.slots, self.node, self.source = {}, node, source
         self.lineage = [self]
         self.base = ""
         self.fields: list[str] = []
+        self.is_tuple = False
 
     def member(self, name: str) -> Value | None:
         for cls in self.lineage:

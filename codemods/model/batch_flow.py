@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from codemods.blocks import statements
@@ -22,13 +22,13 @@ from codemods.index.values import (
     inputs,
     is_op,
     is_wrapper,
-    key_of,
     options,
 )
 from codemods.model import tensor_ops as table
 from codemods.model.data import Data
 from codemods.model.facts import module_calls
 from codemods.model.fixed_point import FixedPoint
+from codemods.model.mutations import mutations
 from codemods.model.outputs import is_flat, is_masked, is_reduced, is_tensor
 from codemods.model.parameters import is_opaque, may_have_batchnorm, parts_of
 from codemods.model.program import Program
@@ -87,17 +87,18 @@ class BatchFlow(FixedPoint[Share]):
         self.program, self.gatherings = program, gatherings
         self.fixes: dict[ast.AST, Fix] = {each.node: each.fix for each in reductions}
         self._around_fixes = {node for each in reductions for node in enclosing(each.place.source, each.node)}
-        self.needed_at: dict[ast.AST, dict[int, Place]] = {}  # the runs in which a fix does its work
+        self.needed_at: dict[ast.AST, dict[Made, bool]] = {}  # for each use of a fix, whether it does any work
         self.data, self.timeline = program.derive(Data), program.derive(Timeline)
         self.uneven = self.data.is_uneven
         self._training = set(program.training_forwards)
+        self._mutations = program.derive(mutations)
         self._unpacking: set[Value] = set()
 
     def seen_from(self, user: Made, value: Value, node: ast.AST | None = None) -> Share:
         """The share of `value` where `user` reads it, at `node`."""
         share = self._gathered(user, value) if self.gatherings else self.of(value)
         if node is not None and node in self.fixes and getattr(value, "node", None) is not node:
-            return self._fixed(share, node, user.place)
+            return self._fixed(share, node, user)
         return share
 
     def _gathered(self, user: Made, value: Value) -> Share:
@@ -112,13 +113,9 @@ class BatchFlow(FixedPoint[Share]):
             return Share(Kind.WHOLE, share.problem)
         return share
 
-    def _fixed(self, share: Share, node: ast.AST, place: Place) -> Share:
+    def _fixed(self, share: Share, node: ast.AST, at: Made) -> Share:
         result = _apply(share, self.fixes[node])
-        runs = self.needed_at.setdefault(node, {})
-        if result != share:
-            runs[place.time] = place
-        else:
-            runs.pop(place.time, None)
+        self.needed_at.setdefault(node, {})[at] = result != share
         return result
 
     def _compute(self, value: Value) -> Share:
@@ -130,11 +127,24 @@ class BatchFlow(FixedPoint[Share]):
             return SAME if value.value else ZERO
         elif type(value) is Choice:
             return self._choice(value)
+        elif type(value) is Object:
+            share = self._container(value)
         else:
-            return self._container(value) if type(value) is Object else SAME
+            return SAME
+        if value in self._mutations:
+            share = share.but(problem=earliest(share.problem, *self._spoilers(value, share)), zero=False)
         if self.fixes and type(value) is Op and value.node in self.fixes and can_be_fixed_in_place(value):
-            return self._fixed(share, value.node, value.place)
+            return self._fixed(share, value.node, value)
         return share
+
+    def _spoilers(self, value: Value, share: Share) -> Iterator[Problem | None]:
+        """What it takes for a value to stay as it is known, through the changes that are made to it in place."""
+        for op in self._mutations[value]:
+            if share.is_local:
+                yield self.of(op).problem
+            else:
+                given: list[tuple[int | str, Value]] = [*enumerate(op.args), *op.kwargs.items()]
+                yield from (self.demand(op, each, operand_node(op, at)) for at, each in given if each is not value)
 
     def _result(self, op: Op) -> Share:
         name = op.name
@@ -282,15 +292,11 @@ class BatchFlow(FixedPoint[Share]):
 
     def _operation(self, op: Op) -> Share:
         shares = self._operands(op)
+        counted = options(op.argument(0)) if op.name == "builtins.len" else []
+        if counted and all(type(each) is Object for each in counted):
+            return Share(problem=Problem(op, Fix.GATHER)) if any(map(self._grows_with_batch, counted)) else SAME
         if problem := first_problem(shares.values()):
-            is_structural = table.short_name(op) in table.STRUCTURAL or key_of(op) in table.STRUCTURAL_ATTRIBUTES
-            return (
-                SAME
-                if is_structural or (op.name == "builtins.len" and type(op.args[0]) is Object)
-                else Share(problem=problem)
-            )
-        if op.name == "builtins.len" and op.args and all(type(each) is Object for each in options(op.args[0])):
-            return SAME
+            return SAME if table.is_structural(op) else Share(problem=problem)
         is_local = any_local(shares.values())
         if is_local and _learns_in_backward(op.place):
             return Share(problem=Problem(op, Fix.GATHER))
@@ -309,6 +315,15 @@ class BatchFlow(FixedPoint[Share]):
         if table.random_library(op) and not share.is_local:
             return share.but(rough=True, drawn=op, zero=False)
         return share
+
+    def _grows_with_batch(self, container: Value) -> bool:
+        """Whether a list has an element for each of some samples."""
+        items = container.items if type(container) is Object and not container.exact else ()
+        made = [each for item in items for each in options(item) if type(each) is Op]
+        walked = [each.args[0] for each in made if each.name == "each"]
+        walked += [loop.over for each in made for loop in each.place.loops if loop.start > container.time and loop.over]
+        shares = map(self.of, walked)
+        return any(each.problem or (each.kind is Kind.ROWS and each.field < 2) for each in shares)
 
     def _is_frozen(self, call: Op) -> bool:
         """Whether a layer is part of a model that is put in evaluation mode and never trained."""

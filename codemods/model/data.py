@@ -10,11 +10,12 @@ from functools import cache, cached_property
 from codemods.index.memory import NONE
 from codemods.index.names import DISTRIBUTED_SAMPLER
 from codemods.index.objects import is_module
-from codemods.index.values import Const, Object, Op, Value, constant, is_op, options, origins
+from codemods.index.values import Const, Function, Object, Op, Value, constant, is_op, options, origins
 from codemods.model.facts import Loader, Pass
 from codemods.model.program import Program
 from codemods.model.shares import ROUGH, Kind, Share
 from codemods.model.tensor_ops import random_library
+from codemods.model.timeline import Timeline
 
 _PADDING = re.compile(r"(^|\.)(max|pad\w*|full|zeros|ones|new_zeros|new_full)$")
 _KNOWN_PACKAGES = frozenset(
@@ -113,10 +114,23 @@ class Data:
         return any(random_library(op) or op.name in combining for op in self._collate_ops(loader))
 
     def is_iterable(self, loader: Loader) -> bool:
-        """Whether the loader takes what its dataset yields, so that no sampler can shard it."""
+        """Whether the loader takes its batches whole from its dataset, so that no sampler can shard them."""
         datasets = options(loader.argument("dataset"))
         iterable = any("IterableDataset" in each.kind for each in datasets if type(each) is Object)
-        return iterable or (loader.argument("batch_size") is NONE and loader.argument("batch_sampler") is None)
+        size = constant(loader.argument("batch_size") or loader.init.kwargs.get("**") or Const(1))
+        return iterable or (size is not None and size.value in (None, 1) and loader.argument("batch_sampler") is None)
+
+    def may_change_size(self, loader: Loader) -> bool:
+        """Whether training assigns what the dataset's `__len__` reads. A `DistributedSampler` asks only once."""
+        timeline = self.program.derive(Timeline)
+        for dataset in options(loader.argument("dataset")):
+            length = dataset.cls.member("__len__") if type(dataset) is Object and dataset.cls else None
+            nodes = ast.walk(length.node) if type(length) is Function else ()
+            read = {node.attr for node in nodes if type(node) is ast.Attribute}
+            writes = (write for name in read for write in self.program.trace.writes_to(name) if write.owner is dataset)
+            if any(write.node and timeline.in_training_loop(write.place) for write in writes):
+                return True
+        return False
 
     def distributed_samplers(self, loader: Loader) -> list[Op]:
         """The constructor calls of the `DistributedSampler`s, and subclasses, that the loader draws from."""

@@ -43,8 +43,11 @@ class Wrap:
 
 @dataclass(eq=False, frozen=True)
 class Optimizer:
+    """`weights` are those `listed`, or none if no loss seems to depend on any of them."""
+
     value: Value
     init: Op
+    listed: frozenset[Value]
     weights: frozenset[Value]
 
 

@@ -10,7 +10,7 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from codemods.index.gradients import is_layer
+from codemods.index.gradients import has_weights
 from codemods.index.syntax import argument_node
 from codemods.index.values import Op, Place, Value, options, origins
 from codemods.model.batch_flow import BatchFlow, Gathering, Reduction, can_be_fixed_in_place, unchanged_flow
@@ -88,9 +88,9 @@ class Needs:
         for op in program.derive(weight_changes):
             if self.timeline.in_training_loop(op.place) and is_random(op):
                 return WholeBatchReason(op.node, op.place, "weights or gradients get random numbers during training")
-        built = [op for op in program.trained_weights if isinstance(op, Op) and is_layer(op)]
-        for op in sorted(built, key=lambda each: each.time):
-            if self.timeline.in_training_loop(op.place):
+        for op in (each for each in self.trace.where(has_weights) if self.timeline.in_training_loop(each.place)):
+            is_used = op in program.training_inputs and not self.timeline.in_batch_loop(op.place)
+            if is_used or op in program.trained_weights:
                 return WholeBatchReason(op.node, op.place, "layers are added during training")
         return None
 
@@ -186,8 +186,11 @@ class Needs:
             source, runs = each.place.source, self.trace.runs[each.place.statement]
             users = [op for around in (node, source.parents[node]) for op in self.trace.by_node.get(around, ())]
             flow.settle(users)
-            wanted = flow.needed_at.get(node, {})
+            uses = flow.needed_at.get(node, {})
+            wanted = {use.place.time: use.place for use, is_needed in uses.items() if is_needed}
             others = [place for place in runs if place.time not in wanted and not place.dormant]
+            # One run of a statement may call several functions here, and no test tells those apart.
+            others += [use.place for use in uses if not uses[use] and use.place.time in wanted and use.node is node]
             is_harmless = each.fix in _HARMLESS and not any(map(rank_guards, others))
             only_if = "" if is_harmless or not wanted else condition(self.trace, list(wanted.values()), others)
             # One gather where training calls a shared loss reads better than a test around each of its sums.

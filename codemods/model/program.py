@@ -15,7 +15,19 @@ from codemods.index.modules import Project
 from codemods.index.names import APEX_DDP, DDP, INIT_GROUP, LOADER, OUR_WRAPPERS
 from codemods.index.syntax import argument_node, suspends
 from codemods.index.trace import Trace
-from codemods.index.values import Guard, Loop, Made, Op, Value, all_origins, is_op, is_wrapper, options, origins
+from codemods.index.values import (
+    Guard,
+    Loop,
+    Made,
+    Op,
+    Value,
+    all_origins,
+    is_op,
+    is_wrapper,
+    members,
+    options,
+    origins,
+)
 from codemods.model.facts import Backward, Loader, Optimizer, Pass, Step, Wrap, wrapper_call
 from codemods.model.parameters import is_opaque, weights_listed, weights_of
 from codemods.options import Options
@@ -33,6 +45,8 @@ class Program:
     trace: Trace
     options: Options
     runners: Mapping[ast.stmt, list[Program]]  # for the whole project
+    project: Project
+    programs: Sequence[Program]  # all those of the project, with this one
 
     def others_at(self, statement: ast.stmt) -> list[Program]:
         """The other programs that run this statement too."""
@@ -44,9 +58,6 @@ class Program:
     def must_work_alone(self, statement: ast.stmt) -> bool:
         """Whether a script that stays in one process, such as an evaluation, runs this statement too."""
         return any(not other.runs_on_ranks for other in self.others_at(statement))
-
-    project: Project
-    programs: Sequence[Program]  # all those of the project, with this one
 
     @property
     def others(self) -> list[Program]:
@@ -102,15 +113,22 @@ class Program:
                 if value in options(call.args[0]) and call.args[1:]
             ]
             if op not in unseen or any(is_op(each, ".parameters", ".named_parameters") for each in origins(*listings)):
-                found.append(
-                    Optimizer(value, op, frozenset(w for listing in listings for w in weights_listed(listing)))
-                )
+                weights = {weight for listing in listings for weight in weights_listed(listing)}
+                listed = frozenset(weights | self._thawed_tensors.intersection(members(listings, depth=3)))
+                found.append(Optimizer(value, op, listed, listed))
         # Weights that no loss depends on mean that we lost track of what the optimizer holds.
         found = [
             replace(each, weights=frozenset()) if each.weights.isdisjoint(self.gradient_path) else each
             for each in found
         ]
         return [each for each in found if each.init not in unseen or not self._optimizers_in(each.init.args, found)]
+
+    @cached_property
+    def _thawed_tensors(self) -> set[Value]:
+        """Any tensor is a weight once it requires a gradient and an optimizer holds it."""
+        owners = [op.args[0] for op in self.trace.named(".requires_grad_")]
+        owners += [write.owner for write in self.trace.writes_to("requires_grad")]
+        return {each for owner in owners for each in options(owner) if type(each) is Op and each.name != "each"}
 
     def optimizers_of(self, value: Value | None) -> tuple[Optimizer, ...]:
         """The optimizers that `value` is, or that apex's `LARC` and `FP16_Optimizer` wrap in it."""

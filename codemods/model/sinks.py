@@ -7,16 +7,34 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from codemods.index.values import Guard, Loop, Object, Op, Place, Value, is_op, key_of, options, origins
+from codemods.index.objects import is_module
+from codemods.index.syntax import goes_on
+from codemods.index.values import (
+    Guard,
+    Loop,
+    Object,
+    Op,
+    Place,
+    Value,
+    inputs,
+    is_op,
+    key_of,
+    members,
+    options,
+    origins,
+)
 from codemods.model.batch_flow import BatchFlow, unchanged_flow
 from codemods.model.effects import Effects
 from codemods.model.facts import wrapper_call
 from codemods.model.launch import rank_guards
+from codemods.model.mutations import changes_in_place
+from codemods.model.parameters import parts_of
 from codemods.model.program import Program
 from codemods.model.shares import Fix, Kind, Problem, operand_node
 from codemods.model.timeline import Timeline
 from codemods.model.weight_changes import weight_changes
 
+_DATA_PACKAGES = ("torch.utils.data.", "torchvision.datasets.")
 _STOPS = ("sys.exit", "builtins.exit", "builtins.quit", "os._exit")
 
 
@@ -102,7 +120,8 @@ def _decisions(program: Program) -> Iterator[Sink]:
     for leaving in trace.exits:
         own = [loop for loop in leaving.place.loops if loop.place.frame is leaving.place.frame]
         left = own if isinstance(leaving.node, ast.Return) else [] if isinstance(leaving.node, ast.Raise) else own[-1:]
-        places += [leaving.place] if loops.intersection(left) else []
+        is_caught = isinstance(leaving.node, ast.Raise) and _is_caught(leaving.place, loops)
+        places += [leaving.place] if is_caught or loops.intersection(left) else []
     deciding = {guard: True for place in places for guard in place.guards}
     recording = {guard: False for each in (*effects.writes, *effects.opened) for guard in each.place.guards}
     seen = set()
@@ -125,6 +144,12 @@ def _decisions(program: Program) -> Iterator[Sink]:
             yield from (Sink("loop", _user(loop.node, loop.place, each), each, None) for each in sources)
 
 
+def _is_caught(raising: Place, loops: set[Loop]) -> bool:
+    """Whether an error is a way to leave a step or a loop, and does not end the job."""
+    tries = [block.node for block in raising.context.blocks if isinstance(block.node, ast.Try)]
+    return not loops.isdisjoint(raising.loops) and any(goes_on(each) for node in tries for each in node.handlers)
+
+
 def _decision(entry: Guard | Loop, test: Value, must_agree: bool) -> Sink:
     node = getattr(entry.node, "test", None)
     return Sink("exact", _user(entry.node, entry.place, test), test, node, must_agree)
@@ -144,19 +169,26 @@ def _schedules(program: Program) -> Iterator[Sink]:
 
 
 def _lasting(program: Program) -> Iterator[Sink]:
-    """What training writes into weights, datasets and samplers must be the same on every rank."""
+    """What training writes into models, datasets and samplers must be the same on every rank."""
     timeline = program.derive(Timeline)
     given = [each for loader in program.loaders for each in (*loader.init.args, *loader.init.kwargs.values())]
     holders = {
         each for each in origins(*given) if isinstance(each, (Object, Op)) and each.time < program.backwards[0].op.time
     }
+    data = {each for each in holders if each in given or _kind(each).startswith(_DATA_PACKAGES)}
+    lasting = data.union(part for wrap in program.wraps for part in parts_of(wrap.module) if is_module(part))
     for write in program.trace.writes:
-        if write.node and write.new and write.owner in holders and timeline.in_training_loop(write.place):
-            is_data = getattr(write.owner, "kind", None) or getattr(write.owner, "name", "")
-            if is_data.startswith(("torch.utils.data.", "torchvision.datasets.")) or write.owner in given:
-                yield Sink("exact", _user(write.node, write.place, write.new), write.new, None)
+        if write.owner in lasting and write.node and write.new and timeline.in_training_loop(write.place):
+            yield Sink("exact", _user(write.node, write.place, write.new), write.new, None)
+    held = {each for one in data for each in members((*inputs(one), *one.slots.values()), depth=1)}
+    for value, changes in program.derive(changes_in_place).items():
+        yield from (Sink("exact", _user(op.node, op.place, op), op, None) for op in changes if value in held)
     for op in program.derive(weight_changes):
         yield Sink("exact", _user(op.node, op.place, op), op, None)
+
+
+def _kind(value: Object | Op) -> str:
+    return value.kind if isinstance(value, Object) else value.name
 
 
 def _saved(program: Program) -> Iterator[Sink]:

@@ -24,6 +24,7 @@ class Startup:
         effects, randomness = program.derive(Effects), program.derive(Randomness)
         # These talk to the other ranks. The rest only need the right GPU.
         talking = [*effects.meetings, *randomness.own_generators, *(op for _, op in randomness.set_walks)]
+        talking += [op for op in randomness.seeds if randomness.is_unsteady(op)] if randomness.setup_draws else []
         talking += (
             [each.init for each in program.wraps]
             + [each.init for each in program.derive(Data).training_loaders]

@@ -12,7 +12,22 @@ from codemods.index.expectations import implied
 from codemods.index.gradients import is_layer
 from codemods.index.objects import is_module
 from codemods.index.syntax import search
-from codemods.index.values import Guard, Made, Object, Op, Value, all_origins, is_op, key_of, operands, options, origins
+from codemods.index.trace import Exit
+from codemods.index.values import (
+    Guard,
+    Lib,
+    Made,
+    Object,
+    Op,
+    Value,
+    all_origins,
+    is_op,
+    key_of,
+    members,
+    operands,
+    options,
+    origins,
+)
 from codemods.model.facts import Backward, Optimizer, Wrap, module_calls, wrapper_call
 from codemods.model.freezing import grad_settings
 from codemods.model.parameters import is_opaque, may_have_batchnorm, parts_of, weights_listed, weights_of
@@ -21,6 +36,7 @@ from codemods.model.timeline import Timeline, exclusive
 
 # These return extra heads' outputs, which a script may leave out of its loss.
 _WITH_SPARE_HEADS = ("inception", "googlenet", "segmentation", "detection")
+_REPLACES_WEIGHTS = (".double", ".half", ".bfloat16", ".to", "torch.nn.utils.weight_norm")
 
 
 @dataclass(frozen=True)
@@ -81,7 +97,7 @@ class WrapUse:
         trace, made = self.program.trace, self.wrap.value.time
         if self.wrap.kind.endswith("data_parallel"):
             return "the functional form has no wrapper to hold DDP's state"
-        if self.program.derive(Timeline).in_batch_loop(self.wrap.place):
+        if self._is_made_for_each_batch():
             return "it is made anew for each batch"
         if self.bypasses:
             return "its layers are also trained without the wrapper"
@@ -89,6 +105,8 @@ class WrapUse:
             return "two backward passes follow one forward pass"
         if any(not self.weights.isdisjoint(all_origins([op])) for op in trace.named("torch.autograd.grad")):
             return "the loss holds a gradient of the model"
+        if any("inputs" in each.op.kwargs for each in self.backwards):
+            return "a backward pass is for some of its weights only"
         if self.is_frozen_early and any(each.thaws and each.time > made for each in self.freezes):
             return "weights are unfrozen after the wrap"
         parts = set(parts_of(self.wrap.module))
@@ -109,9 +127,11 @@ class WrapUse:
             for op in trace.named(".cpu")
         ):
             return "the model is moved to the CPU and back"
+        if any(op.time > made and self._is_about(op, parts) for op in trace.named(*_REPLACES_WEIGHTS) if op.args):
+            return "its weights get a new type or form after the wrap"
         used_outside = self.unused and any(
             is_op(each, ".parameters", ".named_parameters")
-            or (each in self.weights and not is_layer(each) and each in self.program.derive(_read_outside))
+            or (each in self.weights and not is_layer(each) and each in self.program.derive(read_outside))
             for each in self.program.gradient_path
         )
         if self.unused and (used_outside or trace.named("torch.utils.checkpoint.*")):
@@ -119,6 +139,17 @@ class WrapUse:
         if self.runs_twice and any(is_op(each, ".register_buffer") or self._has_own_buffers(each) for each in parts):
             return "it runs twice before one backward pass, and has buffers to share"
         return None
+
+    def _is_made_for_each_batch(self) -> bool:
+        """One that is kept after its first use is made under a test of its own."""
+        place = self.wrap.place
+        is_sure = any(set(place.guards) <= set(op.place.guards) for op in self.forwards)
+        return is_sure and self.program.derive(Timeline).in_batch_loop(place)
+
+    def _is_about(self, op: Op, parts: set[Value]) -> bool:
+        is_cast = op.name != ".to" or "dtype" in op.kwargs or any(map(_is_dtype, op.args[1:]))
+        modules = [each for each in options(op.args[0]) if is_module(each)]
+        return is_cast and any(each in parts or each is self.wrap.value for each in modules)
 
     def _has_own_buffers(self, part: Value) -> bool:
         cls = part.cls if type(part) is Object else None
@@ -178,6 +209,9 @@ class WrapUse:
             return f"a layer in {_file(self.idle[0])} takes no part in the loss"
         if any(each.freezes and each.time > self.wrap.value.time for each in self.freezes):
             return "weights are frozen after the wrap"
+        for each in self.program.derive(_selections):
+            if wrapper_call(each.place) in self.forwards:
+                return f"only some of a list of layers in {_file(each)} may run"
         calls: dict[Value, list[Op]] = {}
         for op, _ in self.program.derive(_calls_in_training):
             if op.name == "call":
@@ -291,13 +325,22 @@ def _calls_in_training(program: Program) -> list[tuple[Op, Value]]:
     return [(op, _owner(op.args[0])) for op in ops if op.name == "call" or op.name[0] == "."]
 
 
-def _read_outside(program: Program) -> set[Value]:
+def _selections(program: Program) -> list[Op | Exit]:
+    """Where layers are picked by anything but the counter of a model's own loop, or their loop may stop early."""
+    counters = {op for op in program.trace.named("count", "each") if wrapper_call(op.place)}
+    found: list[Op | Exit] = [op for op in program.trace.named("pick") if counters.isdisjoint(origins(op.args[1]))]
+    for leaving in (each for each in program.trace.exits if isinstance(each.node, ast.Break) and each.place.loops):
+        found += [leaving] if any(map(is_module, members(options(leaving.place.loops[-1].element), depth=1))) else []
+    return found
+
+
+def read_outside(program: Program) -> set[Value]:
     """What a backward pass gets to through an operation that is in no wrapper."""
     ops = (each for each in program.gradient_path if type(each) is Op and each.name != "output")
     return {given for op in ops if wrapper_call(op.place) is None for given in operands(op, depth=1)}
 
 
-def _file(made: Made) -> str:
+def _file(made: Made | Exit) -> str:
     """The reason ends up in a comment, where a line number would be stale at once."""
     return posixpath.basename(made.place.source.path)
 
@@ -314,6 +357,10 @@ def _owner(value: Value) -> Value:
     while type(value) is Op and value.name in ("attr", "item") and type(value.args[0]) is not Object:
         value = value.args[0]
     return value
+
+
+def _is_dtype(value: Value) -> bool:
+    return type(value) is Lib and value.name.startswith("torch.")
 
 
 def _is_module_move(op: Op) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from functools import cache
 
-from codemods.index.values import Op, key_of
+from codemods.index.values import Const, Op, is_op, key_of, options
 
 
 def _names(text: str) -> frozenset[str]:
@@ -50,12 +50,8 @@ FACTORIES = _names(
 )
 LIKE = _names("zeros_like ones_like empty_like full_like rand_like randn_like randint_like")
 # Questions about a tensor's type, which every rank answers alike.
-STRUCTURAL = _names("isinstance hasattr is_tensor dim ndimension keys get_device is_floating_point") | {
-    "is",
-    "is not",
-    "in",
-    "not in",
-}
+STRUCTURAL = _names("isinstance hasattr is_tensor dim ndimension keys get_device is_floating_point is") | {"is not"}
+_SEARCHES = ("in", "not in")
 STRUCTURAL_ATTRIBUTES = _names("device dtype ndim is_cuda is_xpu is_mps requires_grad")
 
 # Losses that are the mean or sum of one term for each element or sample.
@@ -101,6 +97,13 @@ def _short(name: str) -> str:
     return last if last.endswith("__") else last.removesuffix("_")
 
 
+def is_structural(op: Op) -> bool:
+    if op.name in _SEARCHES:  # a key of the batch, unless it is a number or comes from a tensor
+        sought = options(op.args[0])
+        return not any(type(each.value) is int if type(each) is Const else is_op(each, ".item") for each in sought)
+    return short_name(op) in STRUCTURAL or key_of(op) in STRUCTURAL_ATTRIBUTES
+
+
 def is_ordinary(op: Op) -> bool:
     """Whether all ranks get one result from equal operands, and it is as exact as they are."""
     return _is_ordinary(op.name) and (op.name != "attr" or key_of(op) not in STRUCTURAL_ATTRIBUTES)
@@ -108,8 +111,8 @@ def is_ordinary(op: Op) -> bool:
 
 @cache
 def _is_ordinary(name: str) -> bool:
-    is_special = _short(name) in FACTORIES or _short(name) in STRUCTURAL or name in (*CLOCKS, "builtins.len")
-    return not is_special and generator_of(name) is None
+    is_special = _short(name) in FACTORIES or _short(name) in STRUCTURAL or name in (*CLOCKS, *_SEARCHES)
+    return not is_special and name != "builtins.len" and generator_of(name) is None
 
 
 def random_library(op: Op) -> str | None:

@@ -15,6 +15,11 @@ _OPERATORS = frozenset(OPERATORS.values())
 
 
 def weight_changes(program: Program) -> list[Op]:
+    """Those outside any wrapper."""
+    return [op for op in program.derive(changes_of_weights) if wrapper_call(op.place) is None]
+
+
+def changes_of_weights(program: Program) -> list[Op]:
     wrapped = min((wrap.value.time for wrap in program.wraps), default=0)
     weights = program.trained_weights.union(*(weights_of(wrap.module) for wrap in program.wraps))
 
@@ -24,7 +29,7 @@ def weight_changes(program: Program) -> list[Op]:
 
     ops = program.trace.where(_may_write_in_place)
     found = [op for op in ops if op.time > wrapped and op.args and _writes_in_place(op)]
-    return [op for op in found if wrapper_call(op.place) is None and is_weight(op.args[0])]
+    return [op for op in found if is_weight(op.args[0])]
 
 
 def _may_write_in_place(name: str) -> bool:

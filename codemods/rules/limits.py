@@ -7,9 +7,12 @@ from collections.abc import Iterator
 
 from codemods.findings import Code
 from codemods.index.expectations import is_local_rank_option
-from codemods.index.values import is_op, origins
+from codemods.index.syntax import goes_on
+from codemods.index.values import is_op, origins, without_grad
 from codemods.model.data import Data
-from codemods.model.parameters import parts_of
+from codemods.model.forward_effects import kept_attributes, side_results, weights_set_by_samples
+from codemods.model.hooks import nonlinear_hooks
+from codemods.model.parameters import parts_of, weights_of
 from codemods.model.program import Program
 from codemods.model.timeline import Timeline
 from codemods.model.unreached import unreached_wraps
@@ -66,8 +69,8 @@ FORWARD_HOOK = Code(
     "DDP196",
     "forward-hook",
     "blocker",
-    "Under DataParallel a hook ran once for each GPU, and what it kept depended on their number and order. Under "
-    "DDP it sees one process's samples.",
+    "Under DataParallel a hook, like `forward`, ran once for each GPU, and what it kept depended on their number and "
+    "order. Under DDP it sees one process's samples.",
     "Return the value from the model instead.",
 )
 UNREACHED_WRAP = Code(
@@ -78,7 +81,34 @@ UNREACHED_WRAP = Code(
     "or nothing may.",
     "If it is used for training, call that function from a script, and run ddpmigrate again.",
 )
+GRADIENT_HOOK = Code(
+    "DDP198",
+    "gradient-hook",
+    "blocker",
+    "Under DDP a hook gets one process's gradient, before the averaging. Clipping that, or adding to it, does not give "
+    "what it gave for the whole batch's.",
+    "Change a weight's `.grad` after the backward pass instead, or remove the hook.",
+)
+KEPT_STATE = Code(
+    "DDP199",
+    "state-kept-in-forward",
+    "warning",
+    "On several GPUs, DataParallel ran `forward` on copies, so what that assigned was gone by the next step. Under DDP "
+    "it lasts, as it did on one GPU, and each process has its own.",
+    "A cache needs no change. For a counter, a flag or a running figure, check which of the two you meant.",
+)
+WEIGHTS_FROM_SAMPLES = Code(
+    "DDP142",
+    "weights-from-samples",
+    "blocker",
+    "When `forward` changes weights in place, DataParallel kept the first GPU's. Under DDP each process keeps its own, "
+    "and the models drift apart.",
+    "Set the weights before the wrap, or outside `forward`.",
+)
 CODES = (
+    KEPT_STATE,
+    WEIGHTS_FROM_SAMPLES,
+    GRADIENT_HOOK,
     UNREACHED_WRAP,
     FORWARD_HOOK,
     CONSOLE_SCRIPT,
@@ -88,8 +118,6 @@ CODES = (
     OTHER_DDP_MODE,
     ONLY_ALONE,
 )
-
-_HARMLESS_ERRORS = {"KeyboardInterrupt", "StopIteration", "SystemExit"}
 
 
 def unreached(source: Source, wrap: ast.Call) -> Proposal:
@@ -117,6 +145,32 @@ def unfollowed(program: Program) -> Iterator[Proposal]:
                 wraps[0],
                 f"we cannot find this model's {'optimizer step' if program.backwards else 'backward pass'}",
             )
+
+
+def lost_outputs(program: Program) -> Iterator[Proposal]:
+    """A model that is run and stepped would get no averaging if we took it for one that is not trained."""
+    optimizers = [each for step in program.steps for each in step.optimizers] if program.leaves_data_parallel else []
+    lost = {weight for each in optimizers if not each.weights for weight in each.listed}
+    for op in program.forwards if lost else ():
+        is_in_step = program.derive(Timeline).in_batch_loop(op.place) and not without_grad(op.place)
+        if is_in_step and op not in program.training_forwards and not lost.isdisjoint(weights_of(op.args[0])):
+            yield propose(NO_TRAINING_LOOP, op, "we cannot follow this model's output to a loss")
+
+
+def gradient_hooks(program: Program) -> Iterator[Proposal]:
+    for op in nonlinear_hooks(program) if program.leaves_data_parallel else ():
+        yield propose(GRADIENT_HOOK, op, "this hook does more than scale or mask a gradient")
+
+
+def forward_effects(program: Program) -> Iterator[Proposal]:
+    if not program.leaves_data_parallel:
+        return
+    for write in kept_attributes(program):
+        yield propose(KEPT_STATE, At(write.node or write.place.statement, write.place), f"`{write.key}` will now last")
+    for op in side_results(program):
+        yield propose(FORWARD_HOOK, op, "the loss uses this, though the model does not return it")
+    for op in weights_set_by_samples(program):
+        yield propose(WEIGHTS_FROM_SAMPLES, op, "each process would set these weights from its own samples")
 
 
 def assumptions(program: Program) -> Iterator[Proposal]:
@@ -150,14 +204,5 @@ def caught_steps(program: Program) -> Iterator[Proposal]:
             at = At(block.node, block.place)
             if is_op(block.value, "contextlib.suppress"):
                 yield propose(CAUGHT_STEP, at, "this lets one process skip a step")
-            for handler in filter(_goes_on, block.node.handlers) if isinstance(block.node, ast.Try) else ():
+            for handler in filter(goes_on, block.node.handlers) if isinstance(block.node, ast.Try) else ():
                 yield propose(CAUGHT_STEP, at, f"the handler at line {handler.lineno} lets one process skip a step")
-
-
-def _goes_on(handler: ast.ExceptHandler) -> bool:
-    caught = {node.id for node in ast.walk(handler.type) if isinstance(node, ast.Name)} if handler.type else {""}
-    last = handler.body[-1]
-    stops = isinstance(last, ast.Raise) or (
-        isinstance(last, ast.Expr) and ast.unparse(last).startswith(("sys.exit(", "exit("))
-    )
-    return not stops and not (caught and caught <= _HARMLESS_ERRORS)

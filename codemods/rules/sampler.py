@@ -10,7 +10,7 @@ from codemods.findings import Code
 from codemods.index.memory import NONE
 from codemods.index.objects import is_loader
 from codemods.index.syntax import enclosing, has_unpacking, is_repeatable
-from codemods.index.values import Op, all_origins, constant, options
+from codemods.index.values import Op, all_origins, constant, options, root_of
 from codemods.model.conditions import condition
 from codemods.model.data import Data
 from codemods.model.effects import Effects
@@ -181,6 +181,8 @@ def _suits_plain_sampler(program: Program, loader: Loader, passes: list[Pass], s
         and loader.written("batch_size") is not None
         and not any(loader.argument(name) for name in _NEEDS_GENERAL_FORM)
         and not is_read
+        and not program.derive(Data).may_change_size(loader)
+        and len(options(passes[0].op.args[0])) == 1
         and not regroups
         and not (shuffles and _is_paired(program, passes))
         and not program.derive(Timeline).in_training_loop(loader.init.place)
@@ -229,7 +231,8 @@ def _is_paired(program: Program, passes: list[Pass]) -> bool:
 
 
 def _at_constructor(program: Program, loader: Loader) -> list[Edit]:
-    if not _is_for_training_alone(program, loader) or not isinstance(loader.init.node, ast.Call):
+    is_resized = any(root_of(write.owner) is loader.value for write in program.trace.writes_to("batch_size"))
+    if is_resized or not _is_for_training_alone(program, loader) or not isinstance(loader.init.node, ast.Call):
         return []
     return [Replace(loader.init.place.source, loader.init.node, "@shard($it)")]
 

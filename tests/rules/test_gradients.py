@@ -33,6 +33,18 @@ NEXT_LINE = "\n" + " " * 8
     ("slots", "expected"),
     [
         case("all-inside-the-wrapper", "!average_gradients"),
+        case("cast-after-the-wrap", "Replica(", setup="model.double()"),
+        case("cast-by-to", "Replica(", setup="model.to(torch.float64)"),
+        case("moved-after-the-wrap", "!Replica(", setup="model.to('cuda')"),
+        case(
+            "backward-for-some-weights", "Replica(", update="loss.backward(inputs=[model.module.head.bias])\nopt.step()"
+        ),
+        case(
+            "plain-tensor-that-is-trained",
+            "average_gradients(opt",
+            setup="scale = torch.ones(1).cuda().requires_grad_()\nopt.add_param_group({'params': [scale]})",
+            forward="out = model(x) * scale",
+        ),
         case(
             "wrapped-for-each-batch",
             "Replica(model)(x)",

@@ -12,6 +12,8 @@ STEP = "try:\n    opt.zero_grad()\n    loss.backward()\n    opt.step()\n"
     [
         case("error-is-raised-again", "!DDP191", update=STEP + "except RuntimeError:\n    print(epoch)\n    raise"),
         case("interrupt", "!DDP191", update=STEP + "except KeyboardInterrupt:\n    break"),
+        case("hook-that-scales", "!DDP198", setup="model.module.head.bias.register_hook(lambda g: -g.clone() * 0.5)"),
+        case("hook-that-records", "!DDP198", setup="model.module.head.bias.register_hook(lambda g: print(g.norm()))"),
         case("everything-is-seen", "!DDP192"),
         case("unseen-model", "DDP192", top="import zoo", model="model = nn.DataParallel(zoo.build().cuda())"),
         case(
@@ -64,6 +66,19 @@ def test_rewritten(slots, expected):
             "DDP196",
             setup="kept = []\nmodel.module.body.register_forward_hook(lambda layer, given, made: kept.append(made))",
             loss="loss = F.cross_entropy(out, y) + sum(each.pow(2).sum() for each in kept)",
+        ),
+        case("hook-that-clips", "DDP198", forward="out = model(x)\nout.register_hook(lambda g: g.clamp(-1, 1))"),
+        case("hook-that-squares", "DDP198", forward="out = model(x)\nout.register_hook(lambda g: g * g)"),
+        case(
+            "module-hook-that-clips-in-place",
+            "DDP198",
+            setup="def clip(layer, into, out):\n    into[0].clamp_(-1, 1)\nmodel.register_full_backward_hook(clip)",
+        ),
+        case(
+            "output-that-we-lose",
+            "DDP190",
+            top="def judge(out, y, **rest):\n    return F.cross_entropy(out, y)",
+            loss="loss = judge(**locals())",
         ),
     ],
 )

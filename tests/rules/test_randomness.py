@@ -15,6 +15,12 @@ def subset(rows):
     ("slots", "expected"),
     [
         case("no-seed-and-no-split", "!share_random_state", "!seed_ranks_apart", forward=NOISY),
+        case(
+            "seed-from-the-clock-before-all-else",
+            "init_distributed()\nshare_random_state()\nnp.random.seed(",
+            top="np.random.seed(int(time.time()))",
+            loader=subset("rows = np.random.permutation(32)"),
+        ),
         case("seeded-split", "!share_random_state", top="torch.manual_seed(0)", loader=TORCH_SPLIT),
         case(
             "one-seed",

@@ -46,6 +46,18 @@ ON_MAIN = "if is_main_process():\n    "
             top="import signal",
             setup=f"def stop(number, frame):\n    {SAVE}\n    {LOAD}\nsignal.signal(signal.SIGTERM, stop)",
         ),
+        case(
+            "on-leaving-a-block",
+            "DDP170",
+            top=f"class Saver:\n    def __enter__(self): pass\n    def __exit__(self, *error):\n        {SAVE}",
+            end="with Saver():\n    pass",
+        ),
+        case(
+            "in-a-dataclass",
+            "DDP171",
+            top="import dataclasses\n@dataclasses.dataclass\nclass Run:\n    folder: str = 'out'\n"
+            "    def __post_init__(self):\n        os.mkdir(self.folder)\nrun = Run()",
+        ),
         case("open-file", ON_MAIN + "with open(", end="with open('done', 'w') as f:\n    f.write('yes')"),
         case(
             "file-kept-open",

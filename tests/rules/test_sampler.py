@@ -16,6 +16,22 @@ def loader(arguments):
 @pytest.mark.parametrize(
     ("slots", "expected"),
     [
+        case("batches-of-one", "DDP132", "!per_rank", "!shard", loader=loader("shuffle=True")),
+        case("rebuilt-after-each-epoch", "shard(DataLoader(data, 16))", "!set_epoch", after_epoch=loader("16")),
+        case("resized-after-each-epoch", "in shard(loader)", after_epoch="loader.batch_sampler.batch_size = 16"),
+        case(
+            "dataset-that-grows",
+            "!DistributedSampler",
+            loader="class Rows(TensorDataset):\n    size = 8\n    def __len__(self):\n        return self.size\n"
+            f"data = Rows(*data.tensors)\n{loader('batch_size=8, shuffle=True')}",
+            after_epoch="data.size += 8",
+        ),
+        case(
+            "labels-that-training-changes",
+            "DDP13",
+            loader=f"labels = torch.ones(32)\ndata = TensorDataset(torch.ones(32, 4), labels)\n{loader('8')}",
+            forward="out = model(x)\nlabels[y] = out.argmax(1)",
+        ),
         case(
             "evaluation-stays-whole",
             "held_out = DataLoader(data, batch_size=16)",

@@ -18,7 +18,7 @@ from codemods.model.transfer.scalars import Scalars
 class Operation(Scalars, Indexing, Axes, Losses):
     def result(self) -> Share:
         op, name = self.op, self.name
-        if name in table.STRUCTURAL or (op.name == "attr" and key_of(op) in table.STRUCTURAL_ATTRIBUTES):
+        if table.is_structural(op):
             return SAME
         if name in table.FACTORIES and (made := self._factory()):
             return made

@@ -1,0 +1,101 @@
+"""The library calls that call the project back."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+
+from codemods.index.builtins import Builtins, means
+from codemods.index.memory import NONE
+from codemods.index.names import (
+    SPAWNS,
+)
+from codemods.index.syntax import argument_node
+from codemods.index.values import (
+    Arguments,
+    Class,
+    Function,
+    Object,
+    Op,
+    Value,
+    Within,
+    is_op,
+)
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Callbacks(Builtins):
+    @means("builtins.map")
+    def _map(self, op: Op) -> Value | None:
+        if len(op.args) != 2:
+            return None
+        items, exact = self._elements_of(op, 1)
+        node = _callback_node(op, 0)
+        return self._iterator(op, [self.call(op.args[0], (item,), {}, node) for item in items], exact)
+
+    @means("torch.utils.checkpoint.checkpoint")
+    def _checkpoint(self, op: Op) -> Value | None:
+        if not op.args:
+            return None
+        with self.inside(Within(op.node, op, self.place)):
+            return self.call(op.args[0], op.args[1:], {}, op.node)
+
+    @means("retry.retry_call", "retry.api.retry_call")
+    def _retry(self, op: Op) -> Value | None:
+        return self.call(op.args[0], (), {}, op.node) if len(op.args) == 1 and "fargs" not in op.kwargs else None
+
+    @means("absl.app.run", "fire.Fire", "typer.run")
+    def _run_main(self, op: Op) -> Value | None:
+        if not isinstance(main := op.argument(0), (Function, Class)):
+            return None
+        return self.call(main, (), {"**": self.op("unknown", (), op.node)}, op.node)
+
+    @means(*SPAWNS)
+    def _spawn(self, op: Op) -> None:
+        self._run_in_process(op, 0, "fn", op)  # the op stands for the rank
+
+    @means("multiprocessing.Process", "torch.multiprocessing.Process", "threading.Thread")
+    def _process(self, op: Op) -> None:
+        self._run_in_process(op, None, "target")
+
+    def _run_in_process(self, op: Op, position: int | None, keyword: str, *first: Value) -> None:
+        passed = op.argument(1, "args")
+        self._call_back(op, position, keyword, [*first, *(passed.items if type(passed) is Object else ())])
+
+    def _call_back(self, op: Op, position: int | None, keyword: str, args: Arguments) -> Value:
+        with self.inside(Within(op.node, op, self.place)):
+            callee = op.argument(position, keyword)
+            return self.call(callee, args, {}, _callback_node(op, position, keyword)) if callee else NONE
+
+    @means("torch.load")
+    def _load_saved(self, op: Op) -> None:
+        if type(op.argument(1, "map_location")) is Function:
+            self._call_back(op, 1, "map_location", [self.op("unknown", (), op.node)] * 2)
+
+    @means(".register_hook")
+    def _register_hook(self, op: Op) -> None:
+        gradient = self.op("gradient", (), op.node)
+        self.op("hook", (gradient, self._call_back(op, 1, "hook", [gradient])), op.node)
+
+    @means(".register_backward_hook", ".register_full_backward_hook")
+    def _register_module_hook(self, op: Op) -> None:
+        gradients = self.op("gradient", (), op.node)
+        self.op("hook", (gradients, self._call_back(op, 1, "hook", [op.args[0], gradients, gradients])), op.node)
+
+    @means(".submit")
+    def _submit(self, op: Op) -> None:
+        if is_op(op.args[0], "concurrent.futures.ThreadPoolExecutor"):
+            self._call_back(op, 1, "fn", op.args[2:])
+
+    @means("atexit.register", "signal.signal")
+    def _register_handler(self, op: Op) -> None:
+        """It may run at any later time, or never."""
+        happens, is_signal = self.op("unknown", (), op.node), op.name == "signal.signal"
+        args = [happens] * 2 if is_signal else op.args[1:]
+        self.branch(op.node, happens, lambda _: self._call_back(op, int(is_signal), "", args), (True, False))
+
+
+def _callback_node(op: Op, position: int | None, keyword: str = "") -> ast.AST:
+    """No call is written for a function that is handed on, and no rule may take another call for it."""
+    written = argument_node(op.node, None if position is None else position - op.name.startswith("."), keyword)
+    return written if isinstance(written, (ast.Name, ast.Attribute)) else op.place.statement

@@ -1,0 +1,60 @@
+"""What a wrapped model does besides returning its result. DataParallel ran it on copies, and threw those away."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from codemods.index.memory import Slot
+from codemods.index.objects import is_module
+from codemods.index.trace import Write
+from codemods.index.values import Choice, Op, Value, all_origins, is_op, options, root_of
+from codemods.model.facts import wrapper_call
+from codemods.model.parameters import weights_of
+from codemods.model.program import Program
+from codemods.model.ranks import setting
+from codemods.model.synchrony import read_outside
+from codemods.model.weight_changes import changes_of_weights
+
+
+def kept_attributes(program: Program) -> Iterator[Write]:
+    """Assignments in `forward` to an attribute that the next step reads before it assigns it."""
+    trace, calls = program.trace, program.training_forwards
+    inside = (w for call in calls for w in trace.writes_between(call.time, trace.end_of(call.place)))
+    first: dict[Slot, Write] = {}
+    for write in inside:
+        call = wrapper_call(write.place)
+        if write.node and call and is_module(write.owner) and write.owner.time < call.time:
+            first.setdefault((write.owner, write.key), write)
+    tests = [guard.test for guard in trace.guards if wrapper_call(guard.place) in calls] if first else []
+    used = all_origins([*tests, *(call.result or call for call in calls)]) if first else set()
+    for write in first.values():
+        earlier = (each for each in used if type(each) is Choice and each.time < write.time)
+        if not _is_in_place(write.new) and any(write.new in each.options for each in earlier):
+            yield write
+
+
+def _is_in_place(new: Value | None) -> bool:
+    """The first GPU's copy shared its tensors with the model, so such a change did last."""
+    if type(new) is not Op:
+        return False
+    is_tensor = any(type(each) is Op and each.name.startswith("torch.") for each in options(new.argument(0)))
+    return new.name.endswith("_") or (is_tensor and type(new.node) is ast.AugAssign)
+
+
+def side_results(program: Program) -> list[Op]:
+    """Tensors that get from inside the model to the loss through an attribute or a list."""
+    made = {root_of(each) for each in program.derive(read_outside) & program.gradient_path}
+    inside = (op for op in made if type(op) is Op and wrapper_call(op.place))
+    found = [op for op in inside if op.name != "output" and not is_module(op)]
+    return sorted(found, key=lambda op: op.time)
+
+
+def weights_set_by_samples(program: Program) -> Iterator[Op]:
+    batches = {each.op for each in program.training_passes}
+    for op in program.derive(changes_of_weights):
+        if wrapper_call(op.place) and not all_origins(op.args[1:]).isdisjoint(batches):
+            yield op
+    for weight in (each for wrap in program.wraps for each in weights_of(wrap.module)):
+        if type(weight) is Op and is_op(weight, "torch.nn.Embedding") and setting(weight, "max_norm", 3) is not None:
+            yield weight

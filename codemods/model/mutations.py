@@ -1,0 +1,81 @@
+"""What training changes in place while another name still holds it: the trace shows such a value as it was made."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+
+from codemods.index.expressions import OPERATORS
+from codemods.index.gradients import is_parameter
+from codemods.index.values import Op, Value, inputs, key_of, members, options, root_of
+from codemods.model.effects import LOGGERS
+from codemods.model.facts import wrapper_call
+from codemods.model.program import Program
+from codemods.model.timeline import Timeline
+
+_CHANGES_AN_ARRAY = re.compile(r"(numpy\.(\w+\.at|put\w*|copyto|place)|(torch)?\.\w*[^_]_|setitem)$")
+_OPERATORS = frozenset(OPERATORS.values())
+# Only a name that ends in `_` changes a tensor, and nothing that a logger is given comes back from it.
+_KEEPS_NOTHING = (".", "torch.", "apex.", *LOGGERS, "logging.", "wandb.", "tqdm.", "builtins.open")
+
+
+def changes_in_place(program: Program) -> dict[Value, list[Op]]:
+    """Each tensor, array or container of a library that training changes, with the operations that do so."""
+    trace, loops = program.trace, program.derive(Timeline).training_loops
+    ops = trace.between(loops[0].start, loops[-1].end) if loops else []
+    changes: dict[Value, list[Op]] = {}
+    for op in ops:
+        for target in _targets(op) if wrapper_call(op.place) is None else ():
+            changes.setdefault(target, []).append(op)
+    return changes
+
+
+def mutations(program: Program) -> dict[Value, list[Op]]:
+    """Those of them that are still read under a name which the change was not assigned to."""
+    trace, loops, changes = program.trace, program.derive(Timeline).training_loops, program.derive(changes_in_place)
+    later = trace.between(loops[0].start, trace.ops[-1].time) if changes else []
+    read = {each for op in later for each in _read_as_made(op, changes)}
+    return {value: found for value, found in changes.items() if value in read}
+
+
+def _targets(op: Op) -> list[Op]:
+    if "out" in op.kwargs:
+        return _arrays(op.kwargs["out"])
+    if not op.args or op.result:
+        return []
+    if op.name in _OPERATORS:
+        changed = _arrays(op.args[0]) if type(op.node) is ast.AugAssign else []
+        return [each for each in changed if each.name.startswith(("torch.", "numpy."))]  # `+=` leaves a number alone
+    if _CHANGES_AN_ARRAY.match(op.name):
+        return _arrays(op.args[0])
+    statement = op.place.statement
+    is_for_effect = op.name[0] == "." and type(statement) is ast.Expr and statement.value is op.node
+    return [each for each in options(op.args[0]) if type(each) is Op and _may_keep(each)] if is_for_effect else []
+
+
+def _arrays(written_to: Value) -> list[Op]:
+    found = []
+    for each in options(written_to):
+        while type(each) is Op and (key_of(each) == "data" or each.name == "item"):
+            each = each.args[0]
+        found += [each] if type(each) is Op and not is_parameter(each) else []
+    return found
+
+
+def _may_keep(receiver: Op) -> bool:
+    """Whether a method may keep its arguments, as those of a set, a deque or a library's meter do."""
+    maker = root_of(receiver)
+    return type(maker) is Op and "." in maker.name and not maker.name.startswith(_KEEPS_NOTHING)
+
+
+def _read_as_made(op: Op, changes: dict[Value, list[Op]]) -> Iterator[Value]:
+    """A variable that a change was assigned to holds the change as well, and needs nothing more."""
+    for given in inputs(op):
+        held = members([given], depth=1)
+        for value in filter(changes.__contains__, held):
+            first = changes[value][0]
+            repeats = any(loop.start > value.time and loop in op.place.loops for loop in first.place.loops)
+            is_rebound = any(each in held for each in changes[value])
+            if (op.time > first.time or repeats) and op not in changes[value] and not is_rebound:
+                yield value

@@ -1,0 +1,64 @@
+"""What a wrapped model does in `forward`, besides computing its result."""
+
+import textwrap
+
+import pytest
+
+from tests.rules.support import assert_refused, assert_rewritten, case
+
+UNUSED = "find_unused_parameters=True"
+STAGES = "self.stages = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))\nself.depth = 2"
+
+
+def model(name, built, run, *expected, **slots):
+    """`built` ends the constructor, and `run` starts `forward`."""
+    built, run = (textwrap.indent(text, " " * 8) for text in (built, run))
+    top = (
+        f"class Inner(Net):\n    def __init__(self):\n        super().__init__()\n{built}\n"
+        f"    def forward(self, x):\n{run}\n        return self.head(self.body(x))"
+    )
+    return case(name, *expected, top=top, model="model = nn.DataParallel(Inner().cuda())", **slots)
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        model("counter", "self.steps = 0", "self.steps += 1\nx = x / self.steps", "DDP199"),
+        model("flag", "self.is_new = True", "if self.is_new:\n    self.is_new = False\n    x = x * 2", "DDP199"),
+        model("assigned-before-it-is-read", "self.seen = None", "self.seen = x\nx = x * self.seen", "!DDP199"),
+        model("buffer", "self.register_buffer('runs', torch.ones(1))", "self.runs += 1\nx = x / self.runs", "!DDP199"),
+        model("never-read", "self.seen = None", "self.seen = x", "!DDP199"),
+        model("weights-are-clipped", "pass", "self.body.weight.data.clamp_(-1, 1)", "!DDP142"),
+        model(
+            "figure-stored-in-the-model",
+            "self.heat = 1",
+            "x = x / self.heat",
+            "mean_over_ranks(",
+            after_epoch="model.module.heat = loss.item()",
+        ),
+        model("every-stage", STAGES, "for at in range(3):\n    x = self.stages[at](x)", f"!{UNUSED}"),
+        model("stage-by-the-data", STAGES, "x = self.stages[int(x.sum() > 0)](x)", UNUSED),
+        model("first-stages", STAGES, "for stage in self.stages[: len(sys.argv)]:\n    x = stage(x)", UNUSED),
+        model("stops-early", STAGES, "for one in self.stages:\n    x = one(x)\n    if x.sum():\n        break", UNUSED),
+    ],
+)
+def test_rewritten(slots, expected):
+    assert_rewritten(slots, expected)
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        model("weights-from-samples", "pass", "self.body.bias.data.copy_(x.mean(0))", "DDP142"),
+        model("renormalised-rows", "self.table = nn.Embedding(4, 4, max_norm=1)", "x = self.table(x)", "DDP142"),
+        model(
+            "penalty-in-an-attribute",
+            "self.penalty = 0",
+            "self.penalty = self.body(x).square().mean()",
+            "DDP196",
+            loss="loss = F.cross_entropy(out, y) + model.module.penalty",
+        ),
+    ],
+)
+def test_refused(slots, expected):
+    assert_refused(slots, expected)
