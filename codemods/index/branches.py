@@ -24,6 +24,7 @@ from codemods.index.values import (
     Place,
     Value,
     Within,
+    members,
     options,
 )
 
@@ -212,6 +213,8 @@ class Branches(Memory):
             if name in frame.slots:
                 heads[name] = self._head(frame.slots[name])
                 self.write(frame, name, heads[name])
+            else:
+                self._unbound.add((frame, name))
         self.context = self.context.plus(loop)
         self._renew_place()
         self._jumps.append({})
@@ -231,8 +234,9 @@ class Branches(Memory):
                 heads[key].options.append(now)
             self.write(owner, key, now)
         for head in heads.values():
-            head.is_open = False
+            head.is_open, head.rounds = False, _counts_rounds(loop)
         if not self._loops:
+            self._unbound.clear()
             for head in self._carried.values():
                 head.is_open = False
             self._carried.clear()
@@ -245,3 +249,10 @@ class Branches(Memory):
         made = (each for value in values for each in options(value) if each.time > start)
         wrapped = [each.slots.get("module") for each in made if type(each) is Object and each.kind in WRAPPERS]
         return [value for value in values if value not in wrapped]
+
+
+def _counts_rounds(loop: Loop) -> list[Value]:
+    """The test of a `while`, or what a `for` takes its elements from."""
+    if loop.element is None:
+        return [loop.over] if loop.over else []
+    return [each.args[0] for each in members([loop.element], depth=1) if type(each) is Op and each.name == "each"]

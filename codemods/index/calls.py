@@ -81,7 +81,8 @@ class Calls(Repeats):
             return self._call_function(callee, args, kwargs, node)
         if type(callee) is Class:
             return self._construct(callee, args, kwargs, node)
-        if type(callee) is Choice and (candidates := [each for each in options(callee) if type(each) is not Const]):
+        if type(callee) is Choice and any(type(each) is not Const for each in options(callee)):
+            candidates = [each for each in self.to_follow(callee, node, is_call=True) if type(each) is not Const]
             return self._any_of(candidates, callee, partial(self.call, args=args, kwargs=kwargs, node=node), node)
         if type(callee) is Op and callee.name == "attr" and not is_module(callee.args[0]):
             _note_call(callee)
@@ -91,7 +92,6 @@ class Calls(Repeats):
         return self._call_module(callee, args, kwargs, node)
 
     def _any_of(self, candidates: list[Value], choice: Choice, run: Callable[[Value], Value], node: ast.AST) -> Value:
-        candidates = self.to_follow(candidates, node)
         if len(candidates) == 1:
             return run(candidates[0])
         return self.alternatives(node, run, candidates, choice.conditions)
@@ -145,8 +145,10 @@ class Calls(Repeats):
     def call_method(self, owner: Value, name: str, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
         if type(owner) is Lib:
             return self.call(self.library_member(owner, name), args, kwargs, node)
-        if type(owner) is Choice and (own := [each for each in options(owner) if self._has_own(each, name)]):
-            plain = [each for each in options(owner) if type(each) is not Const and not self._has_own(each, name)]
+        if type(owner) is Choice and [each for each in options(owner) if self._has_own(each, name)]:
+            candidates = [each for each in self.to_follow(owner, node) if type(each) is not Const]
+            own = [each for each in candidates if self._has_own(each, name)]
+            plain = [each for each in candidates if not self._has_own(each, name)]
             run = partial(self.call_method, name=name, args=args, kwargs=kwargs, node=node)
             return self._any_of([*own, self.either(plain, owner.conditions)] if plain else own, owner, run, node)
         if type(owner) is Object:

@@ -132,7 +132,7 @@ def under_torchrun(value: Value, assumed: Mapping[Value, bool], depth: int = 0) 
     if type(value) is Choice:
         only = options(value)
         return under_torchrun(only[0], assumed, depth + 1) if len(only) == 1 and not is_unsettled(value) else None
-    if type(value) is Object and value.kind in ("list", "tuple") and value.exact:
+    if type(value) is Object and value.kind in ("list", "tuple") and value.exact and value.items:
         constants = [item.value for item in value.items if type(item) is Const]
         return (constants,) if len(constants) == len(value.items) else None
     return None

@@ -78,6 +78,8 @@ class Expressions(Calls):
             if name in frame.slots:
                 return self.read(frame, name) or NONE
             frame = frame.outer
+        if (self.scope, name) in self._unbound:
+            return self._carry(self.scope, name, self.op("unknown", (), self.place.statement))
         if name in _BUILTINS:
             return self.library(f"builtins.{name}")
         # Where the program runs at all, a library's `import *` has brought in its own imports.
@@ -87,7 +89,8 @@ class Expressions(Calls):
         return self.attribute(self.evaluate(node.value), node.attr, node)
 
     def _Subscript(self, node: ast.Subscript) -> Value:
-        return self.item(self.evaluate(node.value), self.evaluate(node.slice), node)
+        owner = self.evaluate(node.value)
+        return self.with_later_items(self.item(owner, self.evaluate(node.slice), node), owner, node.value, node)
 
     def _Slice(self, node: ast.Slice) -> Value:
         lower = self.evaluate(node.lower) if node.lower else NONE
@@ -224,7 +227,7 @@ class Expressions(Calls):
             elif isinstance(node, ast.DictComp):
                 self.store_item(made, self.evaluate(node.key), self.evaluate(node.value), node)
             else:
-                self.extend(made, [self.evaluate(node.elt)])
+                self.extend(made, [self._counted(self.evaluate(node.elt), node)])
 
         outer = self.scope
         self.scope = Frame(outer.source, outer)
@@ -232,6 +235,12 @@ class Expressions(Calls):
         produce(node.generators)
         self.scope = outer
         return made
+
+    def _counted(self, item: Value, node: ast.expr) -> Value:
+        """In `sum(1 for ...)`, what matters is how many there are."""
+        is_number = type(item) is Const and type(item.value) in (int, float)
+        walked = [each.element for each in self._loops if each.start > self.scope.time and each.element]
+        return self.op("unknown", (item, *walked), node) if is_number and walked else item
 
     _SetComp = _GeneratorExp = _DictComp = _ListComp
 
@@ -310,7 +319,8 @@ class Expressions(Calls):
         if function.attr == "__init__" and args and type(args[0]) is Object and type(owner) is Lib:
             self.initialise(args[0], args[1:], kwargs, node)  # `DataLoader.__init__(self, ...)`
             return NONE
-        return self.call_method(owner, function.attr, args, kwargs, node)
+        result = self.call_method(owner, function.attr, args, kwargs, node)
+        return self.with_later_items(result, owner, inner, node) if function.attr in ("get", "pop") else result
 
     def _arguments(self, node: ast.Call) -> tuple[list[Value], Keywords]:
         """Keywords that are known only at run time come under the name `**`."""

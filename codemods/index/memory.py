@@ -47,6 +47,7 @@ class Memory:
     facts: dict[Value, bool] = field(default_factory=dict)
     mutable: set[str] = field(default_factory=set)
     _carried: dict[Slot, Choice] = field(default_factory=dict)
+    _unbound: set[Slot] = field(default_factory=set)  # variables that a loop assigns, and that had no value before it
     _loops: list[Loop] = field(default_factory=list)
     # What the branches and loops around us have changed, of all that was there when the innermost began.
     _undo: list[tuple[Slot, Value | None]] = field(default_factory=list)
@@ -119,6 +120,12 @@ class Memory:
         if self._loops and (key[1] if type(key) is tuple else key) in self.mutable:
             value = self._carry(owner, key, value)
         return self.narrowed(value) if type(value) is Choice else value
+
+    def first_read(self, owner: Value, key: Hashable, value: Value) -> Value:
+        """Of a slot that the program has not assigned yet. Two reads give one value, which a loop may add to."""
+        owner.slots[key] = value
+        is_mutable = self._loops and (key[1] if type(key) is tuple else key) in self.mutable
+        return self._carry(owner, key, value) if is_mutable else value
 
     def narrowed(self, value: Value) -> Value:
         """What a value is, given the tests that have been passed on the way here."""

@@ -23,6 +23,7 @@ MODULE_DICTS = frozenset({"torch.nn.ModuleDict", "torch.nn.ParameterDict"})
 INIT_GROUP = "torch.distributed.init_process_group"
 SPAWNS = ("torch.multiprocessing.spawn", "torch.multiprocessing.start_processes")
 DEVICE_COUNT = "torch.cuda.device_count"
+GRADIENT = ("grad", "_grad")  # a tensor's attribute
 PROGRESS_BARS = ("tqdm.tqdm", "tqdm.trange")
 
 # Methods that give back the same module, or the same numbers on another device or in another type.

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from codemods.index.branches import Branches
 from codemods.index.expectations import is_parsed_arguments
 from codemods.index.memory import NO_KEYWORDS, NONE
-from codemods.index.names import LOADER, MODULE_DICTS, MODULE_LISTS, WRAPPERS, canonical, is_torch_module
+from codemods.index.names import GRADIENT, LOADER, MODULE_DICTS, MODULE_LISTS, WRAPPERS, canonical, is_torch_module
 from codemods.index.outline import assigned_slots
 from codemods.index.syntax import elements_key
 from codemods.index.texts import ANYTHING, matching, patterns
+from codemods.index.trace import Look
 from codemods.index.values import (
     Arguments,
     Bound,
@@ -27,7 +28,6 @@ from codemods.index.values import (
     Op,
     Package,
     Value,
-    is_op,
     is_unsettled,
     options,
 )
@@ -52,6 +52,14 @@ def is_module(value: Value) -> bool:
 
 def decorated_with(function: Function, *names: str) -> bool:
     return bool(function.decorators) and any(type(each) is Lib and each.name in names for each in function.decorators)
+
+
+def _is_open_tensor(owner: Choice, name: str) -> bool:
+    return is_tensor_fact(name) and is_unsettled(owner) and Object not in map(type, options(owner))
+
+
+def _is_figure(value: Value) -> bool:
+    return type(value) is Op and value.name.rpartition(".")[2] in ("float", "zeros", "ones", "full", "tensor", "array")
 
 
 def attributes_like(owner: Value, spelled: list[str]) -> list[str]:
@@ -83,15 +91,18 @@ class Objects(Branches, ABC):
             owner.members[name] = self.library(f"{owner.name}.{name}")
         return owner.slots.get(name) or owner.members[name]
 
-    def to_follow(self, candidates: list[Value], node: ast.AST) -> list[Value]:
-        """A whole library's worth is taken as unseen code. To follow a sample of it would hide the rest."""
+    def to_follow(self, choice: Choice, node: ast.AST, is_call: bool = False) -> list[Value]:
+        """Its options. A whole library's worth is taken as unseen code, since a sample would hide the rest."""
+        candidates = options(choice)
+        if choice.settled is None:
+            self.trace.looks.append(Look(choice, candidates, self.place, is_call))
         if len(candidates) <= MAX_OPTIONS or sum(type(each) not in (Op, Const) for each in candidates) <= MAX_OPTIONS:
             return candidates
         return [self.op("unknown", candidates, node)]
 
     def attribute(self, owner: Value, name: str, node: ast.AST) -> Value:
-        if type(owner) is Choice and name not in owner.slots:
-            found = [self.find(each, name, node) for each in self.to_follow(options(owner), node)]
+        if type(owner) is Choice and name not in owner.slots and not _is_open_tensor(owner, name):
+            found = [self.find(each, name, node) for each in self.to_follow(owner, node)]
             if any(found):
                 return self.either(found, owner.conditions)
         return self.find(owner, name, node) or self.op("attr", (owner, Const(name)), node)
@@ -118,15 +129,12 @@ class Objects(Branches, ABC):
             return None
         default = self.option_defaults.get(name) if is_parsed_arguments(owner) else None
         made = self.op("attr", (owner, Const(name)), node, {"default": default} if default else NO_KEYWORDS)
-        if not is_tensor_fact(name):
-            owner.slots[name] = made  # so that two reads of one option are one value
-        return made
+        return made if is_tensor_fact(name) else self.first_read(owner, name, made)
 
     def _find_on_object(self, owner: Object, name: str, node: ast.AST) -> Value | None:
         if owner.cls is not None and (member := self._member(owner.cls, name)) is not None:
             if type(member) in (Const, Choice) and self._loops and name in self.mutable:
-                owner.slots[name] = member  # until the loop gives the instance a value of its own
-                return self.read(owner, name)
+                return self.first_read(owner, name, member)
             return self._bind(member, owner, owner.cls, node)
         if name == "__class__":
             return owner.cls
@@ -134,8 +142,7 @@ class Objects(Branches, ABC):
             return owner if name == "forward" else self.attribute(owner.slots["module"], name, node)
         if name == "module" and is_module(owner):
             return None
-        owner.slots[name] = self.op("attr", (owner, Const(name)), node)
-        return owner.slots[name]
+        return self.first_read(owner, name, self.op("attr", (owner, Const(name)), node))
 
     def _member(self, cls: Class, name: str) -> Value | None:
         """A class's own variables may change in a loop, as an instance's do."""
@@ -164,7 +171,7 @@ class Objects(Branches, ABC):
 
     def item(self, owner: Value, key: Value, node: ast.AST) -> Value:
         if type(owner) is Choice and any(not isinstance(each, (Op, Const)) for each in options(owner)):
-            found = [self.item(each, key, node) for each in self.to_follow(options(owner), node) if each is not NONE]
+            found = [self.item(each, key, node) for each in self.to_follow(owner, node) if each is not NONE]
             return self.either(found, owner.conditions)
         if type(owner) is Package:
             return self.member_named(owner, key, node)
@@ -184,7 +191,7 @@ class Objects(Branches, ABC):
             return self.either(owner.items if known else owner.contents(), [key])
         made = self.op("item", (owner, key), node)
         if known is not None and isinstance(known.value, str) and not isinstance(owner, (Const, Lib)):
-            owner.slots["[]", known.value] = made
+            return self.first_read(owner, ("[]", known.value), made)
         return made
 
     def _is_fixed_slice(self, key: Value) -> bool:
@@ -197,17 +204,20 @@ class Objects(Branches, ABC):
             if owner.exact and len(numbers) == 3 and numbers[2] != 0:
                 return self.container(owner.kind, owner.items[slice(*numbers)], node)
             return self.container(owner.kind, owner.items, node, exact=False)
-        if type(node) is ast.Subscript and self._may_have_grown(owner, node.value):
-            return self.op("item", (owner, key), node)
         index = known.value if (known := self.known(key)) else None
         if owner.exact and isinstance(index, int) and -len(owner.items) <= index < len(owner.items):
             return owner.items[index]
         return self.either(owner.items, [key])
 
-    def _may_have_grown(self, numbers: Object, written: ast.expr) -> bool:
-        """In a loop, a list of figures also holds what is appended later in that loop."""
-        is_older = bool(self._loops) and numbers.time < self._loops[-1].start and elements_key(written) in self.mutable
-        return is_older and all(type(each) is Const or is_op(each, "builtins.float") for each in numbers.items)
+    def with_later_items(self, found: Value, owner: Value, written: ast.expr, node: ast.AST) -> Value:
+        """In a loop, a container of figures also holds what the loop puts into it later."""
+        if not self._loops or elements_key(written) not in self.mutable:
+            return found
+        plain = (each for each in options(owner) if type(each) is Object and each.cls is None and not is_module(each))
+        is_older = any(each.time < self._loops[-1].start for each in plain)
+        if is_older and all(type(each) is Const or _is_figure(each) for each in options(found)):
+            return self.either([found, self.op("item", (owner, self.op("unknown", (), node)), node)])
+        return found
 
     def member_named(self, owner: Value, name: Value, node: ast.AST) -> Value:
         """`getattr`, with a name that may be known only at run time."""
@@ -252,7 +262,7 @@ class Objects(Branches, ABC):
     def elements(self, value: Value, node: ast.AST) -> tuple[list[Value], bool]:
         """What iterating gives, and whether that is all of it, in order. `node` is where `value` is written."""
         if type(value) is Choice:
-            candidates = self.to_follow([each for each in options(value) if each is not NONE], node)
+            candidates = [each for each in self.to_follow(value, node) if each is not NONE]
             if is_unsettled(value) and any(map(is_loader, candidates)):
                 return [self.op("each", (value,), node)], False  # the loop that we are in may make another
             if len(candidates) == 1:
@@ -288,7 +298,7 @@ class Objects(Branches, ABC):
         if type(value) is Choice and any(type(each) is Object for each in options(value)):
             fitting = [
                 each
-                for each in options(value)
+                for each in self.to_follow(value, node)
                 if each is not NONE and not (type(each) is Object and each.exact and len(each.items) != count)
             ]
             rows = [self.unpack(each, count, node) for each in fitting]
@@ -300,4 +310,4 @@ class Objects(Branches, ABC):
 
 def is_tensor_fact(name: str) -> bool:
     """These are read afresh each time, so that each read has its own node."""
-    return name in ("shape", "data", "grad", "T")
+    return name in ("shape", "data", "T") or name in GRADIENT

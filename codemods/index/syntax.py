@@ -67,7 +67,7 @@ def assigned_names(body: list[ast.stmt]) -> set[str]:
 
 
 def mutable_keys(tree: ast.Module) -> set[str]:
-    """Attributes, text keys and globals that something other than a constructor assigns, and lists that grow."""
+    """Attributes, text keys and globals that something other than a constructor assigns, and containers that change."""
     found: set[str] = set()
     pending: list[ast.stmt] = list(tree.body)
     for statement in pending:
@@ -78,6 +78,8 @@ def mutable_keys(tree: ast.Module) -> set[str]:
                 found.add(target.attr)
             elif type(target) is ast.Subscript:
                 found.add(_text_key(target) or "")
+        if type(statement) is ast.Assign and type(statement.targets[0]) is ast.Subscript:
+            found.add(elements_key(statement.targets[0].value))
         if type(statement) is ast.Expr and (name := _extended(statement.value)):
             found.add(elements_key(name))
         if type(statement) in SIMPLE:
@@ -93,13 +95,13 @@ def mutable_keys(tree: ast.Module) -> set[str]:
 def _extended(call: ast.expr) -> ast.expr | None:
     if type(call) is not ast.Call or type(call.func) is not ast.Attribute:
         return None
-    if call.func.attr in ("append", "extend", "insert"):
+    if call.func.attr in ("append", "extend", "insert", "update"):
         return call.func.value
     return call.args[0] if call.func.attr.startswith(("heappush", "insort")) and call.args else None
 
 
 def elements_key(sequence: ast.AST) -> str:
-    """Stands among the mutable keys for the elements of a list that is known by this name."""
+    """Stands among the mutable keys for the elements of a container that is known by this name."""
     return f"{getattr(sequence, 'id', None) or getattr(sequence, 'attr', '')}[]"
 
 

@@ -11,7 +11,7 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
-from codemods.index.values import Context, Frame, Function, Guard, Loop, Object, Op, Place, Value
+from codemods.index.values import Choice, Context, Frame, Function, Guard, Loop, Object, Op, Place, Value
 from codemods.source import Source
 
 T = TypeVar("T")
@@ -38,6 +38,16 @@ class Exit:
 
 
 @dataclass(slots=True)
+class Look:
+    """A value is called, or looked into, while a loop may still add to the options that were `seen`."""
+
+    choice: Choice
+    seen: list[Value]
+    place: Place
+    is_call: bool
+
+
+@dataclass(slots=True)
 class Import:
     """A name imported from outside the project."""
 
@@ -60,6 +70,7 @@ class Trace:
     loops: list[Loop] = field(default_factory=list)
     writes: list[Write] = field(default_factory=list)  # all but those to local variables
     exits: list[Exit] = field(default_factory=list)
+    looks: list[Look] = field(default_factory=list)
     imports: list[Import] = field(default_factory=list)
     device_texts: list[tuple[ast.Constant, Place]] = field(default_factory=list)  # literals like "cuda:0"
     functions: list[Function] = field(default_factory=list)

@@ -99,13 +99,14 @@ class Op(Made):
 class Choice(Made):
     """One of `options`, as `conditions` decide. With a `test`, they are its true and its false outcome."""
 
-    __slots__ = ("conditions", "is_open", "options", "settled", "test")
+    __slots__ = ("conditions", "is_open", "options", "rounds", "settled", "test")
 
     def __init__(self, options: list[Value], conditions: Arguments, place: Place, time: int) -> None:
         self.slots, self.options, self.conditions = {}, options, conditions
         self.node, self.place, self.time = place.statement, place, time
         self.test: Value | None = None
         self.settled: list[Value] | None = None  # `options(self)`, once that cannot change
+        self.rounds: Arguments = ()  # for a variable of a loop, what decides how often that runs
         self.is_open = False  # the loop that we are in may still add options
 
 

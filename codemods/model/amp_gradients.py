@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 
+from codemods.index.names import GRADIENT
 from codemods.index.objects import is_module
 from codemods.index.syntax import argument_node
 from codemods.index.values import Object, Op, Place, Value, is_op, key_of, operands, options, origins
@@ -307,7 +308,7 @@ def _is_foreign(name: str) -> bool:
 
 
 def _is_grad(value: Value) -> bool:
-    return type(value) is Op and value.name == "attr" and key_of(value) == "grad"
+    return type(value) is Op and value.name == "attr" and key_of(value) in GRADIENT
 
 
 def _ignores_size(op: Op) -> bool:

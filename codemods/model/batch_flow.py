@@ -195,7 +195,8 @@ class BatchFlow(FixedPoint[Share]):
 
     def _choice(self, choice: Choice) -> Share:
         share = self._join(choice, [(each, self.seen_from(choice, each)) for each in choice.options])
-        for test in dict.fromkeys(choice.conditions):
+        counts = (each for each in choice.rounds if (seen := self.seen_from(choice, each)).is_local or seen.problem)
+        for test in dict.fromkeys((*choice.conditions, *counts)):
             decided = self.seen_from(choice, test)
             if decided in (SAME, ZERO) and not share.zero:
                 continue

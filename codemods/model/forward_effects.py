@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from codemods.index.memory import Slot
 from codemods.index.objects import is_module
 from codemods.index.trace import Write
-from codemods.index.values import Choice, Op, Value, all_origins, is_op, options, root_of
+from codemods.index.values import Choice, Object, Op, Value, all_origins, is_op, options, root_of
 from codemods.model.facts import wrapper_call
 from codemods.model.parameters import weights_of
 from codemods.model.program import Program
@@ -24,7 +24,7 @@ def kept_attributes(program: Program) -> Iterator[Write]:
     first: dict[Slot, Write] = {}
     for write in inside:
         call = wrapper_call(write.place)
-        if write.node and call and is_module(write.owner) and write.owner.time < call.time:
+        if write.node and call and _is_replicated(write.owner) and write.owner.time < call.time:
             first.setdefault((write.owner, write.key), write)
     tests = [guard.test for guard in trace.guards if wrapper_call(guard.place) in calls] if first else []
     used = all_origins([*tests, *(call.result or call for call in calls)]) if first else set()
@@ -32,6 +32,12 @@ def kept_attributes(program: Program) -> Iterator[Write]:
         earlier = (each for each in used if type(each) is Choice and each.time < write.time)
         if not _is_in_place(write.new) and any(write.new in each.options for each in earlier):
             yield write
+
+
+def _is_replicated(owner: Value) -> bool:
+    """A BatchNorm that talks to its replicas is replaced by torch's."""
+    cls = owner.cls if type(owner) is Object else None
+    return is_module(owner) and not (cls and cls.member("__data_parallel_replicate__"))
 
 
 def _is_in_place(new: Value | None) -> bool:

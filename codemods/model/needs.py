@@ -18,6 +18,7 @@ from codemods.model.conditions import WITH_GRAD, condition
 from codemods.model.data import Data
 from codemods.model.facts import wrapper_call
 from codemods.model.gathering import gatherings_for, in_every_run
+from codemods.model.late_values import late_use_of_batch
 from codemods.model.launch import rank_guards
 from codemods.model.program import Program
 from codemods.model.shares import Fix, Kind, Problem, operand_node
@@ -92,6 +93,8 @@ class Needs:
             is_used = op in program.training_inputs and not self.timeline.in_batch_loop(op.place)
             if is_used or op in program.trained_weights:
                 return WholeBatchReason(op.node, op.place, "layers are added during training")
+        if look := late_use_of_batch(program):
+            return WholeBatchReason(look.place.statement, look.place, "the loop later replaces what this uses")
         return None
 
     def _solve(self) -> WholeBatchReason | None:

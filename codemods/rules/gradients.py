@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from codemods.edits import Edit, Insert, parts
 from codemods.findings import Code
+from codemods.index.names import GRADIENT
 from codemods.index.syntax import enclosing, is_repeatable
 from codemods.index.values import Op, Place, key_of, options
 from codemods.model.facts import Backward, Optimizer, Step
@@ -58,7 +59,7 @@ def _averaging(program: Program, step: Step, optimizers: list[Optimizer]) -> lis
         if each.op.time < step.op.time and not exclusive(each.op.place, step.op.place)
     ]
     feeding = [each for each in earlier if not weights.isdisjoint(each.path)] or earlier
-    grads = [op for op in program.trace.named("attr") if key_of(op) == "grad"]
+    grads = [op for op in program.trace.named("attr") if key_of(op) in GRADIENT]
     readers = [
         op
         for op in (*program.trace.named(*_READERS), *grads)

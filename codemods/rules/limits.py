@@ -12,6 +12,7 @@ from codemods.index.values import is_op, origins, without_grad
 from codemods.model.data import Data
 from codemods.model.forward_effects import kept_attributes, side_results, weights_set_by_samples
 from codemods.model.hooks import nonlinear_hooks
+from codemods.model.late_values import late_wrappers
 from codemods.model.parameters import parts_of, weights_of
 from codemods.model.program import Program
 from codemods.model.timeline import Timeline
@@ -155,6 +156,8 @@ def lost_outputs(program: Program) -> Iterator[Proposal]:
         is_in_step = program.derive(Timeline).in_batch_loop(op.place) and not without_grad(op.place)
         if is_in_step and op not in program.training_forwards and not lost.isdisjoint(weights_of(op.args[0])):
             yield propose(NO_TRAINING_LOOP, op, "we cannot follow this model's output to a loss")
+    for wrapper in late_wrappers(program) if program.leaves_data_parallel else ():
+        yield propose(NO_TRAINING_LOOP, wrapper, "this replaces a model that the loop has begun to train")
 
 
 def gradient_hooks(program: Program) -> Iterator[Proposal]:

@@ -39,6 +39,7 @@ def sample(monkeypatch):
     catalogue = {helper.name: helper for helper in helpers._helpers_in(SAMPLE)}
     for module in (helpers, additions):
         monkeypatch.setattr(module, "catalogue", lambda: catalogue)
+    monkeypatch.setattr(helpers, "_first_lines", lambda: {helper.summary for helper in catalogue.values()})
     monkeypatch.setattr(helpers, "_by_summary", lambda: {h.summary: h.name for h in catalogue.values()})
 
 

@@ -1,0 +1,67 @@
+"""What one step or epoch leaves behind, the next one reads. A loop's body is followed only once."""
+
+import pytest
+
+from tests.rules.support import assert_refused, assert_rewritten, case
+
+CENTRE = "out.detach().mean(0)"
+ZEROS = "torch.zeros(4).cuda()"
+HOLDER = "class Holder:\n    def __init__(self, centre=None):\n        self.given = centre\n"
+
+
+def kept(name, setup, read, store, when="True"):
+    """The loss pulls each output towards the mean of the batch before."""
+    loss = f"loss = F.cross_entropy(out, y)\nif {when}:\n    loss = loss + (out - {read}).pow(2).mean()\n{store}"
+    return case(name, "DDP13", setup=setup, loss=loss)
+
+
+def counted(name, count):
+    return case(name, "DDP13", loss=f"loss = F.cross_entropy(out, y)\ncount = 1\n{count}\nloss = loss * count")
+
+
+def replaced(name, first, second):
+    loss = "loss = criterion(out, y)"
+    return case(name, "DDP132", setup=f"criterion = {first}", loss=loss, after_epoch=f"criterion = {second}")
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        kept("variable-with-no-first-value", "", "last", f"last = {CENTRE}", when="epoch"),
+        kept("data-of-a-tensor", f"last = {ZEROS}", "last.data", f"last = {CENTRE}"),
+        kept("new-attribute", f"{HOLDER}last = Holder()", "last.mean", f"last.mean = {CENTRE}", when="epoch"),
+        kept("new-instance", f"{HOLDER}last = Holder(0)", "last.given", f"last = Holder({CENTRE})"),
+        kept("new-tuple", "last = (0, 0)", "last[0]", f"last = ({CENTRE}, 1)"),
+        kept("new-key", "last = {}", "last.get('mean', 0)", f"last['mean'] = {CENTRE}"),
+        kept("key-in-a-variable", "key, last = 'mean', {'mean': 0}", "last[key]", f"last[key] = {CENTRE}"),
+        kept("update", "last = {'mean': 0}", "last['mean']", f"last.update(mean={CENTRE})"),
+        kept("empty-list", "last = []", "torch.stack(last).mean(0)", f"last.append({CENTRE})", when="last"),
+        kept("element", f"last = [{ZEROS}]", "last[0]", f"last[0] = {CENTRE}"),
+        kept("stack", f"last = [{ZEROS}]", "last.pop()", f"last.append({CENTRE})"),
+        counted("loop-over-samples", "for _ in y:\n    count += 1"),
+        counted("loop-over-their-number", "for _ in range(len(y)):\n    count += 1"),
+        counted("comprehension", "count = sum(1 for each in y if each)"),
+        counted("while", "while count < loss.item():\n    count += 1"),
+        replaced("criterion", "nn.CrossEntropyLoss()", "nn.CrossEntropyLoss(reduction='sum')"),
+        replaced("function", "F.cross_entropy", "lambda out, y: (out @ out.t()).mean()"),
+        case(
+            "steps-are-counted-alike",
+            "!DDP13",
+            setup="count = 1",
+            loss="count += 1\nloss = F.cross_entropy(out, y) / count",
+        ),
+        case(
+            "teacher-is-drawn-anew",
+            "DDP132",
+            setup="teacher = Net().cuda()",
+            loss="loss = F.mse_loss(out, teacher(x).detach())",
+            after_epoch="teacher = Net().cuda()",
+        ),
+    ],
+)
+def test_rewritten(slots, expected):
+    assert_rewritten(slots, expected)
+
+
+def test_a_wrapper_that_replaces_the_trained_one_is_refused():
+    assert_refused({"after_epoch": "model = nn.DataParallel(model.module)"}, ["DDP190"])
