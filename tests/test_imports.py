@@ -91,6 +91,13 @@ def test_each_module_that_fits_a_computed_name_is_followed(name, followed):
     assert_sound(outcome)
 
 
+def test_a_package_that_imports_its_folder_in_a_loop_gives_an_unseen_model():
+    package = "import importlib, os\nNETS = {}\nfor it in os.listdir():\n    importlib.import_module('zoo.' + it)"
+    outcome = built_by("importlib.import_module('zoo').NETS[name]", **{"zoo/__init__.py": package})
+    assert "DDP192" in outcome.codes
+    assert "DDP161" not in outcome.codes
+
+
 def test_a_module_that_fits_and_does_not_parse_is_unseen():
     outcome = built_by("importlib.import_module('zoo.' + name).build", **{"zoo/old.py": "print 'a'"})
     assert outcome.status == "migrated"

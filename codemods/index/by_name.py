@@ -83,11 +83,14 @@ class ByName(Callbacks):
     @means("importlib.import_module")
     def _import_by_name(self, op: Op) -> Value | None:
         name, modules = op.argument(0, "name") or NONE, list[Value]()
+        # A package that imports all its modules fills registries, whose every combination is too much to follow.
+        frame = self.place.frame
+        loads_plugins = bool(self._loops) and frame.function is None and frame.source is not self.trace.entry
         for pattern in patterns(name):
             first, *rest = pattern.split(".")
             if ANYTHING not in pattern:
                 modules.append(self.import_module(pattern))
-            elif first.isidentifier():
+            elif first.isidentifier() and not loads_plugins:
                 modules += self._along(self.import_module(first), rest, self.submodules_like, op) or [op]
             else:
                 modules.append(op)
