@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from codemods.index.expressions import OPERATORS
 from codemods.index.gradients import is_parameter
-from codemods.index.values import Op, Value, inputs, key_of, members, options, root_of
+from codemods.index.values import Choice, Object, Op, Value, inputs, key_of, members, options, root_of
 from codemods.model.effects import LOGGERS
 from codemods.model.facts import wrapper_call
 from codemods.model.program import Program
@@ -71,7 +71,7 @@ def _may_keep(receiver: Op) -> bool:
 
 def _read_as_made(op: Op, changes: dict[Value, list[Op]]) -> Iterator[Value]:
     """A variable that a change was assigned to holds the change as well, and needs nothing more."""
-    for given in inputs(op):
+    for given in (each for each in inputs(op) if each in changes or type(each) in (Choice, Object)):
         held = members([given], depth=1)
         for value in filter(changes.__contains__, held):
             first = changes[value][0]
