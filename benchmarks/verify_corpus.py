@@ -69,6 +69,7 @@ def try_checkout(checkout: Path, entry: str, options: argparse.Namespace) -> tup
         settings = Settings(arguments, python=options.python, setup=SETUPS, timeout=options.timeout)
         verdict = verify(checkout / entry, copy / entry, settings, Path.cwd())
     if options.logs:
+        options.logs.mkdir(parents=True, exist_ok=True)
         (options.logs / f"{name}.txt").write_text(render(verdict, "text"))
     return verdict.outcome, reason(verdict)
 

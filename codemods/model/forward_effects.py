@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from codemods.index.gradients import is_layer, is_parameter
 from codemods.index.memory import Slot
 from codemods.index.objects import is_module
 from codemods.index.trace import Write
@@ -13,8 +14,8 @@ from codemods.model.facts import wrapper_call
 from codemods.model.parameters import weights_of
 from codemods.model.program import Program
 from codemods.model.ranks import setting
-from codemods.model.synchrony import read_outside
 from codemods.model.weight_changes import changes_of_weights
+from codemods.model.wrap_use import read_outside
 
 
 def kept_attributes(program: Program) -> Iterator[Write]:
@@ -49,10 +50,11 @@ def _is_in_place(new: Value | None) -> bool:
 
 
 def side_results(program: Program) -> list[Op]:
-    """Tensors that get from inside the model to the loss through an attribute or a list."""
+    """What its layers computed, and gets to the loss through an attribute or a list."""
     made = {root_of(each) for each in program.derive(read_outside) & program.gradient_path}
     inside = (op for op in made if type(op) is Op and wrapper_call(op.place))
     found = [op for op in inside if op.name != "output" and not is_module(op)]
+    found = [op for op in found if any(is_layer(each) or is_parameter(each) for each in program.path_of(op))]
     return sorted(found, key=lambda op: op.time)
 
 

@@ -20,8 +20,9 @@ from codemods.model.freezing import grad_settings
 from codemods.model.parameters import is_opaque, parts_of, weights_listed, weights_of
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks, always_with, is_world_size, may_tell_ranks_apart, numbers_behind, setting
-from codemods.model.synchrony import Synchrony, WrapUse
+from codemods.model.synchrony import Synchrony
 from codemods.model.timeline import exclusive
+from codemods.model.wrap_use import WrapUse
 
 _WALKS_LAYERS = {"children", "named_children", "_modules", "getattr", "__dict__", "__getattr__", "eval", "exec"}
 _ALWAYS_WEIGHTED = ("torch.nn.Linear", "torch.nn.Conv", "torch.nn.Embedding", "torch.nn.LSTM", "torch.nn.GRU")

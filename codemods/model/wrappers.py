@@ -11,8 +11,9 @@ from codemods.model.exactness import Exactness
 from codemods.model.facts import Wrap, may_be
 from codemods.model.parameters import parts_of
 from codemods.model.program import Program
-from codemods.model.synchrony import Synchrony, WrapUse
+from codemods.model.synchrony import Synchrony
 from codemods.model.timeline import exclusive
+from codemods.model.wrap_use import WrapUse
 
 DDP_CODE = "@torch.nn.parallel.DistributedDataParallel"
 

@@ -14,9 +14,10 @@ from codemods.model.exactness import Exactness
 from codemods.model.facts import Wrap
 from codemods.model.parameters import parts_of
 from codemods.model.program import Program
-from codemods.model.synchrony import Synchrony, WrapUse
+from codemods.model.synchrony import Synchrony
 from codemods.model.timeline import exclusive
 from codemods.model.unreached import foreign_wraps
+from codemods.model.wrap_use import WrapUse
 from codemods.model.wrappers import class_for, has_thread_batchnorm, is_moved_before, later_move
 from codemods.rules.base import PARALLEL, At, Proposal, propose
 

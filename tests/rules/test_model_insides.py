@@ -27,6 +27,13 @@ def model(name, built, run, *expected, **slots):
         model("flag", "self.is_new = True", "if self.is_new:\n    self.is_new = False\n    x = x * 2", "DDP199"),
         model("assigned-before-it-is-read", "self.seen = None", "self.seen = x\nx = x * self.seen", "!DDP199"),
         model("buffer", "self.register_buffer('runs', torch.ones(1))", "self.runs += 1\nx = x / self.runs", "!DDP199"),
+        model(
+            "constant-that-the-loss-reads-too",
+            "self.masks = {}",
+            "self.masks['all'] = torch.ones(4)",
+            "!DDP196",
+            loss="loss = F.cross_entropy(out * model.module.masks['all'], y)",
+        ),
         model("never-read", "self.seen = None", "self.seen = x", "!DDP199"),
         model("weights-are-clipped", "pass", "self.body.weight.data.clamp_(-1, 1)", "!DDP142"),
         model(
