@@ -14,6 +14,7 @@ from codemods.index.memory import NO_KEYWORDS, NONE
 from codemods.index.names import KNOWN_LIBRARIES
 from codemods.index.objects import SEQUENCES, is_module
 from codemods.index.syntax import holder
+from codemods.index.trace import Exit
 from codemods.index.values import (
     Choice,
     Class,
@@ -263,7 +264,17 @@ class Expressions(Calls):
                 self.assign(target, item)
                 body()
 
+        exits = len(self.trace.exits)
         self.repeat(loop, self.scope, names, once)
+        if type(target) is ast.Name and self.last_wrapper_call < start:
+            self._note_breaks(target, loop, self.trace.exits[exits:])
+
+    def _note_breaks(self, target: ast.Name, loop: Loop, exits: list[Exit]) -> None:
+        """After a search, the loop's variable depends on the tests that ended it."""
+        breaks = (each.place for each in exits if type(each.node) is ast.Break and loop in each.place.loops[-1:])
+        tests = [guard.test for place in breaks for guard in place.guards if guard.place.time > loop.start]
+        if tests:
+            self.assign(target, Choice([self.variable(target.id)], tests, self.place, self.tick()))
 
     def _joined(self, items: list[Value], node: ast.AST) -> Value:
         return self.either(items) if items else self.op("unknown", (), node)

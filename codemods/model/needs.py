@@ -93,6 +93,9 @@ class Needs:
             is_used = op in program.training_inputs and not self.timeline.in_batch_loop(op.place)
             if is_used or op in program.trained_weights:
                 return WholeBatchReason(op.node, op.place, "layers are added during training")
+        for op in self.trace.named(".retain_grad"):
+            if self.timeline.in_batch_loop(op.place) and wrapper_call(op.place) is None:
+                return WholeBatchReason(op.node, op.place, "the size of this gradient depends on the batch's")
         if look := late_use_of_batch(program):
             return WholeBatchReason(look.place.statement, look.place, "the loop later replaces what this uses")
         return None

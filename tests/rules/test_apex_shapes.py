@@ -55,6 +55,9 @@ SAME = {
         loop("model.zero_grad()\nBACKWARD\nmodel[0].weight.data -= 0.1 * model[0].weight.grad"),
         PLAIN,
     ),
+    "gradient-by-its-private-name": project(
+        INITIALIZE, loop("optimizer.zero_grad()\nBACKWARD\nmodel[0].weight._grad.clamp_(-0.01, 0.01)\noptimizer.step()")
+    ),
     "backward-only-sometimes": project(
         INITIALIZE, loop("optimizer.zero_grad()\nif i % 2:\n    BACKWARD\nCLIP\noptimizer.step()")
     ),

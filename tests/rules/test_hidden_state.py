@@ -52,6 +52,7 @@ def centred(name, setup, change):
         centred("out-argument", "", "torch.mean(x, 0, out=centre)"),
         centred("second-name", "alias = centre", "alias.add_(x.mean(0))"),
         centred("in-a-function", "def track(kept, x):\n    kept += x.mean(0)", "track(centre, x)"),
+        case("gradient-of-the-output", "DDP132", forward="out = model(x)\nout.retain_grad()"),
         case("sum-or-mean", "DDP13", loss="loss = (torch.sum if sys.argv else torch.mean)(out)"),
         case("search-of-the-batch", "DDP13", forward="if 0 not in y:\n    continue\nout = model(x)"),
         case("key-of-the-batch", "!DDP13", forward="if 'mask' in x:\n    continue\nout = model(x)"),

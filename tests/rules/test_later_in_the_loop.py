@@ -42,6 +42,7 @@ def replaced(name, first, second):
         counted("loop-over-their-number", "for _ in range(len(y)):\n    count += 1"),
         counted("comprehension", "count = sum(1 for each in y if each)"),
         counted("while", "while count < loss.item():\n    count += 1"),
+        counted("search", "for count in range(1, 9):\n    if count > loss.item():\n        break"),
         replaced("criterion", "nn.CrossEntropyLoss()", "nn.CrossEntropyLoss(reduction='sum')"),
         replaced("function", "F.cross_entropy", "lambda out, y: (out @ out.t()).mean()"),
         case(
