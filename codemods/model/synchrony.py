@@ -33,7 +33,8 @@ class Synchrony:
 
     def leader(self, use: WrapUse) -> WrapUse:
         """The run of the same wrap that decides what it becomes: one that trains, if any does."""
-        return next((each for each in self.uses.values() if each.wrap.node is use.wrap.node and each.is_trained), use)
+        runs = [each for each in self.uses.values() if each.wrap.node is use.wrap.node]
+        return next((each for each in runs if each.is_trained), runs[0])
 
     def _suits_ddp(self, use: WrapUse) -> bool:
         """A wrap becomes DDP only if that is right for every run of it, in every program that trains."""

@@ -170,7 +170,7 @@ def _replaced(program: Program, use: WrapUse) -> Proposal:
     if program.options.sync_bn and use.is_trained:
         module = f"@torch.nn.SyncBatchNorm.convert_sync_batchnorm({module})"
     works_alone = program.must_work_alone(wrap.place.statement)
-    if not is_moved_before(program, wrap):
+    if not all(is_moved_before(program, each) for each in program.wraps if each.node is call):
         move = later_move(program, wrap)
         if move is not None and move.device is not None:
             named["device"] = move.device

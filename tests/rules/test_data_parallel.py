@@ -130,6 +130,14 @@ def test_rewritten(slots, expected):
     assert_rewritten(slots, expected)
 
 
+@pytest.mark.parametrize(
+    "first", ["model = spread(Net().cuda())", "model = nn.DataParallel(Net().cuda())\nspread(Net().cuda())"]
+)
+def test_a_wrap_moves_its_model_if_any_of_its_runs_needs_that(first):
+    top = "def spread(net):\n    return nn.DataParallel(net)"
+    assert_rewritten({"top": top, "model": f"{first}\nspare = spread(Net())"}, ["(net.to(local_device())"])
+
+
 def test_sync_batchnorm_on_request():
     assert_rewritten({}, ["SyncBatchNorm.convert_sync_batchnorm(Net().cuda())"], sync_bn=True)
 
