@@ -233,8 +233,9 @@ class Branches(Memory):
             if owner is frame and key in heads:
                 heads[key].options.append(now)
             self.write(owner, key, now)
+        rounds = _counts_rounds(loop) if heads else []
         for head in heads.values():
-            head.is_open, head.rounds = False, _counts_rounds(loop)
+            head.is_open, head.rounds = False, rounds
         if not self._loops:
             self._unbound.clear()
             for head in self._carried.values():

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 
 from codemods.index.builtins import Builtins, means
 from codemods.index.memory import NONE
-from codemods.index.names import (
-    SPAWNS,
-)
+from codemods.index.names import SPAWNS
 from codemods.index.syntax import argument_node
 from codemods.index.values import (
     Arguments,

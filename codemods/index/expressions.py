@@ -40,6 +40,7 @@ OPERATORS: dict[type[ast.AST], str] = {
     **{ast.Is: "is", ast.IsNot: "is not", ast.In: "in", ast.NotIn: "not in"},
     **{ast.Not: "not", ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "~", ast.And: "and", ast.Or: "or"},
 }
+OPERATOR_NAMES = frozenset(OPERATORS.values())
 _BUILTINS = frozenset(vars(builtins))
 _MODULES = KNOWN_LIBRARIES | {"os", "sys", "shutil", "random", "time", "json", "pickle", "logging", "copy", "math"}
 _MAY_BE_LISTS = (Object, Choice)
@@ -239,9 +240,10 @@ class Expressions(Calls):
 
     def _counted(self, item: Value, node: ast.expr) -> Value:
         """In `sum(1 for ...)`, what matters is how many there are."""
-        is_number = type(item) is Const and type(item.value) in (int, float)
+        if type(item) is not Const or type(item.value) not in (int, float):
+            return item
         walked = [each.element for each in self._loops if each.start > self.scope.time and each.element]
-        return self.op("unknown", (item, *walked), node) if is_number and walked else item
+        return self.op("unknown", (item, *walked), node) if walked else item
 
     _SetComp = _GeneratorExp = _DictComp = _ListComp
 

@@ -6,18 +6,14 @@ from collections.abc import Iterator
 
 from codemods.index.values import Object, Op, Value, is_op, options, origins
 from codemods.model.amp_order import Order
-from codemods.model.facts import Wrap
+from codemods.model.facts import Wrap, library_name
 from codemods.model.freezing import grad_settings
 from codemods.model.parameters import is_opaque, parts_of, weights_of
 from codemods.model.program import Program
 
 
-def _name(part: Value) -> str:
-    return part.name if isinstance(part, Op) else part.kind if isinstance(part, Object) else ""
-
-
 def _is_unseen(part: Value) -> bool:
-    return is_opaque(part) or _name(part).startswith(("torchvision.", "copy."))
+    return is_opaque(part) or library_name(part).startswith(("torchvision.", "copy."))
 
 
 def may_have_buffers(wrap: Wrap) -> bool:
@@ -26,7 +22,7 @@ def may_have_buffers(wrap: Wrap) -> bool:
     registers = any(
         word in source.text for source in sources for word in ("register_buffer", "Buffer(", "spectral_norm")
     )
-    has_statistics = any(word in _name(part) for part in parts for word in ("BatchNorm", "InstanceNorm", ".Any"))
+    has_statistics = any(word in library_name(part) for part in parts for word in ("BatchNorm", "InstanceNorm", ".Any"))
     return registers or has_statistics or any(map(_is_unseen, parts)) or not weights_of(wrap.module)
 
 

@@ -10,7 +10,7 @@ from functools import cached_property
 from codemods.blocks import statements
 from codemods.index.names import LOADER
 from codemods.index.values import Const, Op, Place, Sources, Value, all_origins, constant, is_op, options, origins
-from codemods.model.facts import module_calls
+from codemods.model.facts import is_statement, module_calls
 from codemods.model.launch import all_ranks_meet, depends_on_rank, rank_guards
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
@@ -170,7 +170,7 @@ class Effects:
     def preparations(self) -> list[Access]:
         found = [_access(op, *_PREPARATIONS[op.name]) for op in self.trace.named(*_PREPARATIONS)]
         found += [_access(op, 0, "args") for op in self.trace.named(*_COMMANDS) if not self.program.is_distributed]
-        return [each for each in found if _is_statement(each.op)]
+        return [each for each in found if is_statement(each.op)]
 
     @cached_property
     def opened(self) -> list[Access]:
@@ -343,7 +343,3 @@ def _mode(op: Op) -> str:
 def _is_text(op: Op) -> bool:
     mode = _mode(op)
     return op.name in _LOG_FILES or (bool(mode) and op.name not in _COMPRESSED and "b" not in mode)
-
-
-def _is_statement(op: Op) -> bool:
-    return isinstance(op.place.statement, ast.Expr) and op.place.statement.value is op.node

@@ -113,3 +113,13 @@ def wrapper_call(place: Place) -> Op | None:
 
 def may_be(value: Value | None, wanted: Value) -> bool:
     return value is wanted or wanted in options(value)
+
+
+def is_statement(op: Op) -> bool:
+    """Whether the op is all that its statement does, so that its result is thrown away."""
+    return isinstance(op.place.statement, ast.Expr) and op.place.statement.value is op.node
+
+
+def library_name(value: Value) -> str:
+    """Of the call that made a value, or of the library class that it derives from."""
+    return value.name if isinstance(value, Op) else value.kind if isinstance(value, Object) else ""

@@ -6,16 +6,15 @@ import ast
 import re
 from collections.abc import Iterator
 
-from codemods.index.expressions import OPERATORS
+from codemods.index.expressions import OPERATOR_NAMES
 from codemods.index.gradients import is_parameter
 from codemods.index.values import Choice, Object, Op, Value, inputs, key_of, members, options, root_of
 from codemods.model.effects import LOGGERS
-from codemods.model.facts import wrapper_call
+from codemods.model.facts import is_statement, wrapper_call
 from codemods.model.program import Program
 from codemods.model.timeline import Timeline
 
 _CHANGES_AN_ARRAY = re.compile(r"(numpy\.(\w+\.at|put\w*|copyto|place)|(torch)?\.\w*[^_]_|setitem)$")
-_OPERATORS = frozenset(OPERATORS.values())
 # Only a name that ends in `_` changes a tensor, and nothing that a logger is given comes back from it.
 _KEEPS_NOTHING = (".", "torch.", "apex.", *LOGGERS, "logging.", "wandb.", "tqdm.", "builtins.open")
 
@@ -44,13 +43,12 @@ def _targets(op: Op) -> list[Op]:
         return _arrays(op.kwargs["out"])
     if not op.args or op.result:
         return []
-    if op.name in _OPERATORS:
+    if op.name in OPERATOR_NAMES:
         changed = _arrays(op.args[0]) if type(op.node) is ast.AugAssign else []
         return [each for each in changed if each.name.startswith(("torch.", "numpy."))]  # `+=` leaves a number alone
     if _CHANGES_AN_ARRAY.match(op.name):
         return _arrays(op.args[0])
-    statement = op.place.statement
-    is_for_effect = op.name[0] == "." and type(statement) is ast.Expr and statement.value is op.node
+    is_for_effect = op.name[0] == "." and is_statement(op)
     return [each for each in options(op.args[0]) if type(each) is Op and _may_keep(each)] if is_for_effect else []
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +12,7 @@ from codemods.index.memory import NONE
 from codemods.index.names import DDP, DEVICE_COUNT
 from codemods.index.values import Const, Object, Op, Place, Value, constant, is_op, options, origins
 from codemods.model.facts import Wrap
+from codemods.model.gpu_choices import is_built_text
 from codemods.model.launch import depends_on_rank
 from codemods.model.parameters import gives_unseen, is_opaque, parts_of
 from codemods.model.program import Program
@@ -88,13 +88,9 @@ class Placement:
                     yield Index(op, value, operand_node(op, at))
             if op.name == DDP and isinstance(listed := op.argument(1, "device_ids"), Object):
                 yield from (Index(op, value, self._beside(op, node)) for value, node in listed.written)
-            elif op.name in ("format", ".format", "%") and len(op.args) == 2:
-                text = getattr(constant(op.args[0]), "value", None)
-                if isinstance(text, str) and re.fullmatch(r"cuda:(%[ds]|\{\w*\})?", text):
-                    last = op.node.values[-1] if isinstance(op.node, ast.JoinedStr) else None
-                    yield Index(
-                        op, op.args[1], last.value if isinstance(last, ast.FormattedValue) else operand_node(op, 1)
-                    )
+            elif len(op.args) == 2 and is_built_text(op):
+                last = op.node.values[-1] if isinstance(op.node, ast.JoinedStr) else None
+                yield Index(op, op.args[1], last.value if isinstance(last, ast.FormattedValue) else operand_node(op, 1))
 
     @staticmethod
     def _beside(op: Op, node: ast.expr) -> ast.expr | None:

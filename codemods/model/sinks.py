@@ -25,7 +25,7 @@ from codemods.index.values import (
 )
 from codemods.model.batch_flow import BatchFlow, unchanged_flow
 from codemods.model.effects import Effects
-from codemods.model.facts import wrapper_call
+from codemods.model.facts import library_name, wrapper_call
 from codemods.model.launch import rank_guards
 from codemods.model.mutations import changes_in_place
 from codemods.model.parameters import parts_of
@@ -175,7 +175,7 @@ def _lasting(program: Program) -> Iterator[Sink]:
     holders = {
         each for each in origins(*given) if isinstance(each, (Object, Op)) and each.time < program.backwards[0].op.time
     }
-    data = {each for each in holders if each in given or _kind(each).startswith(_DATA_PACKAGES)}
+    data = {each for each in holders if each in given or library_name(each).startswith(_DATA_PACKAGES)}
     lasting = data.union(part for wrap in program.wraps for part in parts_of(wrap.module) if is_module(part))
     for write in program.trace.writes:
         if write.owner in lasting and write.node and write.new and timeline.in_training_loop(write.place):
@@ -185,10 +185,6 @@ def _lasting(program: Program) -> Iterator[Sink]:
         yield from (Sink("exact", _user(op.node, op.place, op), op, None) for op in changes if value in held)
     for op in program.derive(weight_changes):
         yield Sink("exact", _user(op.node, op.place, op), op, None)
-
-
-def _kind(value: Object | Op) -> str:
-    return value.kind if isinstance(value, Object) else value.name
 
 
 def _saved(program: Program) -> Iterator[Sink]:

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import ast
 
-from codemods.index.expressions import OPERATORS
+from codemods.index.expressions import OPERATOR_NAMES
 from codemods.index.values import Choice, Op, Value, is_op, origins
 from codemods.model.facts import wrapper_call
 from codemods.model.parameters import LISTINGS, weights_of
 from codemods.model.program import Program
 from codemods.model.tensor_ops import random_library
-
-_OPERATORS = frozenset(OPERATORS.values())
 
 
 def weight_changes(program: Program) -> list[Op]:
@@ -34,11 +32,11 @@ def changes_of_weights(program: Program) -> list[Op]:
 
 def _may_write_in_place(name: str) -> bool:
     is_method = name.startswith(".") and name.endswith("_") and name != ".requires_grad_"
-    return is_method or _initialises(name) or name == "setitem" or name in _OPERATORS
+    return is_method or _initialises(name) or name == "setitem" or name in OPERATOR_NAMES
 
 
 def _writes_in_place(op: Op) -> bool:
-    return op.name not in _OPERATORS or isinstance(op.node, ast.AugAssign)
+    return op.name not in OPERATOR_NAMES or isinstance(op.node, ast.AugAssign)
 
 
 def _initialises(name: str) -> bool:

@@ -12,6 +12,7 @@ from codemods.index.values import Op, Place, Value, Within, options
 from codemods.model.amp_gradients import Backward, Gradients, Step
 from codemods.model.amp_native import NativeAmp
 from codemods.model.amp_regions import AUTOCASTS, RegionFinder, autocast_at, probability_losses
+from codemods.model.facts import is_statement
 from codemods.model.program import SCALERS, Program
 from codemods.rules import apex_codes as codes
 from codemods.rules.apex_amp import in_float32
@@ -37,11 +38,8 @@ def _scaler_text(program: Program, scaler: Value, place: Place) -> str | None:
 
 
 def _removal(program: Program, op: Op) -> list[Edit]:
-    statement = op.place.statement
-    is_alone = (
-        isinstance(statement, ast.Expr) and statement.value is op.node and len(program.trace.by_node[op.node]) == 1
-    )
-    return [ReplaceStatement(op.place.source, statement, "")] if is_alone else []
+    is_alone = is_statement(op) and len(program.trace.by_node[op.node]) == 1
+    return [ReplaceStatement(op.place.source, op.place.statement, "")] if is_alone else []
 
 
 def _clips(program: Program, amp: NativeAmp) -> Iterator[Proposal]:

@@ -13,6 +13,7 @@ from codemods.index.syntax import argument_node, has_unpacking
 from codemods.index.values import Op, Place, is_wrapper, options
 from codemods.model.effects import LOGGERS, Access, Effects, allows_existing
 from codemods.model.exactness import Exactness
+from codemods.model.facts import is_statement
 from codemods.model.launch import all_ranks_meet, depends_on_rank, rank_guards
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
@@ -119,7 +120,7 @@ def _can_guard(program: Program, access: Access) -> bool:
         changes = program.trace.writes_between(access.place.time, program.trace.end_of(access.place))
         is_plain = is_plain and not any(w.node and isinstance(w.node, (ast.Attribute, ast.Subscript)) for w in changes)
     else:
-        is_plain = isinstance(statement, ast.Expr) and statement.value is access.node
+        is_plain = is_statement(access.op)
     meetings = [op for op in program.derive(Effects).meetings if op is not access.op]
     is_plain = is_plain and not any(program.is_within(op, access.op) for op in meetings)
     return is_plain and not any(program.derive(Exactness).has_collective(run) for run in program.trace.runs[statement])
