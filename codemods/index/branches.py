@@ -112,6 +112,11 @@ class Branches(Memory):
         results = [self._follow(run, arm, Guard(node, test, True, self.place)) for arm in arms]
         return self._merge(results, test, start).value or NONE
 
+    def only_if(self, guard: Guard) -> None:
+        """For the rest of an expression. The caller puts back the context and the place."""
+        self.context = self.context.plus(guard)
+        self._renew_place()
+
     def _assume(self, guard: Guard) -> None:
         self.context = self.context.plus(guard)
         self.dormant = self.dormant or guard.dormant

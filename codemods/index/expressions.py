@@ -22,6 +22,7 @@ from codemods.index.values import (
     Frame,
     Function,
     FunctionNode,
+    Guard,
     Keywords,
     Lib,
     Loop,
@@ -164,13 +165,17 @@ class Expressions(Calls):
     def _BoolOp(self, node: ast.BoolOp) -> Value:
         name = OPERATORS[type(node.op)]
         values: list[Value] = []
+        saved = self.context, self.place
         for operand in node.values:
+            if values and type(operand) is ast.Call:
+                self.only_if(Guard(node, self._so_far(name, values, node), name == "and", self.place))
             value = self.evaluate(operand)
             known = truth(value, self.facts)
             if known is None or known == (name == "or") or operand is node.values[-1]:
                 values.append(value)
             if known == (name == "or"):
                 break
+        self.context, self.place = saved
         if len(values) == 1:
             return values[0]
         if any(isinstance(each, (Object, Function)) or is_module(each) for v in values for each in options(v)):
@@ -179,6 +184,9 @@ class Expressions(Calls):
         if known == (name == "or"):
             self.facts = {**self.facts, made: known}
         return made
+
+    def _so_far(self, name: str, values: list[Value], node: ast.BoolOp) -> Value:
+        return values[0] if len(values) == 1 else self.op(name, values.copy(), node)
 
     def _IfExp(self, node: ast.IfExp) -> Value:
         test = self.evaluate(node.test)

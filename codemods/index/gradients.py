@@ -53,7 +53,7 @@ def gradient_path(*losses: Value, ends: Iterable[Value] = ()) -> set[Value]:
             behind = ()
         elif type(value) is not Op:
             behind = inputs(value)
-        elif has_weights(name := value.name) or is_parameter(value):
+        elif has_weights(name := value.name) or is_parameter(value) or name == "copy.deepcopy":
             behind = ()
         elif (
             name in _DETACHING

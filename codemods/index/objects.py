@@ -28,6 +28,7 @@ from codemods.index.values import (
     Op,
     Package,
     Value,
+    is_op,
     is_unsettled,
     options,
 )
@@ -207,6 +208,8 @@ class Objects(Branches, ABC):
         index = known.value if (known := self.known(key)) else None
         if owner.exact and isinstance(index, int) and -len(owner.items) <= index < len(owner.items):
             return owner.items[index]
+        if len(owner.items) == 1 and is_op(owner.items[0], "output"):
+            return Choice(owner.items.copy(), [key], self.place, self.tick())  # it stands for several
         return self.either(owner.items, [key])
 
     def with_later_items(self, found: Value, owner: Value, written: ast.expr, node: ast.AST) -> Value:

@@ -88,7 +88,7 @@ class Shortcut:
             calls = [op for op in path if type(op) is Op and op.name == "call" and op not in index]
             calls = sorted((op for op in calls if root_of(op.args[0]) in index), key=lambda op: op.time)
             called = {index[op.args[0]] for op in calls if op.args[0] in index and not self._is_under_test(op)}
-            unsure = {op.args[0]: op for op in calls if index.get(op.args[0]) not in called}
+            unsure = {(op.args[0], op.node): op for op in calls if index.get(op.args[0]) not in called}
             read = {index[each] for each in path if each in index} - called
             weighty = [at for at in called if not _is_weightless(self.given[at])]
             found[tensor] = _Reach(sorted(read), sorted(weighty), [*unsure.values()])

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
+from itertools import takewhile
 
 from codemods.blocks import SIMPLE, blocks, statements
 from codemods.source import Source
@@ -120,6 +121,12 @@ def suspends(source: Source, node: ast.AST) -> bool:
 def block_of(source: Source, statement: ast.stmt) -> list[ast.stmt]:
     """The list of statements that `statement` is one of."""
     return next(block for block in blocks(source.parents[statement]) if statement in block)
+
+
+def end_of_run(source: Source, statement: ast.stmt, alike: Container[ast.stmt]) -> ast.stmt:
+    """The last of the `alike` statements that directly follow one."""
+    block = block_of(source, statement)
+    return [statement, *takewhile(alike.__contains__, block[block.index(statement) + 1 :])][-1]
 
 
 def enclosing(source: Source, node: ast.AST) -> Iterator[ast.AST]:

@@ -12,8 +12,8 @@ from codemods.index.objects import is_module
 from codemods.index.syntax import argument_node
 from codemods.index.values import Object, Op, Place, Value, is_op, key_of, operands, options, origins
 from codemods.model.amp_guards import availability
-from codemods.model.amp_order import Order
 from codemods.model.amp_setup import FP16_OPTIMIZERS, setups
+from codemods.model.order import Order
 from codemods.model.parameters import is_opaque
 from codemods.model.program import SCALERS, Program
 

@@ -255,8 +255,9 @@ class RegionFinder:
             gets_half = any(each in self._found.half for value in given for each in options(value))
             return (is_part and bool(given)) or (is_unseen and (op in self._path or gets_half))
         if op.name[0] == ".":
+            is_inference = bool(given) and op.place.context.without_grad
             return self._is_model(op.args[0]) and (
-                op in self._differentiated or not self._batches.isdisjoint(all_origins(given))
+                is_inference or op in self._differentiated or not self._batches.isdisjoint(all_origins(given))
             )
         return op.name == "autograd"
 

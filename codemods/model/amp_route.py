@@ -16,8 +16,8 @@ from codemods.index.modules import is_main_guard
 from codemods.index.syntax import enclosing, targets
 from codemods.index.values import Const, Frame, Op, Place, Value, key_of
 from codemods.model.amp_guards import availability
-from codemods.model.amp_order import Order
 from codemods.model.amp_setup import Setup, setups
+from codemods.model.order import Order
 from codemods.model.program import Program
 from codemods.source import Source
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from codemods.index.values import Guard, Op, Place, origins
 from codemods.model.amp_gradients import SCALE_LOSS, Backward, Event, Gradients, Read, Step, is_inside, is_parameter
-from codemods.model.amp_order import condition
+from codemods.model.order import condition
 from codemods.model.program import Program
 
 _LINEAR = ("attr", "each", "item", "all_reduce", "/", "*", ".div_", ".mul_", ".copy_", ".view", "_dense_tensors")

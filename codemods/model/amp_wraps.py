@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from codemods.index.values import Object, Op, Value, is_op, options, origins
-from codemods.model.amp_order import Order
 from codemods.model.facts import Wrap, library_name
 from codemods.model.freezing import grad_settings
+from codemods.model.order import Order
 from codemods.model.parameters import is_opaque, parts_of, weights_of
 from codemods.model.program import Program
 

@@ -152,7 +152,7 @@ class Effects:
         is_void = getattr(access.path, "name", "") == "os.devnull"
         if is_void or self.program.derive(Ranks).may_differ(access.place, access.path):
             return False
-        if any(op.place.statement is access.place.statement for op in self.trace.named("helper.main_only")):
+        if any(_hands_on(op, access) for op in self.trace.named("helper.main_only")):
             return False
         return access.path is None or not depends_on_rank(access.path)
 
@@ -246,10 +246,12 @@ class Effects:
         """Each read of a file that this run may have written, with the last write before it."""
         found = []
         for read in self.reads:
-            earlier = [write for write in (*self.writes, *self.opened) if self._feeds(write, read)]
-            if earlier and all_ranks_meet(self.program, read.place):
+            if (earlier := self.feeding(read)) and all_ranks_meet(self.program, read.place):
                 found.append((max(earlier, key=lambda write: write.op.time), read))
         return found
+
+    def feeding(self, read: Access) -> list[Access]:
+        return [write for write in (*self.writes, *self.opened) if self._feeds(write, read)]
 
     def _feeds(self, write: Access, read: Access) -> bool:
         shares_loop = any(loop in read.place.loops for loop in write.place.loops)
@@ -317,6 +319,12 @@ class Effects:
 
     def _is_shared(self, op: Op) -> bool:
         return any(op in each.args for each in self.trace.named("helper.from_rank_zero"))
+
+
+def _hands_on(main_only: Op, access: Access) -> bool:
+    """`main_only(save)(...)`, or `Thread(target=main_only(save))`, where the write has no call of its own."""
+    callee = getattr(access.node, "func", None)
+    return main_only.node is callee or (callee is None and main_only.place.statement is access.place.statement)
 
 
 def _opens_for_writing(op: Op) -> bool:

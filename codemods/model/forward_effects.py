@@ -10,12 +10,12 @@ from codemods.index.memory import Slot
 from codemods.index.objects import is_module
 from codemods.index.trace import Write
 from codemods.index.values import Choice, Object, Op, Value, all_origins, is_op, options, root_of
+from codemods.model.backward_paths import read_outside
 from codemods.model.facts import wrapper_call
 from codemods.model.parameters import weights_of
 from codemods.model.program import Program
 from codemods.model.ranks import setting
 from codemods.model.weight_changes import changes_of_weights
-from codemods.model.wrap_use import read_outside
 
 
 def kept_attributes(program: Program) -> Iterator[Write]:

@@ -24,6 +24,7 @@ from codemods.index.values import (
 )
 
 LISTINGS = (".parameters", ".named_parameters", ".modules", ".named_modules", ".children", ".named_children")
+_COPYING = ("copy.deepcopy", "torch.nn.TransformerEncoder", "torch.nn.TransformerDecoder")
 
 
 def is_opaque(value: Value) -> bool:
@@ -87,7 +88,7 @@ def _held_by(op: Op, is_root: bool) -> Sequence[Value]:
     if not is_layer(op) and (not is_root or is_parameter(op)):
         return ()
     held = [each for each in op.slots.values() if not is_op(each, "attr")] if op.slots else []
-    for each in () if op.name == "copy.deepcopy" else inputs(op):
+    for each in () if op.name in _COPYING else inputs(op):
         if type(each) is Object or (type(each) is Op and is_layer(each)):
             held.append(each)
     return held

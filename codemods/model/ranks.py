@@ -186,3 +186,12 @@ class Ranks:
         if first != others:
             return "first" if first else "others"
         return "some" if guards else "all"
+
+
+def is_on_ranks(program: Program, op: Op) -> bool:
+    """Before the group starts, a program that spawns its own ranks is still one process."""
+    if not program.is_distributed or program.leaves_data_parallel:
+        return True
+    if not program.derive(Ranks).run(op.place):
+        return False
+    return (bool(program.group_starts) and op.time > program.group_starts[0].time) or program.trace.is_open

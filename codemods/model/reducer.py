@@ -91,7 +91,7 @@ class Reducer:
         calls = [op for op in self.trace.named("call") if wrapper_call(op.place) in self.use.forwards]
         unfollowed = (part for op in calls if op in self.trace.precedents for part in parts_of(op.args[0]))
         ran = {op.args[0] for op in calls} | {part for part in unfollowed if isinstance(part, Object)}
-        idle = set(self.use.idle)
+        idle = set(self.use.unused.idle)
         holders = [each for each in parts_of(self.wrap.module) if isinstance(each, Object) and each in ran]
         spare = (
             layer

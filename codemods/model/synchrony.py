@@ -9,11 +9,12 @@ from codemods.index.values import (
     Value,
     options,
 )
+from codemods.model.backward_paths import calls_in_training, owner_of
 from codemods.model.facts import Optimizer
 from codemods.model.freezing import grad_settings
 from codemods.model.parameters import is_opaque, weights_listed, weights_of
 from codemods.model.program import Program
-from codemods.model.wrap_use import Freeze, WrapUse, calls_in_training, owner_of
+from codemods.model.wrap_use import Freeze, WrapUse
 
 
 class Synchrony:
@@ -48,7 +49,7 @@ class Synchrony:
             for each in program.derive(Synchrony).uses.values()
             if each.wrap.node is use.wrap.node
         ]
-        settings = {(bool(each.unused), each.runs_twice) for each in alike if each.is_trained}
+        settings = {(bool(each.unused.reason), each.runs_twice) for each in alike if each.is_trained}
         fits = (
             not each.reducer_fails if each.is_trained else each.program is self.program and not each.is_frozen_early
             for each in alike

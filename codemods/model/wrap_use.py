@@ -2,39 +2,31 @@
 
 from __future__ import annotations
 
-import ast
-import posixpath
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
-from codemods.index.expectations import implied
 from codemods.index.gradients import is_layer
 from codemods.index.objects import is_module
 from codemods.index.syntax import search
-from codemods.index.trace import Exit
 from codemods.index.values import (
-    Guard,
     Lib,
-    Made,
     Object,
     Op,
     Value,
     all_origins,
     is_op,
     key_of,
-    members,
-    operands,
     options,
-    origins,
+    root_of,
 )
-from codemods.model.facts import Backward, Wrap, module_calls, wrapper_call
+from codemods.model.backward_paths import calls_in_training, read_outside
+from codemods.model.facts import Backward, Wrap, wrapper_call
 from codemods.model.parameters import is_opaque, may_have_batchnorm, parts_of, weights_of
 from codemods.model.program import Program
 from codemods.model.timeline import Timeline, exclusive
+from codemods.model.unused_weights import UnusedWeights
 
-# These return extra heads' outputs, which a script may leave out of its loss.
-_WITH_SPARE_HEADS = ("inception", "googlenet", "segmentation", "detection")
 _REPLACES_WEIGHTS = (".double", ".half", ".bfloat16", ".to", "torch.nn.utils.weight_norm")
 
 
@@ -128,16 +120,18 @@ class WrapUse:
             return "the model is moved to the CPU and back"
         if any(op.time > made and self._is_recast(op, parts) for op in trace.named(*_REPLACES_WEIGHTS) if op.args):
             return "its weights get a new type or form after the wrap"
-        used_outside = self.unused and any(
-            is_op(each, ".parameters", ".named_parameters")
-            or (each in self.weights and not is_layer(each) and each in self.program.derive(read_outside))
-            for each in self.program.gradient_path
-        )
-        if self.unused and (used_outside or trace.named("torch.utils.checkpoint.*")):
+        if self.unused.reason and (self._is_read_outside() or trace.named("torch.utils.checkpoint.*")):
             return "the search for unused weights would count some twice"
         if self.runs_twice and any(is_op(each, ".register_buffer") or self._has_own_buffers(each) for each in parts):
             return "it runs twice before one backward pass, and has buffers to share"
         return None
+
+    def _is_read_outside(self) -> bool:
+        """Whether the loss takes weights itself, as a penalty or a table of class centres does."""
+        path = self.program.gradient_path
+        read = (each for each in self.program.derive(read_outside) & path if not is_layer(each))
+        owners = (root_of(each) if type(each) is Op and key_of(each) in ("weight", "bias") else each for each in read)
+        return not self.weights.isdisjoint(owners) or any(is_op(v, ".parameters", ".named_parameters") for v in path)
 
     def _is_made_for_each_batch(self) -> bool:
         """One that is kept after its first use is made under a test of its own."""
@@ -179,126 +173,8 @@ class WrapUse:
         return may_have_batchnorm(self.wrap.module)
 
     @cached_property
-    def idle(self) -> list[Made]:
-        """The weights that some backward pass is sure not to reach."""
-        frozen = {
-            w
-            for each in self.freezes
-            if each.freezes and each.time < self.wrap.value.time and each.weights != self.weights
-            for w in each.weights
-        }
-        # A layer that is put into a library's model is called from code that we do not see.
-        inserted = {
-            part
-            for each in self.weights & self.program.gradient_path
-            if type(each) is Op
-            for part in parts_of(each)
-            if part is not each
-        }
-        known = [each for each in self.weights - frozen - inserted if type(each) is Op and not is_opaque(each)]
-        return sorted(
-            (each for each in known if any(each not in backward.path for backward in self.backwards)),
-            key=lambda each: each.time,
-        )
-
-    @cached_property
-    def unused(self) -> str | None:
-        """Why some weights may get no gradient, if any may."""
-        if self.idle:
-            return f"a layer in {_file(self.idle[0])} takes no part in the loss"
-        if any(each.freezes and each.time > self.wrap.value.time for each in self.freezes):
-            return "weights are frozen after the wrap"
-        for each in self.program.derive(_selections):
-            if wrapper_call(each.place) in self.forwards:
-                return f"only some of a list of layers in {_file(each)} may run"
-        calls: dict[Value, list[Op]] = {}
-        for op, _ in self.program.derive(calls_in_training):
-            if op.name == "call":
-                calls.setdefault(op.args[0], []).append(op)
-        for weight in sorted((each for each in self.weights if isinstance(each, Made)), key=lambda each: each.time):
-            name = getattr(weight, "name", "")
-            is_whole_model = (
-                name.startswith("torchvision.")
-                and weight in calls
-                and not any(each in name for each in _WITH_SPARE_HEADS)
-            )
-            if (name.startswith("torchvision.") and not is_whole_model) or (
-                is_opaque(weight) and self._may_be_module(weight)
-            ):
-                return f"we cannot see which weights of a model in {_file(weight)} are used"
-            if weight in calls and all(self._is_optional(weight, op) for op in calls[weight]):
-                return f"a layer in {_file(weight)} is used only on some conditions"
-        return None
-
-    def _may_be_module(self, value: Value) -> bool:
-        calls = self.program.derive(calls_in_training)
-        return value in options(self.wrap.module) or any(op.name == "call" and owner is value for op, owner in calls)
-
-    def _is_optional(self, weight: Made, call: Op) -> bool:
-        """Whether a layer that is always built is used under a test that has nothing to do with it."""
-        outer = module_calls(call.place)
-        inside: list[Guard] = [
-            g
-            for g in call.place.guards
-            if outer and g.place.time > outer[0].time and not isinstance(g.node, ast.Call) and not _asks_if_training(g)
-        ]
-        built_under = {
-            g.test for g in weight.place.guards if g not in self.wrap.place.guards and not isinstance(g.node, ast.Call)
-        }
-        held = [weight, *(each.args[0] for each in outer)]
-        return (
-            bool(inside)
-            and not built_under
-            and not any(each in origins(g.test, stop=is_layer) for g in inside for each in held[:1])
-            and not self._is_presence_test(inside, held)
-        )
-
-    def _is_presence_test(self, guards: list[Guard], modules: list[Value]) -> bool:
-        return all(
-            any(each in modules for argument in getattr(guard.test, "args", [guard.test]) for each in options(argument))
-            and not is_op(guard.test, "attr")
-            for guard in guards
-        )
-
-
-def calls_in_training(program: Program) -> list[tuple[Op, Value]]:
-    """Calls and methods that a backward pass goes through, each with what it is a call of."""
-    ops = (each for each in program.gradient_path if type(each) is Op)
-    return [(op, owner_of(op.args[0])) for op in ops if op.name == "call" or op.name[0] == "."]
-
-
-def _selections(program: Program) -> list[Op | Exit]:
-    """Where layers are picked by anything but the counter of a model's own loop, or their loop may stop early."""
-    counters = {op for op in program.trace.named("count", "each") if wrapper_call(op.place)}
-    found: list[Op | Exit] = [op for op in program.trace.named("pick") if counters.isdisjoint(origins(op.args[1]))]
-    for leaving in (each for each in program.trace.exits if isinstance(each.node, ast.Break) and each.place.loops):
-        found += [leaving] if any(map(is_module, members(options(leaving.place.loops[-1].element), depth=1))) else []
-    return found
-
-
-def read_outside(program: Program) -> set[Value]:
-    """What a backward pass gets to through an operation that is in no wrapper."""
-    ops = (each for each in program.gradient_path if type(each) is Op and each.name != "output")
-    return {given for op in ops if wrapper_call(op.place) is None for given in operands(op, depth=1)}
-
-
-def _file(made: Made | Exit) -> str:
-    """The reason ends up in a comment, where a line number would be stale at once."""
-    return posixpath.basename(made.place.source.path)
-
-
-def _asks_if_training(guard: Guard) -> bool:
-    return any(
-        type(test) is Op and key_of(test) == "training" and taken
-        for test, taken in implied(guard.test, guard.taken).items()
-    )
-
-
-def owner_of(value: Value) -> Value:
-    """Like `root_of`, but short of the project's own objects, whose members we would have seen."""
-    while type(value) is Op and value.name in ("attr", "item") and type(value.args[0]) is not Object:
-        value = value.args[0]
-    return value
+    def unused(self) -> UnusedWeights:
+        return UnusedWeights(self)
 
 
 def _is_dtype(value: Value) -> bool:

@@ -73,7 +73,8 @@ def _free_names(edits: Mapping[Source, list[Edit]], helpers: Mapping[Source, set
     for source in edits:
         if not any(name in source.text for name in wanted | needed):
             continue
-        words = plain_names(source.text.replace(".", " "))
+        # Our variables may become attributes. Our helpers never do.
+        words = plain_names(source.text) | (plain_names(source.text.replace(".", " ")) - needed)
         ours = {name for name, helper in catalogue().items() if helper.summary and helper.summary in source.text}
         if re.search(rf"\b{HELPER_MODULE}\w* import", source.text):
             ours = set(catalogue())

@@ -16,7 +16,9 @@ from codemods.rules import (
     project,
     randomness,
     rank_zero,
+    rereads,
     sampler,
+    skipped_wraps,
     whole_batch,
     wrapper_tests,
 )
@@ -48,7 +50,7 @@ RULES: tuple[Rule, ...] = (
     rank_zero.writes,
     rank_zero.loggers,
     rank_zero.folders,
-    rank_zero.races,
+    rereads.races,
     rank_zero.in_turn,
     pickles.pickled,
     apex.leave_apex,
@@ -58,6 +60,6 @@ RULES: tuple[Rule, ...] = (
 _MODULES = (
     distributed,
     *(project, limits, process_group, data_parallel, wrapper_tests, sampler, batch_size, whole_batch, gradients),
-    *(randomness, devices, rank_zero, pickles, apex_codes),
+    *(randomness, devices, rank_zero, rereads, pickles, skipped_wraps, apex_codes),
 )
 CODES: dict[str, Code] = dict(sorted((code.id, code) for module in _MODULES for code in module.CODES))

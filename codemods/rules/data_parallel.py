@@ -9,7 +9,7 @@ from codemods.edits import Comment, Edit, KeepBlock, Replace, ReplaceStatement, 
 from codemods.findings import Code
 from codemods.index.names import DATA_PARALLEL, DEVICE_COUNT, FUNCTIONAL_PARALLEL
 from codemods.index.syntax import argument_node
-from codemods.index.values import Guard, Object, Op, is_op, key_of, options, origins
+from codemods.index.values import Object, Op, is_op, key_of, options, origins
 from codemods.model.exactness import Exactness
 from codemods.model.facts import Wrap
 from codemods.model.parameters import parts_of
@@ -20,6 +20,7 @@ from codemods.model.unreached import foreign_wraps
 from codemods.model.wrap_use import WrapUse
 from codemods.model.wrappers import class_for, has_thread_batchnorm, is_moved_before, later_move
 from codemods.rules.base import PARALLEL, At, Proposal, propose
+from codemods.rules.skipped_wraps import unskipped
 
 DATA_PARALLEL_USED = Code(
     "DDP101",
@@ -28,13 +29,6 @@ DATA_PARALLEL_USED = Code(
     "`DataParallel` drives every GPU from one process and copies the model to each of them at every step. "
     "`DistributedDataParallel` runs one process for each GPU, and exchanges only gradients.",
     "Wrap the model, once it is on its GPU, in `DistributedDataParallel`, and start the script with torchrun.",
-)
-SKIPPED_WRAP = Code(
-    "DDP102",
-    "skipped-wrap",
-    "warning",
-    "If a test of the device or the GPU count skips the wrap, each process trains a model of its own, with no error.",
-    "Wrap whenever there are several processes.",
 )
 CUSTOM_SPLIT = Code(
     "DDP103",
@@ -50,7 +44,7 @@ THREAD_BATCHNORM = Code(
     "BatchNorm layers that share statistics through `DataParallel`'s threads silently stop sharing them under DDP.",
     "Use `torch.nn.SyncBatchNorm`. It adds `eps` to the variance, where such layers usually clamp it.",
 )
-CODES = (DATA_PARALLEL_USED, SKIPPED_WRAP, CUSTOM_SPLIT, THREAD_BATCHNORM)
+CODES = (DATA_PARALLEL_USED, CUSTOM_SPLIT, THREAD_BATCHNORM)
 
 _SPLITTING = ("forward", "scatter", "gather", "parallel_apply", "__call__")
 
@@ -72,7 +66,7 @@ def wraps(program: Program) -> Iterator[Proposal]:
             yield _functional(wrap)
         else:
             yield _replaced(program, program.derive(Synchrony).leader(uses[wrap]))
-            yield from _unskipped(program, uses[wrap])
+            yield from unskipped(program, uses[wrap])
             yield from _replication_hooks(program, wrap)
     wrapped = {each for wrap in program.wraps for each in options(wrap.module)}
     for op in program.trace.named("attr"):
@@ -190,7 +184,7 @@ def _replaced(program: Program, use: WrapUse) -> Proposal:
         code += " if @torch.distributed.is_initialized() else $it"
     edits.append(Replace(source, target, code, parts=parts(**named)))
     if "find_unused_parameters" in settings and not program.is_shared(wrap.place.statement):
-        edits.append(Comment(source, wrap.place.statement, f"find_unused_parameters: {use.unused}"))
+        edits.append(Comment(source, wrap.place.statement, f"find_unused_parameters: {use.unused.reason}"))
     message = "`DataParallel` becomes `DistributedDataParallel`"
     if "Replica" in class_for(program, use):
         reason = (
@@ -204,7 +198,7 @@ def _settings(program: Program, use: WrapUse) -> dict[str, str]:
     settings = {}
     if "Replica" not in class_for(program, use):
         settings["device_ids"] = "@local_device_ids()"
-        if use.unused:
+        if use.unused.reason:
             settings["find_unused_parameters"] = "True"
         if use.runs_twice and (program.options.target_torch or (0, 0)) < (2, 12):
             settings["broadcast_buffers"] = "False"
@@ -226,58 +220,6 @@ def _subclass(wrap: Wrap, base: str, settings: dict[str, str]) -> Iterator[Edit]
         code = f"$init({', '.join([given, *(f'{name}={value}' for name, value in settings.items())])})"
         named = {"module": module} if module is not None else {"rest": rest}
         yield Replace(wrap.init.place.source, call, code, parts=parts(init=call.func, **named))
-
-
-def _unskipped(program: Program, use: WrapUse) -> Iterator[Proposal]:
-    if not use.forwards:
-        return
-    training = {guard for op in use.forwards for guard in op.place.guards}
-    rivals = [
-        other
-        for other in program.derive(Synchrony).uses.values()
-        if other is not use and (other.forwards or other.is_hidden) and other.weights & use.weights
-    ]
-    is_inner = False
-    for guard in use.wrap.place.guards:
-        test = getattr(guard.node, "test", None)
-        if (
-            guard in training
-            or guard.decided
-            or any(_is_other_arm(guard, g) for rival in rivals for g in rival.wrap.place.guards)
-        ):
-            continue
-        if all(getattr(each, "time", 0) > guard.place.time for each in options(use.wrap.module)):
-            continue  # without this branch there is no such model
-        if test is not None and not any(guard not in rival.wrap.place.guards for rival in rivals):
-            # A test inside a forced one may rely on that, so with several processes it must not be evaluated.
-            terms = ["$it", "@get_world_size() > 1" if guard.taken else "@get_world_size() == 1"]
-            code = (" or " if guard.taken else " and ").join(terms[::-1] if is_inner else terms)
-            is_inner = True
-            yield propose(
-                SKIPPED_WRAP,
-                At(test, guard.place),
-                "this test can skip the wrap",
-                Replace(guard.place.source, test, code),
-                group=PARALLEL,
-            )
-        elif not isinstance(guard.node, ast.Call):
-            calls = [op for op in use.forwards if isinstance(op.node, ast.Call)]
-            edits = [
-                Replace(op.place.source, op.node.func, "@synchronised($it)")
-                for op in calls
-                if isinstance(op.node, ast.Call)
-            ]
-            yield propose(
-                SKIPPED_WRAP,
-                use.wrap,
-                "some options skip every wrap, which the script now refuses",
-                *edits,
-                group=PARALLEL,
-            )
-
-
-def _is_other_arm(one: Guard, other: Guard) -> bool:
-    return one.test is other.test and one.taken != other.taken
 
 
 def _replication_hooks(program: Program, wrap: Wrap) -> Iterator[Proposal]:

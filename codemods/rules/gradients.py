@@ -9,7 +9,8 @@ from codemods.edits import Edit, Insert, parts
 from codemods.findings import Code
 from codemods.index.names import GRADIENT
 from codemods.index.syntax import enclosing, is_repeatable
-from codemods.index.values import Op, Place, key_of, options
+from codemods.index.values import Op, Place, Value, key_of, options, origins
+from codemods.model.amp_gradients import is_parameter
 from codemods.model.facts import Backward, Optimizer, Step
 from codemods.model.program import Program
 from codemods.model.synchrony import Synchrony
@@ -59,7 +60,7 @@ def _averaging(program: Program, step: Step, optimizers: list[Optimizer]) -> lis
         if each.op.time < step.op.time and not exclusive(each.op.place, step.op.place)
     ]
     feeding = [each for each in earlier if not weights.isdisjoint(each.path)] or earlier
-    grads = [op for op in program.trace.named("attr") if key_of(op) in GRADIENT]
+    grads = [op for op in program.trace.named("attr") if key_of(op) in GRADIENT and not _is_input(op.args[0], weights)]
     readers = [
         op
         for op in (*program.trace.named(*_READERS), *grads)
@@ -72,6 +73,11 @@ def _averaging(program: Program, step: Step, optimizers: list[Optimizer]) -> lis
         ]
     edits = [_after(program, each, optimizers, readers) for each in feeding]
     return [edit for edit in edits if edit] if all(edits) else []
+
+
+def _is_input(tensor: Value, weights: set[Value]) -> bool:
+    """Its gradient is each rank's own, as that of an attack's perturbation is."""
+    return bool(weights) and not is_parameter(tensor) and weights.isdisjoint(origins(tensor, ends=("call", "output")))
 
 
 def _after(program: Program, backward: Backward, optimizers: list[Optimizer], readers: list[Op]) -> Edit | None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from dataclasses import replace
 
 from codemods.edits import Insert, Replace
 from codemods.findings import Code
-from codemods.index.syntax import enclosing
+from codemods.index.syntax import enclosing, end_of_run
 from codemods.index.values import Loop, Op, Place
 from codemods.model.exactness import Exactness
 from codemods.model.launch import all_ranks_meet
@@ -64,13 +65,12 @@ def _sharing(program: Program, randomness: Randomness, is_whole: bool) -> Iterat
     elif unseeded:
         startup = program.derive(Startup)
         yield _share(unseeded[0], startup.place, code=startup.guarded(_SHARE))
-    for op in randomness.seeds if draws else ():
-        if (
-            randomness.is_unsteady(op)
-            and isinstance(op.place.statement, ast.Expr)
-            and all_ranks_meet(program, op.place)
-        ):
-            yield _share(op, op.place, after=True)
+    unsteady = [op for op in randomness.seeds if randomness.is_unsteady(op)] if draws else []
+    reseeding = {op.place.statement for op in unsteady if all_ranks_meet(program, op.place)}
+    for op in unsteady:
+        if isinstance(op.place.statement, ast.Expr) and op.place.statement in reseeding:
+            last = end_of_run(op.place.source, op.place.statement, reseeding)
+            yield _share(op, replace(op.place, statement=last), after=True)
     for op in randomness.own_generators:
         if isinstance(op.node, ast.expr):
             edit = Replace(op.place.source, op.node, "@from_rank_zero($it)")

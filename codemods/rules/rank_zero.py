@@ -9,14 +9,14 @@ from codemods.blocks import statements
 from codemods.edits import Edit, Enclose, Insert, KeepBlock, Replace, SetArgument, parts
 from codemods.findings import Code
 from codemods.index.names import PROGRESS_BARS
-from codemods.index.syntax import argument_node, has_unpacking
-from codemods.index.values import Op, Place, is_wrapper, options
+from codemods.index.syntax import argument_node, end_of_run, has_unpacking
+from codemods.index.values import Place, is_wrapper, options
 from codemods.model.effects import LOGGERS, Access, Effects, allows_existing
 from codemods.model.exactness import Exactness
 from codemods.model.facts import is_statement
-from codemods.model.launch import all_ranks_meet, depends_on_rank, rank_guards
+from codemods.model.launch import all_ranks_meet, rank_guards
 from codemods.model.program import Program
-from codemods.model.ranks import Ranks
+from codemods.model.ranks import is_on_ranks
 from codemods.model.shares import operand_node
 from codemods.rules.base import Proposal, propose
 
@@ -33,13 +33,6 @@ FOLDER_RACE = Code(
     "warning",
     "All processes find the folder missing, and all but one then fail to make it.",
     "Use `os.makedirs(path, exist_ok=True)`.",
-)
-READ_RACE = Code(
-    "DDP172",
-    "read-race",
-    "warning",
-    "The other processes get here while rank 0 is still writing, and read a missing, partial or older file.",
-    "Put a barrier before the read, where every process reaches it.",
 )
 UNSTABLE_NAME = Code(
     "DDP173",
@@ -70,7 +63,7 @@ OVERTAKEN_READ = Code(
     "Rank 0 may be the first to finish reading, and then changes or removes the file while the others still need it.",
     "Put a barrier after the read.",
 )
-CODES = (EVERY_RANK_WRITES, FOLDER_RACE, READ_RACE, UNSTABLE_NAME, DOWNLOAD_RACE, EVERY_RANK_ASKS, OVERTAKEN_READ)
+CODES = (EVERY_RANK_WRITES, FOLDER_RACE, UNSTABLE_NAME, DOWNLOAD_RACE, EVERY_RANK_ASKS, OVERTAKEN_READ)
 _ON_MAIN = "if @is_main_process():"
 
 
@@ -79,9 +72,9 @@ def writes(program: Program) -> Iterator[Proposal]:
         return
     effects = program.derive(Effects)
     shared = [each for each in (*effects.writes, *effects.preparations, *effects.opened) if effects.on_every_rank(each)]
-    # Before the group starts, a program that spawns its own ranks is still one process.
-    shared = [each for each in shared if _is_on_ranks(program, each.op)]
+    shared = [each for each in shared if is_on_ranks(program, each.op)]
     guarded = {each.place.statement for each in shared if _can_guard(program, each)}
+    preparing = guarded.intersection(each.place.statement for each in effects.preparations)
     for each in shared:
         source, statement, call = each.place.source, each.place.statement, each.node
         if statement in guarded:
@@ -100,16 +93,9 @@ def writes(program: Program) -> Iterator[Proposal]:
         else:
             edits = []
         if each in effects.preparations:
-            edits.append(Insert(source, statement, "@wait_for_main_process()", after=True))
+            last = end_of_run(source, statement, preparing)
+            edits.append(Insert(source, last, "@wait_for_main_process()", after=True))
         yield propose(EVERY_RANK_WRITES, each, "every process writes this", *edits)
-
-
-def _is_on_ranks(program: Program, op: Op) -> bool:
-    if not program.is_distributed or program.leaves_data_parallel:
-        return True
-    if not program.derive(Ranks).run(op.place):
-        return False
-    return (bool(program.group_starts) and op.time > program.group_starts[0].time) or program.trace.is_open
 
 
 def _can_guard(program: Program, access: Access) -> bool:
@@ -175,7 +161,7 @@ def folders(program: Program) -> Iterator[Proposal]:
         if _is_caught(each.place) or (
             not program.leaves_data_parallel
             and program.trace.named("torch.multiprocessing.*")
-            and not _is_on_ranks(program, op)
+            and not is_on_ranks(program, op)
         ):
             continue
         parent = source.parents[each.place.statement]
@@ -222,25 +208,6 @@ def _is_caught(place: Place) -> bool:
     return isinstance(parent, ast.Try) and place.statement in parent.body and bool(parent.handlers)
 
 
-def races(program: Program) -> Iterator[Proposal]:
-    if not program.runs_on_ranks:
-        return
-    effects, trace = program.derive(Effects), program.trace
-    barriers = trace.named("torch.distributed.barrier", "helper.wait_for_main_process", "helper.main_process_first")
-    for write, read in effects.rereads:
-        if (
-            _is_on_ranks(program, write.op)
-            and not program.derive(Ranks).may_differ(read.place, read.path)
-            and not any(_is_between(op, write.op, read.op) for op in barriers)
-            and not (write.path and depends_on_rank(write.path))
-        ):
-            place = _before_read(program, write.place, read.place)
-            edit = Insert(place.source, place.statement, "@wait_for_main_process()", order=-2)
-            # Ranks are made to agree on such tests only in a program that we take off DataParallel.
-            may_part = any(guard.place.loops for guard in place.guards) and not program.leaves_data_parallel
-            yield propose(READ_RACE, read, f"this reads what {write.place} writes", *([] if may_part else [edit]))
-
-
 def in_turn(program: Program) -> Iterator[Proposal]:
     """What one process did for itself, and rank 0 must now do for all, or before them."""
     if not program.leaves_data_parallel:
@@ -267,20 +234,3 @@ def in_turn(program: Program) -> Iterator[Proposal]:
         if all_ranks_meet(program, op.place):
             first = Enclose(op.place.source, statement, statement, "with @main_process_first():")
             yield propose(DOWNLOAD_RACE, op, "every process downloads this", first)
-
-
-def _is_between(barrier: Op, write: Op, read: Op) -> bool:
-    return write.time < barrier.time < read.time or (
-        read.time < write.time and not read.time < barrier.time < write.time
-    )
-
-
-def _before_read(program: Program, write: Place, read: Place) -> Place:
-    """The read's statement, or the test of the disk that it is under."""
-    probes = {probe.op for probe in program.derive(Effects).probes}
-    tests = [
-        g.place
-        for g in read.guards
-        if g not in write.guards and not probes.isdisjoint((g.test, *getattr(g.test, "args", ())))
-    ]
-    return tests[0] if tests else read

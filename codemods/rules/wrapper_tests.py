@@ -5,10 +5,10 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from codemods.edits import Replace
+from codemods.edits import Replace, parts
 from codemods.findings import Code
 from codemods.index.names import APEX_DDP, DATA_PARALLEL, DDP
-from codemods.index.values import Const, Lib, Object, Op, Value, is_wrapper, members, operands, options
+from codemods.index.values import Const, Lib, Object, Op, Value, members, operands, options
 from codemods.model.parameters import parts_of
 from codemods.model.program import Program
 from codemods.model.shares import operand_node
@@ -57,42 +57,41 @@ def stale_tests(program: Program) -> Iterator[Proposal]:
 
 
 def _instance_tests(program: Program) -> Iterator[Proposal]:
-    uses = program.derive(Synchrony).uses.values()
     hooks = {write.place.frame for write in program.trace.writes_to("replicate")}
+    runs: dict[ast.expr, list[Op]] = {}
     for op in (each for each in program.trace.named("builtins.isinstance") if each.place.frame not in hooks):
-        if not any(map(_is_data_parallel, members(op.args[1:], 1))):
-            continue
-        written = operand_node(op, 1)
-        classes = op.args[1].items if written and isinstance(op.args[1], Object) else op.args[1:]
-        subjects = options(op.args[0])
-        asked = [use for use in uses if use.wrap.value in subjects] or [
-            use for use in uses if use.wrap.is_data_parallel
-        ]
-        wanted = {
-            class_for(program, use).replace("WholeBatchDDP", DDP_CODE[1:]).replace("WholeBatch", "")
-            if use.wrap.is_data_parallel
-            else DDP_CODE
-            for use in asked
-            if use.wrap.is_data_parallel or use.wrap.kind in (DDP, APEX_DDP)
-        }
-        if any(isinstance(each, Lib) and each.name in (DDP, APEX_DDP) for each in classes):
-            wanted.discard(DDP_CODE)
-        if written is None or not wanted:
-            continue
-        is_all_ours = all(
-            is_wrapper(each) or not isinstance(each, Op) or each.name.startswith("torch.nn.") for each in subjects
-        )
-        runs_once = len(program.trace.by_node[op.node]) == 1 or len(uses) == 1
-        keeps_old = len(classes) > 1 or program.is_shared(op.place.statement) or not is_all_ours or not runs_once
-        names = [*["$it"] * keeps_old, *sorted(wanted)]
-        code = names[0] if len(names) == 1 else f"({', '.join(names)})"
-        yield propose(
-            STALE_TEST,
-            op,
-            "this is false for the new wrapper",
-            Replace(op.place.source, written, code),
-            group=PARALLEL * program.leaves_data_parallel,
-        )
+        if any(map(_is_data_parallel, members(op.args[1:], 1))) and (written := operand_node(op, 1)):
+            runs.setdefault(written, []).append(op)
+    for written, ops in runs.items():
+        if missing := sorted({name for op in ops for name in _missing_classes(program, op)}):
+            edit = _with_classes(program, ops, written, missing)
+            group = PARALLEL * program.leaves_data_parallel
+            yield propose(STALE_TEST, ops[0], "this is false for the new wrapper", edit, group=group)
+
+
+def _missing_classes(program: Program, test: Op) -> set[str]:
+    uses, subjects = program.derive(Synchrony).uses.values(), options(test.args[0])
+    asked = [use for use in uses if use.wrap.value in subjects] or [use for use in uses if use.wrap.is_data_parallel]
+    wanted = {
+        "@Replica" if use.wrap.is_data_parallel and "Replica" in class_for(program, use) else DDP_CODE
+        for use in asked
+        if use.wrap.is_data_parallel or use.wrap.kind in (DDP, APEX_DDP)
+    }
+    has_ddp = any(isinstance(each, Lib) and each.name in (DDP, APEX_DDP) for each in members(test.args[1:], 1))
+    return wanted - {DDP_CODE} if has_ddp else wanted
+
+
+def _with_classes(program: Program, runs: list[Op], written: ast.expr, missing: list[str]) -> Replace:
+    source, is_shared = runs[0].place.source, program.is_shared(runs[0].place.statement)
+    if isinstance(written, ast.Tuple) and not is_shared:
+        listed = {f"class{at}": each for at, each in enumerate(written.elts)}
+        return Replace(source, written, f"(${', $'.join(listed)}, {', '.join(missing)})", parts=parts(**listed))
+    subjects = (each for op in runs for each in options(op.args[0]))
+    is_all_ours = all(not isinstance(each, Op) or each.name.startswith("torch.nn.") for each in subjects)
+    runs_once = len(program.trace.by_node[runs[0].node]) == 1 or len(program.wraps) == 1
+    keeps_old = isinstance(runs[0].args[1], Object) or is_shared or not is_all_ours or not runs_once
+    names = [*["$it"] * keeps_old, *missing]
+    return Replace(source, written, names[0] if len(names) == 1 else f"({', '.join(names)})")
 
 
 def _comparisons(program: Program) -> Iterator[Proposal]:
@@ -123,11 +122,11 @@ def _type_comparison(program: Program, op: Op) -> Proposal:
 
 def moves_to_cpu(program: Program) -> Iterator[Proposal]:
     for use in program.derive(Synchrony).reduced if program.leaves_data_parallel else ():
-        parts = {use.wrap.value, *parts_of(use.wrap.module)}
+        held = {use.wrap.value, *parts_of(use.wrap.module)}
         for op in program.trace.named(".cpu"):
             receiver = operand_node(op, 0)
             is_model = any(
-                each in parts and (isinstance(each, Object) or each is use.wrap.module) for each in options(op.args[0])
+                each in held and (isinstance(each, Object) or each is use.wrap.module) for each in options(op.args[0])
             )
             if receiver is not None and is_model and op.time > use.wrap.value.time:
                 edit = Replace(op.place.source, receiver, "@copy.deepcopy($it)")

@@ -63,6 +63,16 @@ def case(name, *expected, **slots):
     return pytest.param(slots, expected, id=name)
 
 
+def model(name, built, run, *expected, **slots):
+    """`built` ends the constructor, and `run` starts `forward`."""
+    built, run = (textwrap.indent(text, " " * 8) for text in (built, run))
+    top = (
+        f"class Inner(Net):\n    def __init__(self):\n        super().__init__()\n{built}\n"
+        f"    def forward(self, x, option=None):\n{run}\n        return self.head(self.body(x))"
+    )
+    return case(name, *expected, top=top, model="model = nn.DataParallel(Inner().cuda())", **slots)
+
+
 def assert_rewritten(slots, expected, **options):
     """Each of `expected` is a finding's code, or text in the result. A leading `!` says that it must be absent."""
     outcome = migrate(script(**slots), **options)

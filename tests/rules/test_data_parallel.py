@@ -11,6 +11,7 @@ class Wrapper(nn.DataParallel):
         except AttributeError:
             return getattr(self.module, name)
 """
+OPTIONAL = "multi = len(sys.argv) > 1\nmodel = Net().cuda()\nif multi:\n    model = nn.DataParallel(model)"
 THREAD_BATCHNORM = """\
 class SharedNorm(nn.BatchNorm1d):
     def __data_parallel_replicate__(self, context, copy_id):
@@ -63,6 +64,43 @@ def test_left_alone(source):
             "guard-the-other-way-round",
             "get_world_size() == 1",
             model="model = Net().cuda()\nif sys.argv[1]:\n    pass\nelse:\n    model = nn.DataParallel(model)",
+        ),
+        case(
+            "unwrapped-on-the-same-option",
+            "model.module if multi or get_world_size() > 1 else model",
+            model=OPTIONAL,
+            end="torch.save((model.module if multi else model).state_dict(), 'last.pt')",
+        ),
+        case(
+            "unwrapped-by-another-comparison",
+            "if torch.cuda.device_count() == 1 and get_world_size() == 1:",
+            model="model = Net().cuda()\nif torch.cuda.device_count() > 1:\n    model = nn.DataParallel(model)",
+            end="if torch.cuda.device_count() == 1:\n    core = model\nelse:\n    core = model.module",
+        ),
+        case(
+            "unwrapped-for-another-reason",
+            "if multi and epoch == 2:",
+            model=OPTIONAL,
+            after_epoch="if multi and epoch == 2:\n    print(model.module)",
+        ),
+        case("option-with-another-use", "if multi:\n    print", model=OPTIONAL, end="if multi:\n    print(model)"),
+        case(
+            "never-a-second-wrapper",
+            "if (torch.cuda.device_count() > 1 or get_world_size() > 1) and (not isinstance(",
+            model="model = Net().cuda()\n"
+            "if torch.cuda.device_count() > 1 and not isinstance(model, nn.DataParallel):\n"
+            "    model = nn.DataParallel(model)",
+        ),
+        case(
+            "isinstance-with-a-tuple",
+            "isinstance(model, (nn.DataParallel, nn.Sequential, DistributedDataParallel))",
+            end="print(isinstance(model, (nn.DataParallel, nn.Sequential)))",
+        ),
+        case(
+            "a-library-s-function-named-like-a-helper",
+            "!get_world_size2",
+            model=OPTIONAL,
+            top="import settings\nprint(settings.get_world_size())",
         ),
         case(
             "spare-layer",

@@ -1,23 +1,8 @@
 """What a wrapped model does in `forward`, besides computing its result."""
 
-import textwrap
-
 import pytest
 
-from tests.rules.support import assert_refused, assert_rewritten, case
-
-UNUSED = "find_unused_parameters=True"
-STAGES = "self.stages = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))\nself.depth = 2"
-
-
-def model(name, built, run, *expected, **slots):
-    """`built` ends the constructor, and `run` starts `forward`."""
-    built, run = (textwrap.indent(text, " " * 8) for text in (built, run))
-    top = (
-        f"class Inner(Net):\n    def __init__(self):\n        super().__init__()\n{built}\n"
-        f"    def forward(self, x):\n{run}\n        return self.head(self.body(x))"
-    )
-    return case(name, *expected, top=top, model="model = nn.DataParallel(Inner().cuda())", **slots)
+from tests.rules.support import assert_refused, assert_rewritten, model
 
 
 @pytest.mark.parametrize(
@@ -43,10 +28,6 @@ def model(name, built, run, *expected, **slots):
             "mean_over_ranks(",
             after_epoch="model.module.heat = loss.item()",
         ),
-        model("every-stage", STAGES, "for at in range(3):\n    x = self.stages[at](x)", f"!{UNUSED}"),
-        model("stage-by-the-data", STAGES, "x = self.stages[int(x.sum() > 0)](x)", UNUSED),
-        model("first-stages", STAGES, "for stage in self.stages[: len(sys.argv)]:\n    x = stage(x)", UNUSED),
-        model("stops-early", STAGES, "for one in self.stages:\n    x = one(x)\n    if x.sum():\n        break", UNUSED),
     ],
 )
 def test_rewritten(slots, expected):

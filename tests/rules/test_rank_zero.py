@@ -1,6 +1,7 @@
 import pytest
 
-from tests.rules.support import assert_rewritten, case
+from tests.rules.support import assert_rewritten, case, script
+from tests.support import migrate
 
 SAVE = "torch.save(model.state_dict(), 'last.pt')"
 LOAD = "model.load_state_dict(torch.load('last.pt'))"
@@ -135,3 +136,30 @@ ON_MAIN = "if is_main_process():\n    "
 )
 def test_rewritten(slots, expected):
     assert_rewritten(slots, expected)
+
+
+@pytest.mark.parametrize(
+    ("code", "barriers"),
+    [
+        pytest.param(f"{SAVE}\n{LOAD}\n{LOAD}", 1, id="two-reads"),
+        pytest.param(f"{SAVE}\n{LOAD}\nprint(model(x))\n{SAVE}\n{LOAD}", 2, id="a-write-in-between"),
+        pytest.param(f"{SAVE}\nif sys.argv[1]:\n    {LOAD}\n{LOAD}", 2, id="the-first-may-be-skipped"),
+        pytest.param("os.system('wget a.zip')\nos.system('unzip a.zip')", 1, id="two-commands"),
+    ],
+)
+def test_one_barrier_serves_all_that_it_can(code, barriers):
+    assert migrate(script(end=code)).code().count("wait_for_main_process()") == barriers
+
+
+def test_a_loop_of_reads_waits_once():
+    assert_rewritten({"end": f"{SAVE}\nfor name in sys.argv:\n    {LOAD}"}, ["wait_for_main_process()\nfor name"])
+
+
+def test_a_loop_that_also_writes_waits_in_each_round():
+    assert_rewritten({"after_epoch": f"{SAVE}\n{LOAD}"}, [f"{SAVE}\n    wait_for_main_process()\n"])
+
+
+def test_main_only_covers_just_the_write_that_it_is_given():
+    first = migrate(script(end="print(torch.save(model(x), 'a.pt'))")).after["train.py"]
+    added = first.replace(b"'a.pt'))", b"'a.pt'), np.save('b', 1))")
+    assert "main_only(np.save)" in migrate({"train.py": added}).code()

@@ -1,0 +1,53 @@
+"""What the backward passes go through."""
+
+from __future__ import annotations
+
+from codemods.index.values import Choice, Const, Object, Op, Value, inputs, is_op, operands, origins
+from codemods.model.facts import Backward, wrapper_call
+from codemods.model.program import Program
+
+
+def calls_in_training(program: Program) -> list[tuple[Op, Value]]:
+    """Calls and methods that a backward pass goes through, each with what it is a call of."""
+    ops = (each for each in program.gradient_path if type(each) is Op)
+    return [(op, owner_of(op.args[0])) for op in ops if op.name == "call" or op.name[0] == "."]
+
+
+def owner_of(value: Value) -> Value:
+    """Like `root_of`, but short of the project's own objects, whose members we would have seen."""
+    while type(value) is Op and value.name in ("attr", "item") and type(value.args[0]) is not Object:
+        value = value.args[0]
+    return value
+
+
+def read_outside(program: Program) -> set[Value]:
+    """What a backward pass gets to through an operation that is in no wrapper."""
+    ops = (each for each in program.gradient_path if type(each) is Op and each.name != "output")
+    return {given for op in ops if wrapper_call(op.place) is None for given in operands(op, depth=1)}
+
+
+def sure_outputs(backward: Backward, forward: Op) -> frozenset[Value]:
+    """The outputs of a wrapper's call that the loss takes whichever way the tests after that call go."""
+    found: dict[Value, frozenset[Value] | None] = {}
+
+    def behind(value: Value) -> frozenset[Value] | None:
+        """None if no output flows into the value."""
+        if value not in found and value.time > forward.time and value in backward.path:
+            found[value] = None
+            if type(value) is Op and value.name == "output" and value.args[1] is forward:
+                found[value] = frozenset([value])
+            elif ways := [each for each in map(behind, inputs(value)) if each is not None]:
+                found[value] = _joined(value, ways, forward)
+        return found.get(value)
+
+    return behind(backward.loss) or frozenset()
+
+
+def _joined(value: Value, ways: list[frozenset[Value]], forward: Op) -> frozenset[Value]:
+    if type(value) is not Choice or not value.conditions or value.place.context.wrapper_call:
+        return frozenset.union(*ways)
+    if all(type(each) is Const for each in value.conditions):
+        return frozenset()  # one element of a list that a loop has filled
+    tested = origins(*value.conditions, stop=lambda each: each.time < forward.time)
+    takes_turns = any(is_op(each, "each", "count") and each.time > forward.time for each in tested)
+    return frozenset.union(*ways) if takes_turns else frozenset.intersection(*ways)

@@ -1,0 +1,109 @@
+"""With several processes a wrap is always made, and the code that goes by the same test must know."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Hashable, Iterator
+
+from codemods.edits import Replace
+from codemods.findings import Code
+from codemods.index.names import WRAPPERS
+from codemods.index.values import Const, Guard, Lib, Op, Value, inputs, is_op, operands, options, origins
+from codemods.model.facts import may_be
+from codemods.model.program import Program
+from codemods.model.synchrony import Synchrony
+from codemods.model.wrap_use import WrapUse
+from codemods.rules.base import PARALLEL, At, Proposal, propose
+
+SKIPPED_WRAP = Code(
+    "DDP102",
+    "skipped-wrap",
+    "warning",
+    "If a test of the device or the GPU count skips the wrap, each process trains a model of its own, with no error.",
+    "Wrap whenever there are several processes, and look for `.module` on the same condition.",
+)
+CODES = (SKIPPED_WRAP,)
+_READS = ("attr", "item", "each", "call", "unknown")
+
+
+def unskipped(program: Program, use: WrapUse) -> Iterator[Proposal]:
+    if not use.forwards:
+        return
+    rivals = [
+        other
+        for other in program.derive(Synchrony).uses.values()
+        if other is not use and (other.forwards or other.is_hidden) and other.weights & use.weights
+    ]
+    forced: list[Guard] = []
+    for guard in _may_skip(use, rivals):
+        test = getattr(guard.node, "test", None)
+        if test is not None and all(guard in rival.wrap.place.guards for rival in rivals):
+            for term in _terms_to_force(program, test, guard.taken):
+                # A test inside a forced one may rely on that, so with several processes it must not be evaluated.
+                yield _force(guard, term, guard.taken, "this test can skip the wrap", comes_first=bool(forced))
+            forced.append(guard)
+        elif not isinstance(guard.node, ast.Call):
+            calls = [(op.place.source, op.node) for op in use.forwards if isinstance(op.node, ast.Call)]
+            edits = [Replace(source, call.func, "@synchronised($it)") for source, call in calls]
+            message = "some options skip every wrap, which the script now refuses"
+            yield propose(SKIPPED_WRAP, use.wrap, message, *edits, group=PARALLEL)
+    yield from _unwrappings(program, use, forced) if forced else ()
+
+
+def _may_skip(use: WrapUse, rivals: list[WrapUse]) -> Iterator[Guard]:
+    training = {guard for op in use.forwards for guard in op.place.guards}
+    other_ways = {(guard.test, not guard.taken) for rival in rivals for guard in rival.wrap.place.guards}
+    for guard in use.wrap.place.guards:
+        makes_the_model = all(each.time > guard.place.time for each in options(use.wrap.module))
+        if not (guard in training or guard.decided or makes_the_model or (guard.test, guard.taken) in other_ways):
+            yield guard
+
+
+def _force(guard: Guard, test: ast.expr, outcome: bool, message: str, comes_first: bool = False) -> Proposal:
+    terms = ["$it", "@get_world_size() > 1" if outcome else "@get_world_size() == 1"]
+    code = (" or " if outcome else " and ").join(terms[::-1] if comes_first else terms)
+    edit = Replace(guard.place.source, test, code)
+    return propose(SKIPPED_WRAP, At(test, guard.place), message, edit, group=PARALLEL)
+
+
+def _terms_to_force(program: Program, test: ast.expr, outcome: bool) -> list[ast.expr]:
+    """A model that has its wrapper already must not get a second one."""
+    if not any(_asks_for_wrapper(op) for node in ast.walk(test) for op in program.trace.by_node.get(node, ())):
+        return [test]
+    if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) == outcome:
+        return [term for each in test.values for term in _terms_to_force(program, each, outcome)]
+    return []
+
+
+def _asks_for_wrapper(op: Op) -> bool:
+    if op.name == "builtins.hasattr":
+        return any(type(each) is Const and each.value == "module" for each in op.args)
+    return op.name == "builtins.isinstance" and any(type(v) is Lib and v.name in WRAPPERS for v in operands(op, 1))
+
+
+def _unwrappings(program: Program, use: WrapUse, forced: list[Guard]) -> Iterator[Proposal]:
+    """As in `model.module if args.parallel else model`."""
+    settings = set().union(*(_settings(guard.test) for guard in forced))
+    for guard in program.trace.guards:
+        node = guard.node
+        if guard.place.time < use.wrap.value.time or not isinstance(node, (ast.If, ast.IfExp)):
+            continue
+        if guard.decided or guard.dormant or guard.place.context.module_calls:
+            continue
+        if (asked := _settings(guard.test)) and asked <= settings:
+            if_true, if_false = (_unwraps(program, use, guard, arm) for arm in (node.body, node.orelse))
+            if if_true != if_false:
+                yield _force(guard, node.test, if_true, "this test must agree with the wrap's")
+
+
+def _settings(test: Value) -> set[Hashable]:
+    """What a test goes by. Two calls of `device_count()` count as one thing."""
+    behind = (each for each in origins(test, ends=_READS) if type(each) is not Const)
+    leaves = [each for each in behind if type(each) is not Op or is_op(each, *_READS) or not inputs(each)]
+    return {each.name if type(each) is Op and "." in each.name else each for each in leaves}
+
+
+def _unwraps(program: Program, use: WrapUse, guard: Guard, arm: list[ast.stmt] | ast.expr) -> bool:
+    nodes = (node for each in (arm if isinstance(arm, list) else [arm]) for node in ast.walk(each))
+    owners = (node.value for node in nodes if type(node) is ast.Attribute and node.attr == "module")
+    return any(may_be(program.trace.value_of(each, guard.place), use.wrap.value) for each in owners)

@@ -1,0 +1,78 @@
+"""DDP raises at the second step if a weight got no gradient, and searching for such weights costs time."""
+
+import pytest
+
+from tests.rules.support import assert_rewritten, case, model
+
+SEARCH = "find_unused_parameters=True"
+STAGES = "self.stages = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))"
+SPARE = "self.spare = nn.Linear(4, 4)"
+BOTH = "return self.head(self.body(x)), self.spare(x)"
+EACH = "return [stage(self.head(self.body(x))) for stage in self.stages]"
+LOSS = "loss = F.cross_entropy(out, y)"
+BY_EPOCH = "out = model(x, epoch)"
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        model("stage-by-the-data", STAGES, "x = self.stages[int(x.sum() > 0)](x)"),
+        model("first-stages", STAGES, "for stage in self.stages[: len(sys.argv)]:\n    x = stage(x)"),
+        model("stops-early", STAGES, "for one in self.stages:\n    x = one(x)\n    if x.sum():\n        break"),
+        model("grows-deeper", STAGES, "for at in range(option):\n    x = self.stages[at](x)", forward=BY_EPOCH),
+        model("last-of-the-outputs", STAGES, EACH, forward="out = model(x)[-1]"),
+        model("output-by-task", SPARE, BOTH, forward="out = model(x)[epoch % 2]"),
+        model("either-output", SPARE, BOTH, forward="one, two = model(x)\nout = one if epoch else two"),
+        model(
+            "second-loss-after-a-warm-up",
+            SPARE,
+            BOTH,
+            forward="out, extra = model(x)",
+            loss=f"{LOSS}\nif epoch:\n    loss = loss + extra.mean()",
+        ),
+        model("weight-without-its-bias", SPARE, "x = F.linear(x, self.spare.weight)"),
+        model("detached-at-first", SPARE, "x = self.spare(x)\nif option:\n    x = x.detach()", forward=BY_EPOCH),
+        model("gradients-off", SPARE, "with torch.set_grad_enabled(option):\n    x = self.spare(x)", forward=BY_EPOCH),
+        model("parameter", "self.p = nn.Parameter(torch.ones(4))", "if option:\n    x = x * self.p", forward=BY_EPOCH),
+        model("copied-layer", f"{SPARE}\nself.twin = copy.deepcopy(self.spare)", "x = self.twin(x)"),
+        model(
+            "pattern-of-a-transformer",
+            "self.layer = nn.TransformerEncoderLayer(4, 1)\nself.encoder = nn.TransformerEncoder(self.layer, 2)",
+            "x = self.encoder(x)",
+        ),
+        case("extra-heads", top="import torchvision", model="model = nn.DataParallel(torchvision.models.googlenet())"),
+    ],
+)
+def test_searched(slots, expected):
+    assert_rewritten(slots, [SEARCH])
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        model("every-stage", STAGES, "for at in range(3):\n    x = self.stages[at](x)"),
+        model("both-outputs", SPARE, BOTH, forward="out, extra = model(x)", loss=f"{LOSS} + extra.mean()"),
+        model(
+            "each-output-in-turn",
+            STAGES,
+            EACH,
+            forward="outs = model(x)\nprint(outs[-1])",
+            loss="loss = 0\nfor at in range(len(outs)):\n    loss += F.cross_entropy(outs[at], y)",
+        ),
+        model("optional-penalty", "pass", "pass", loss=f"{LOSS}\nif epoch:\n    loss = loss + out.abs().mean()"),
+        model("no-bias", "self.spare = nn.Linear(4, 4, bias=False)", "x = F.linear(x, self.spare.weight)"),
+        model("weight-and-bias", SPARE, "x = F.linear(x, self.spare.weight, self.spare.bias)"),
+        model("in-both-arms", SPARE, "x = self.spare(x) if option else self.spare(-x)", forward=BY_EPOCH),
+        case("one-head", top="import torchvision", model="model = nn.DataParallel(torchvision.models.resnet18())"),
+    ],
+)
+def test_not_searched(slots, expected):
+    assert_rewritten(slots, [f"!{SEARCH}", "DistributedDataParallel("])
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [model("class-centres", SPARE, "pass", loss="loss = F.cross_entropy(out @ model.module.spare.weight, y)")],
+)
+def test_the_search_would_miss_a_weight_that_the_loss_takes_itself(slots, expected):
+    assert_rewritten(slots, ["Replica(", "average_gradients(opt)"])
