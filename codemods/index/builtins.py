@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from codemods.index.containers import Containers
-from codemods.index.expectations import contradicts
+from codemods.index.expectations import asks_for_container, contradicts
 from codemods.index.memory import NONE
 from codemods.index.names import (
     FUNCTIONAL_PARALLEL,
@@ -53,6 +53,7 @@ def means(*names: str) -> Callable[[_Meaning], _Meaning]:
 @dataclass(eq=False, slots=True, kw_only=True)
 class Builtins(Containers):
     has_group: bool = False
+    leaves: set[Value] = field(default_factory=set)  # parts of a nested container that are taken to hold no others
 
     def call_library(self, name: str, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
         if name in _HOLDERS:
@@ -221,6 +222,8 @@ class Builtins(Containers):
 
     @means("builtins.isinstance")
     def _isinstance(self, op: Op) -> Value | None:
+        if asks_for_container(op) and op.args[0] in self.leaves:
+            return Const(False)
         answers = {_is_instance(each, op.args[1]) for each in options(op.args[0])} if len(op.args) == 2 else set()
         is_decided = len(answers) == 1 and None not in answers and not is_unsettled(op.args[0])
         return Const(answers.pop()) if is_decided else None

@@ -33,20 +33,17 @@ class Callbacks(Builtins):
 
     @means("torch.utils.checkpoint.checkpoint")
     def _checkpoint(self, op: Op) -> Value | None:
-        if not op.args:
-            return None
-        with self.inside(Within(op.node, op, self.place)):
-            return self.call(op.args[0], op.args[1:], {}, op.node)
+        return self._call_back(op, 0, "", op.args[1:]) if op.args else None
 
     @means("retry.retry_call", "retry.api.retry_call")
     def _retry(self, op: Op) -> Value | None:
-        return self.call(op.args[0], (), {}, op.node) if len(op.args) == 1 and "fargs" not in op.kwargs else None
+        return self._call_back(op, 0, "", ()) if len(op.args) == 1 and "fargs" not in op.kwargs else None
 
     @means("absl.app.run", "fire.Fire", "typer.run")
     def _run_main(self, op: Op) -> Value | None:
         if not isinstance(main := op.argument(0), (Function, Class)):
             return None
-        return self.call(main, (), {"**": self.op("unknown", (), op.node)}, op.node)
+        return self.call(main, (), {"**": self.op("unknown", (), op.node)}, _callback_node(op, 0))
 
     @means(*SPAWNS)
     def _spawn(self, op: Op) -> None:

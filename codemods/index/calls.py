@@ -10,7 +10,7 @@ from functools import cache, partial
 
 from codemods.index.blueprint import blueprint, same_module
 from codemods.index.builtins import MEANINGS
-from codemods.index.expectations import option_name
+from codemods.index.expectations import known_containers, option_name
 from codemods.index.memory import NONE, TooComplex
 from codemods.index.names import MODULE, SAME_VALUE_METHODS, SEQUENTIAL, WRAPPERS, is_torch_module
 from codemods.index.objects import is_module
@@ -33,6 +33,7 @@ from codemods.index.values import (
     Value,
     Within,
     inputs,
+    is_op,
     is_wrapper,
     key_of,
     options,
@@ -148,7 +149,7 @@ class Calls(Repeats):
         if type(owner) is Choice and [each for each in options(owner) if self._has_own(each, name)]:
             candidates = [each for each in self.to_follow(owner, node) if type(each) is not Const]
             own = [each for each in candidates if self._has_own(each, name)]
-            plain = [each for each in candidates if not self._has_own(each, name)]
+            plain = [each for each in candidates if each not in own]
             run = partial(self.call_method, name=name, args=args, kwargs=kwargs, node=node)
             return self._any_of([*own, self.either(plain, owner.conditions)] if plain else own, owner, run, node)
         if type(owner) is Object:
@@ -292,7 +293,7 @@ class Calls(Repeats):
         frame.function, frame.call, frame.time = function, node, self.tick()
         frame.given = args, kwargs
         frame.receiver = args[0] if args and function.owner else None
-        if function.node in self._running and self._recurs(function, frame.receiver):
+        if function.node in self._running and self._recurs(function, frame.receiver) and not self._meets_leaf(args):
             return self.op("unknown", args, node, kwargs)
         self._bind_arguments(function, frame, args, kwargs, node)
         self.trace.frames.append(frame)
@@ -311,6 +312,16 @@ class Calls(Repeats):
         callers = (place.frame for place in self.place.stack())
         again = [each.receiver for each in callers if each.function and each.function.node is function.node]
         return len(again) > 4 or receiver in again
+
+    def _meets_leaf(self, args: Arguments) -> bool:
+        """A walk through nested lists and dicts does at any depth what it does to a leaf, so one more call will do."""
+        frame = self.place.frame
+        is_walk = known_containers(guard for guard in self.context.guards if guard.place.frame is frame)
+        parts = [each for each in args if is_op(each, "each", "item")]
+        if not is_walk or not parts or not self.leaves.isdisjoint(frame.parameters.values()):
+            return False
+        self.leaves.update(parts)
+        return True
 
     def _bind_arguments(
         self, function: Function, frame: Frame, args: Arguments, kwargs: Keywords, node: ast.AST

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from codemods.index.names import MODULE, MODULE_LISTS, WRAPPERS, is_torch_module
@@ -12,6 +13,7 @@ from codemods.index.values import (
     Class,
     Const,
     Function,
+    Guard,
     Lib,
     Object,
     Op,
@@ -36,6 +38,7 @@ COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "in": lambda a, b: a in b,
     "not in": lambda a, b: a not in b,
 }
+_CONTAINER = re.compile(r"builtins\.(list|tuple|dict|set)$|(collections|typing)\.")
 _RANKS, _WORLD_SIZES = (0, 1), (2, 8)
 _ENVIRONMENT = {"LOCAL_RANK": _RANKS, "RANK": _RANKS, "WORLD_SIZE": _WORLD_SIZES, "LOCAL_WORLD_SIZE": _WORLD_SIZES}
 _CALLS: dict[str, tuple[Any, ...]] = {
@@ -80,6 +83,19 @@ def contradicts(place: Place, facts: Mapping[Value, bool]) -> bool:
     """Whether the way to `place` rules out `facts`."""
     known = (item for guard in place.guards for item in implied(guard.test, guard.taken).items())
     return any(facts.get(test, taken) != taken for test, taken in known)
+
+
+def asks_for_container(test: Value) -> bool:
+    if type(test) is not Op or test.name != "builtins.isinstance" or len(test.args) != 2:
+        return False
+    asked = test.args[1].items if type(test.args[1]) is Object else [test.args[1]]
+    return all(type(each) is Lib and _CONTAINER.match(each.name) for each in asked)
+
+
+def known_containers(guards: Iterable[Guard]) -> set[Value]:
+    """The values that these tests have shown to be lists or dicts."""
+    known = (item for guard in guards for item in implied(guard.test, guard.taken).items())
+    return {test.args[0] for test, holds in known if holds and type(test) is Op and asks_for_container(test)}
 
 
 def environment_variable(value: Value) -> str | None:

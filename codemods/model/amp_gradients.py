@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 
+from codemods.index.memory import NONE
 from codemods.index.names import GRADIENT
 from codemods.index.objects import is_module
 from codemods.index.syntax import argument_node
@@ -193,6 +194,8 @@ class Gradients:
         found = [Read(op.node, op.place, op.time, op, self._owners(op), is_clip=True) for op in self.ops(*_CLIPS)]
         views: set[Value] = {op for op in self.grads if is_parameter(op.args[0])}
         found += [Read(op.node, op.place, op.time, op, frozenset()) for op in self.grads if op in views]
+        given = (w for w in self.program.trace.writes_to("grad") if w.new is not NONE and is_parameter(w.owner))
+        found += [Read(each.node, each.place, each.time, None, frozenset()) for each in given if each.node]
         if self.backwards and self.steps:
             found += self._indirect_reads(views, {read.op for read in found})
         return sorted(found, key=lambda read: read.time)

@@ -10,6 +10,7 @@ from codemods.model.freezing import grad_settings
 from codemods.model.order import Order
 from codemods.model.parameters import is_opaque, parts_of, weights_of
 from codemods.model.program import Program
+from codemods.model.synchrony import Synchrony
 
 
 def _is_unseen(part: Value) -> bool:
@@ -28,14 +29,10 @@ def may_have_buffers(wrap: Wrap) -> bool:
 
 def may_leave_weights_unused(program: Program, wrap: Wrap, is_delayed: bool) -> bool:
     """apex took weights that are never used, and with `delay_allreduce` those that are used only sometimes."""
-    weights = weights_of(wrap.module)
-    forwards = [op for op in program.training_forwards if wrap.value in options(op.args[0])]
-    if not forwards or any(map(_is_unseen, weights)):
+    use = program.derive(Synchrony).uses.get(wrap)
+    if use is None or not use.forwards or any(map(_is_unseen, use.weights)):
         return is_delayed
-    if any(weight not in program.gradient_path for weight in weights):
-        return True
-    calls = (op for op in program.gradient_path if isinstance(op, Op) and op.name == "call" and op.args[0] in weights)
-    return is_delayed and any(len(op.place.guards) > len(forwards[0].place.guards) for op in calls)
+    return use.unused.reason is not None
 
 
 def unsynchronised(program: Program, wrap: Wrap) -> Iterator[tuple[Op, str]]:

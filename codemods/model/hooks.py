@@ -11,6 +11,7 @@ _LINEAR_IN_THE_FIRST = (
     *("/", "div", "neg", "clone", "detach", "item", "each", "view", "view_as", "reshape", "t"),
     *("zero", "setitem", "masked_fill", "index_fill", "zeros_like", "size", "tuple", "list"),
 )
+_RETURN_NOTHING = ("builtins.print", "builtins.setattr", ".append", ".extend", ".update", ".__setitem__")
 
 
 def nonlinear_hooks(program: Program) -> list[Op]:
@@ -20,7 +21,7 @@ def nonlinear_hooks(program: Program) -> list[Op]:
 def _is_linear(program: Program, hook: Op) -> bool:
     gradient, result = hook.args
     inside = program.trace.between(gradient.time, hook.time - 1)
-    given_back = [each for each in options(result) if not is_op(each, "builtins.print", ".append")]
+    given_back = [each for each in options(result) if not is_op(each, *_RETURN_NOTHING)]
     effects = all_origins([*given_back, *(op for op in inside if op.name.endswith("_"))])
     for op in filter(effects.__contains__, inside):
         given = [at for at, each in enumerate(inputs(op)) if gradient in all_origins([each])]

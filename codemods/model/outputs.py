@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from codemods.index.memory import NONE
 from codemods.index.shortcut import as_computed
 from codemods.index.values import (
     Choice,
+    Object,
     Op,
     Value,
     is_op,
@@ -53,5 +55,16 @@ def is_masked(result: Value) -> bool:
 
 def is_flat(result: Value) -> bool:
     """Whether it may have no axis but the batch's."""
-    ops = [each for each in as_computed(result) if type(each) is Op]
-    return any(op.name in (".squeeze", ".view") and len(op.args) <= 2 for op in ops)
+    return any(map(_may_flatten, (each for each in as_computed(result) if type(each) is Op)))
+
+
+def _may_flatten(op: Op) -> bool:
+    name = table.short_name(op)
+    if name in table.ELEMENTWISE:
+        return any(is_flat(each) for each in op.args if type(each) is Op)
+    if name == "item" and type(key := op.args[1]) is Object:
+        return [is_op(each, "slice") for each in key.items] == [True, False] and key.items[1] is not NONE
+    if name in ("view", "reshape"):
+        return len(op.args) == 2 and type(op.args[1]) is not Object
+    is_one_score = name in ("sum", "norm", "cosine_similarity", "pairwise_distance") and "keepdim" not in op.kwargs
+    return is_one_score or name == "squeeze" or (name in ("flatten", "ravel") and len(op.args) == 1 and not op.kwargs)

@@ -101,7 +101,7 @@ def is_structural(op: Op) -> bool:
     if op.name in _SEARCHES:  # a key of the batch, unless it is a number or comes from a tensor
         sought = options(op.args[0])
         return not any(type(each.value) is int if type(each) is Const else is_op(each, ".item") for each in sought)
-    return short_name(op) in STRUCTURAL or key_of(op) in STRUCTURAL_ATTRIBUTES
+    return short_name(op) in STRUCTURAL or (op.name == "attr" and key_of(op) in STRUCTURAL_ATTRIBUTES)
 
 
 def is_ordinary(op: Op) -> bool:

@@ -12,6 +12,7 @@ from codemods.index.values import Op, options
 from codemods.model.amp_casts import calculates_with_outputs, has_float64_inputs, outputs_meet_huge_numbers
 from codemods.model.amp_gradients import Gradients
 from codemods.model.amp_regions import Region, autocast_at, is_probability_loss, probability_losses, regions
+from codemods.model.amp_schedule import schedule
 from codemods.model.amp_setup import FP16_OPTIMIZERS, INIT, INITIALIZE, Setup, setups, usual_level
 from codemods.model.program import Program
 from codemods.rules import apex_codes as codes
@@ -180,8 +181,14 @@ def _hoisted(program: Program, op: Op, header: str) -> list[Edit]:
     path = list(takewhile(lambda each: each is not statement, enclosing(source, op.node)))
     if any(isinstance(each, ast.Lambda | ast.IfExp | ast.BoolOp | ast.comprehension | ast.ListComp) for each in path):
         return []
-    loss = next((node for each in gradients.backwards if (node := gradients.written_loss(each)) in path), None)
+    backward = next((each for each in gradients.backwards if gradients.written_loss(each) in path), None)
+    loss = gradients.written_loss(backward) if backward else None
     edits: list[Edit] = []
+    if backward and not backward.scaled_by and backward not in program.derive(schedule).plain:
+        assert isinstance(backward.node, ast.Call)  # one that is scaled gets the variable from its own edit
+        is_method = backward.op.name == ".backward"
+        as_argument = SetArgument(source, backward.node, "tensors", "%step_loss", 0)
+        edits = [Replace(source, backward.node.func, "%step_loss.backward") if is_method else as_argument]
     if loss is None and isinstance(call := getattr(statement, "value", None), ast.Call):
         others = [each.node for each in program.derive(regions).stranded if each.place.statement is statement]
         holding = [

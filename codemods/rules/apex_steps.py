@@ -73,6 +73,8 @@ def _scale_loss(program: Program, op: Op) -> Iterator[Proposal]:
         yield propose(
             codes.NOT_FOLLOWED, backward, "this backward pass inside `scale_loss` does not use the scaled loss"
         )
+    if any(each.place.is_within(op) for each in gradients.ops("torch.autograd.grad")) and not inside:
+        yield propose(codes.NOT_FOLLOWED, op, "the gradients of this scaled loss come from no `backward`")
     if "delay_overflow_check" in op.kwargs:
         yield propose(codes.DIFFERS, op, "`delay_overflow_check` goes: overflow is checked once, at the step")
     if len(gradients.scalings[op][1]) > 1 and len(options(op.argument(1, "optimizers"))) == 1:

@@ -37,6 +37,16 @@ def loop(body):
 
 PLAIN = loop("optimizer.zero_grad()\nBACKWARD\noptimizer.step()")
 SAME = {
+    "gradient-given-by-hand": project(
+        INITIALIZE,
+        loop(
+            "optimizer.zero_grad()\nBACKWARD\nfor p in model.parameters():\n"
+            "    if p.dim() == 1:\n        p.grad = torch.ones_like(p)\noptimizer.step()"
+        ),
+    ),
+    "backward-of-its-own-after-training": project(
+        INITIALIZE, PLAIN, "F.cross_entropy(model(x), y).backward()\ntorch.autograd.backward(model(x).sum())\n"
+    ),
     "step-before-backward": project(
         INITIALIZE,
         """
@@ -264,6 +274,14 @@ LEFT = [
         "backward runs twice",
         project(INITIALIZE, loop("model.zero_grad()\nloss.backward()\nBACKWARD\noptimizer.step()")),
     ),
+    (
+        "AMP211",
+        "come from no `backward`",
+        project(
+            INITIALIZE,
+            loop("with amp.scale_loss(loss, optimizer) as s:\n    torch.autograd.grad(s, x)\noptimizer.step()"),
+        ),
+    ),
     ("AMP210", "closure", project(INITIALIZE, loop("model.zero_grad()\nBACKWARD\noptimizer.step(lambda: loss)"))),
     ("AMP211", "no `step()`", project(INITIALIZE, "import library\n", loop("BACKWARD\nlibrary.finish(optimizer)"))),
     ("AMP211", "not zeroed", project(INITIALIZE, loop("BACKWARD\noptimizer.step()\nif i % 2:\n    model.zero_grad()"))),
@@ -423,6 +441,21 @@ def test_the_wrapper_gets_only_the_arguments_that_it_needs(model, arguments, exp
         loop("loss.backward()\noptimizer.step()"),
     )
     assert f"model = DistributedDataParallel{expected}\n" in migrate(files)[1]["train.py"].decode()
+
+
+@pytest.mark.parametrize("to", [True, False])
+def test_only_freezing_stands_in_the_way_of_converting_batchnorm(to):
+    setting = f"for p in model.parameters():\n    p.requires_grad = {to}\n"
+    files = project(f"import apex\nmodel = network()\n{setting}model = apex.parallel.convert_syncbn_model(model)\n")
+    assert any(each.severity == "blocker" for each in migrate(files)[0].findings) == (not to)
+
+
+def test_a_method_of_a_loaded_model_runs_under_autocast():
+    files = project(
+        "from apex import amp\nmodel = amp.initialize(torch.load('model.pt'), opt_level='O3')\n"
+        "with torch.no_grad():\n    print(model.infer(torch.load('mel.pt').half()))\n"
+    )
+    assert b"autocast():\n        print(model.infer(" in migrate(files)[1]["train.py"]
 
 
 NATIVE = """\

@@ -143,3 +143,10 @@ def test_gradients_are_averaged_if_any_wrap_that_may_train_does_not_average_them
         },
         ["model = Replica(net", "model = DistributedDataParallel(net", "average_gradients(opt)"],
     )
+
+
+def test_an_input_s_gradient_is_not_averaged():
+    attack = "x.requires_grad_()\nmodel.module(x).mean().backward()\nout = model(x.detach() + x.grad.sign())"
+    assert_rewritten(
+        {"forward": attack}, ["average_gradients(opt)\n        opt.step()", "!average_gradients(opt)\n        out"]
+    )

@@ -1,6 +1,7 @@
 import pytest
 
-from tests.rules.support import assert_rewritten, case
+from tests.rules.support import assert_rewritten, case, script
+from tests.support import migrate
 
 NOISY = "out = model(x + torch.randn_like(x))"
 LOADER = "\nloader = DataLoader(part, batch_size=8, shuffle=True)"
@@ -91,3 +92,8 @@ def test_rewritten(slots, expected):
 
 def test_a_set_that_is_listed_and_then_sorted_needs_no_agreement():
     assert_rewritten({"top": "words = sorted(list(set(sys.argv)))"}, ["!from_rank_zero"])
+
+
+def test_neighbouring_seeds_from_the_system_share_one_exchange():
+    outcome = migrate(script(setup="np.random.seed(None)\nrandom.seed(None)\nnoise = np.random.rand(4)"))
+    assert "np.random.seed(None)\nrandom.seed(None)\nshare_random_state()\n" in outcome.code()

@@ -15,6 +15,19 @@ COUNTS = {
     "loss": "loss = out.mean()\nhits += out.sum().item()\nmisses += x.sum().item()",
 }
 MEANS_OF_SAMPLES = {"mean", "sum-by-size", "batchmean", "focal", "row-norm"}
+MOVE_ALL = """\
+def move_all(batch):
+    if isinstance(batch, (list, tuple)):
+        return [move_all(each) for each in batch]
+    if isinstance(batch, dict):
+        return {key: move_all(each) for key, each in batch.items()}
+    return batch.cuda()
+"""
+
+
+def scorer(last):
+    top = f"class Scorer(Net):\n    def forward(self, x):\n        return self.head(self.body(x)){last}"
+    return {"top": top, "model": "model = nn.DataParallel(Scorer().cuda())"}
 
 
 @pytest.mark.parametrize("name", LOSSES)
@@ -37,6 +50,31 @@ def test_only_a_plain_mean_over_samples_is_left_as_it_is(name):
             "weights",
             "whole_batch_class_loss(F.cross_entropy,",
             loss="loss = F.cross_entropy(out, y, weight=torch.rand(4))",
+        ),
+        case("columns-by-the-batch", "DDP131", loss="loss = out.index_select(1, y).mean()"),
+        case("as-many-classes-as-the-batch-has", "DDP131", loss="loss = (out[:, :1] * F.one_hot(y)).mean()"),
+        case("field-called-device", "DDP130", loss="loss = out.mean() / x['device'].sum()"),
+        case(
+            "output-that-may-be-a-tuple",
+            *COLLECTIVES,
+            loss="loss = sum([each.mean() for each in out]) if isinstance(out, tuple) else out.mean()",
+        ),
+        case("nested-batch", *COLLECTIVES, top=MOVE_ALL, forward="out = model(move_all(x)['image'])"),
+        case(
+            "nested-batch-that-is-mixed",
+            "DDP132",
+            top=MOVE_ALL.replace("cuda()", "flip(0)"),
+            forward="out = model(move_all(x))",
+        ),
+        *(
+            case(f"one-score-by-{name}", "DDP131", **scorer(last), loss="loss = out.softmax(-1).pow(2).mean()")
+            for name, last in {"sum": ".sum(1)", "index": "[:, 0].sigmoid()", "reshape": ".reshape(-1)"}.items()
+        ),
+        case("several-scores", *COLLECTIVES, **scorer("[:, 1:]"), loss="loss = out.softmax(-1).pow(2).mean()"),
+        case(
+            "step-behind-and",
+            "mean_over_ranks(",
+            update="loss.backward()\nloss.item() > 1 and opt.step()\nopt.zero_grad()",
         ),
         case("pairs", "DDP131", "gather_equal(", "!gather_batch", loss=PAIRS),
         case(

@@ -97,6 +97,8 @@ class Axes(Operands):
         if not rows:
             return None
         aligned = all(share.axis == 0 for share in rows)
+        if self._is_sized_by_values() or (name == "index_select" and first.is_local and len(rows) > 1):
+            return None
         if name in table.PER_SAMPLE:
             axes = self._axis_argument(2) if name in ("normalize", "cosine_similarity") else None
             only_first = len(rows) == 1 or name in ("bmm", "pairwise_distance", "cosine_similarity", "grid_sample")
@@ -122,6 +124,9 @@ class Axes(Operands):
         if name in ("items", "values", "get", "tuple", "list") and first.field:
             return first.but(field=2)
         return self._rearranged() if first.kind is Kind.ROWS and len(rows) == 1 else None
+
+    def _is_sized_by_values(self) -> bool:
+        return self.name == "one_hot" and literal(self.op.argument(1, "num_classes"), -1) == -1
 
     def _rearranged(self) -> Share | None:
         name, first = self.name, self.first

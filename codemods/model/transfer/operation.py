@@ -5,6 +5,7 @@ Whatever is not known to keep samples apart is taken to need the whole batch.
 
 from __future__ import annotations
 
+from codemods.index.expectations import known_containers
 from codemods.index.values import Const, key_of
 from codemods.model import tensor_ops as table
 from codemods.model.shares import SAME, UNCOUNTED, ZERO, Fix, Kind, Problem, Share, any_local, rows_like, same_as
@@ -13,6 +14,8 @@ from codemods.model.transfer.indexing import Indexing
 from codemods.model.transfer.losses import Losses
 from codemods.model.transfer.operands import literal
 from codemods.model.transfer.scalars import Scalars
+
+_LOOKS_INSIDE = ("each", "item", ".items", ".values")
 
 
 class Operation(Scalars, Indexing, Axes, Losses):
@@ -60,6 +63,8 @@ class Operation(Scalars, Indexing, Axes, Losses):
         )
 
     def _rows(self) -> Share | None:
+        if self.op.name in _LOOKS_INSIDE and self.op.args[0] in known_containers(self.op.place.guards):
+            self.first = self.first.but(field=2)
         op, name, first = self.op, self.name, self.first
         if op.name in ("attr", "item", "each", "setitem"):
             return getattr(self, f"_{op.name}")()  # type: ignore[no-any-return]
