@@ -109,6 +109,10 @@ class Builtins(Containers):
     def _same(self, op: Op) -> Value | None:
         return op.argument(0)
 
+    @means("typing.cast")
+    def _cast(self, op: Op) -> Value | None:
+        return op.argument(1, "val")
+
     @means("apex.amp.initialize")
     def _amp_initialize(self, op: Op) -> Value | None:
         models, optimizers = op.argument(0, "models") or op.kwargs.get("model"), op.argument(1, "optimizers")

@@ -127,7 +127,7 @@ class Calls(Repeats):
         given = (*enumerate(call.args), *call.kwargs.items())
         key = (wrapper, tuple((name, each.value) for name, each in given if type(each) is Const))
         if key not in self._results or not self.context.without_grad:
-            self._results[key] = self.call(wrapper.slots.get("module", NONE), call.args[1:], call.kwargs, call.node)
+            self._results[key] = self.call(self.inside_of(wrapper), call.args[1:], call.kwargs, call.node)
         return self._results[key]
 
     def _outputs(self, value: Value, call: Op, depth: int = 0) -> Value:
@@ -214,7 +214,7 @@ class Calls(Repeats):
         inner = options(owner.slots.get("module")) if owner.kind in WRAPPERS else ()
         has_it = inner and any(self.special(each, name) or name in each.slots for each in inner)
         if has_it and f".{name}" not in SAME_VALUE_METHODS:
-            return self.call_method(owner.slots["module"], name, args, kwargs, node)
+            return self.call_method(self.inside_of(owner), name, args, kwargs, node)
         return self.container_method(owner, name, args, kwargs, node)
 
     def call_super(self, name: str, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from codemods.index.branches import Branches
 from codemods.index.expectations import is_parsed_arguments
-from codemods.index.memory import NO_KEYWORDS, NONE
+from codemods.index.memory import MAX_STEPS, NO_KEYWORDS, NONE, TooComplex
 from codemods.index.names import GRADIENT, LOADER, MODULE_DICTS, MODULE_LISTS, WRAPPERS, canonical, is_torch_module
 from codemods.index.outline import assigned_slots
 from codemods.index.syntax import elements_key
@@ -30,6 +30,7 @@ from codemods.index.values import (
     Value,
     is_op,
     is_unsettled,
+    is_wrapper,
     options,
 )
 
@@ -61,6 +62,11 @@ def _is_open_tensor(owner: Choice, name: str) -> bool:
 
 def _is_figure(value: Value) -> bool:
     return type(value) is Op and value.name.rpartition(".")[2] in ("float", "zeros", "ones", "full", "tensor", "array")
+
+
+def _new_among(items: Arguments, held: Arguments) -> list[Value]:
+    known = set(held)
+    return [each for each in dict.fromkeys(items) if each not in known]
 
 
 def attributes_like(owner: Value, spelled: list[str]) -> list[str]:
@@ -140,10 +146,17 @@ class Objects(Branches, ABC):
         if name == "__class__":
             return owner.cls
         if owner.kind in WRAPPERS and "module" in owner.slots:
-            return owner if name == "forward" else self.attribute(owner.slots["module"], name, node)
+            return owner if name == "forward" else self.attribute(self.inside_of(owner), name, node)
         if name == "module" and is_module(owner):
             return None
         return self.first_read(owner, name, self.op("attr", (owner, Const(name)), node))
+
+    def inside_of(self, wrapper: Object) -> Value:
+        """A loop that wraps its own variable makes the wrapper one of the options of what it holds."""
+        module = wrapper.slots.get("module", NONE)
+        held = options(module)
+        older = [each for each in held if each.time < wrapper.time or not is_wrapper(each)]
+        return module if len(older) == len(held) else self.either(older)
 
     def _member(self, cls: Class, name: str) -> Value | None:
         """A class's own variables may change in a loop, as an instance's do."""
@@ -259,8 +272,9 @@ class Objects(Branches, ABC):
         return len(self.context.entries) <= len(container.place.context.entries)
 
     def extend(self, target: Object, items: Arguments, exact: bool = True) -> None:
-        self.add_items(target, items)
         target.exact = target.exact and exact and self.is_beside(target)
+        # Lists that may each be added to the others would otherwise double at every step.
+        self.add_items(target, items if target.exact or len(items) < 2 else _new_among(items, target.items))
 
     def elements(self, value: Value, node: ast.AST) -> tuple[list[Value], bool]:
         """What iterating gives, and whether that is all of it, in order. `node` is where `value` is written."""
@@ -279,6 +293,8 @@ class Objects(Branches, ABC):
                 iterator = self.call(method, (), {}, node)
                 return ([self.next_of(value, node)], False) if iterator is value else self.elements(iterator, node)
             if value.kind in SEQUENCES:
+                if len(value.items) > MAX_STEPS:
+                    raise TooComplex(f"one of its lists gets more than {MAX_STEPS:,} elements")
                 return list(value.items), value.exact
             if value.kind in MAPPINGS:
                 keys: list[Value] = [Const(key[1]) for key in value.slots if isinstance(key, tuple)]

@@ -77,7 +77,11 @@ class Data:
 
     @cached_property
     def ignores_targets(self) -> bool:
-        return any(re.search(r"-\s?100\b(?!\.)", frame.source.text) for frame in self.program.trace.modules.values())
+        """Whether -100 is written anywhere, even in a dataset that we do not follow. CIFAR-100 does not count."""
+        return any(
+            re.search(r"(?<![A-Za-z]{4})-\s?100\b(?!\.)", frame.source.text)
+            for frame in self.program.trace.modules.values()
+        )
 
     def collates(self, loader: Loader) -> bool:
         return any(

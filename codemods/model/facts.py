@@ -6,9 +6,10 @@ import ast
 from dataclasses import dataclass
 from functools import cached_property
 
+from codemods.index.expectations import implied
 from codemods.index.names import DATA_PARALLEL, FUNCTIONAL_PARALLEL
 from codemods.index.syntax import argument_node
-from codemods.index.values import Object, Op, Place, Value, options
+from codemods.index.values import Guard, Object, Op, Place, Value, key_of, options
 
 _LOADER_ARGUMENTS = (
     *("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "num_workers", "collate_fn", "pin_memory"),
@@ -109,6 +110,11 @@ def module_calls(place: Place) -> tuple[Op, ...]:
 def wrapper_call(place: Place) -> Op | None:
     """The call of a wrapper that `place` is inside of."""
     return place.context.wrapper_call
+
+
+def asks_if_training(guard: Guard) -> bool:
+    known = implied(guard.test, guard.taken).items()
+    return any(type(test) is Op and key_of(test) == "training" and taken for test, taken in known)
 
 
 def may_be(value: Value | None, wanted: Value) -> bool:

@@ -11,7 +11,7 @@ from codemods.index.gradients import is_parameter
 from codemods.index.names import APEX_DDP, DDP, DISTRIBUTED_SAMPLER, INIT_GROUP, SPAWNS
 from codemods.index.values import Choice, Op, Place, Value, constant, is_op, key_of, options, origins
 from codemods.model.data import Data
-from codemods.model.facts import Pass, Wrap
+from codemods.model.facts import Pass, Wrap, asks_if_training
 from codemods.model.launch import MAY_BE_RANKS, is_rank, rank_guards
 from codemods.model.program import Program
 
@@ -139,7 +139,7 @@ class Ranks:
 
     @cached_property
     def collectives(self) -> list[Op]:
-        return [op for op in self.trace.named(*COLLECTIVES) if self.run(op.place)]
+        return [op for op in self.trace.named(*COLLECTIVES) if self.run(op.place) and not _is_for_training_alone(op)]
 
     @cached_property
     def average_by_hand(self) -> bool:
@@ -195,3 +195,8 @@ def is_on_ranks(program: Program, op: Op) -> bool:
     if not program.derive(Ranks).run(op.place):
         return False
     return (bool(program.group_starts) and op.time > program.group_starts[0].time) or program.trace.is_open
+
+
+def _is_for_training_alone(op: Op) -> bool:
+    """Whether this is under a model's `if self.training`, in a pass without gradients."""
+    return op.place.context.without_grad and any(map(asks_if_training, op.place.guards))

@@ -9,13 +9,12 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from codemods.index.expectations import implied
 from codemods.index.gradients import gradient_path, is_layer
 from codemods.index.objects import is_module
 from codemods.index.trace import Exit
-from codemods.index.values import Choice, Guard, Made, Op, Value, constant, is_op, key_of, members, options, origins
+from codemods.index.values import Choice, Guard, Made, Op, Value, constant, is_op, members, options, origins
 from codemods.model.backward_paths import calls_in_training, sure_outputs
-from codemods.model.facts import library_name, module_calls, wrapper_call
+from codemods.model.facts import asks_if_training, library_name, module_calls, wrapper_call
 from codemods.model.order import Order
 from codemods.model.parameters import is_opaque, parts_of
 from codemods.model.program import Program
@@ -134,7 +133,7 @@ def _is_built_on_a_condition(weight: Made) -> bool:
 def _is_under_test(weight: Made, use: Op) -> bool:
     outer = module_calls(use.place)
     inside = [guard for guard in use.place.guards if outer and guard.place.time > outer[0].time]
-    tests = [guard for guard in inside if not isinstance(guard.node, ast.Call) and not _asks_if_training(guard)]
+    tests = [guard for guard in inside if not isinstance(guard.node, ast.Call) and not asks_if_training(guard)]
     holders = [weight, *(each.args[0] for each in outer)]
     if all(_asks_if_there(guard, holders) for guard in tests):
         return False
@@ -144,11 +143,6 @@ def _is_under_test(weight: Made, use: Op) -> bool:
 def _asks_if_there(guard: Guard, modules: list[Value]) -> bool:
     asked = members(getattr(guard.test, "args", [guard.test]), depth=0)
     return any(each in modules for each in asked) and not is_op(guard.test, "attr")
-
-
-def _asks_if_training(guard: Guard) -> bool:
-    known = implied(guard.test, guard.taken).items()
-    return any(type(test) is Op and key_of(test) == "training" and taken for test, taken in known)
 
 
 def _selections(program: Program) -> list[Op | Exit]:

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from codemods.findings import Code
 from codemods.index.expectations import is_local_rank_option
 from codemods.index.syntax import goes_on
-from codemods.index.values import is_op, origins, without_grad
+from codemods.index.values import all_origins, is_op, operands, origins, without_grad
 from codemods.model.data import Data
 from codemods.model.forward_effects import kept_attributes, side_results, weights_set_by_samples
 from codemods.model.hooks import nonlinear_hooks
 from codemods.model.late_values import late_wrappers
-from codemods.model.parameters import parts_of, weights_of
+from codemods.model.parameters import gives_unseen, parts_of, weights_of
 from codemods.model.program import Program
 from codemods.model.timeline import Timeline
 from codemods.model.unreached import unreached_wraps
@@ -140,12 +140,20 @@ def unfollowed(program: Program) -> Iterator[Proposal]:
             and program.trace.named(".parameters", ".named_parameters")
             and program.trace.named(".zero_grad", ".step", ".zero_")
         )
-        if updates or (program.optimizers and (program.steps or not program.forwards)):
+        if updates or (program.optimizers and (program.steps or not program.forwards or _hands_step_on(program))):
             yield propose(
                 NO_TRAINING_LOOP,
                 wraps[0],
                 f"we cannot find this model's {'optimizer step' if program.backwards else 'backward pass'}",
             )
+
+
+def _hands_step_on(program: Program) -> bool:
+    """As in `loss_scaler(loss, optimizer)`, where a library runs the backward pass and the step."""
+    optimizers = {each.value for each in program.optimizers}
+    calls = (op for op in program.trace.where(gives_unseen) if op.result is None)
+    takers = (op for op in calls if not optimizers.isdisjoint(operands(op, depth=1)))
+    return any(is_op(each, "output") and not without_grad(op.place) for op in takers for each in all_origins([op]))
 
 
 def lost_outputs(program: Program) -> Iterator[Proposal]:

@@ -52,6 +52,10 @@ def _saved(
             yield each, node, at
 
 
+def _bare(model: ast.expr) -> str:
+    return "getattr($it, 'module', $it)" if isinstance(model, (ast.Name, ast.Attribute)) else "@unwrapped($it)"
+
+
 def pickled(program: Program) -> Iterator[Proposal]:
     if not program.leaves_data_parallel:
         return
@@ -60,7 +64,7 @@ def pickled(program: Program) -> Iterator[Proposal]:
         for value, node, at in _saved(op.args[0], operand_node(op, 0), op) if op.args else ():
             holds_objects = holds_objects or is_module(value) or is_parsed_arguments(value)
             if is_wrapper(value) and isinstance(node, ast.expr):
-                where, edit = At(node, at.place), Replace(at.place.source, node, "getattr($it, 'module', $it)")
+                where, edit = At(node, at.place), Replace(at.place.source, node, _bare(node))
                 yield propose(PICKLED_WRAPPER, where, "the wrapper cannot be pickled as it was", edit, group=PARALLEL)
                 yield propose(PICKLED_WRAPPER, where, "this file now holds the model without its wrapper")
             elif is_module(value) and any(map(is_wrapper, parts_of(value))):

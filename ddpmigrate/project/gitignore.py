@@ -34,6 +34,7 @@ class Ignores:
 
 @cache
 def _patterns(line: str) -> Sequence[Any]:
+    line = re.sub(r"^(!?)\*+(/?)\s*$", r"\1?*\2", line)  # for pathspec, a bare `*` outranks a later `!*/`
     try:
         return GitIgnoreSpec.from_lines([line]).patterns
     except (ValueError, re.error):  # git passes over a malformed pattern

@@ -68,6 +68,12 @@ def test_ignored_files_and_environments_are_skipped(run, engine):
     assert engine.files == {"local.py", "sub/keep_gen.py"}
 
 
+def test_a_gitignore_that_lists_what_to_keep(run, engine):
+    write({".gitignore": "*\n!*/\n!*.py\n*_gen.py\n", "src/nets/a.py": "", "src/a_gen.py": ""})
+    run("check", ".")
+    assert engine.files == {"src/nets/a.py"}
+
+
 def test_ignored_code_is_read_if_it_is_imported(run, engine):
     write({".gitignore": "data/\nruns/\n", "train.py": "from data import loader", "runs/train.py": ""})
     write({"data/loader.py": "from .sub import (\n deep)", "data/sub/deep.py": "", "data/raw/tool.py": ""})

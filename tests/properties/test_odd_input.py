@@ -42,6 +42,15 @@ WITHIN_LIMITS = {
         "setup": "state = [model.state_dict()]\nstate.append(state)",
         "end": "torch.save(state, 'a.pt')",
     },
+    "lists-added-to-each-other": {
+        "top": "rows = [[name] if name else [] for name in sys.argv]\nfirst = rows[0]\n"
+        + lines("if sys.argv[{n}]:\n    first.extend(rows[{n}])", 60)
+    },
+    "wrapped-in-each-round": {
+        "top": "class Learner:\n    def task(self):\n        if len(self.net.body.weight):\n"
+        "            self.net = nn.DataParallel(self.net)\n        print(self.net.head, self.net(torch.ones(2, 4)))",
+        "end": "learner = Learner()\nlearner.net = json.loads(sys.argv[1])\nfor task in sys.argv:\n    learner.task()",
+    },
     "class-named-as-its-base": {"top": "class Net(Net):\n    pass"},
     "module-inside-itself": {"setup": "model.module.__dict__['owner'] = model.module.parent = model"},
     "hundred-calls-deep": calls(100),
@@ -52,6 +61,7 @@ WITHIN_LIMITS = {
     "long-table": {"top": "CLASSES = {\n" + lines("    {n}: 'class {n}',", 1000) + "\n}"},
 }
 BEYOND_LIMITS = {
+    "list-that-doubles": {"top": "rows = [1, 2]\n" + "rows = rows + rows\n" * 60},
     "thousand-calls-deep": calls(1000),
     "long-sum": {"loss": "loss = out.mean()" + " + 1" * 2500},
     "long-method-chain": {"forward": "out = model(x)" + ".relu()" * 1200},

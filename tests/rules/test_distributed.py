@@ -60,6 +60,12 @@ def assert_quiet(source):
     ("slots", "expected"),
     [
         case("correct"),
+        case(
+            "collective-in-training-alone",
+            top="class Net(Net):\n    def forward(self, x):\n        if self.training:\n            dist.barrier()\n"
+            "        return self.head(self.body(x))",
+            after_epoch="if dist.get_rank() == 0:\n    with torch.no_grad():\n        print(net.eval()(x))",
+        ),
         case("epoch-through-the-loader", epoch="loader.sampler.set_epoch(epoch)"),
         case("epoch-under-an-option", top=OPTIONS, epoch="if args.distributed:\n    sampler.set_epoch(epoch)"),
         case("epoch-if-it-has-one", epoch="if hasattr(sampler, 'set_epoch'):\n    sampler.set_epoch(epoch)"),

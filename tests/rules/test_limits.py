@@ -14,6 +14,7 @@ STEP = "try:\n    opt.zero_grad()\n    loss.backward()\n    opt.step()\n"
         case("interrupt", "!DDP191", update=STEP + "except KeyboardInterrupt:\n    break"),
         case("hook-that-scales", "!DDP198", setup="model.module.head.bias.register_hook(lambda g: -g.clone() * 0.5)"),
         case("hook-that-records", "!DDP198", setup="model.module.head.bias.register_hook(lambda g: print(g.norm()))"),
+        case("typing-cast", "!DDP192", top="import typing", setup="opt = typing.cast(torch.optim.SGD, opt)"),
         case("everything-is-seen", "!DDP192"),
         case("unseen-model", "DDP192", top="import zoo", model="model = nn.DataParallel(zoo.build().cuda())"),
         case(
@@ -55,6 +56,7 @@ def test_rewritten(slots, expected):
             update="with contextlib.suppress(RuntimeError):\n    loss.backward()\n    opt.step()",
         ),
         case("a-framework-steps", "DDP190", top="import zoo", forward="", loss="", update="zoo.step(model, opt, x, y)"),
+        case("a-library-scales-and-steps", "DDP190", top="import zoo\nscale = zoo.Scaler()", update="scale(loss, opt)"),
         case(
             "update-by-hand",
             "DDP190",
