@@ -311,7 +311,7 @@ class Calls(Repeats):
         """A module may hold others of its own class, so only a second call on one receiver is recursion."""
         callers = (place.frame for place in self.place.stack())
         again = [each.receiver for each in callers if each.function and each.function.node is function.node]
-        return len(again) > 4 or receiver in again
+        return len(again) > 4 or receiver in again or type(receiver) is not Object
 
     def _meets_leaf(self, args: Arguments) -> bool:
         """A walk through nested lists and dicts does at any depth what it does to a leaf, so one more call will do."""

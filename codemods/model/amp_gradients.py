@@ -234,7 +234,8 @@ class Gradients:
 
     def may_show(self, backward: Backward, read: Event, optimizers: Optimizers) -> bool:
         """Like `reaches`, but also through the end of a loop, to a read at the start of its next round."""
-        shared = [loop for loop in read.place.loops if loop in backward.place.loops]
+        made = max((each.time for each in optimizers), default=0)
+        shared = [loop for loop in read.place.loops if loop in backward.place.loops and loop.start > made]
         if backward.time < read.time or not shared:
             return self.reaches(backward, read, optimizers)
         is_over = self.order.surely(self._ends(optimizers, backward.time, shared[-1].end), backward.place)

@@ -300,6 +300,8 @@ class Effects:
                 {each.node for each in inside}
             )
             return not (is_folder_alone and not test.orelse)
+        if any(guard.node is test for each in later for guard in each.place.guards):
+            return True  # as in `if exists(cache): return load(cache)`
         steps = [step.op.time for step in self.program.steps if step.op.time > place.time]
         return any(each.op.time < min(steps, default=0) for each in later) and any(
             isinstance(each, ast.Raise) for each in test.body

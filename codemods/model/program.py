@@ -22,6 +22,7 @@ from codemods.index.values import (
     Op,
     Value,
     all_origins,
+    inputs,
     is_op,
     is_wrapper,
     members,
@@ -121,7 +122,8 @@ class Program:
             replace(each, weights=frozenset()) if each.weights.isdisjoint(self.gradient_path) else each
             for each in found
         ]
-        return [each for each in found if each.init not in unseen or not self._optimizers_in(each.init.args, found)]
+        # What a library makes of an optimizer is a scheduler, or steps that optimizer.
+        return [each for each in found if each.init not in unseen or not self._optimizers_in(inputs(each.init), found)]
 
     @cached_property
     def _thawed_tensors(self) -> set[Value]:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from codemods.index.objects import is_module
 from codemods.index.values import (
+    Object,
     Value,
     options,
 )
@@ -72,6 +73,8 @@ class Synchrony:
     @cached_property
     def _used(self) -> set[Value]:
         read = {owner_of(each) for each in self.program.gradient_path if not is_opaque(each)}
+        handed_over = (each for each in self.program.gradient_path if type(each) is Object and is_module(each))
+        read.update(*map(weights_of, handed_over))
         return read | {owner for _, owner in self.program.derive(calls_in_training)}
 
 

@@ -6,7 +6,7 @@ import ast
 from functools import cached_property
 
 from codemods.index.expectations import contradicts, implied
-from codemods.index.values import Loop, Made, Place
+from codemods.index.values import Loop, Made, Op, Place
 from codemods.model.program import Program
 
 
@@ -17,11 +17,11 @@ class Timeline:
     @cached_property
     def training_loops(self) -> list[Loop]:
         """For each backward pass, the outermost loop around it that does not build the model as well."""
-        built = [wrap.value.time for wrap in self.program.wraps]
         found: dict[Loop, None] = {}
         for backward in self.program.backwards:
-            earlier = [time for time in built if time < backward.op.time]
-            first = min(earlier, default=0)
+            earlier = [wrap.value for wrap in self.program.wraps if wrap.value.time < backward.op.time]
+            trained = {op.args[0] for op in backward.forwards if type(op) is Op}.intersection(earlier)
+            first = min((each.time for each in trained or earlier), default=0)
             loops = [loop for loop in backward.op.place.loops if loop.start > first]
             found.update(dict.fromkeys(loops[:1]))
         return list(found)

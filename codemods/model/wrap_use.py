@@ -96,6 +96,9 @@ class WrapUse:
             return "two backward passes follow one forward pass"
         if any(not self.weights.isdisjoint(all_origins([op])) for op in trace.named("torch.autograd.grad")):
             return "the loss holds a gradient of the model"
+        apart = (each for each in self.program.backwards if each.op.time > made and not each.forwards)
+        if any(not self.weights.isdisjoint(each.path) for each in apart):
+            return "a backward pass of its own reaches its weights"
         if any("inputs" in each.op.kwargs for each in self.backwards):
             return "a backward pass is for some of its weights only"
         if self.is_frozen_early and any(each.thaws and each.time > made for each in self.freezes):

@@ -11,7 +11,7 @@ from codemods.index.names import DATA_PARALLEL, DEVICE_COUNT, FUNCTIONAL_PARALLE
 from codemods.index.syntax import argument_node
 from codemods.index.values import Object, Op, is_op, key_of, options, origins
 from codemods.model.exactness import Exactness
-from codemods.model.facts import Wrap
+from codemods.model.facts import Wrap, wrapper_call
 from codemods.model.parameters import parts_of
 from codemods.model.program import Program
 from codemods.model.synchrony import Synchrony
@@ -68,6 +68,8 @@ def wraps(program: Program) -> Iterator[Proposal]:
             yield _replaced(program, program.derive(Synchrony).leader(uses[wrap]))
             yield from unskipped(program, uses[wrap])
             yield from _replication_hooks(program, wrap)
+    for backward in (each for each in program.backwards if wrapper_call(each.op.place)):
+        yield propose(CUSTOM_SPLIT, backward.op, "each replica ran this, and their gradients were added up")
     wrapped = {each for wrap in program.wraps for each in options(wrap.module)}
     for op in program.trace.named("attr"):
         if op.args[0] in wrapped and key_of(op) in ("device_ids", "src_device_obj", "output_device"):

@@ -131,6 +131,12 @@ def _called(program: Program) -> set[Value]:
     return set(origins(*callees, stop=lambda each: isinstance(each, Op) and each.name not in ("item", "attr")))
 
 
+def _loads_used_in_place(program: Program) -> set[ast.AST]:
+    """What goes through `load_state_dict` is copied to the right device. Anything else is used where it lands."""
+    loads = program.trace.named("torch.load")
+    return {op.node for op in loads if op in program.training_inputs or op in program.derive(_called)}
+
+
 def map_location(program: Program) -> Iterator[Proposal]:
     for op in program.trace.named("torch.load") if program.runs_on_ranks else ():
         call = op.node
@@ -141,7 +147,7 @@ def map_location(program: Program) -> Iterator[Proposal]:
             and not rank_guards(op.place)
             and not program.derive(Ranks).may_differ(op.place)
         ):
-            # What goes through `load_state_dict` is copied to the right device. Anything else is used where it lands.
-            is_used = op in program.training_inputs or op in program.derive(_called)
+            runners = [program, *(each for each in program.others_at(op.place.statement) if each.runs_on_ranks)]
+            is_used = any(call in each.derive(_loads_used_in_place) for each in runners)
             edit = SetArgument(op.place.source, call, "map_location", "@to_own_gpu" if is_used else "'cpu'")
             yield propose(NO_MAP_LOCATION, op, "this loads onto the GPU that saved the file", edit)

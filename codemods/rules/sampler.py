@@ -64,7 +64,11 @@ def loaders(program: Program) -> Iterator[Proposal]:
             continue
         if is_whole:
             # A loader that is left alone gives every rank the whole batch too, only more slowly.
-            fit = [each for each in passes if all(map(is_loader, options(each.op.args[0])))]
+            fit = [
+                each
+                for each in passes
+                if all(map(is_loader, options(each.op.args[0]))) and _others_agree(program, each)
+            ]
             edits = [edit for each in fit if (edit := _at_pass(program, each, "@WholeBatches($it)"))]
             edits += _rank_zero_draws(program, loader) if edits else []
         elif not (edits := program.derive(_plain_samplers)[loader]):
@@ -87,6 +91,12 @@ def loaders(program: Program) -> Iterator[Proposal]:
                     loader.init,
                     "a last batch that does not divide between the processes is not split exactly",
                 )
+
+
+def _others_agree(program: Program, walk: Pass) -> bool:
+    """Another script may run the same loop over batches that it makes by hand."""
+    others = (each for each in program.others_at(walk.op.place.statement) if each.runs_on_ranks)
+    return all(any(theirs.op.node is walk.op.node for theirs in each.training_passes) for each in others)
 
 
 def has_equal_parts(program: Program) -> bool:

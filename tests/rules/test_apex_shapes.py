@@ -523,3 +523,11 @@ def test_native_mistakes(code, wrong, right):
 )
 def test_right_native_code_is_left_alone(text):
     assert migrate(project(text))[0].findings == []
+
+
+def test_a_scheduler_for_each_trial_s_optimizer_reads_no_gradients():
+    trial = textwrap.indent(INITIALIZE + "plan = zoo.warm_up(optimizer)\n" + PLAIN, "    ")
+    trial = trial.replace("    model, optimizer =", "    other = zoo.warm_up(optimizer)\n    model, optimizer =")
+    migration, after = migrate(project(f"import zoo\nfor trial in sys.argv:\n{trial}"))
+    assert [each.status for each in migration.programs] == ["migrated"]
+    assert b"unscale" not in after["train.py"]

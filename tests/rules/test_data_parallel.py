@@ -189,6 +189,13 @@ def test_sync_batchnorm_on_request():
             top="class Lopsided(nn.DataParallel):\n    def scatter(self, *given):\n        return given",
             model="model = Lopsided(Net().cuda())",
         ),
+        case(
+            "backward-inside-forward",
+            "DDP103",
+            top="class Net(Net):\n    def forward(self, x):\n        self.head(self.body(x)).mean().backward()",
+            loss="",
+            update="opt.step()\nopt.zero_grad()",
+        ),
         case("handed-to-map", "DDP103", model="(model,) = map(nn.DataParallel, [Net().cuda()])"),
         case(
             "axis-bound-elsewhere",

@@ -70,3 +70,12 @@ def test_rewritten(slots, expected):
 
 def test_visible_devices_set_after_the_wrap_are_refused():
     assert_refused({"setup": "os.environ['CUDA_VISIBLE_DEVICES'] = '2,3'"}, ["DDP111"])
+
+
+def test_all_runs_of_one_load_get_the_same_map_location():
+    slots = {
+        "top": "def read(name):\n    return torch.load(name)\ncentres = read('centres.pt')",
+        "setup": "model.load_state_dict(read('start.pt'))",
+        "loss": "loss = F.mse_loss(out, centres)",
+    }
+    assert_rewritten(slots, ["map_location=to_own_gpu"])

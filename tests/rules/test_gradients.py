@@ -150,3 +150,24 @@ def test_an_input_s_gradient_is_not_averaged():
     assert_rewritten(
         {"forward": attack}, ["average_gradients(opt)\n        opt.step()", "!average_gradients(opt)\n        out"]
     )
+
+
+def test_a_model_that_unseen_code_runs_is_averaged():
+    slots = {
+        "setup": "critic = Net().cuda()\njudge = eval(sys.argv[1])(critic)\n"
+        "other = torch.optim.SGD(judge.weights(), lr=1)",
+        "loss": "loss = judge.loss(out)",
+        "update": "loss.backward()\nopt.step()\nother.step()",
+    }
+    assert_rewritten(slots, ["average_gradients(other)"])
+
+
+def test_a_library_s_scheduler_is_no_optimizer():
+    setup = "import zoo\nplan = zoo.warm_up(optimizer=opt)"
+    slots = {"setup": setup, "forward": "out = model.module(x)", "after_epoch": "plan.step()"}
+    assert_rewritten(slots, ["average_gradients(opt)", "!average_gradients(plan)"])
+
+
+def test_a_loss_on_the_weights_with_a_backward_pass_of_its_own():
+    update = "loss.backward()\n(model.module.head.weight[y] - out.detach()).pow(2).mean().backward()\nopt.step()"
+    assert_rewritten({"update": update}, ["Replica(", "average_gradients(opt)"])

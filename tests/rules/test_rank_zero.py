@@ -127,6 +127,12 @@ ON_MAIN = "if is_main_process():\n    "
             top="import torchvision\ndigits = torchvision.datasets.MNIST('data', download=True)",
         ),
         case(
+            "cache-behind-an-early-return",
+            "if from_rank_zero(os.path.exists('cache.pt')):",
+            top="def rows():\n    if os.path.exists('cache.pt'):\n        return torch.load('cache.pt')\n"
+            "    torch.save([1], 'cache.pt')\nrows()",
+        ),
+        case(
             "cache-made-on-first-use",
             "DDP170",
             "wait_for_main_process()",

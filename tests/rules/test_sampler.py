@@ -1,6 +1,9 @@
+import textwrap
+
 import pytest
 
-from tests.rules.support import assert_rewritten, case
+from tests.rules.support import assert_rewritten, case, script
+from tests.support import migrate
 
 FACTORY = "def batches(rows, shuffle):\n    return DataLoader(rows, batch_size=8, shuffle=shuffle)"
 EVALUATION = "with torch.no_grad():\n    for a, b in held_out:\n        print(model(a.cuda()))"
@@ -147,3 +150,21 @@ def loader(arguments):
 )
 def test_rewritten(slots, expected):
     assert_rewritten(slots, expected)
+
+
+def test_a_loop_that_another_script_runs_on_batches_made_by_hand():
+    fit = "import torch\ndef fit(net, batches):\n    net = torch.nn.DataParallel(net)\n"
+    fit += "    opt = torch.optim.SGD(net.parameters(), lr=1)\n    for x in batches:\n"
+    fit += "        net(x).mean().backward()\n        opt.step()\n"
+    start = "import torch\nfrom shared import fit\nfit(torch.nn.Linear(4, 4).cuda(), {})\n"
+    loaded, made = "torch.utils.data.DataLoader(torch.ones(8, 4), batch_size=4)", "torch.ones(2, 4, 4)"
+    outcome = migrate({"shared.py": fit, "a.py": start.format(loaded), "b.py": start.format(made)})
+    assert set(outcome.statuses.values()) == {"migrated"}
+    assert "WholeBatches" not in outcome.code("shared.py")
+
+
+def test_a_search_that_builds_a_model_in_each_round_is_no_training_loop():
+    model = "net = Net()\nnn.init.normal_(net.head.weight)\nmodel = nn.DataParallel(net.cuda())"
+    body = textwrap.indent(script(model=model), "    ")
+    outcome = migrate(f"import sys\ndef run():\n{body}\nrun()\nfor trial in sys.argv:\n    run()\n")
+    assert (outcome.status, "DDP132" in outcome.codes) == ("migrated", False)

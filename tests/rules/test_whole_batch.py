@@ -41,6 +41,12 @@ def test_only_a_plain_mean_over_samples_is_left_as_it_is(name):
     ("slots", "expected"),
     [
         case("a-dataset-named-with-100", *COLLECTIVES, top="print('CIFAR-100')"),
+        case(
+            "first-outputs-of-an-unseen-model",
+            *COLLECTIVES,
+            model="import zoo\nmodel = nn.DataParallel(zoo.build().cuda())",
+            loss="loss, logits = out[:2]\nloss = loss.mean()",
+        ),
         case("printed-total", *COLLECTIVES, after_epoch="print(total / len(loader))", **TOTAL),
         case("penalty-on-weights", *COLLECTIVES, loss="loss = out.mean() + model.module.head.weight.norm()"),
         case("mean-of-replica-losses", *COLLECTIVES, forward="out = model(x)", loss="loss = out.mean()"),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+
 from codemods.index.memory import NONE
 from codemods.index.values import Object, Op, Value, is_op, key_of
 from codemods.model.shares import SAME, Kind, Share, rows_like
@@ -43,9 +45,17 @@ class Indexing(Operands):
             and key is not NONE
         ):
             return first.but(field=int(isinstance(known, str)))
+        if is_op(key, "slice") and first.field and not index.is_local and self._is_unpacked():
+            return first  # `loss, logits = outputs[:2]`
         if is_op(key, "slice") and first.field > 1 and not index.is_local:
             return first if not is_op(self.op.args[0], "each") or "unpacked" in self.op.kwargs else None
         return self._indexed(key)
+
+    def _is_unpacked(self) -> bool:
+        statement = self.op.place.statement
+        if not isinstance(statement, ast.Assign) or statement.value is not self.op.node:
+            return False
+        return isinstance(statement.targets[0], ast.Tuple)
 
     def _indexed(self, key: Value) -> Share | None:
         first = self.first
