@@ -65,6 +65,7 @@ def _note_call(callee: Value) -> None:
 class Calls(Repeats):
     skips_models: bool
     splits_batches: bool  # the program may use DataParallel
+    commands: dict[Value, list[Value]] = field(default_factory=dict)
     _running: list[ast.AST] = field(default_factory=list)
     _calls: dict[ast.AST, int] = field(default_factory=dict)
     _results: dict[object, Value] = field(default_factory=dict)
@@ -76,6 +77,8 @@ class Calls(Repeats):
     def call(self, callee: Value, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
         if type(callee) is Lib:
             return self.call_library(callee.name, args, kwargs, node)
+        if callee in self.commands:
+            return self._run_command(callee, node)
         if type(callee) is Bound:
             return self.call(callee.callee, (*callee.args, *args), {**callee.kwargs, **kwargs}, node)
         if type(callee) is Function:
@@ -91,6 +94,14 @@ class Calls(Repeats):
         if method := self.special(callee, "__call__"):
             return self.call(method, args, kwargs, node)
         return self._call_module(callee, args, kwargs, node)
+
+    def _run_command(self, group: Value, node: ast.AST) -> Value:
+        """A group of click's, or an app of typer's, runs one of its commands with options that we do not know."""
+        commands = self.commands.pop(group)
+        given: Keywords = {"**": self.op("unknown", (), node)}
+        if type(group) is Function:
+            self.call(group, (), given, node)
+        return self.alternatives(node, partial(self.call, args=(), kwargs=given, node=node), commands, ())
 
     def _any_of(self, candidates: list[Value], choice: Choice, run: Callable[[Value], Value], node: ast.AST) -> Value:
         if len(candidates) == 1:

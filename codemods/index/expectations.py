@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from codemods.index.names import MODULE, MODULE_LISTS, WRAPPERS, is_torch_module
+from codemods.index.names import MODULE, MODULE_LISTS, OUR_BASES, WRAPPERS, is_torch_module
 from codemods.index.values import (
     Choice,
     Class,
@@ -194,8 +194,9 @@ def _asks_for_wrapper(op: Op) -> tuple[bool] | None:
     asked = op.args[1]
     if type(asked) is Const:
         return (True,) if asked.value == "module" else None
+    kinds = subject.kind, OUR_BASES.get(subject.kind)
     classes = members([asked], depth=3)  # a tuple may hold others
-    return (True,) if any(type(each) is Lib and each.name == subject.kind for each in classes) else None
+    return (True,) if any(type(each) is Lib and each.name in kinds for each in classes) else None
 
 
 def expected(test: Value, assumed: Mapping[Value, bool]) -> bool | None:

@@ -254,6 +254,8 @@ class Statements(Expressions):
                 value = result
             else:
                 function.decorators.append(decorator)
+            if type(decorator) is Op and decorator.name == ".command":
+                self.commands.setdefault(decorator.args[0], []).append(function)
         self.write(self.scope, node.name, value, node)
 
     def _ClassDef(self, node: ast.ClassDef) -> None:

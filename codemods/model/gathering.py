@@ -119,6 +119,7 @@ def _after(program: Program, place: Place) -> Gathering | None:
     start, end = trace.end_of(place), min(place.frame.end or loops[-1].end, loops[-1].end)
     variables = trace.slots_at(place.frame, start)
     read = {name: variables[name] for name in _read_after(place, loops[-1].node) if name in variables}
+    read = {name: value for name, value in read.items() if value is not loops[-1].over}  # such as a progress bar
     rows = {name: v for name, v in read.items() if flow.of(v).kind is Kind.ROWS and not _is_carried(v, start)}
     if not rows or not all(_can_join(flow.of(value)) for value in rows.values()) or not _is_closed(program, start, end):
         return None

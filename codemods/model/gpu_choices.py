@@ -96,6 +96,22 @@ def names_gpu(program: Program, value: Value) -> bool:
     return len(handled) < len(options(value)) and not is_own(value)
 
 
+def loses_index(program: Program, value: Value) -> bool:
+    """Whether a value is a device, or its name, that we turn into a plain `cuda`."""
+    for each in options(value):
+        if type(each) is Const:
+            is_fixed = bool(re.fullmatch(r"cuda:\d+", str(each.value)))
+        elif type(each) is Op and each.name == "torch.device":
+            given = (*each.args, *each.kwargs.values())
+            is_fixed = any(loses_index(program, one) or may_be_gpu(program, one) for one in given)
+        else:
+            is_option = type(each) is Op and key_of(each) in program.derive(device_options).values()
+            is_fixed = is_option or (is_migrating(program) and is_built_text(each) and not is_own(each))
+        if is_fixed:
+            return True
+    return False
+
+
 def may_be_gpu(program: Program, value: Value) -> bool:
     """The same for a place that also takes a device, a dtype or a tensor."""
     is_chosen = is_migrating(program) and (_is_from_config(value) or _is_worked_out(program, value))

@@ -117,7 +117,7 @@ def with_parameter(function: cst.FunctionDef, name: str) -> cst.FunctionDef:
     bare = [each.with_changes(whitespace_after_param=_NO_SPACE) for each in listed]
     opening = function.whitespace_before_params if field == "params" else _ONE_SPACE
     parameters = _split(opening, bare, listed[-1].whitespace_after_param)
-    parameters.insert(len(bare), cst.Param(cst.Name(name)))
+    parameters.insert(len(bare), cst.Param(cst.Name(name), star=""))
     new, closing = parameters.joined()
     new[-1] = new[-1].with_changes(whitespace_after_param=closing)
     return function.with_changes(params=signature.with_changes(**{field: new}))

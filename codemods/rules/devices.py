@@ -8,8 +8,9 @@ from collections.abc import Iterator
 
 from codemods.edits import DropArgument, Edit, Replace, ReplaceStatement, SetArgument
 from codemods.findings import Code
-from codemods.index.syntax import block_of, has_unpacking
+from codemods.index.syntax import argument_node, block_of, has_unpacking
 from codemods.index.values import Op, Place, Value, constant, options, origins
+from codemods.model.facts import is_statement
 from codemods.model.gpu_choices import (
     JOINS_TEXT,
     device_options,
@@ -17,6 +18,7 @@ from codemods.model.gpu_choices import (
     is_migrating,
     is_number,
     is_own,
+    loses_index,
     may_be_gpu,
     names_gpu,
 )
@@ -43,13 +45,17 @@ NO_MAP_LOCATION = Code(
 )
 CODES = (FIXED_DEVICE, NO_MAP_LOCATION)
 
-_INDEXED = {".cuda": 1, "torch.cuda.set_device": 0, "torch.cuda.device": 0}
+_SET_DEVICE = "torch.cuda.set_device"
+_INDEXED = {".cuda": 1, "torch.cuda.device": 0}
 
 
 def fixed_devices(program: Program) -> Iterator[Proposal]:
     if not program.runs_on_ranks or program.derive(Placement).sees_one_gpu:
         return
-    for at, edit in (*_in_texts(program), *_in_calls(program), *_in_options(program)):
+    choices = list(_in_set_device(program))
+    replaced = {edit.node for _, edit in choices if isinstance(edit, Replace) and "$it" not in edit.code}
+    texts = (each for each in _in_texts(program) if each[0].node not in replaced)
+    for at, edit in (*texts, *choices, *_in_calls(program), *_in_options(program)):
         if not at.place.dormant and not rank_guards(at.place) and not program.derive(Ranks).may_differ(at.place):
             yield propose(
                 FIXED_DEVICE,
@@ -81,9 +87,29 @@ def _in_options(program: Program) -> Iterator[tuple[At, Edit]]:
             yield At(op.node, op.place), SetArgument(op.place.source, op.node, "type", "@own_gpu")
 
 
+def _in_set_device(program: Program) -> Iterator[tuple[Op, Edit]]:
+    """Unlike the other calls, this one raises for a plain `cuda`."""
+    for op in program.trace.named(_SET_DEVICE):
+        source, statement = op.place.source, op.place.statement
+        value, written = op.argument(0, "device"), argument_node(op.node, 0, "device")
+        if value is None or written is None:
+            continue
+        if not (is_text := loses_index(program, value)) and not names_gpu(program, value):
+            continue
+        if is_migrating(program) and program.is_shared(statement):
+            code = "@torch.device($it).index or @get_local_rank()" if is_text else "@own_gpu($it)"
+            yield op, Replace(source, written, code)
+        elif is_migrating(program) and is_statement(op) and len(block_of(source, statement)) > 1:
+            yield op, ReplaceStatement(source, statement, "")
+        else:
+            yield op, Replace(source, written, "@get_local_rank()")
+
+
 def _in_calls(program: Program) -> Iterator[tuple[At, Edit]]:
     for op in program.trace.named_or_given((*_INDEXED, ".to", "torch.device"), "device"):
         position = _device_position(op)
+        if op.name == _SET_DEVICE:
+            continue
         if position is None or (written := operand_node(op, position)) is None or not isinstance(op.node, ast.Call):
             continue
         value = op.kwargs[position] if isinstance(position, str) else op.args[position]
@@ -112,15 +138,9 @@ def _unfixed(program: Program, op: Op, value: Value, written: ast.expr, is_optio
     source, statement = op.place.source, op.place.statement
     is_first = getattr(constant(value), "value", None) == 0
     is_free = (is_number(value) or len(options(value)) == 1) and (is_first or not program.must_work_alone(statement))
-    if op.name == "torch.cuda.set_device":
-        if not is_migrating(program):
-            return Replace(source, written, "@get_local_rank()")
-        runs_once = len(program.trace.runs[statement]) == 1 and not program.is_shared(statement)
-        if is_free and runs_once and isinstance(statement, ast.Expr) and len(block_of(source, statement)) > 1:
-            return ReplaceStatement(source, statement, "")
-    elif is_free and is_optional and isinstance(op.node, ast.Call):
+    if is_free and is_optional and isinstance(op.node, ast.Call):
         return DropArgument(source, op.node, written)
-    elif is_free and is_number(value):
+    if is_free and is_number(value):
         return Replace(source, written, "'cuda'")
     return Replace(source, written, "@own_gpu($it)")
 

@@ -146,6 +146,7 @@ def test_an_argument_that_is_dropped_and_set_becomes_a_keyword():
         ("", "s"),
         ("a, b", "a, b, s"),
         ("a, b=1", "a, b=1, *, s"),
+        ("a, b,\n      c", "a, b,\n      c, s"),
         ("a, *rest, **kw", "a, *rest, s, **kw"),
         ("\n    a,\n    b,\n", "\n    a,\n    b,\n    s,\n"),
     ],

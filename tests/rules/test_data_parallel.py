@@ -152,6 +152,13 @@ def test_left_alone(source):
             end="core = model.module if isinstance(model, nn.DataParallel) else model",
         ),
         case(
+            "isinstance-in-the-whole-batch-loop",
+            "WholeBatchDDP(",
+            forward="out = model(x.flip(0))",
+            end="if isinstance(model, nn.DataParallel):\n    torch.save(model.module.state_dict(), 'a.pt')\n"
+            "else:\n    torch.save(model.state_dict(), 'a.pt')",
+        ),
+        case(
             "exact-type",
             "hasattr(model, 'module')",
             end="core = model.module if type(model) is nn.DataParallel else model",

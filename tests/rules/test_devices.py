@@ -1,6 +1,7 @@
 import pytest
 
-from tests.rules.support import assert_refused, assert_rewritten, case
+from tests.rules.support import assert_refused, assert_rewritten, case, script
+from tests.support import migrate
 
 ON_DEVICE = "model = nn.DataParallel(Net().to(device))"
 OPTIONS = """\
@@ -42,6 +43,10 @@ def device(name, written, *expected, top=""):
         device("like-a-tensor", "torch.ones(1).cuda()", "!DDP160"),
         case("cuda-with-an-index", "!cuda(0)", forward="out = model(x.cuda(0))"),
         case("factory-keyword", "!device=0", loss="loss = F.mse_loss(out, torch.ones(4, device=0))"),
+        case("set-device-by-name", "!set_device(", top="torch.cuda.set_device('cuda:{}'.format(sys.argv[1]))"),
+        case("set-device-to-a-device", "!set_device(", top="gpu = torch.device('cuda:0')\ntorch.cuda.set_device(gpu)"),
+        case("set-device-by-index", "!set_device(", top="gpu = torch.device('cuda', 0)\ntorch.cuda.set_device(gpu)"),
+        case("set-device-alone", "(get_local_rank())", top="if sys.argv:\n    torch.cuda.set_device('cuda:0')"),
         case("set-device", "!set_device(args.gpu)", top=OPTIONS + "torch.cuda.set_device(args.gpu)"),
         case(
             "visible-devices-come-first",
@@ -79,3 +84,12 @@ def test_all_runs_of_one_load_get_the_same_map_location():
         "loss": "loss = F.mse_loss(out, centres)",
     }
     assert_rewritten(slots, ["map_location=to_own_gpu"])
+
+
+def test_set_device_keeps_an_index_for_a_script_that_stays_in_one_process():
+    files = {
+        "gpus.py": "import torch\ntorch.cuda.set_device(torch.device('cuda:1'))\n",
+        "train.py": script(top="import gpus"),
+        "show.py": "import gpus, torch\nprint(torch.nn.DataParallel(torch.nn.Linear(1, 1)))\n",
+    }
+    assert "torch.device(own_gpu('cuda:1'))).index or get_local_rank())" in migrate(files).code("gpus.py")

@@ -1,8 +1,10 @@
+import textwrap
+
 import pytest
 
 from codemods.index.objects import MAX_OPTIONS
 from tests.rules.support import assert_refused, assert_rewritten, case, script
-from tests.support import migrate
+from tests.support import assert_sound, migrate
 
 STEP = "try:\n    opt.zero_grad()\n    loss.backward()\n    opt.step()\n"
 
@@ -157,3 +159,14 @@ def test_a_file_that_only_defines_its_training_and_imports_one_that_uses_the_gpu
         "tables.py": "import torch\nW = torch.ones(1).cuda()",
     }
     assert migrate(files).blockers == {"DDP190"}
+
+
+@pytest.mark.parametrize(
+    "group", ["import typer\nmain = typer.Typer()", "import click\n@click.group()\ndef main(): pass"]
+)
+def test_a_subcommand_is_followed(group):
+    commands = "@main.command()\ndef show():\n    print(1)\n@main.command()\ndef train():\n"
+    commands += textwrap.indent(script(), "    ")
+    outcome = migrate(f"{group}\n{commands}if __name__ == '__main__':\n    main()\n")
+    assert (outcome.status, "DDP197" in outcome.codes) == ("migrated", False)
+    assert_sound(outcome)

@@ -82,6 +82,7 @@ OPTIONAL = {
         row("an optional DDP branch", old={**NEW, **OPTIONAL}, new={**OPTIONAL, "start": JOIN}),
         row("a rank read from a flag that torchrun does not pass", "no-group", new=OPTIONAL),
         row("OLD raises", "old-fails", exit_code=3, after="raise ValueError('broken')"),
+        row("set_device without an index", "crash", new={"before": "torch.cuda.set_device('cuda')"}),
         row("NEW does not parse", "crash", new={"after": "def"}),
         row("a rank dies", "crash", new={"before": "if R: os.kill(os.getpid(), 9)"}),
         row(

@@ -45,6 +45,12 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 
 
 def _set_device(device: Any) -> None:
+    if str(device) == "cuda":
+        raise ValueError(f"Expected a torch.device with a specified index or an integer, but got:{device}")
+    _switch_to(device)
+
+
+def _switch_to(device: Any) -> None:
     index = gpus.index_of(device)
     if index >= 0:
         gpus.current = index
@@ -53,7 +59,7 @@ def _set_device(device: Any) -> None:
 @contextlib.contextmanager
 def _on_device(device: Any) -> Iterator[None]:
     with setting(gpus, current=gpus.current):
-        _set_device(device)
+        _switch_to(device)
         yield
 
 
