@@ -87,10 +87,10 @@ def _in_options(program: Program) -> Iterator[tuple[At, Edit]]:
             yield At(op.node, op.place), SetArgument(op.place.source, op.node, "type", "@own_gpu")
 
 
-def _in_set_device(program: Program) -> Iterator[tuple[Op, Edit]]:
+def _in_set_device(program: Program) -> Iterator[tuple[At, Edit]]:
     """Unlike the other calls, this one raises for a plain `cuda`."""
     for op in program.trace.named(_SET_DEVICE):
-        source, statement = op.place.source, op.place.statement
+        at, source, statement = At(op.node, op.place), op.place.source, op.place.statement
         value, written = op.argument(0, "device"), argument_node(op.node, 0, "device")
         if value is None or written is None:
             continue
@@ -98,11 +98,11 @@ def _in_set_device(program: Program) -> Iterator[tuple[Op, Edit]]:
             continue
         if is_migrating(program) and program.is_shared(statement):
             code = "@torch.device($it).index or @get_local_rank()" if is_text else "@own_gpu($it)"
-            yield op, Replace(source, written, code)
+            yield at, Replace(source, written, code)
         elif is_migrating(program) and is_statement(op) and len(block_of(source, statement)) > 1:
-            yield op, ReplaceStatement(source, statement, "")
+            yield at, ReplaceStatement(source, statement, "")
         else:
-            yield op, Replace(source, written, "@get_local_rank()")
+            yield at, Replace(source, written, "@get_local_rank()")
 
 
 def _in_calls(program: Program) -> Iterator[tuple[At, Edit]]:
