@@ -347,7 +347,7 @@ class Calls(Repeats):
             # Settings files hold no functions.
             if value is None and unlisted is not None and not isinstance(default, (Lib, Function)):
                 value = self.item(unlisted, Const(name), node)
-            bound[name] = value or default or self.op("unknown", (), parameter)
+            bound[name] = value or default or self.op("unknown", (), self.place.statement)
         if signature.vararg:
             bound[signature.vararg.arg] = self.container("tuple", args[len(positional) :], node)
         if signature.kwarg:

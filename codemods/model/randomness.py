@@ -49,7 +49,9 @@ class Randomness:
     def draws(self) -> list[tuple[Op, str]]:
         """Draws from a global generator whose result no wrapper copies from rank 0, with that generator's library."""
         uses = self.program.derive(Synchrony).uses.values()
-        uncopied = {w for use in uses if use.is_hidden or use.wrap.kind == FUNCTIONAL_PARALLEL for w in use.weights}
+        late = (use for use in uses if use.is_hidden or use.is_trained_before or use.wrap.kind == FUNCTIONAL_PARALLEL)
+        uncopied = {weight for use in late for weight in use.weights}
+        uncopied.update(layer for use in uses for layer in use.added_later)
         wrapped = {weight for use in uses for weight in use.weights} - uncopied
         initial = all_origins(argument for op in wrapped if type(op) is Op for argument in op.args)
         last_wrap = max((wrap.value.time for wrap in self.program.wraps), default=0)

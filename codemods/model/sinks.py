@@ -64,6 +64,8 @@ class Sink:
             return (
                 None if not share.is_local or share.kind is Kind.MEAN or is_one_loss else Problem(self.user, Fix.GATHER)
             )
+        if self.role == "loop" and share.drawn and is_op(self.value, "builtins.range"):
+            return Problem(share.drawn, Fix.SHARE, share.drawn)
         if self.role == "loop":
             return Problem(self.user, Fix.GATHER) if share.is_local else None
         if share.direct and self.role == "exact":

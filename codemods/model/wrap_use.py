@@ -80,7 +80,19 @@ class WrapUse:
             if owner in self.weights and wrapper_call(op.place) is None
             if op.name == "call" or (is_opaque(owner) and "parameters" not in op.name)
         ]
-        return sorted((op for op in found if op.time > self.wrap.value.time), key=lambda op: op.time)
+        made = self.wrap.value
+        earlier = (each for each in self.program.backwards if each.op.time < made.time)
+        warm_ups = [each for each in earlier if not exclusive(each.op.place, made.place)]
+        found = [op for op in found if op.time > made.time or any(op in each.path for each in warm_ups)]
+        return sorted(found, key=lambda op: op.time)
+
+    @property
+    def added_later(self) -> list[Value]:
+        return [each for each in self.weights if each.time > self.wrap.value.time and is_layer(each)]
+
+    @property
+    def is_trained_before(self) -> bool:
+        return bool(self.bypasses) and self.bypasses[0].time < self.wrap.value.time
 
     @cached_property
     def reducer_fails(self) -> str | None:
@@ -104,7 +116,7 @@ class WrapUse:
         if self.is_frozen_early and any(each.thaws and each.time > made for each in self.freezes):
             return "weights are unfrozen after the wrap"
         parts = set(parts_of(self.wrap.module))
-        if any(
+        if self.added_later or any(
             w.time > made
             and w.node
             and w.owner in parts

@@ -141,6 +141,10 @@ def _plain_samplers(program: Program) -> dict[Loader, list[Edit]]:
         for loader in program.derive(Data).training_loaders
     }
     unfit = {loader.init.node for loader, found in edits.items() if not found}
+    # Where a loop does the sharding, it would shard a loader with a sampler a second time.
+    by_loop = [each for each in edits if each.init.node in unfit and not _at_constructor(program, each)]
+    sharding = {each.op.node for each in program.training_passes if each.loader in by_loop}
+    unfit |= {each.loader.init.node for each in program.training_passes if each.op.node in sharding}
     return {loader: [] if loader.init.node in unfit else found for loader, found in edits.items()}
 
 

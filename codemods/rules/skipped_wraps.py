@@ -8,12 +8,14 @@ from collections.abc import Hashable, Iterator
 from codemods.edits import Replace
 from codemods.findings import Code
 from codemods.index.names import WRAPPERS
+from codemods.index.syntax import block_of
 from codemods.index.values import Const, Guard, Lib, Op, Value, inputs, is_op, operands, options, origins
 from codemods.model.facts import may_be
 from codemods.model.program import Program
 from codemods.model.synchrony import Synchrony
 from codemods.model.wrap_use import WrapUse
 from codemods.rules.base import PARALLEL, At, Proposal, propose
+from codemods.source import Source
 
 SKIPPED_WRAP = Code(
     "DDP102",
@@ -91,7 +93,7 @@ def _unwrappings(program: Program, use: WrapUse, forced: list[Guard]) -> Iterato
         if guard.decided or guard.dormant or guard.place.context.module_calls:
             continue
         if (asked := _settings(guard.test)) and asked <= settings:
-            if_true, if_false = (_unwraps(program, use, guard, arm) for arm in (node.body, node.orelse))
+            if_true, if_false = (_unwraps(program, use, guard, arm) for arm in _arms(guard.place.source, node))
             if if_true != if_false:
                 yield _force(guard, node.test, if_true, "this test must agree with the wrap's")
 
@@ -101,6 +103,13 @@ def _settings(test: Value) -> set[Hashable]:
     behind = (each for each in origins(test, ends=_READS) if type(each) is not Const)
     leaves = [each for each in behind if type(each) is not Op or is_op(each, *_READS) or not inputs(each)]
     return {each.name if type(each) is Op and "." in each.name else each for each in leaves}
+
+
+def _arms(source: Source, node: ast.If | ast.IfExp) -> tuple[list[ast.stmt] | ast.expr, ...]:
+    if isinstance(node, ast.If) and isinstance(node.body[-1], ast.Return) and not node.orelse:
+        block = block_of(source, node)
+        return node.body, block[block.index(node) + 1 :]
+    return node.body, node.orelse
 
 
 def _unwraps(program: Program, use: WrapUse, guard: Guard, arm: list[ast.stmt] | ast.expr) -> bool:
