@@ -109,6 +109,20 @@ def settle_shared_code(plans: list[ProgramPlan]) -> None:
             if blocker := next(_clashes(plan, plans), None):
                 plan.proposals.append(blocker)
                 changed = True
+    partial = [each for each in plans if each.blockers and each.program.options.partial]
+    for plan, proposals in [(each, list(_without_contested(each, plans))) for each in partial]:
+        plan.proposals = proposals
+
+
+def _without_contested(plan: ProgramPlan, plans: list[ProgramPlan]) -> Iterator[Proposal]:
+    """`--partial` leaves to a person what two programs would replace differently."""
+    others = (each for other in plans if other is not plan for each in other.proposals if each.exclusive)
+    theirs = [each for each in others if each.edits]
+    for proposal in plan.proposals:
+        if proposal.exclusive and any(each.node is proposal.node and each.edits != proposal.edits for each in theirs):
+            yield Proposal(SHARED_CODE, proposal.source, proposal.node, "the scripts that run this need it to differ")
+        else:
+            yield proposal
 
 
 def _clashes(plan: ProgramPlan, plans: list[ProgramPlan]) -> Iterator[Proposal]:

@@ -134,3 +134,39 @@ def test_a_shared_loss_is_not_changed_for_a_program_that_stays_on_one_gpu():
     assert outcome.statuses["train.py"] == "migrated"
     assert outcome.after["single.py"] == outcome.before["single.py"]
     assert_sound(outcome)
+
+
+def test_a_second_partial_run_adds_no_second_call():
+    top = "torch.manual_seed(int(time.time()))\nclass Own(nn.DataParallel):\n    def scatter(self): pass"
+    outcome = migrate(script(top=top, model="model = Own(Net().cuda())"), partial=True)
+    assert "seed_ranks_apart()" in outcome.code()
+    assert_sound(outcome)
+
+
+def test_partial_leaves_a_wrap_that_two_programs_need_to_differ():
+    mixing = script(**USES_FACTORY, forward="out = model(x.flip(0))")
+    native = script(**USES_FACTORY, end="torch.distributed.init_process_group('nccl')")
+    outcome = migrate({"a.py": mixing, "b.py": native, "models.py": FACTORY}, partial=True)
+    assert "nn.DataParallel(" in outcome.code("models.py")
+    assert b"TODO(ddpmigrate): GEN005" in outcome.after["models.py"]
+
+
+def test_sync_batchnorm_in_a_wrap_that_only_one_program_trains():
+    probing = script(
+        **USES_FACTORY,
+        optimizer="head = nn.Linear(4, 4).cuda()\nopt = torch.optim.SGD(head.parameters(), lr=1)",
+        forward="out = head(model(x).detach())",
+    )
+    outcome = migrate({"a.py": script(**USES_FACTORY), "b.py": probing, "models.py": FACTORY}, sync_bn=True)
+    assert set(outcome.statuses.values()) == {"migrated"}
+    assert "convert_sync_batchnorm(" in outcome.code("models.py")
+
+
+def test_a_group_that_starts_early_in_a_shared_file_is_known_on_a_second_run():
+    setup = "import os\nimport torch\ndef start(net):\n    os.environ['CUDA_VISIBLE_DEVICES'] = '0,1'\n"
+    setup += "    return torch.nn.DataParallel(net.cuda())\n"
+    shown = "import torch\nfrom setup_gpus import start\nprint(start(torch.nn.Linear(1, 1)))\n"
+    train = script(top="from setup_gpus import start\nmodel = start(Net())", model="")
+    outcome = migrate({"train.py": train, "show.py": shown, "setup_gpus.py": setup})
+    assert "init_distributed()" in outcome.code("setup_gpus.py")
+    assert_sound(outcome)

@@ -98,7 +98,8 @@ class Builtins(Containers):
 
     @means(INIT_GROUP, "helper.init_distributed")
     def _start_group(self, op: Op) -> None:
-        self.has_group = self.has_group or op.name == INIT_GROUP or self.place.source is self.trace.entry
+        # Ours may stand in a shared file for another program's sake. Then the entry script has none.
+        self.has_group = self.has_group or op.name == INIT_GROUP or "init_distributed" in self.trace.entry.text
 
     @means("torch.distributed.is_initialized")
     def _ask_for_group(self, op: Op) -> None:

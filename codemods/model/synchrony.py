@@ -38,18 +38,15 @@ class Synchrony:
         runs = [each for each in self.uses.values() if each.wrap.node is use.wrap.node]
         return next((each for each in runs if each.is_trained), runs[0])
 
+    def runs_of(self, use: WrapUse) -> list[WrapUse]:
+        """Every run of the same wrap, in every program that leaves DataParallel."""
+        others = (each for each in self.program.others_at(use.wrap.place.statement) if each.leaves_data_parallel)
+        uses = (each for program in (self.program, *others) for each in program.derive(Synchrony).uses.values())
+        return [each for each in uses if each.wrap.node is use.wrap.node]
+
     def _suits_ddp(self, use: WrapUse) -> bool:
-        """A wrap becomes DDP only if that is right for every run of it, in every program that trains."""
-        programs = [
-            self.program,
-            *(each for each in self.program.others_at(use.wrap.place.statement) if each.leaves_data_parallel),
-        ]
-        alike = [
-            each
-            for program in programs
-            for each in program.derive(Synchrony).uses.values()
-            if each.wrap.node is use.wrap.node
-        ]
+        """A wrap becomes DDP only if that is right for every run of it."""
+        alike = self.runs_of(use)
         settings = {(bool(each.unused.reason), each.runs_twice) for each in alike if each.is_trained}
         fits = (
             not each.reducer_fails if each.is_trained else each.program is self.program and not each.is_frozen_early

@@ -163,7 +163,7 @@ def _replaced(program: Program, use: WrapUse) -> Proposal:
         module = "@unwrapped($module)"
     if has_thread_batchnorm(wrap):
         module = f"@native_sync_batchnorm({module})"
-    if program.options.sync_bn and use.is_trained:
+    if program.options.sync_bn and any(each.is_trained for each in program.derive(Synchrony).runs_of(use)):
         module = f"@torch.nn.SyncBatchNorm.convert_sync_batchnorm({module})"
     works_alone = program.must_work_alone(wrap.place.statement)
     if not all(is_moved_before(program, each) for each in program.wraps if each.node is call):

@@ -6,9 +6,9 @@ import ast
 from collections.abc import Iterator
 from dataclasses import replace
 
-from codemods.edits import Insert, Replace
+from codemods.edits import Edit, Insert, Replace
 from codemods.findings import Code
-from codemods.index.syntax import enclosing, end_of_run
+from codemods.index.syntax import block_of, enclosing, end_of_run
 from codemods.index.values import Loop, Op, Place
 from codemods.model.exactness import Exactness
 from codemods.model.launch import all_ranks_meet
@@ -44,9 +44,17 @@ def seeds(program: Program) -> Iterator[Proposal]:
     randomness = program.derive(Randomness)
     is_whole = program.derive(Exactness).whole_batch is not None
     shares = list(_sharing(program, randomness, is_whole))
-    yield from shares
-    if not is_whole and (shares or randomness.seeds):
-        yield from _parting(program, randomness)
+    partings = _parting(program, randomness) if not is_whole and (shares or randomness.seeds) else ()
+    yield from (each for each in (*shares, *partings) if not _is_there(program, each.edits[0]))
+
+
+def _is_there(program: Program, edit: Edit) -> bool:
+    """Whether a run with `--partial` has put this call beside the statement already."""
+    if not isinstance(edit, Insert) or not (calls := program.trace.named(f"helper.{edit.code.strip('@()')}")):
+        return False
+    block = block_of(edit.source, edit.node)
+    at = block.index(edit.node)
+    return any(op.place.statement in (block[at + 1 : at + 3] if edit.after else block[:at][-2:]) for op in calls)
 
 
 def _share(at: Op, place: Place, after: bool = False, code: str = _SHARE) -> Proposal:
