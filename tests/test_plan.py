@@ -170,3 +170,25 @@ def test_a_group_that_starts_early_in_a_shared_file_is_known_on_a_second_run():
     outcome = migrate({"train.py": train, "show.py": shown, "setup_gpus.py": setup})
     assert "init_distributed()" in outcome.code("setup_gpus.py")
     assert_sound(outcome)
+
+
+@pytest.mark.parametrize(
+    "slots",
+    [
+        pytest.param({}, id="plain"),
+        pytest.param({"loss": "loss = out.pow(2).sum()"}, id="sum"),
+        pytest.param({"loss": "loss = (out * x).sum() / x.sum()"}, id="ratio"),
+        pytest.param({"loss": "loss = (out @ out.t()).logsumexp(1).mean()"}, id="pairs"),
+        pytest.param({"forward": "out = model(x.flip(0))"}, id="whole-batch"),
+        pytest.param({"forward": "out = model.module(x) + model(x)"}, id="averaged-by-hand"),
+        pytest.param({"after_epoch": "if loss.item() < 1:\n    break"}, id="decision"),
+    ],
+)
+def test_partial_and_then_the_rest_is_the_whole_migration(slots):
+    top = "class Own(torch.nn.DataParallel):\n    def scatter(self): pass"
+    begun = migrate(script(top=top, model="model = Own(Net().cuda())", **slots), partial=True).after["train.py"]
+    resumed = migrate({"train.py": begun.replace(b"= Own(", b"= nn.DataParallel(")})
+    direct = migrate(script(top=top, **slots))
+    assert (resumed.status, "DDP137" in resumed.codes) == ("migrated", True)
+    assert resumed.code().partition("class Net")[2] == direct.code().partition("class Net")[2]
+    assert_sound(resumed)

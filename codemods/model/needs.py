@@ -22,13 +22,17 @@ from codemods.model.late_values import late_use_of_batch
 from codemods.model.launch import rank_guards
 from codemods.model.program import Program
 from codemods.model.shares import Fix, Kind, Problem, operand_node
-from codemods.model.sinks import sinks_of
+from codemods.model.sinks import Sink, sinks_of
 from codemods.model.timeline import Timeline
 from codemods.model.weight_changes import is_random, weight_changes
 
 _MAX_CHANGES = 80
 # These leave a value that all ranks share as it is, so they are right in evaluation too.
 _HARMLESS = (Fix.MEAN, Fix.SHARE, Fix.WEIGH_MEAN, Fix.WEIGH_LOSS, Fix.WEIGH_CLASSES)
+_FOR_SHARDS = (
+    *("helper.shard", "helper.seed_ranks_apart", "helper.sum_over_ranks", "helper.mean_over_ranks"),
+    *("helper.gather_*", "helper.whole_batch_*"),
+)
 
 
 @dataclass(frozen=True)
@@ -49,10 +53,13 @@ class Needs:
         self.reductions: list[Reduction] = []
         self.gatherings: list[Gathering] = []
         self.gathered_if: dict[Gathering, str] = {}
-        self.whole_batch = self._cannot_shard() if program.leaves_data_parallel else None
-        self.sinks = sinks_of(program) if program.leaves_data_parallel else []
-        if program.leaves_data_parallel and self.whole_batch is None:
-            self.whole_batch = self._solve()
+        self.sinks: list[Sink] = []
+        self.whole_batch: WholeBatchReason | None = None
+        if program.is_resumed:
+            self.whole_batch = self._chosen_before()
+        elif program.leaves_data_parallel:
+            self.whole_batch, self.sinks = self._cannot_shard(), sinks_of(program)
+            self.whole_batch = self.whole_batch or self._solve()
 
     def particular(self) -> dict[object, Place]:
         """The changes that would be wrong for a program that does not need them."""
@@ -68,6 +75,13 @@ class Needs:
             *(op.place for op in program.lockstep),
             *self.particular().values(),
         ]
+
+    def _chosen_before(self) -> WholeBatchReason | None:
+        """The flow knows nothing of our own reductions, and would add each a second time."""
+        data, first = self.program.derive(Data), self.program.backwards[0].op
+        if any(map(data.distributed_samplers, data.training_loaders)) or self.trace.named(*_FOR_SHARDS):
+            return None
+        return WholeBatchReason(first.node, first.place, "an earlier run left the batches whole")
 
     def _cannot_shard(self) -> WholeBatchReason | None:
         program, data = self.program, self.program.derive(Data)

@@ -275,6 +275,11 @@ class Program:
         """Whether it already runs one process for each GPU."""
         return bool(self.group_starts) or any(wrap.kind in (DDP, APEX_DDP, *OUR_WRAPPERS) for wrap in self.wraps)
 
+    @cached_property
+    def is_resumed(self) -> bool:
+        """Whether we have migrated all but a wrap before, as `--partial` does."""
+        return self.leaves_data_parallel and any(op.name == "helper.init_distributed" for op in self.group_starts)
+
     @property
     def runs_on_ranks(self) -> bool:
         return self.leaves_data_parallel or self.is_distributed

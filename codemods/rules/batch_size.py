@@ -57,7 +57,7 @@ def _follows_ranks(value: Value) -> bool:
 
 
 def batch_sizes(program: Program) -> Iterator[Proposal]:
-    if program.leaves_data_parallel:
+    if program.leaves_data_parallel and not program.is_resumed:
         yield from _branch_batches(program) if program.is_distributed else _gpu_factors(program)
         training = program.derive(Data).training_loaders
         if whole := [each for each in program.passes if each.loader not in training]:

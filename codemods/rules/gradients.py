@@ -44,12 +44,19 @@ def unsynchronised(program: Program) -> Iterator[Proposal]:
     is_by_hand = any(use.is_trained and use not in synchrony.reduced for use in synchrony.uses.values())
     for step in program.steps:
         needy = [each for each in step.optimizers if synchrony.left_out(each) or (is_by_hand and not each.weights)]
+        if program.is_resumed and _is_averaged(program, step):
+            continue
         if needy and (edits := _averaging(program, step, needy)):
             yield propose(
                 NOT_AVERAGED, step.op, "DDP does not average every gradient of this optimizer", *edits, group=PARALLEL
             )
         elif needy:
             yield propose(CANNOT_AVERAGE, step.op, "this optimizer's gradients are read before we can average them")
+
+
+def _is_averaged(program: Program, step: Step) -> bool:
+    given = (op.args[0] for op in program.trace.named("helper.average_gradients") if op.args and op.time < step.op.time)
+    return set(step.optimizers) <= {optimizer for each in given for optimizer in program.optimizers_of(each)}
 
 
 def _averaging(program: Program, step: Step, optimizers: list[Optimizer]) -> list[Edit]:

@@ -72,7 +72,16 @@ PRINTED_PART = Code(
     "the processes would slow every step.",
     "Average it over the processes if you need the exact figure.",
 )
+RESUMED = Code(
+    "DDP137",
+    "resumed-migration",
+    "warning",
+    "An earlier run, such as one with `--partial`, has adapted this program's batch sizes, losses and decisions. "
+    "Doing so twice would change the training, so this run leaves them alone, and misses any that were added since.",
+    "If you have changed those, rewrite the original program instead. Run `ddpmigrate verify OLD NEW`.",
+)
 CODES = (
+    RESUMED,
     PRINTED_PART,
     PART_OF_BATCH,
     ACROSS_SAMPLES,
@@ -100,12 +109,14 @@ def same_mathematics(program: Program) -> Iterator[Proposal]:
         return
     exactness, data = program.derive(Exactness), program.derive(Data)
     if (reason := exactness.whole_batch) is not None:
-        if program.is_distributed:
+        if program.is_distributed and not program.is_resumed:
             yield propose(NEEDS_WHOLE_BATCH, reason, reason.text)
         else:
             yield propose(
                 WHOLE_BATCH_LOOP, reason, f"every process runs the loop on the whole batch, since {reason.text}"
             )
+    if program.is_resumed:
+        yield propose(RESUMED, program.data_parallel_wraps[0], "we take the losses and batch sizes as migrated")
     together = joint_totals(program, exactness.reductions)
     for each in exactness.reductions:
         if _is_decided(program, each):
