@@ -34,7 +34,10 @@ def mutations(program: Program) -> dict[Value, list[Op]]:
     """Those of them that are still read under a name which the change was not assigned to."""
     trace, loops, changes = program.trace, program.derive(Timeline).training_loops, program.derive(changes_in_place)
     later = trace.between(loops[0].start, trace.ops[-1].time) if changes else []
-    read = {each for op in later for each in _read_as_made(op, changes)}
+    compound = {each for op in later for each in inputs(op) if type(each) is Choice or type(each) is Object}
+    holders = {*changes, *(each for each in compound if not changes.keys().isdisjoint(members([each], depth=1)))}
+    readers = (op for op in later if not holders.isdisjoint(inputs(op)))
+    read = {each for op in readers for each in _read_as_made(op, changes)}
     return {value: found for value, found in changes.items() if value in read}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Hashable, Iterator
+from functools import cache
 
 from codemods.edits import Replace
 from codemods.findings import Code
@@ -86,11 +87,12 @@ def _asks_for_wrapper(op: Op) -> bool:
 def _unwrappings(program: Program, use: WrapUse, forced: list[Guard]) -> Iterator[Proposal]:
     """As in `model.module if args.parallel else model`."""
     settings = set().union(*(_settings(guard.test) for guard in forced))
+    mentions = cache(lambda source: ".module" in source.text)
     for guard in program.trace.guards:
         node = guard.node
         if guard.place.time < use.wrap.value.time or not isinstance(node, (ast.If, ast.IfExp)):
             continue
-        if guard.decided or guard.dormant or guard.place.context.module_calls:
+        if guard.decided or guard.dormant or guard.place.context.module_calls or not mentions(guard.place.source):
             continue
         if (asked := _settings(guard.test)) and asked <= settings:
             if_true, if_false = (_unwraps(program, use, guard, arm) for arm in _arms(guard.place.source, node))
