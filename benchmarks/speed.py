@@ -177,13 +177,13 @@ def scale(lines: int) -> None:
 
 
 def cost_of(command: str, files: dict[str, str]) -> tuple[Cost, str]:
-    """The cost, and a remark if the program was refused: a refusal is quicker than a migration."""
+    """The median cost, and a remark if the program was refused: a refusal is quicker than a migration."""
     with tempfile.TemporaryDirectory() as scratch:
         for name, text in files.items():
             Path(scratch, name).write_text(text, encoding="utf-8")
-        cost = measure(*DDPMIGRATE, command, scratch)
+        costs = sorted((measure(*DDPMIGRATE, command, scratch) for _ in range(3)), key=lambda each: each.seconds)
         report = subprocess.run([*DDPMIGRATE, "check", scratch, "--format=json"], capture_output=True).stdout
-    return cost, "" if b'"migrated"' in report else " (NOT MIGRATED)"
+    return costs[1], "" if b'"migrated"' in report else " (NOT MIGRATED)"
 
 
 def copies(checkouts: Path, count: int) -> None:
