@@ -63,7 +63,7 @@ class Synchrony:
         hidden = {weight for use in self.uses.values() if use.is_hidden for weight in use.weights}
         # One option may lead to a wrapper that averages, and another to one that does not.
         found = [
-            each for each in optimizer.weights - (covered - hidden - by_hand) if each in by_hand or each in self._used
+            each for each in optimizer.listed - (covered - hidden - by_hand) if each in by_hand or each in self._used
         ]
         return sorted(found, key=lambda each: each.time)
 

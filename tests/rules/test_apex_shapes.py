@@ -39,10 +39,8 @@ PLAIN = loop("optimizer.zero_grad()\nBACKWARD\noptimizer.step()")
 SAME = {
     "gradient-given-by-hand": project(
         INITIALIZE,
-        loop(
-            "optimizer.zero_grad()\nBACKWARD\nfor p in model.parameters():\n"
-            "    if p.dim() == 1:\n        p.grad = torch.ones_like(p)\noptimizer.step()"
-        ),
+        "last = list(model.parameters())[-1]\nones = torch.ones(last.shape)\n",
+        loop("optimizer.zero_grad()\nBACKWARD\nlast.grad = ones.clone()\noptimizer.step()"),
     ),
     "backward-of-its-own-after-training": project(
         INITIALIZE, PLAIN, "F.cross_entropy(model(x), y).backward()\ntorch.autograd.backward(model(x).sum())\n"
@@ -526,8 +524,8 @@ def test_right_native_code_is_left_alone(text):
 
 
 def test_a_scheduler_for_each_trial_s_optimizer_reads_no_gradients():
-    trial = textwrap.indent(INITIALIZE + "plan = zoo.warm_up(optimizer)\n" + PLAIN, "    ")
-    trial = trial.replace("    model, optimizer =", "    other = zoo.warm_up(optimizer)\n    model, optimizer =")
+    steps = loop("BACKWARD\nif i % 2:\n    optimizer.step()\n    optimizer.zero_grad()")
+    trial = textwrap.indent(INITIALIZE + "plan = zoo.warm_up(optimizer)\n" + steps, "    ")
     migration, after = migrate(project(f"import zoo\nfor trial in sys.argv:\n{trial}"))
     assert [each.status for each in migration.programs] == ["migrated"]
     assert b"unscale" not in after["train.py"]

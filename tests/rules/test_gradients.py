@@ -154,7 +154,7 @@ def test_an_input_s_gradient_is_not_averaged():
 
 def test_a_model_that_unseen_code_runs_is_averaged():
     slots = {
-        "setup": "critic = Net().cuda()\njudge = eval(sys.argv[1])(critic)\n"
+        "setup": "critic = Net().cuda()\njudge = eval(sys.argv[1]).make(critic)\n"
         "other = torch.optim.SGD(judge.weights(), lr=1)",
         "loss": "loss = judge.loss(out)",
         "update": "loss.backward()\nopt.step()\nother.step()",
