@@ -18,6 +18,10 @@ def is_migrating(program: Program) -> bool:
     return program.leaves_data_parallel and not program.is_distributed
 
 
+def is_fixed_text(literal: object) -> bool:
+    return bool(re.fullmatch(r"cuda:\d+", str(literal)))
+
+
 def is_built_text(value: Value) -> bool:
     first = constant(value.args[0]) if type(value) is Op and value.name in JOINS_TEXT and value.args else None
     return first is not None and bool(re.fullmatch(r"cuda:(%[ds]|\{\w*\})?", str(first.value)))
@@ -100,7 +104,7 @@ def loses_index(program: Program, value: Value) -> bool:
     """Whether a value is a device, or its name, that we turn into a plain `cuda`."""
     for each in options(value):
         if type(each) is Const:
-            is_fixed = bool(re.fullmatch(r"cuda:\d+", str(each.value)))
+            is_fixed = is_fixed_text(each.value)
         elif type(each) is Op and each.name == "torch.device":
             given = (*each.args, *each.kwargs.values())
             is_fixed = any(loses_index(program, one) or may_be_gpu(program, one) for one in given)

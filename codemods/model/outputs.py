@@ -55,7 +55,7 @@ def is_masked(result: Value) -> bool:
 
 def is_flat(result: Value) -> bool:
     """Whether it may have no axis but the batch's."""
-    return any(map(_may_flatten, (each for each in as_computed(result) if type(each) is Op)))
+    return any(type(each) is Op and _may_flatten(each) for each in as_computed(result))
 
 
 def _may_flatten(op: Op) -> bool:

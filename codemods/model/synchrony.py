@@ -35,14 +35,16 @@ class Synchrony:
 
     def leader(self, use: WrapUse) -> WrapUse:
         """The run of the same wrap that decides what it becomes: one that trains, if any does."""
-        runs = [each for each in self.uses.values() if each.wrap.node is use.wrap.node]
+        runs = self._own_runs(use)
         return next((each for each in runs if each.is_trained), runs[0])
 
     def runs_of(self, use: WrapUse) -> list[WrapUse]:
         """Every run of the same wrap, in every program that leaves DataParallel."""
         others = (each for each in self.program.others_at(use.wrap.place.statement) if each.leaves_data_parallel)
-        uses = (each for program in (self.program, *others) for each in program.derive(Synchrony).uses.values())
-        return [each for each in uses if each.wrap.node is use.wrap.node]
+        return [each for program in (self.program, *others) for each in program.derive(Synchrony)._own_runs(use)]
+
+    def _own_runs(self, use: WrapUse) -> list[WrapUse]:
+        return [each for each in self.uses.values() if each.wrap.node is use.wrap.node]
 
     def _suits_ddp(self, use: WrapUse) -> bool:
         """A wrap becomes DDP only if that is right for every run of it."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 
 from codemods.edits import DropArgument, Edit, Replace, ReplaceStatement, SetArgument
@@ -15,6 +14,7 @@ from codemods.model.gpu_choices import (
     JOINS_TEXT,
     device_options,
     is_built_text,
+    is_fixed_text,
     is_migrating,
     is_number,
     is_own,
@@ -70,7 +70,7 @@ def _in_texts(program: Program) -> Iterator[tuple[At, Edit]]:
     built: list[tuple[ast.AST, Place, bool]] = []
     for node, place in program.trace.device_texts:
         parent = place.source.parents.get(node)
-        if re.fullmatch(r"cuda:\d+", str(node.value)) and not (isinstance(parent, ast.Dict) and node in parent.keys):
+        if is_fixed_text(node.value) and not (isinstance(parent, ast.Dict) and node in parent.keys):
             built.append((node, place, node.value == "cuda:0"))
     for op in program.trace.named(*JOINS_TEXT) if is_migrating(program) else ():
         if is_built_text(op) and not is_own(op):
@@ -107,9 +107,9 @@ def _in_set_device(program: Program) -> Iterator[tuple[At, Edit]]:
 
 def _in_calls(program: Program) -> Iterator[tuple[At, Edit]]:
     for op in program.trace.named_or_given((*_INDEXED, ".to", "torch.device"), "device"):
-        position = _device_position(op)
         if op.name == _SET_DEVICE:
             continue
+        position = _device_position(op)
         if position is None or (written := operand_node(op, position)) is None or not isinstance(op.node, ast.Call):
             continue
         value = op.kwargs[position] if isinstance(position, str) else op.args[position]

@@ -43,9 +43,9 @@ def unsynchronised(program: Program) -> Iterator[Proposal]:
     synchrony = program.derive(Synchrony)
     is_by_hand = any(use.is_trained and use not in synchrony.reduced for use in synchrony.uses.values())
     for step in program.steps:
-        needy = [each for each in step.optimizers if synchrony.left_out(each) or (is_by_hand and not each.weights)]
         if program.is_resumed and _is_averaged(program, step):
             continue
+        needy = [each for each in step.optimizers if synchrony.left_out(each) or (is_by_hand and not each.weights)]
         if needy and (edits := _averaging(program, step, needy)):
             yield propose(
                 NOT_AVERAGED, step.op, "DDP does not average every gradient of this optimizer", *edits, group=PARALLEL
