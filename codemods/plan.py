@@ -12,6 +12,7 @@ from codemods.edits import Comment, Edit
 from codemods.findings import SUPPRESSION, Finding, ProgramReport, Status
 from codemods.index.names import SPAWNS
 from codemods.index.syntax import statement_of
+from codemods.model.launch import trains_in
 from codemods.model.program import Program
 from codemods.options import Options
 from codemods.rules.base import PARALLEL, Proposal
@@ -44,7 +45,7 @@ class ProgramPlan:
 
     def report(self) -> ProgramReport:
         program, entry = self.program, self.program.entry
-        spawns = bool(program.trace.named(*SPAWNS))
+        spawns = any(not program.leaves_data_parallel or trains_in(program, op) for op in program.trace.named(*SPAWNS))
         command = (
             ["torchrun", "--standalone", "--nproc_per_node=gpu"] if program.runs_on_ranks and not spawns else ["python"]
         )

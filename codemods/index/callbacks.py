@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from codemods.index.builtins import Builtins, means
 from codemods.index.memory import NONE
-from codemods.index.names import SPAWNS
+from codemods.index.names import POOL_MAPS, SPAWNS, WORKERS
 from codemods.index.syntax import argument_node
 from codemods.index.values import (
     Arguments,
@@ -17,7 +17,6 @@ from codemods.index.values import (
     Op,
     Value,
     Within,
-    is_op,
 )
 
 
@@ -49,7 +48,7 @@ class Callbacks(Builtins):
     def _spawn(self, op: Op) -> None:
         self._run_in_process(op, 0, "fn", op)  # the op stands for the rank
 
-    @means("multiprocessing.Process", "torch.multiprocessing.Process", "threading.Thread")
+    @means(*WORKERS)
     def _process(self, op: Op) -> None:
         self._run_in_process(op, None, "target")
 
@@ -79,8 +78,13 @@ class Callbacks(Builtins):
 
     @means(".submit")
     def _submit(self, op: Op) -> None:
-        if is_op(op.args[0], "concurrent.futures.ThreadPoolExecutor"):
+        if _is_pool(op.args[0]):
             self._call_back(op, 1, "fn", op.args[2:])
+
+    @means(*POOL_MAPS)
+    def _map_in_pool(self, op: Op) -> None:
+        if _is_pool(op.args[0]) and len(op.args) > 2:
+            self._call_back(op, 1, "", [self.op("unknown", (each,), op.node) for each in op.args[2:]])
 
     @means("atexit.register", "signal.signal")
     def _register_handler(self, op: Op) -> None:
@@ -88,6 +92,10 @@ class Callbacks(Builtins):
         happens, is_signal = self.op("unknown", (), op.node), op.name == "signal.signal"
         args = [happens] * 2 if is_signal else op.args[1:]
         self.branch(op.node, happens, lambda _: self._call_back(op, int(is_signal), "", args), (True, False))
+
+
+def _is_pool(value: Value) -> bool:
+    return type(value) is Op and value.name.endswith(("PoolExecutor", ".Pool", ".ThreadPool"))
 
 
 def _callback_node(op: Op, position: int | None, keyword: str = "") -> ast.AST:

@@ -36,7 +36,7 @@ class Containers(Objects):
             self.extend(owner, args[-1:], exact=name == "append")
             return NONE
         if name == "extend" and args:
-            self.extend(owner, *self.elements(args[0], node))
+            self.extend(owner, *self.elements(args[0], argument_node(node, 0) or node))
             return NONE
         if name in ("pop", "next", "__next__"):
             self.extend(owner, (), exact=False)
@@ -51,6 +51,8 @@ class Containers(Objects):
             return NONE
         if name in ("get", "pop", "setdefault") and args:
             known = self.known(args[0])
+            if name == "pop":
+                self.trace.refills.append((self.time, owner))
             if known is not None and ("[]", known.value) in owner.slots:
                 return self.read(owner, ("[]", known.value))
             if name == "setdefault" and len(args) == 2:
@@ -73,7 +75,7 @@ class Containers(Objects):
                     self.write(target, key, value, node)
                 self.add_items(target, given.items)
             else:
-                for pair in self.elements(given, node)[0]:
+                for pair in self.elements(given, argument_node(node, 0) or node)[0]:
                     self.store_item(target, *self.unpack(pair, 2, node), node)  # type: ignore[call-arg, arg-type]
         for name, value in kwargs.items():
             self.write(target, ("[]", name), value, node)

@@ -142,6 +142,7 @@ class Memory:
 
     def add_items(self, target: Object, items: Iterable[Value]) -> None:
         target.items += items
+        self.trace.refills.append((self.time, target))
         self.oldest_change = min(self.oldest_change, target.time)
 
     def _carry(self, owner: Value, key: Hashable, value: Value) -> Value:

@@ -69,6 +69,7 @@ class Trace:
     guards: list[Guard] = field(default_factory=list)
     loops: list[Loop] = field(default_factory=list)
     writes: list[Write] = field(default_factory=list)  # all but those to local variables
+    refills: list[tuple[int, Object]] = field(default_factory=list)  # when a container gained or lost elements
     exits: list[Exit] = field(default_factory=list)
     looks: list[Look] = field(default_factory=list)
     imports: list[Import] = field(default_factory=list)
@@ -140,6 +141,9 @@ class Trace:
 
     def writes_between(self, start: int, end: int) -> list[Write]:
         return _between(self.writes, start, end)
+
+    def containers_changed(self, start: int, end: int) -> list[Object]:
+        return [container for time, container in self.refills if start <= time <= end]
 
     def end_of(self, place: Place) -> int:
         """The time at which the statement, with all that it contains and calls, is over."""

@@ -12,6 +12,9 @@ from codemods.model.parameters import is_opaque, parts_of, weights_of
 from codemods.model.program import Program
 from codemods.model.synchrony import Synchrony
 
+# Their encoders end in a pooler, which most heads leave out.
+_WITH_SPARE_LAYERS = ("transformers.", "pytorch_transformers.", "pytorch_pretrained_bert.")
+
 
 def _is_unseen(part: Value) -> bool:
     return is_opaque(part) or library_name(part).startswith(("torchvision.", "copy."))
@@ -30,8 +33,10 @@ def may_have_buffers(wrap: Wrap) -> bool:
 def may_leave_weights_unused(program: Program, wrap: Wrap, is_delayed: bool) -> bool:
     """apex took weights that are never used, and with `delay_allreduce` those that are used only sometimes."""
     use = program.derive(Synchrony).uses.get(wrap)
-    if use is None or not use.forwards or any(map(_is_unseen, use.weights)):
+    if use is None or not use.forwards:
         return is_delayed
+    if any(map(_is_unseen, use.weights)):
+        return is_delayed or any(library_name(each).startswith(_WITH_SPARE_LAYERS) for each in use.weights)
     return use.unused.reason is not None
 
 

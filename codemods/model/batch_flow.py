@@ -27,9 +27,11 @@ from codemods.index.values import (
 from codemods.model import tensor_ops as table
 from codemods.model.data import Data
 from codemods.model.facts import module_calls
+from codemods.model.file_calls import PROBES
+from codemods.model.file_races import FileRaces
 from codemods.model.fixed_point import FixedPoint
 from codemods.model.mutations import mutations
-from codemods.model.outputs import is_flat, is_masked, is_reduced, is_tensor
+from codemods.model.outputs import is_column, is_flat, is_masked, is_reduced, is_tensor
 from codemods.model.parameters import is_opaque, may_have_batchnorm, parts_of
 from codemods.model.program import Program
 from codemods.model.shares import (
@@ -51,6 +53,7 @@ from codemods.model.shares import (
 from codemods.model.timeline import Timeline
 from codemods.model.transfer.operation import Operation
 
+_IF_ANY = ("widened", "column", "positions", "scaled")
 _BEFORE = {Fix.SUM: (Kind.SUM, Kind.SIZE), Fix.MEAN: (Kind.MEAN,), Fix.SIZE: (Kind.SIZE,), Fix.TIMES: (Kind.SUM,)}
 
 
@@ -233,7 +236,7 @@ class BatchFlow(FixedPoint[Share]):
             joined = Share(problem=sized or Problem(at, Fix.GATHER))
         elif kinds <= {Kind.ROWS, Kind.SAME}:
             rows = [share for share in shares if share.kind is Kind.ROWS]
-            flags = {name: any(getattr(share, name) for share in rows) for name in ("widened", "positions", "scaled")}
+            flags = {name: any(getattr(share, name) for share in rows) for name in _IF_ANY}
             joined = rows_like(*rows).but(direct=all(s.direct for s in rows), field=min(s.field for s in rows), **flags)
             joined = joined if len({share.axis for share in rows}) == 1 else joined.but(axis=None)
         else:
@@ -272,7 +275,9 @@ class BatchFlow(FixedPoint[Share]):
         if problem:
             return Share(problem=problem)
         is_ragged = (any(share.ragged for share in rows) and not is_reduced(inner)) or is_masked(inner)
-        return rows_like(*rows).but(direct=True, ragged=is_ragged, field=int(not is_tensor(inner)), flat=is_flat(inner))
+        return rows_like(*rows).but(
+            direct=True, ragged=is_ragged, field=int(not is_tensor(inner)), flat=is_flat(inner), column=is_column(inner)
+        )
 
     def _splits_differently(self, call: Op, shares: list[Share]) -> bool:
         """Whether a replica got other inputs under DataParallel than a rank gets now."""
@@ -307,7 +312,7 @@ class BatchFlow(FixedPoint[Share]):
             is_per_sample = of.kind in (Kind.SUM, Kind.ROWS) and by.kind is Kind.ROWS
             return rows_like(by).but(field=1) if is_per_sample else Share(problem=Problem(op, Fix.GATHER))
         share = Operation(op, shares, _Viewer(self, op), self.data.ignores_targets, self._is_frozen).result()
-        if op.name in table.CLOCKS:
+        if op.name in table.CLOCKS or (op.name in PROBES and self._may_change_meanwhile(op)):
             return share.but(rough=True)
         if not self.timeline.is_training(op) or share.problem:
             return share
@@ -316,6 +321,12 @@ class BatchFlow(FixedPoint[Share]):
         if table.random_library(op) and not share.is_local:
             return share.but(rough=True, drawn=op, zero=False)
         return share
+
+    def _may_change_meanwhile(self, probe: Op) -> bool:
+        """Whether the ranks each look at the disk during training, as for a file that asks them to stop."""
+        return (
+            self.timeline.in_training_loop(probe.place) and probe not in self.program.derive(FileRaces).unstable_names
+        )
 
     def _grows_with_batch(self, container: Value) -> bool:
         """Whether a list has an element for each of some samples."""

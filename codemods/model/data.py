@@ -10,7 +10,7 @@ from functools import cache, cached_property
 from codemods.index.memory import NONE
 from codemods.index.names import DISTRIBUTED_SAMPLER
 from codemods.index.objects import is_module
-from codemods.index.values import Const, Function, Object, Op, Value, constant, is_op, options, origins
+from codemods.index.values import Const, Function, Object, Op, Value, constant, is_op, operands, options, origins
 from codemods.model.facts import Loader, Pass
 from codemods.model.program import Program
 from codemods.model.shares import ROUGH, Kind, Share
@@ -123,6 +123,20 @@ class Data:
         iterable = any("IterableDataset" in each.kind for each in datasets if type(each) is Object)
         size = constant(loader.argument("batch_size") or loader.init.kwargs.get("**") or Const(1))
         return iterable or (size is not None and size.value in (None, 1) and loader.argument("batch_sampler") is None)
+
+    def has_other_uses(self, loader: Loader) -> bool:
+        """Whether any loader that this one's call makes is used for more than training, or for nothing that we see."""
+        program = self.program
+        made = [each for each in program.loaders if each.init.node is loader.init.node]
+        walks = [walk for walk in program.passes if walk.loader in made]
+        is_lost = {*made} - {walk.loader for walk in walks} or any(each.value in self._handed_on for each in made)
+        return bool(is_lost) or any(walk not in program.training_passes for walk in walks)
+
+    @cached_property
+    def _handed_on(self) -> set[Value]:
+        """All that is given to a library which may walk it, as `update_bn` or a metric does with a loader."""
+        takers = self.program.trace.where(lambda name: name == "torch.optim.swa_utils.update_bn" or _is_unseen(name))
+        return {each for op in takers if op.result is None for each in operands(op)}
 
     def may_change_size(self, loader: Loader) -> bool:
         """Whether training assigns what the dataset's `__len__` reads. A `DistributedSampler` asks only once."""

@@ -5,12 +5,13 @@ from __future__ import annotations
 import ast
 
 from codemods.index.expectations import environment_variable, is_local_rank_option, under_torchrun
-from codemods.index.names import FUNCTIONAL_PARALLEL, INIT_GROUP, LOADER, SPAWNS
+from codemods.index.names import FUNCTIONAL_PARALLEL, INIT_GROUP, LOADER, POOL_MAPS, SPAWNS, WORKERS
 from codemods.index.values import Guard, Op, Place, Value, all_origins, is_op, origins
 from codemods.model.program import Program
 
 _RANKS = ("torch.distributed.get_rank", "helper.is_main_process", *SPAWNS)
-_RUN_ASIDE = (LOADER, ".submit", "atexit.register", "signal.signal")  # each rank calls back at a time of its own
+# Each rank calls back at a time of its own.
+_RUN_ASIDE = (LOADER, ".submit", *POOL_MAPS, "atexit.register", "signal.signal")
 MAY_BE_RANKS = frozenset({*_RANKS, "attr", "item", "os.environ.get", "os.getenv"})
 
 
@@ -48,10 +49,21 @@ def all_ranks_meet(program: Program, place: Place) -> bool:
             op.place.frame in frames and op.time < run.time for op in barriers if _is_pending(op, barriers, run)
         )
         loads = any(getattr(frame.function and frame.function.node, "name", "") == "__getitem__" for frame in frames)
-        is_aside = any(is_op(entry.value, *_RUN_ASIDE) for entry in run.context.blocks)
+        is_aside = any(_runs_aside(program, entry.value) for entry in run.context.blocks)
         if rank_guards(run) or takes_turns or loads or is_aside:
             return False
     return True
+
+
+def trains_in(program: Program, starter: Op) -> bool:
+    """Whether a process or thread that the program starts is one of its ranks."""
+    ranks = [*program.trace.named(INIT_GROUP), *(each.op for each in program.backwards)]
+    return any(op.place.is_within(starter) for op in ranks)
+
+
+def _runs_aside(program: Program, block: Value | None) -> bool:
+    is_started = type(block) is Op and block.name in (*SPAWNS, *WORKERS) and not trains_in(program, block)
+    return is_started or is_op(block, *_RUN_ASIDE)
 
 
 def _is_pending(barrier: Op, barriers: list[Op], run: Place) -> bool:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from codemods.index.expressions import OPERATOR_NAMES
 from codemods.index.gradients import is_parameter
 from codemods.index.values import Choice, Object, Op, Value, inputs, key_of, members, options, root_of
-from codemods.model.effects import LOGGERS
 from codemods.model.facts import is_statement, wrapper_call
+from codemods.model.file_calls import LOGGERS
 from codemods.model.program import Program
 from codemods.model.timeline import Timeline
 

@@ -14,7 +14,7 @@ from codemods.index.gradients import has_weights
 from codemods.index.syntax import argument_node
 from codemods.index.values import Op, Place, Value, options, origins
 from codemods.model.batch_flow import BatchFlow, Gathering, Reduction, can_be_fixed_in_place, unchanged_flow
-from codemods.model.conditions import WITH_GRAD, condition
+from codemods.model.conditions import WITH_GRAD, condition, when_training
 from codemods.model.data import Data
 from codemods.model.facts import wrapper_call
 from codemods.model.gathering import gatherings_for, in_every_run
@@ -100,6 +100,9 @@ class Needs:
                 )
             if data.mixes(loader):
                 return WholeBatchReason(loader.init.node, loader.init.place, "the collate function combines samples")
+        for walk in program.training_passes if not program.is_distributed else ():
+            if data.has_other_uses(walk.loader) and when_training(program, walk) is None:
+                return WholeBatchReason(walk.op.node, walk.op.place, "this walks training and other data alike")
         for op in program.derive(weight_changes):
             if self.timeline.in_training_loop(op.place) and is_random(op):
                 return WholeBatchReason(op.node, op.place, "weights or gradients get random numbers during training")

@@ -9,6 +9,7 @@ from codemods.index.values import (
     Object,
     Op,
     Value,
+    constant,
     is_op,
     origins,
 )
@@ -56,6 +57,21 @@ def is_masked(result: Value) -> bool:
 def is_flat(result: Value) -> bool:
     """Whether it may have no axis but the batch's."""
     return any(type(each) is Op and _may_flatten(each) for each in as_computed(result))
+
+
+def is_column(result: Value) -> bool:
+    """Whether it comes from a linear layer with one output."""
+    return any(type(each) is Op and _has_one_feature(each) for each in as_computed(result))
+
+
+def _has_one_feature(op: Op) -> bool:
+    if table.short_name(op) in table.ELEMENTWISE:
+        return type(op.args[0]) is Op and is_column(op.args[0]) if op.args else False
+    layer = op.args[0] if op.name == "call" else None
+    if type(layer) is Op and is_op(layer, "torch.nn.Sigmoid", "torch.nn.Tanh", "torch.nn.ReLU"):
+        return any(type(each) is Op and is_column(each) for each in op.args[1:])
+    is_linear = type(layer) is Op and layer.name == "torch.nn.Linear"
+    return type(layer) is Op and is_linear and getattr(constant(layer.argument(1, "out_features")), "value", 0) == 1
 
 
 def _may_flatten(op: Op) -> bool:

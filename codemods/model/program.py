@@ -233,6 +233,10 @@ class Program:
         """The loops that take their batches from this pass."""
         return [loop for loop, drawn in self._drawn.items() if each.op in drawn]
 
+    def is_walked_again(self, each: Pass) -> bool:
+        """Whether a loop that the pass was made outside of walks it in each round, as one can a progress bar."""
+        return any({*loop.place.loops} - {*each.op.place.loops} for loop in self._walks(each))
+
     @cached_property
     def _drawn(self) -> dict[Loop, set[Value]]:
         first = min(each.op.time for each in self.passes)

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import ast
 from functools import cached_property
 
 from codemods.index.gradients import is_layer, is_parameter
 from codemods.index.memory import NONE
 from codemods.index.names import FUNCTIONAL_PARALLEL, is_torch_module
-from codemods.index.syntax import argument_node
 from codemods.index.values import Op, all_origins, is_op, options, origins
 from codemods.model.data import Data
-from codemods.model.facts import module_calls, wrapper_call
+from codemods.model.facts import wrapper_call
 from codemods.model.launch import all_ranks_meet
-from codemods.model.parameters import LISTINGS, is_opaque
+from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
 from codemods.model.synchrony import Synchrony
 from codemods.model.tensor_ops import CLOCKS, generator_of, random_library
 from codemods.model.timeline import Timeline
 from codemods.model.weight_changes import weight_changes
-from codemods.source import Source
 
 ALL = frozenset({"torch", "numpy", "random"})
 _SEEDS = {
@@ -122,7 +119,7 @@ class Randomness:
         return (
             not seed.args
             or seed.args[0] is NONE
-            or any(is_op(each, *CLOCKS, "os.urandom") for each in all_origins(seed.args) if type(each) is Op)
+            or any(is_op(each, *CLOCKS) for each in all_origins(seed.args) if type(each) is Op)
         )
 
     def is_seeded(self, library: str, before: int) -> bool:
@@ -133,35 +130,6 @@ class Randomness:
         """Those that always run, and with one number on all ranks."""
         steady = (op for op in self.seeds if not op.place.guards and not self.is_unsteady(op))
         return [op for op in steady if not any(type(each) is Op and random_library(each) for each in origins(*op.args))]
-
-    @cached_property
-    def set_walks(self) -> list[tuple[ast.expr, Op]]:
-        """Where set-up takes the order of a set, as for a vocabulary. Each process orders strings in its own way."""
-        found = []
-        for op in self.trace.named("each", "builtins.list", "builtins.tuple"):
-            node = op.node if op.name == "each" else argument_node(op.node, 0)
-            sets = [
-                each
-                for each in options(op.argument(0))
-                if is_op(each, "builtins.set") or isinstance(getattr(each, "node", None), ast.SetComp)
-            ]
-            if (
-                not sets
-                or not isinstance(node, ast.expr)
-                or self.timeline.is_training(op)
-                or not all_ranks_meet(self.program, op.place)
-            ):
-                continue
-            holds_weights = any(is_op(each, *LISTINGS) or is_layer(each) for each in origins(*sets))
-            if not self._is_sorted(op.place.source, node) and not holds_weights and not module_calls(op.place):
-                found.append((node, op))
-        return found
-
-    def _is_sorted(self, source: Source, node: ast.AST) -> bool:
-        """As in `sorted(words)` or `sorted(list(words))`."""
-        outer = source.parents[node]
-        names = {op.name for op in self.trace.by_node.get(outer, ())}
-        return "builtins.sorted" in names or ("builtins.list" in names and self._is_sorted(source, outer))
 
     @cached_property
     def own_generators(self) -> list[Op]:

@@ -63,6 +63,8 @@ class Share(NamedTuple):
     ragged: bool = False  # ranks have different numbers of elements
     stacked: int = 0  # this many batches, one after another
     flat: bool = False  # it may have no axis but the batch's, which is then also its last
+    column: bool = False  # it has a second axis, perhaps of size 1, against which a flat one is broadcast
+    axes: int = 0  # how many it has, if that is known
     field: int = 0  # it may still be a container of tensors, this many levels deep
     direct: bool = False  # straight from a wrapper, so possibly one loss for each replica
     widened: bool = False  # just given a new axis, as for comparing all pairs
@@ -132,6 +134,12 @@ def rows_like(*shares: Share) -> Share:
         stacked=stacks.pop() if len(stacks) == 1 else UNCOUNTED,
         flat=all(share.flat for share in rows),
     )
+
+
+def is_outer_product(rows: list[Share]) -> bool:
+    """Whether broadcasting may set the samples of one operand against all those of another."""
+    has_column = any(share.widened or share.column for share in rows)
+    return (has_column and any(share.flat for share in rows)) or len({share.axes for share in rows} - {0}) > 1
 
 
 def operand_node(op: Op, position: int | str) -> ast.expr | None:

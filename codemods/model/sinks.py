@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from codemods.index.names import STOPS
 from codemods.index.objects import is_module
 from codemods.index.syntax import goes_on
 from codemods.index.values import (
@@ -26,6 +27,7 @@ from codemods.index.values import (
 from codemods.model.batch_flow import BatchFlow, unchanged_flow
 from codemods.model.effects import Effects
 from codemods.model.facts import library_name, wrapper_call
+from codemods.model.file_races import FileRaces
 from codemods.model.launch import rank_guards
 from codemods.model.mutations import changes_in_place
 from codemods.model.parameters import parts_of
@@ -35,7 +37,6 @@ from codemods.model.timeline import Timeline
 from codemods.model.weight_changes import weight_changes
 
 _DATA_PACKAGES = ("torch.utils.data.", "torchvision.datasets.")
-_STOPS = ("sys.exit", "builtins.exit", "builtins.quit", "os._exit")
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ def sinks_of(program: Program) -> list[Sink]:
         *_saved(program),
         *_totals(program),
         *_lasting(program),
+        *_size_checks(program),
     ]
     return [sink for sink in found if not sink.user.place.dormant and wrapper_call(sink.user.place) is None]
 
@@ -117,8 +119,8 @@ def _decisions(program: Program) -> Iterator[Sink]:
     places = [op.place for op in (*together, *trace.named(".step", ".load_state_dict", ".requires_grad_"))]
     loops = {loop for op in together for loop in op.place.loops}
     places += [place for _, place in program.derive(_rate_changes)]
-    places += [read.place for _, read in effects.rereads]
-    places += [op.place for op in trace.named(*_STOPS) if timeline.in_training_loop(op.place)]
+    places += [op.place for op in program.derive(FileRaces).meetings]
+    places += [op.place for op in trace.named(*STOPS) if timeline.in_training_loop(op.place)]
     for leaving in trace.exits:
         own = [loop for loop in leaving.place.loops if loop.place.frame is leaving.place.frame]
         left = own if isinstance(leaving.node, ast.Return) else [] if isinstance(leaving.node, ast.Raise) else own[-1:]
@@ -165,7 +167,7 @@ def _schedules(program: Program) -> Iterator[Sink]:
     for value, place in program.derive(_rate_changes):
         node = place.statement.value if isinstance(place.statement, ast.Assign) else None
         yield Sink("exact", _user(place.statement, place, value), value, node, must_agree=True)
-    for _, read in program.derive(Effects).rereads:
+    for _, read in program.derive(FileRaces).rereads:
         if read.path is not None:
             yield Sink("path", read.op, read.path, read.written, must_agree=True)
 
@@ -187,6 +189,16 @@ def _lasting(program: Program) -> Iterator[Sink]:
         yield from (Sink("exact", _user(op.node, op.place, op), op, None) for op in changes if value in held)
     for op in program.derive(weight_changes):
         yield Sink("exact", _user(op.node, op.place, op), op, None)
+
+
+def _size_checks(program: Program) -> Iterator[Sink]:
+    """An assertion that a batch has the loader's size would fail on a part of it."""
+    timeline, flow = program.derive(Timeline), program.derive(unchanged_flow)
+    for op in filter(timeline.is_training, program.trace.named("assert")):
+        tests = origins(op.args[0], stop=lambda each: not is_op(each, "and", "or", "not"))
+        for test in (each for each in tests if type(each) is Op and each.name in ("==", "!=", "<", "<=", ">", ">=")):
+            if wrapper_call(op.place) is None and any(flow.of(each).global_size for each in test.args):
+                yield Sink("exact", op, test, None)
 
 
 def _saved(program: Program) -> Iterator[Sink]:

@@ -11,9 +11,10 @@ from codemods.index.syntax import block_of, enclosing
 from codemods.index.trace import Write
 from codemods.index.values import Lib, Op, Place
 from codemods.model.data import Data
-from codemods.model.effects import Effects
+from codemods.model.file_races import FileRaces
 from codemods.model.program import Program
 from codemods.model.randomness import Randomness
+from codemods.model.set_order import set_walks
 
 _USES_GPU = (".cuda", ".to", "torch.cuda.set_device", "torch.cuda.current_device", "torch.load", "torch.cuda.Stream")
 
@@ -21,9 +22,13 @@ _USES_GPU = (".cuda", ".to", "torch.cuda.set_device", "torch.cuda.current_device
 class Startup:
     def __init__(self, program: Program) -> None:
         self.program, self.trace = program, program.trace
-        effects, randomness = program.derive(Effects), program.derive(Randomness)
+        randomness = program.derive(Randomness)
         # These talk to the other ranks. The rest only need the right GPU.
-        talking = [*effects.meetings, *randomness.own_generators, *(op for _, op in randomness.set_walks)]
+        talking = [
+            *program.derive(FileRaces).meetings,
+            *randomness.own_generators,
+            *(op for _, op in program.derive(set_walks)),
+        ]
         talking += [op for op in randomness.seeds if randomness.is_unsteady(op)] if randomness.setup_draws else []
         talking += (
             [each.init for each in program.wraps]

@@ -6,6 +6,7 @@ import re
 from functools import cache
 
 from codemods.index.values import Const, Op, is_op, key_of, options
+from codemods.model.file_calls import PROBES
 
 
 def _names(text: str) -> frozenset[str]:
@@ -63,6 +64,7 @@ ELEMENT_LOSSES = _names(
     "MultiLabelSoftMarginLoss MultiMarginLoss PoissonNLLLoss GaussianNLLLoss HingeEmbeddingLoss MarginRankingLoss "
     "CosineEmbeddingLoss TripletMarginLoss"
 )
+BROADCASTING_LOSSES = _names("mse_loss l1_loss smooth_l1_loss huber_loss MSELoss L1Loss SmoothL1Loss HuberLoss")
 CLASS_LOSSES = _names("cross_entropy nll_loss CrossEntropyLoss NLLLoss NLLLoss2d")
 LOOKS_ACROSS_SAMPLES = re.compile(
     r"torch\.nn\.(\w*BatchNorm\w*|\w+Loss|RNN|LSTM|GRU|Transformer\w*|MultiheadAttention)$"
@@ -77,9 +79,13 @@ _TORCH_DRAWS = _names(
 _DRAWING_METHODS = (".uniform_", ".normal_", ".bernoulli_", ".random_", ".exponential_", ".multinomial", ".rsample")
 _NOT_DRAWS = _names("seed getstate setstate get_state set_state Random RandomState default_rng Generator SystemRandom")
 GENERATORS = ("random.Random", "numpy.random.RandomState", "numpy.random.default_rng", "torch.Generator")
+# With the clock go all other readings that differ from one process to the next.
 CLOCKS = (
     *("time.time", "time.strftime", "time.localtime", "time.gmtime", "time.ctime", "time.asctime"),
-    *("time.perf_counter", "time.monotonic", "timeit.default_timer", "uuid.uuid1", "uuid.uuid4", "os.getpid"),
+    *("time.perf_counter", "time.monotonic", "timeit.default_timer", "time.process_time"),
+    *("time.time_ns", "time.perf_counter_ns", "time.monotonic_ns", "pandas.Timestamp.now", "arrow.now"),
+    *("uuid.uuid1", "uuid.uuid4", "os.getpid", "os.urandom", "secrets.token_hex", "secrets.token_urlsafe"),
+    *("socket.gethostname", "platform.node", "wandb.util.generate_id"),
     *("datetime.datetime.now", "datetime.datetime.today", "datetime.datetime.utcnow", "datetime.date.today"),
 )
 
@@ -111,7 +117,7 @@ def is_ordinary(op: Op) -> bool:
 
 @cache
 def _is_ordinary(name: str) -> bool:
-    is_special = _short(name) in FACTORIES or _short(name) in STRUCTURAL or name in (*CLOCKS, *_SEARCHES)
+    is_special = _short(name) in FACTORIES or _short(name) in STRUCTURAL or name in (*CLOCKS, *PROBES, *_SEARCHES)
     return not is_special and name != "builtins.len" and generator_of(name) is None
 
 

@@ -40,7 +40,7 @@ def _writes_in_place(op: Op) -> bool:
 
 
 def _initialises(name: str) -> bool:
-    return name == ".reset_parameters" or name.startswith("torch.nn.init.")
+    return name == ".reset_parameters" or name.startswith(("torch.nn.init.", "torch.nn.utils.prune.random_"))
 
 
 def is_random(change: Op) -> bool:

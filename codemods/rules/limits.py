@@ -178,6 +178,9 @@ def forward_effects(program: Program) -> Iterator[Proposal]:
         return
     for write in kept_attributes(program):
         yield propose(KEPT_STATE, At(write.node or write.place.statement, write.place), f"`{write.key}` will now last")
+    for op in program.trace.named("torch.nn.utils.prune.l*", "torch.nn.utils.prune.global_unstructured"):
+        if program.derive(Timeline).in_training_loop(op.place):
+            yield propose(KEPT_STATE, op, "a second pruning now sees the weights of the last forward pass")
     for op in side_results(program):
         yield propose(FORWARD_HOOK, op, "the loss uses this, though the model does not return it")
     for op in weights_set_by_samples(program):

@@ -14,6 +14,7 @@ from codemods.model.exactness import Exactness
 from codemods.model.launch import all_ranks_meet
 from codemods.model.program import Program
 from codemods.model.randomness import ALL, Randomness
+from codemods.model.set_order import LISTS, set_walks
 from codemods.model.startup import Startup
 from codemods.model.timeline import Timeline
 from codemods.rules.base import PARALLEL, At, Proposal, propose
@@ -83,8 +84,12 @@ def _sharing(program: Program, randomness: Randomness, is_whole: bool) -> Iterat
         if isinstance(op.node, ast.expr):
             edit = Replace(op.place.source, op.node, "@from_rank_zero($it)")
             yield propose(UNSHARED_DRAW, op, "each process would seed this generator for itself", edit, group=PARALLEL)
-    for node, op in randomness.set_walks if not program.is_distributed else ():
-        edit = Replace(op.place.source, node, "@from_rank_zero(list($it))")
+    for node, op in program.derive(set_walks) if not program.is_distributed else ():
+        outer = op.place.source.parents[node]
+        if isinstance(outer, ast.Call) and any(each.name in LISTS for each in program.trace.by_node.get(outer, ())):
+            edit = Replace(op.place.source, outer, "@from_rank_zero($it)")
+        else:
+            edit = Replace(op.place.source, node, "@from_rank_zero(list($it))")
         yield propose(UNSHARED_DRAW, op, "each process would get this set in an order of its own", edit, group=PARALLEL)
     if is_whole:
         return

@@ -8,16 +8,18 @@ from collections.abc import Iterator
 from codemods.blocks import statements
 from codemods.edits import Edit, Enclose, Insert, KeepBlock, Replace, SetArgument, parts
 from codemods.findings import Code
-from codemods.index.names import PROGRESS_BARS
-from codemods.index.syntax import argument_node, end_of_run, has_unpacking
-from codemods.index.values import Place, is_wrapper, options
-from codemods.model.effects import LOGGERS, Access, Effects, allows_existing
+from codemods.index.syntax import argument_node, end_of_run
+from codemods.index.values import Place
+from codemods.model.access import Access, allows_existing
+from codemods.model.effects import Effects
 from codemods.model.exactness import Exactness
 from codemods.model.facts import is_statement
-from codemods.model.launch import all_ranks_meet, rank_guards
+from codemods.model.file_calls import LAZY_LISTINGS
+from codemods.model.file_races import FileRaces
+from codemods.model.launch import all_ranks_meet
 from codemods.model.program import Program
 from codemods.model.ranks import is_on_ranks
-from codemods.model.shares import operand_node
+from codemods.model.skipping import is_skippable
 from codemods.rules.base import Proposal, propose
 
 EVERY_RANK_WRITES = Code(
@@ -80,16 +82,13 @@ def writes(program: Program) -> Iterator[Proposal]:
         if statement in guarded:
             outer = _widest(program, each.place, guarded) if each not in effects.preparations else statement
             edits: list[Edit] = [Enclose(source, outer, outer, _ON_MAIN)]
-        elif each in effects.opened and each.written is not None:
-            edits = [
-                Replace(
-                    source,
-                    each.written,
-                    "@pathlib.Path(@path_on_main($it))" if each.op.name == ".open" else "@path_on_main($it)",
-                )
-            ]
+        elif each in effects.opened and each.written is not None and each.can_be_redirected:
+            path = "@scratch_off_main($it)" if each.needs_real_file else "@path_on_main($it)"
+            edits = [Replace(source, each.written, f"@pathlib.Path({path})" if each.op.name == ".open" else path)]
         elif isinstance(call, ast.expr) and each not in effects.opened:
             edits = [Replace(source, call.func if isinstance(call, ast.Call) else call, "@main_only($it)")]
+            if each.op in program.derive(FileRaces).used_results:
+                edits.append(Replace(source, call, "@from_rank_zero($it)"))
         else:
             edits = []
         if each in effects.preparations:
@@ -102,21 +101,19 @@ def _can_guard(program: Program, access: Access) -> bool:
     """Whether the other ranks can skip the whole statement, and miss nothing."""
     statement = access.place.statement
     if isinstance(statement, ast.With):
-        is_plain = all(isinstance(each, (ast.Expr, ast.For, ast.If)) for each in statements(statement.body))
-        changes = program.trace.writes_between(access.place.time, program.trace.end_of(access.place))
-        is_plain = is_plain and not any(w.node and isinstance(w.node, (ast.Attribute, ast.Subscript)) for w in changes)
+        # A longer block keeps its indentation, if another path will do.
+        is_short = all(isinstance(each, (ast.Expr, ast.For, ast.If)) for each in statements(statement.body))
+        is_plain = is_short or (access.ends_with_statement and not access.can_be_redirected)
     else:
         is_plain = is_statement(access.op)
-    meetings = [op for op in program.derive(Effects).meetings if op is not access.op]
-    is_plain = is_plain and not any(program.is_within(op, access.op) for op in meetings)
-    return is_plain and not any(program.derive(Exactness).has_collective(run) for run in program.trace.runs[statement])
+    return is_plain and is_skippable(program, access.op)
 
 
 def _widest(program: Program, place: Place, guarded: set[ast.stmt]) -> ast.stmt:
     """An `if` that does nothing but write is guarded as a whole."""
     statement, source = place.statement, place.source
     asks_ranks = {each.place.statement for each in program.derive(Exactness).reductions}
-    asks_ranks |= {op.place.statement for op in program.derive(Effects).unstable_names}
+    asks_ranks |= {op.place.statement for op in program.derive(FileRaces).unstable_names}
     while isinstance(parent := source.parents[statement], ast.If) and not parent.orelse and parent not in asks_ranks:
         is_elif = getattr(source.parents[parent], "orelse", None) == [parent]
         calls = any(isinstance(node, (ast.Call, ast.NamedExpr)) for node in ast.walk(parent.test))
@@ -126,38 +123,14 @@ def _widest(program: Program, place: Place, guarded: set[ast.stmt]) -> ast.stmt:
     return statement
 
 
-def loggers(program: Program) -> Iterator[Proposal]:
-    if not program.leaves_data_parallel:
-        return
-    for op in program.trace.named(*LOGGERS, *PROGRESS_BARS, "wandb.init"):
-        call, source = op.node, op.place.source
-        if not isinstance(call, ast.Call) or rank_guards(op.place):
-            continue
-        edit: Edit
-        if op.name in LOGGERS:
-            edit = Replace(source, call, "$it if @is_main_process() else @Silent()")
-        elif op.name == "wandb.init":
-            edit = SetArgument(
-                source, call, "mode", f"{'$it' if 'mode' in op.kwargs else None} if @is_main_process() else 'disabled'"
-            )
-        elif "disable" not in op.kwargs and not has_unpacking(call):
-            edit = SetArgument(source, call, "disable", "not @is_main_process()")
-        else:
-            continue
-        yield propose(EVERY_RANK_WRITES, op, "every process logs here", edit)
-    for op in program.trace.named(".add_graph", "torch.onnx.export"):
-        position = int(op.name.startswith("."))
-        if (model := operand_node(op, position)) is not None and any(map(is_wrapper, options(op.args[position]))):
-            edit = Replace(op.place.source, model, "@unwrapped($it)")
-            yield propose(EVERY_RANK_WRITES, op, "rank 0 alone will run this model, so not through its wrapper", edit)
-
-
 def folders(program: Program) -> Iterator[Proposal]:
     effects = program.derive(Effects)
     for each in effects.folders if program.runs_on_ranks else ():
         op, call, source = each.op, each.node, each.place.source
         if allows_existing(each) or not effects.on_every_rank(each) or not isinstance(call, ast.Call):
             continue
+        if _is_caught(each.place) and _tries_other_names(each.place):
+            yield propose(FOLDER_RACE, each, "each process would take a folder of its own here")
         if _is_caught(each.place) or (
             not program.leaves_data_parallel
             and program.trace.named("torch.multiprocessing.*")
@@ -168,7 +141,7 @@ def folders(program: Program) -> Iterator[Proposal]:
         probes = [
             probe
             for probe in effects.probes
-            if probe.place.statement is parent and probe.op not in effects.unstable_names
+            if probe.place.statement is parent and probe.op not in program.derive(FileRaces).unstable_names
         ]
         edits: list[Edit] = []
         if op.name == "os.mkdir" and (path := argument_node(call, 0, "path")) is not None:
@@ -208,6 +181,14 @@ def _is_caught(place: Place) -> bool:
     return isinstance(parent, ast.Try) and place.statement in parent.body and bool(parent.handlers)
 
 
+def _tries_other_names(place: Place) -> bool:
+    """Whether a loop ends as soon as the folder could be made."""
+    attempt = place.source.parents[place.statement]
+    is_looping = any(loop.place.frame is place.frame for loop in place.loops)
+    success = statements([*getattr(attempt, "body", ()), *getattr(attempt, "orelse", ())])
+    return is_looping and any(isinstance(each, (ast.Break, ast.Return)) for each in success)
+
+
 def in_turn(program: Program) -> Iterator[Proposal]:
     """What one process did for itself, and rank 0 must now do for all, or before them."""
     if not program.leaves_data_parallel:
@@ -218,19 +199,26 @@ def in_turn(program: Program) -> Iterator[Proposal]:
         if isinstance(op.node, ast.expr):
             asking = Replace(op.place.source, op.node, "@from_rank_zero($it if @is_main_process() else None)")
             yield propose(EVERY_RANK_ASKS, op, "every process would ask this", *[asking] * (op.time > started))
-    for read, change in effects.overtaken:
-        waiting = Insert(read.place.source, read.place.statement, "@wait_for_main_process()", after=True)
-        yield propose(OVERTAKEN_READ, read, f"{change.place} changes this file", *[waiting] * read.ends_with_statement)
-    for op in effects.unstable_names:
+    for read, change in program.derive(FileRaces).overtaken:
+        yield propose(OVERTAKEN_READ, read, f"{change.place} changes this file", *_barrier_between(read, change))
+    for op in program.derive(FileRaces).unstable_names:
         if isinstance(op.node, ast.expr) and op.time > started:
-            yield propose(
-                UNSTABLE_NAME,
-                op,
-                "the processes may get different answers",
-                Replace(op.place.source, op.node, "@from_rank_zero($it)"),
-            )
+            code = "iter(@from_rank_zero(list($it)))" if op.name in LAZY_LISTINGS else "@from_rank_zero($it)"
+            edit = Replace(op.place.source, op.node, code)
+            yield propose(UNSTABLE_NAME, op, "the processes may get different answers", edit)
     for op in effects.downloads:
         statement = op.place.statement
         if all_ranks_meet(program, op.place):
             first = Enclose(op.place.source, statement, statement, "with @main_process_first():")
             yield propose(DOWNLOAD_RACE, op, "every process downloads this", first)
+
+
+def _barrier_between(read: Access, change: Access) -> Iterator[Edit]:
+    """A read that fails skips what follows it, so the ranks then meet in the handler."""
+    source, tried = read.place.source, {block.node for block in read.place.context.blocks}
+    for guard in change.place.guards:
+        if isinstance(guard.node, ast.ExceptHandler) and guard.place.source.parents[guard.node] in tried:
+            yield Insert(guard.place.source, guard.node.body[0], "@wait_for_main_process()", order=-3)
+            return
+    if read.ends_with_statement:
+        yield Insert(source, read.place.statement, "@wait_for_main_process()", after=True)

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from codemods.edits import Insert
 from codemods.findings import Code
 from codemods.index.values import Op, Place
-from codemods.model.effects import Access, Effects
+from codemods.model.access import Access
+from codemods.model.effects import Effects
+from codemods.model.file_races import FileRaces
 from codemods.model.launch import all_ranks_meet, depends_on_rank
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks, is_on_ranks
@@ -26,17 +28,17 @@ CODES = (READ_RACE,)
 def races(program: Program) -> Iterator[Proposal]:
     if not program.runs_on_ranks:
         return
-    effects, trace = program.derive(Effects), program.trace
+    on_disk, trace = program.derive(FileRaces), program.trace
     barriers = trace.named("torch.distributed.barrier", "helper.wait_for_main_process", "helper.main_process_first")
     planned: list[Place] = []
-    for write, read in sorted(effects.rereads, key=lambda pair: pair[1].op.time):
+    for write, read in sorted(on_disk.rereads, key=lambda pair: pair[1].op.time):
         if (
             is_on_ranks(program, write.op)
             and not program.derive(Ranks).may_differ(read.place, read.path)
             and not any(_is_between(op, write.op, read.op) for op in barriers)
             and not (write.path and depends_on_rank(write.path))
         ):
-            own, writes = _before_read(program, write.place, read.place), effects.feeding(read)
+            own, writes = _before_read(program, write.place, read.place), on_disk.feeding(read)
             loops = (loop.place for loop in own.loops if all_ranks_meet(program, loop.place))
             place = next((each for each in (*planned, *loops) if _covers(each, own, writes)), own)
             edits = []

@@ -11,7 +11,7 @@ from codemods.index.memory import NONE
 from codemods.index.objects import is_loader
 from codemods.index.syntax import enclosing, has_unpacking, is_repeatable
 from codemods.index.values import Op, all_origins, constant, options, root_of
-from codemods.model.conditions import condition
+from codemods.model.conditions import when_training
 from codemods.model.data import Data
 from codemods.model.effects import Effects
 from codemods.model.epochs import epoch_sites, repeating_loop
@@ -122,14 +122,11 @@ def _rank_zero_draws(program: Program, loader: Loader) -> list[Edit]:
 def _is_for_training_alone(program: Program, loader: Loader) -> bool:
     """Whether every loader that this call makes, in any program, is walked for training and nothing else."""
     for each in [program, *program.others_at(loader.init.place.statement)]:
-        made = [other for other in each.loaders if other.init.node is loader.init.node]
-        walks = [walk for walk in each.passes if walk.loader in made]
-        is_whole = each.derive(Exactness).whole_batch
-        if made and (
-            not each.leaves_data_parallel or is_whole or any(walk not in each.training_passes for walk in walks)
+        if any(other.init.node is loader.init.node for other in each.loaders) and (
+            not each.leaves_data_parallel
+            or each.derive(Exactness).whole_batch
+            or each.derive(Data).has_other_uses(loader)
         ):
-            return False
-        if any(not any(walk.loader is other for walk in walks) for other in made):
             return False
     return isinstance(loader.value, Op) and isinstance(loader.init.node, ast.Call)
 
@@ -208,7 +205,7 @@ def _set_epoch(program: Program, loader: Loader, walk: Pass) -> list[Edit] | Non
     """None if the pass is repeated, and there is no place to tell the sampler."""
     site = next((site for site in epoch_sites(program, walk) if site.counter), None)
     if site is None:
-        return None if repeating_loop(walk) else []
+        return None if repeating_loop(walk) or program.is_walked_again(walk) else []
     if program.is_shared(site.place.statement) and not program.is_shared(loader.init.place.statement):
         return None
     return [Insert(site.place.source, site.place.statement, f"{site.loader}.sampler.set_epoch({site.counter})")]
@@ -258,11 +255,7 @@ def _at_passes(program: Program, passes: list[Pass]) -> list[Edit]:
 
 def _at_pass(program: Program, each: Pass, code: str) -> Edit | None:
     node, place = each.op.node, each.op.place
-    walks = [other for other in program.passes if other.op.node is node]
-    wanted = {other.op.place.time: other.op.place for other in walks if other in program.training_passes}
-    others = [run for run in program.trace.runs[place.statement] if run.time not in wanted and not run.dormant]
-    is_mixed = any(other.op.place.time in wanted for other in walks if other not in program.training_passes)
-    only_if = None if is_mixed else condition(program.trace, list(wanted.values()), others)
+    only_if = when_training(program, each)
     is_loader_itself = isinstance(node, ast.expr) and not any(
         op.node is node and op.result is not None and getattr(op.result, "kind", "") == "iterator"
         for op in program.trace.by_node[node]

@@ -80,7 +80,16 @@ RESUMED = Code(
     "Doing so twice would change the training, so this run leaves them alone, and misses any that were added since.",
     "If you have changed those, rewrite the original program instead. Run `ddpmigrate verify OLD NEW`.",
 )
+ASSUMED_SHAPE = Code(
+    "DDP138",
+    "assumed-shape",
+    "note",
+    "This loss gets a column from the model, and we assume that the targets are one too. Shapes `(n, 1)` and `(n,)` "
+    "would be broadcast, which sets every output against every target, and now only against its own process's.",
+    "If torch warns that the sizes differ, the loss was wrong before: squeeze the output.",
+)
 CODES = (
+    ASSUMED_SHAPE,
     RESUMED,
     PRINTED_PART,
     PART_OF_BATCH,
@@ -134,6 +143,8 @@ def same_mathematics(program: Program) -> Iterator[Proposal]:
         )
     if (shown := exactness.printed_part()) is not None:
         yield propose(PRINTED_PART, shown, "this shows rank 0's part of the batch")
+    for op in exactness.assumed_columns():
+        yield propose(ASSUMED_SHAPE, op, "we assume that the targets have the output's shape, `(n, 1)`")
     for loader in data.training_loaders if reason is None else ():
         if data.pads(loader):
             yield propose(PADDED_PER_RANK, loader.init, "the collate function now sees one process's samples")

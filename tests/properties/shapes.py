@@ -51,6 +51,13 @@ LOSSES = {
     "einsum": "$loss = torch.einsum('ik,jk->ij', $out, $x).logsumexp(1).mean()",
     "broadcast-pairs": "$loss = ($out[:, None] - $x[None]).pow(2).sum(-1).min(1)[0].mean()",
     "broadcast-column": "$loss = ($out[:, :1] - $x[:, 0]).abs().mean()",
+    "broadcast-weights": _EACH + "$loss = ($each * $x.abs().sum(1, keepdim=True)).mean()",
+    "broadcast-loss": "$loss = F.mse_loss($out.sum(1, keepdim=True), $x.sum(1))",
+    "last-but-one": "$loss = ($out.softmax(-2) * $x).mean()",
+    "softmax-of-a-cube": "$loss = (F.softmax($out.view(-1, 2, 2)) * $x.view(-1, 2, 2)).mean()",
+    "flat-distance": "$loss = F.pairwise_distance($out.sum(1), $x.sum(1)).mean()",
+    "norm-of-all": "$loss = (F.layer_norm($out, $out.shape) * $x).mean()",
+    "padded-rows": "$loss = F.pad($out.view(-1, 4), (0, 0, 0, 1)).exp().mean()",
     "cdist": "$loss = torch.cdist($out, $x).mean()",
     "neighbours": "$loss = F.mse_loss($out, $x) + ($out[1:] - $out[:-1]).abs().mean()",
     "rolled-negatives": "$loss = F.triplet_margin_loss($out, $x, $x.roll(1, 0))",
@@ -131,6 +138,8 @@ ENDINGS = {
     "save-total": "torch.save({'loss': $total, 'model': $model.state_dict()}, 'last.pt')",
     "reload": "torch.save($model.state_dict(), 'last.pt')\n$model.load_state_dict(torch.load('last.pt'))",
     "log": "with open('log.txt', 'a') as $each:\n    $each.write(f'{$epoch}\\n')",
+    "log-that-changes-a-list": "$each = ['done']\nwith open('log.txt', 'a') as $part:\n    $part.write($each.pop())\n"
+    "$opt.param_groups[0]['lr'] /= 2 + len($each)",
     "decay": "for $each in $opt.param_groups:\n    $each['lr'] /= 1 + abs($total)",
     "early-stop": "if $epoch > 0 and $total < 4.2:\n    break",
 }

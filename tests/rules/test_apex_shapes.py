@@ -429,12 +429,13 @@ def test_a_function_that_another_script_calls_keeps_its_signature(tmp_path):
     [
         ("network()", "delay_allreduce=True", "(model)"),
         ("torch.nn.BatchNorm1d(4)", "5000", "(model, broadcast_buffers=False)"),
+        ("transformers.BertModel()", "5000", "(model, broadcast_buffers=False, find_unused_parameters=True)"),
         ("library.Net()", "delay_allreduce=True", "(model, broadcast_buffers=False, find_unused_parameters=True)"),
     ],
 )
 def test_the_wrapper_gets_only_the_arguments_that_it_needs(model, arguments, expected):
     files = project(
-        f"import library\nfrom apex.parallel import DistributedDataParallel\nmodel = {model}\n",
+        f"import library, transformers\nfrom apex.parallel import DistributedDataParallel\nmodel = {model}\n",
         f"optimizer = torch.optim.SGD(model.parameters(), 0.1)\nmodel = DistributedDataParallel(model, {arguments})\n",
         loop("loss.backward()\noptimizer.step()"),
     )

@@ -19,6 +19,20 @@ from tests.rules.support import assert_refused, assert_rewritten, model
             "!DDP196",
             loss="loss = F.cross_entropy(out * model.module.masks['all'], y)",
         ),
+        model(
+            "pruned",
+            "pass",
+            "pass",
+            "DDP199",
+            after_epoch="nn.utils.prune.l1_unstructured(model.module.head, 'weight', 1)",
+        ),
+        model(
+            "pruned-by-chance",
+            "pass",
+            "pass",
+            "DDP132",
+            after_epoch="nn.utils.prune.random_unstructured(model.module.head, 'weight', 1)",
+        ),
         model("never-read", "self.seen = None", "self.seen = x", "!DDP199"),
         model("weights-are-clipped", "pass", "self.body.weight.data.clamp_(-1, 1)", "!DDP142"),
         model(

@@ -90,6 +90,23 @@ def test_rewritten(slots, expected):
     assert_rewritten(slots, expected)
 
 
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("list({'a', 'b'})", "from_rank_zero(list({'a', 'b'}))"),
+        ("list({1, 2})", "!from_rank_zero"),
+        ("tuple(set(sys.argv) - {'a'})", "from_rank_zero(tuple("),
+        ("list(frozenset(sys.argv).union('a'))", "from_rank_zero(list("),
+        ("list(json.loads(sys.argv[1]).keys() & sys.argv)", "from_rank_zero(list("),
+        ("''.join(set(sys.argv))", "''.join(from_rank_zero(list(set(sys.argv))))"),
+        ("sorted(set(sys.argv), key=len)", "sorted(from_rank_zero(list(set(sys.argv))), key=len)"),
+        ("[]\nwords.extend(set(sys.argv))", "words.extend(from_rank_zero(list(set(sys.argv))))"),
+    ],
+)
+def test_the_order_of_any_set_is_rank_zeros(words, expected):
+    assert_rewritten({"top": f"words = {words}"}, [expected])
+
+
 def test_a_set_that_is_listed_and_then_sorted_needs_no_agreement():
     assert_rewritten({"top": "words = sorted(list(set(sys.argv)))"}, ["!from_rank_zero"])
 

@@ -140,6 +140,8 @@ def loader(arguments):
             "WholeBatchDDP(",
             loader="loader = [data[i:i + 8] for i in range(0, 32, 8)]",
         ),
+        case("one-bar-for-all-epochs", "shard(", top="from tqdm import tqdm", setup="bar = tqdm(loader)", walk="bar"),
+        case("walked-by-a-library", "in shard(loader)", end="torch.optim.swa_utils.update_bn(loader, model)"),
         case(
             "gathered-rows-keep-their-order",
             "!DistributedSampler",
@@ -168,3 +170,19 @@ def test_a_search_that_builds_a_model_in_each_round_is_no_training_loop():
     body = textwrap.indent(script(model=model), "    ")
     outcome = migrate(f"import sys\ndef run():\n{body}\nrun()\nfor trial in sys.argv:\n    run()\n")
     assert (outcome.status, "DDP132" in outcome.codes) == ("migrated", False)
+
+
+@pytest.mark.parametrize(
+    ("use", "evaluation", "expected"),
+    [
+        ("if learn is not None:\n            learn(loss)", "None", "shard(loader) if learn is not None else loader"),
+        ("learn(loss)", "print", "WholeBatchDDP("),
+    ],
+)
+def test_one_function_that_trains_and_evaluates_with_loaders_from_one_line(use, evaluation, expected):
+    start = script(loader="loaders = [DataLoader(part, 8) for part in (data, data)]").partition("for epoch")[0]
+    step = "def step(loss):\n    loss.backward()\n    opt.step()\n"
+    run = f"def run(loader, learn):\n    for x, y in loader:\n        loss = model(x.cuda()).mean()\n        {use}\n"
+    outcome = migrate(f"{start}{step}{run}run(loaders[0], step)\nrun(loaders[1], {evaluation})\n")
+    assert outcome.status == "migrated"
+    assert expected in outcome.code()

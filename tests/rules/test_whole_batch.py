@@ -86,6 +86,14 @@ def test_only_a_plain_mean_over_samples_is_left_as_it_is(name):
             case(f"one-score-by-{name}", "DDP131", **scorer(last), loss="loss = out.softmax(-1).pow(2).mean()")
             for name, last in {"sum": ".sum(1)", "index": "[:, 0].sigmoid()", "reshape": ".reshape(-1)"}.items()
         ),
+        case("last-two-axes", *COLLECTIVES, loss="loss = out.pow(2).sum((-2, -1)).sqrt().mean()"),
+        case("inner-axis", *COLLECTIVES, loss="loss = out.view(-1, 2, 2).softmax(-2).pow(2).mean()"),
+        case("own-maximum", *COLLECTIVES, loss="loss = (out - out.max(1, keepdim=True)[0]).exp().mean()"),
+        case(
+            "asserted-size", "assert x.size(0) * get_world_size() == 8", forward="assert x.size(0) == 8\nout = model(x)"
+        ),
+        case("asserted-shape", "== (per_rank(8), 4)", forward="assert x.shape == (8, 4)\nout = model(x)"),
+        case("other-assertions", *COLLECTIVES, forward="out = model(x)\nassert len(x) == len(y) and out.mean() < 9"),
         case("several-scores", *COLLECTIVES, **scorer("[:, 1:]"), loss="loss = out.softmax(-1).pow(2).mean()"),
         case(
             "step-behind-and",

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 from typing import Any
 
+from codemods.index.syntax import has_unpacking
 from codemods.index.values import Object, is_op, options
 from codemods.model import tensor_ops as table
-from codemods.model.shares import SAME, UNCOUNTED, Fix, Kind, Share, rows_like
+from codemods.model.shares import SAME, UNCOUNTED, Fix, Kind, Share, is_outer_product, rows_like
 from codemods.model.transfer.operands import ARITHMETIC, UNKNOWN, Operands, literal
 
 
@@ -26,10 +28,13 @@ class Axes(Operands):
             return self.needs(Fix.PER_RANK, 1)
         if any(share.is_local for share in self.all[2:]):
             return None
+        is_spread = size.kind is Kind.SHAPE or (isinstance(self.op.node, ast.Call) and has_unpacking(self.op.node))
+        count = len(self.op.args) - 1 if lead is given and not is_spread else 0
         if size.kind in (Kind.SIZE, Kind.SHAPE, Kind.SUM):
             return rows_like(first).but(
                 clean=first.clean and not is_op(lead, "*"),
                 flat=len(self.all) == 2 and size.kind is not Kind.SHAPE and lead is given,
+                axes=count,
             )
         if self.name in ("repeat", "expand"):
             return rows_like(first) if literal(lead) in (1, -1) else None
@@ -40,6 +45,7 @@ class Axes(Operands):
             axis=0 if literal(lead) == -1 else None,
             flat=len(self.all) == 2 and lead is given,
             widened=len(self.op.args) == 3 and literal(self.op.args[2]) == 1,
+            axes=count,
         )
 
     def _elementwise(self) -> Share | None:
@@ -55,21 +61,16 @@ class Axes(Operands):
             "expand_as",
             "where",
         )
-        if is_pairwise or (any(share.widened for share in rows) and any(share.flat for share in rows)):
+        if is_pairwise or is_outer_product(rows):
             return None
         is_linear = ARITHMETIC.get(self.name, self.name) in ("+", "-", "*", "/") and all(share.direct for share in rows)
-        return rows_like(*rows).but(direct=is_linear, widened=all(share.widened for share in rows))
+        widened, column = all(share.widened for share in rows), all(share.column for share in rows)
+        axes = max(share.axes for share in rows)
+        return rows_like(*rows).but(direct=is_linear, widened=widened, column=column, axes=axes)
 
     def _axis_argument(self, position: int) -> tuple[Any, ...] | None:
         given = literal(self.op.argument(position, "dim") or self.op.kwargs.get("axis"))
         return None if given is None else given if isinstance(given, tuple) else (given,)
-
-    def _spares_samples(self, axes: tuple[Any, ...]) -> bool:
-        """A negative axis lies behind the batch's, unless there may be no other."""
-        axis = self.first.axis
-        return axis == 0 and all(
-            isinstance(each, int) and (each > 0 or (each < 0 and not self.first.flat)) for each in axes
-        )
 
     def _reduced(self) -> Share | None:
         first, name = self.first, self.name
@@ -78,9 +79,12 @@ class Axes(Operands):
         if self.op.name == "builtins.sum":  # of a list of tensors, or of one tensor's rows
             return rows_like(first).but(direct=first.direct) if isinstance(self.op.args[0], Object) else Share(Kind.SUM)
         axes = self._axis_argument(table.REDUCING[name])
-        if axes is not None and self._spares_samples(axes):
+        if axes is not None and self.spares_samples(axes):
             kept = literal(self.op.kwargs.get("keepdim") or self.op.argument(table.REDUCING[name] + 1), False)
-            return rows_like(first).but(field=int(name in ("max", "min", "median")), flat=kept is not True)
+            left = first.axes if kept is True else max(first.axes - len(axes), 0)
+            is_flat = kept is not True and left < 2
+            field = int(name in ("max", "min", "median"))
+            return rows_like(first).but(field=field, flat=is_flat, column=kept is True, axes=left)
         if name not in ("sum", "mean") or (axes is not None and (UNKNOWN in axes or first.axis is None)):
             return None
         if axes is not None and first.axis not in axes:
@@ -100,23 +104,17 @@ class Axes(Operands):
         if self._is_sized_by_values() or (name == "index_select" and first.is_local and len(rows) > 1):
             return None
         if name in table.PER_SAMPLE:
-            axes = self._axis_argument(2) if name in ("normalize", "cosine_similarity") else None
-            only_first = len(rows) == 1 or name in ("bmm", "pairwise_distance", "cosine_similarity", "grid_sample")
-            is_fine = first.kind is Kind.ROWS and aligned and only_first and self._spares_samples(axes or ())
-            return (
-                rows_like(*rows).but(flat=name in ("pairwise_distance", "cosine_similarity"))
-                if is_fine and not (len(rows) > 1 and any(s.widened for s in rows))
-                else None
-            )
+            return self._per_sample(rows) if aligned else None
         if name in ("@", "matmul", "mm"):
             return rows_like(first) if rows == [first] and aligned and self.shares[1].kind is not Kind.ROWS else None
         if name in ("gather", "index_select", "take") and not first.is_local:
             return rows_like(*rows)
         if name in table.ALONG_AXIS:
-            axes = self._axis_argument(table.ALONG_AXIS[name]) or ((-1,) if "soft" in name else (0,))
+            axes = self._axis_argument(table.ALONG_AXIS[name]) or (self.softmax_axes() if "soft" in name else (0,))
             is_many = name in ("topk", "sort", "chunk", "split", "unbind")
-            is_fine = aligned and first.kind is Kind.ROWS and self._spares_samples(axes)
-            return rows_like(*rows).but(field=2 * is_many) if is_fine else None
+            is_fine = aligned and first.kind is Kind.ROWS and self.spares_samples(axes)
+            is_column = name == "gather" and any(share.widened for share in rows)
+            return rows_like(*rows).but(field=2 * is_many, column=is_column) if is_fine else None
         if name in ("cat", "concat", "stack"):
             return self._joined()
         if name == "masked_select":
@@ -124,6 +122,19 @@ class Axes(Operands):
         if name in ("items", "values", "get", "tuple", "list") and first.field:
             return first.but(field=2)
         return self._rearranged() if first.kind is Kind.ROWS and len(rows) == 1 else None
+
+    def _per_sample(self, rows: list[Share]) -> Share | None:
+        name, is_distance = self.name, self.name in ("pairwise_distance", "cosine_similarity")
+        if self.first.kind is not Kind.ROWS or any(share.kind is Kind.SHAPE for share in self.all):
+            return None
+        if len(rows) > 1 and (not (is_distance or name in ("bmm", "grid_sample")) or any(s.widened for s in rows)):
+            return None
+        axes = self._axis_argument(2) if name in ("normalize", "cosine_similarity") else None
+        axes = (-1,) if name in ("pairwise_distance", "layer_norm") else axes
+        padding = literal(self.op.argument(1, "pad")) if name == "pad" else None
+        if type(padding) is tuple and (self.first.axes or self.first.flat):
+            axes = (-(len(padding) // 2),)
+        return rows_like(*rows).but(flat=is_distance) if self.spares_samples(axes or ()) else None
 
     def _is_sized_by_values(self) -> bool:
         return self.name == "one_hot" and literal(self.op.argument(1, "num_classes"), -1) == -1
@@ -156,7 +167,11 @@ class Axes(Operands):
             return None
         axis = axis if axis is not None and axis >= 0 else None
         return rows_like(first).but(
-            axis=axis, clean=first.clean and axis == 0, widened=name == "unsqueeze" and axis == 0, flat=False
+            axis=axis,
+            clean=first.clean and axis == 0,
+            widened=name == "unsqueeze" and axis == 0,
+            flat=False,
+            axes=first.axes and first.axes + (name == "unsqueeze"),
         )
 
     def _joined(self) -> Share | None:

@@ -6,7 +6,7 @@ import ast
 
 from codemods.index.memory import NONE
 from codemods.index.values import Object, Op, Value, is_op, key_of
-from codemods.model.shares import SAME, Kind, Share, rows_like
+from codemods.model.shares import SAME, Fix, Kind, Problem, Share, rows_like
 from codemods.model.transfer.operands import UNKNOWN, Operands, literal
 
 
@@ -94,6 +94,13 @@ class Indexing(Operands):
         if self.first.kind is not Kind.ROWS or (not is_whole and self._indexed(self.op.args[1]) is None):
             return None
         return self.reduce_scalar() or rows_like(self.first)
+
+    def _compared_shape(self) -> Share:
+        """The ranks' shapes are alike, but none has the global batch size."""
+        for item, node in (each for other in self.op.args[1:] for each in getattr(other, "written", ())[:1]):
+            if (size := self.of(item).global_size) and size.fix is Fix.PER_RANK:
+                return Share(problem=Problem(self.op, Fix.PER_RANK, item, node))
+        return SAME
 
     def _count(self) -> Share:
         return Share(Kind.SUM if self.first.ragged and (not self.first.clean or self.of.uneven) else Kind.SIZE)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from codemods.index.values import Op, Value, is_op, is_wrapper, options
 from codemods.model import tensor_ops as table
 from codemods.model.parameters import weights_of
-from codemods.model.shares import Fix, Kind, Share, rows_like
+from codemods.model.shares import Fix, Kind, Share, is_outer_product, rows_like
 from codemods.model.transfer.operands import UNKNOWN, Operands, literal
 
 
@@ -63,6 +63,7 @@ class Losses(Operands):
             or reduction is UNKNOWN
             or f"#{int(takes_more) + ('triplet' in name)}" in settings
             or len({s.axis for s in rows}) > 1
+            or (name in table.BROADCASTING_LOSSES and is_outer_product(rows))
         ):
             return None
         if reduction == "none":
@@ -94,7 +95,8 @@ class Losses(Operands):
             return None
         is_plain = name.startswith("torch.nn.") and not table.LOOKS_ACROSS_SAMPLES.match(name)
         if name.startswith("torch.nn.") and "Softmax" in name and isinstance(layer, Op):
-            is_plain = literal(layer.argument(0, "dim")) not in (0, UNKNOWN)
+            axis, self.first = literal(layer.argument(0, "dim")), rows[0] if rows else self.first
+            is_plain = self.spares_samples(self.softmax_axes() if axis is None else (axis,))
         if (
             is_plain
             or (name.startswith("torchvision.models.vgg") and "_bn" not in name)

@@ -58,6 +58,16 @@ class Operands:
     def whole_batch(self) -> Share:
         return self.needs(Fix.GATHER)
 
+    def spares_samples(self, axes: tuple[Any, ...]) -> bool:
+        """The last axis is taken to lie behind the batch's, unless there may be no other, and so are the last few."""
+        first = self.first
+        count = first.axes or (1 if first.flat else len(axes) + 1)
+        return first.axis == 0 and all(isinstance(each, int) and (each > 0 or -count < each < 0) for each in axes)
+
+    def softmax_axes(self) -> tuple[int]:
+        """What torch takes when it is given none."""
+        return (0,) if self.first.axes == 3 or self.first.flat else (1,)
+
     def reduce_scalar(self, *kinds: Kind) -> Share | None:
         """Ask for the old value of the first operand that is a per-rank sum, mean or size."""
         for kind in kinds or _SCALARS:

@@ -69,7 +69,7 @@ class Operation(Scalars, Indexing, Axes, Losses):
         if op.name in ("attr", "item", "each", "setitem"):
             return getattr(self, f"_{op.name}")()  # type: ignore[no-any-return]
         if first.kind is Kind.SHAPE and name in ("len", "==", "!="):
-            return SAME
+            return self._compared_shape()
         if name in ("size", "len", "numel", "nelement"):
             return self._size()
         if name in table.RESHAPING or (name in ("split", "chunk", "narrow") and first.stacked):

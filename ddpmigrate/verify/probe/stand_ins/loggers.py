@@ -74,7 +74,12 @@ class Sink:
 
 class Writer(Sink):
     def __init__(self, log_dir: Any = None, *args: Any, **kwargs: Any) -> None:
-        super().__init__(log_dir=log_dir if isinstance(log_dir, (str, os.PathLike)) else None, **kwargs)
+        given = log_dir if isinstance(log_dir, (str, os.PathLike)) else kwargs.get("logdir")
+        self.log_dir = self.logdir = os.fspath(given or "runs")
+        super().__init__(log_dir=self.log_dir, **kwargs)
+
+    def get_logdir(self) -> Any:
+        return self.log_dir
 
 
 def _words(values: Any) -> Iterator[str]:

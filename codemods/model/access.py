@@ -1,0 +1,130 @@
+"""One call that touches a file, and whether two of them may mean the same one."""
+
+from __future__ import annotations
+
+import ast
+import posixpath
+from dataclasses import dataclass
+from functools import cached_property
+
+from codemods.blocks import statements
+from codemods.index.values import (
+    Const,
+    Lib,
+    Op,
+    Place,
+    Value,
+    all_origins,
+    constant,
+    is_op,
+    options,
+    origins,
+)
+from codemods.model import file_calls as calls
+from codemods.model.shares import operand_node
+from codemods.model.tensor_ops import CLOCKS
+
+_EXITS = (ast.Return, ast.Break, ast.Continue)
+
+
+@dataclass(eq=False, frozen=True)
+class Access:
+    """`written` is the path's node in the call."""
+
+    op: Op
+    path: Value | None
+    written: ast.expr | None
+
+    @property
+    def node(self) -> ast.AST:
+        return self.op.node
+
+    @property
+    def place(self) -> Place:
+        return self.op.place
+
+    @property
+    def ends_with_statement(self) -> bool:
+        """Whether the file is done with when the statement is, and the next statement is sure to follow."""
+        statement = self.place.statement
+        stays_open = self.op.name in calls.OPENS and getattr(statement, "value", None) is self.node
+        return not stays_open and not any(isinstance(each, _EXITS) for each in statements([statement]))
+
+    @property
+    def can_be_redirected(self) -> bool:
+        """Whether the other ranks can open another path. Not if they read what the file held before."""
+        mode = mode_of(self.op)
+        return self.written is not None and not ("+" in mode and mode[0] == "r")
+
+    @property
+    def needs_real_file(self) -> bool:
+        """A stream's `flush` is called by Python and not by the program, so the whole source file is asked."""
+        is_special = any(letter in mode_of(self.op) for letter in "x+") or "O_EXCL" in _flags(self.op)
+        is_asked = "name" in self.op.slots or any(map(self.place.source.has_word, calls.NEED_A_REAL_FILE))
+        return is_special or is_asked or self.op.name in calls.ROTATING_LOGS
+
+    @cached_property
+    def pieces(self) -> set[object]:
+        """The texts and options that the path is made of."""
+        found = list(origins(*options(self.path), ends=("attr", "item", "count", "each", "call", "output")))
+        texts = [each.value for each in found if type(each) is Const and isinstance(each.value, str)]
+        words = [word for text in texts for word in text.split()] if self.op.name in calls.SHELLS else texts
+        names = {_file_name(word) for word in words if len(word) > 2}
+        return names | {each for each in found if is_op(each, "attr", "item", *CLOCKS)}
+
+
+def _file_name(path: str) -> str:
+    """One file has many spellings, and numpy adds its own suffix."""
+    return posixpath.basename(path.rstrip("/")).removesuffix(".npy").removesuffix(".npz") or path
+
+
+def is_same_text(one: object, other: object) -> bool:
+    spellings = {posixpath.normpath(str(each)).removesuffix(".npy").removesuffix(".npz") for each in (one, other)}
+    return len(spellings) == 1
+
+
+def access_of(op: Op, position: int = 0, keyword: str = "") -> Access:
+    at: int | str = position if position < len(op.args) else keyword
+    return Access(op, op.argument(position, keyword), operand_node(op, at))
+
+
+def overlap(one: Access, other: Access) -> bool:
+    return one.path is other.path or not one.pieces.isdisjoint(other.pieces)
+
+
+def allows_existing(folder: Access) -> bool:
+    op = folder.op
+    exist_ok = op.kwargs.get("exist_ok") or (op.argument(2) if op.name == "os.makedirs" else None)
+    return bool(getattr(constant(exist_ok), "value", False))
+
+
+def made_from(access: Access) -> set[Value]:
+    return all_origins(options(access.path), ends=("call", "output", "count"))
+
+
+def is_named_after(write: Access, read: Access) -> bool:
+    renamed = (each for each in made_from(write) if type(each) is Op and each.name in (".replace", ".with_suffix"))
+    return any(op.args[0] is read.path for op in renamed)
+
+
+def opens_for_writing(op: Op) -> bool:
+    if op.name == "os.open":
+        return not _flags(op).isdisjoint(("O_WRONLY", "O_RDWR"))
+    modes = [each.value for each in options(op.argument(1, "mode")) if type(each) is Const]
+    return any(isinstance(mode, str) and set(mode) <= set("rwaxbt+") and set(mode) & set("wax+") for mode in modes)
+
+
+def _flags(op: Op) -> set[str]:
+    given = origins(*options(op.argument(1, "flags"))) if op.name == "os.open" else ()
+    return {each.name.removeprefix("os.") for each in given if type(each) is Lib}
+
+
+def mode_of(op: Op) -> str:
+    """How a file is opened, if that is written out."""
+    mode = constant(op.argument(1, "mode")) if op.name in calls.OPENS else None
+    return str(mode.value) if mode else ""
+
+
+def is_text(op: Op) -> bool:
+    mode = mode_of(op)
+    return op.name in calls.LOG_FILES or (bool(mode) and op.name not in calls.COMPRESSED and "b" not in mode)

@@ -1,0 +1,98 @@
+"""Whether the other ranks can skip what rank 0 runs, and still be in step with it."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from codemods.index.names import STOPS
+from codemods.index.syntax import enclosing
+from codemods.index.values import Choice, Const, Frame, Op, Place, Value, is_op, origins
+from codemods.model.exactness import Exactness
+from codemods.model.facts import is_statement
+from codemods.model.file_races import FileRaces
+from codemods.model.parameters import LISTINGS
+from codemods.model.program import Program
+from codemods.model.tensor_ops import random_library
+from codemods.source import Source
+
+_MOVES_ON = ("builtins.next", "heapq.heappop", *STOPS)
+# Methods that are called for their result, and change their receiver too.
+_TAKES_OR_SWITCHES = (".pop", ".popleft", ".popitem", ".setdefault", ".get_nowait", ".eval", ".train", ".half")
+_PARTS = ("attr", "item", "each", ".items", ".values", *LISTINGS)
+_REPORTS = (".write", ".flush", ".debug", ".info", ".warning", ".error")
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
+
+
+def is_skippable(program: Program, write: Op) -> bool:
+    """Whether the statement that makes a write leaves nothing behind but the file."""
+    trace, statement = program.trace, write.place.statement
+    spans = [(run, trace.end_of(run)) for run in trace.runs[statement]]
+    is_shared_work = any(program.derive(Exactness).has_collective(run) for run, _ in spans)
+    leaves_a_mark = any(_leaves_a_mark(program, run, end, write) for run, end in spans)
+    return not (is_shared_work or leaves_a_mark or _binds_for_later(write.place.source, statement))
+
+
+def has_skippable_arguments(program: Program, call: Op) -> bool:
+    """Whether all that a statement does before a call is to compute."""
+    runs = (op for op in program.trace.by_node[call.node] if op.name == call.name)
+    return not any(_leaves_a_mark(program, op.place, op.time, op) for op in runs)
+
+
+def _leaves_a_mark(program: Program, run: Place, end: int, write: Op) -> bool:
+    trace, start = program.trace, run.time
+    assigned = (each for each in trace.writes_between(start, end) if each.node and _is_older(each.owner, start))
+    return (
+        any(start <= op.time <= end and op.node is not write.node for op in program.derive(FileRaces).meetings)
+        or any(each.place.frame is not run.frame or type(each.owner) is not Frame for each in assigned)
+        or any(each.time < start for each in trace.containers_changed(start, end))
+        or any(_changes_state(op, start) for op in trace.between(start, end) if op.node is not write.node)
+    )
+
+
+def _changes_state(op: Op, start: int) -> bool:
+    if op.name in _MOVES_ON or random_library(op):
+        return True
+    is_for_effect = op.name in _TAKES_OR_SWITCHES or op.name.endswith("_") or is_statement(op)
+    is_method = op.name.startswith(".") and op.name not in _REPORTS
+    return (op.name == "setitem" or (is_method and is_for_effect)) and _is_older(op.args[0], start)
+
+
+def _is_older(value: Value, start: int) -> bool:
+    """Whether it was there before, or is a part of something that was."""
+    wholes = origins(value, stop=lambda each: type(each) is not Choice and not is_op(each, *_PARTS))
+    return any(each.time < start and type(each) is not Const for each in wholes)
+
+
+def _binds_for_later(source: Source, statement: ast.stmt) -> bool:
+    """Whether code after the statement may read a variable that it sets, such as its loop's or its `as f`."""
+    scope = next(each for each in enclosing(source, statement) if isinstance(each, _SCOPES))
+    loops = [each for each in enclosing(source, source.parents[statement]) if isinstance(each, (ast.For, ast.While))]
+    own, first = set(ast.walk(statement)), (loops[-1] if loops else statement).lineno
+    later = (
+        each
+        for name in set(_bound_in(statement))
+        for each in source.mentions[name]
+        if type(each) is ast.Name and type(each.ctx) is ast.Load and each.lineno >= first and each not in own
+    )
+    return any(_reads_from(source, each, scope) for each in later)
+
+
+def _bound_in(node: ast.AST) -> Iterator[str]:
+    for each in ast.walk(node):
+        if type(each) is ast.Name and type(each.ctx) is ast.Store:
+            yield each.id
+        elif type(each) is ast.arg:
+            yield each.arg
+
+
+def _reads_from(source: Source, name: ast.Name, scope: ast.AST) -> bool:
+    """False if the name is in another scope, or in a loop, a `with` or a function that binds it anew."""
+    for outer in enclosing(source, name):
+        if outer is scope:
+            return True
+        heads = [*getattr(outer, "generators", ()), *getattr(outer, "items", ())]
+        heads += [outer.target] if type(outer) is ast.For else [outer] * isinstance(outer, (*_SCOPES[:2], ast.Lambda))
+        if any(name.id in _bound_in(each) for each in heads):
+            return False
+    return False

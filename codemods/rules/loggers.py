@@ -1,0 +1,62 @@
+"""Rank 0 alone keeps experiment logs and shows progress bars."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from codemods.edits import Edit, Insert, Replace, SetArgument, parts
+from codemods.index.names import PROGRESS_BARS
+from codemods.index.syntax import has_unpacking
+from codemods.index.values import Op, is_wrapper, options
+from codemods.model.file_calls import LOGGERS
+from codemods.model.file_races import FileRaces
+from codemods.model.launch import rank_guards
+from codemods.model.program import Program
+from codemods.model.shares import operand_node
+from codemods.model.skipping import has_skippable_arguments
+from codemods.rules.base import Proposal, propose
+from codemods.rules.rank_zero import EVERY_RANK_WRITES
+
+# A bar that is disabled does not count, and lacks the rest.
+_PROGRESS = ("n", "last_print_n", "format_dict", "desc", "postfix", "start_t")
+
+
+def loggers(program: Program) -> Iterator[Proposal]:
+    if not program.leaves_data_parallel:
+        return
+    for op in program.trace.named(*LOGGERS, *PROGRESS_BARS, "wandb.init"):
+        if isinstance(op.node, ast.Call) and not rank_guards(op.place):
+            edits = list(_writer(program, op, op.node) if op.name in LOGGERS else _switch(op, op.node))
+            yield from [propose(EVERY_RANK_WRITES, op, "every process logs here", *edits)] if edits else ()
+    for op in program.trace.named(".add_graph", "torch.onnx.export"):
+        position = int(op.name.startswith("."))
+        if (model := operand_node(op, position)) is not None and any(map(is_wrapper, options(op.args[position]))):
+            edit = Replace(op.place.source, model, "@unwrapped($it)")
+            yield propose(EVERY_RANK_WRITES, op, "rank 0 alone will run this model, so not through its wrapper", edit)
+
+
+def _writer(program: Program, op: Op, call: ast.Call) -> Iterator[Edit]:
+    source, statement = op.place.source, op.place.statement
+    if has_skippable_arguments(program, op):
+        yield Replace(source, call, "$it if @is_main_process() else @Silent()")
+    else:
+        yield Replace(source, call.func, "($it if @is_main_process() else @Silent())")
+    if isinstance(statement, ast.Assign) and statement.value is call:
+        for key in program.derive(FileRaces).logger_folders.get(op, ()):
+            code = f"$writer.{key} = @from_rank_zero($writer.{key})"
+            yield Insert(source, statement, code, after=True, parts=parts(writer=statement.targets[0]))
+
+
+def _switch(op: Op, call: ast.Call) -> Iterator[Edit]:
+    source = op.place.source
+    if op.name == "wandb.init":
+        mode = "$it" if "mode" in op.kwargs else None
+        yield SetArgument(source, call, "mode", f"{mode} if @is_main_process() else 'disabled'")
+    elif "disable" in op.kwargs or has_unpacking(call):
+        return
+    elif (op.result or op).slots.keys().isdisjoint(_PROGRESS):
+        yield SetArgument(source, call, "disable", "not @is_main_process()")
+    else:
+        stream = "$it" if "file" in op.kwargs else None
+        yield SetArgument(source, call, "file", f"{stream} if @is_main_process() else open(@os.devnull, 'w')")
