@@ -312,8 +312,8 @@ class BatchFlow(FixedPoint[Share]):
             is_per_sample = of.kind in (Kind.SUM, Kind.ROWS) and by.kind is Kind.ROWS
             return rows_like(by).but(field=1) if is_per_sample else Share(problem=Problem(op, Fix.GATHER))
         share = Operation(op, shares, _Viewer(self, op), self.data.ignores_targets, self._is_frozen).result()
-        if op.name in table.CLOCKS or (op.name in PROBES and self._may_change_meanwhile(op)):
-            return share.but(rough=True)
+        if op.name in table.CLOCKS or op.name in PROBES:
+            return self._reading(op, share)
         if not self.timeline.is_training(op) or share.problem:
             return share
         if _draws_privately(op):
@@ -322,11 +322,11 @@ class BatchFlow(FixedPoint[Share]):
             return share.but(rough=True, drawn=op, zero=False)
         return share
 
-    def _may_change_meanwhile(self, probe: Op) -> bool:
-        """Whether the ranks each look at the disk during training, as for a file that asks them to stop."""
-        return (
-            self.timeline.in_training_loop(probe.place) and probe not in self.program.derive(FileRaces).unstable_names
-        )
+    def _reading(self, op: Op, share: Share) -> Share:
+        """Each rank reads its own clock. It may look at the disk as that changes, as for a file that says to stop."""
+        if op in self.program.derive(FileRaces).unstable_names:
+            return share.but(rough=False)  # rank 0 will read it for all
+        return share.but(rough=True) if op.name not in PROBES or self.timeline.in_training_loop(op.place) else share
 
     def _grows_with_batch(self, container: Value) -> bool:
         """Whether a list has an element for each of some samples."""

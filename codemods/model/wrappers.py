@@ -6,7 +6,7 @@ import ast
 from dataclasses import dataclass
 
 from codemods.index.syntax import argument_node, block_of
-from codemods.index.values import Object, Op, is_op, options, origins
+from codemods.index.values import Guard, Object, Op, is_op, options, origins
 from codemods.model.exactness import Exactness
 from codemods.model.facts import Wrap, may_be
 from codemods.model.parameters import parts_of
@@ -66,8 +66,11 @@ def _precedes(move: Op, wrap: Wrap) -> bool:
     own = [
         guard for guard in move.place.guards if guard not in wrap.place.guards and not isinstance(guard.node, ast.Call)
     ]
-    asks_for_gpu = all(any(is_op(each, "torch.cuda.is_available") for each in origins(guard.test)) for guard in own)
-    return asks_for_gpu and not exclusive(move.place, wrap.place)
+    return all(map(asks_for_gpu, own)) and not exclusive(move.place, wrap.place)
+
+
+def asks_for_gpu(guard: Guard) -> bool:
+    return any(is_op(each, "torch.cuda.is_available") for each in origins(guard.test))
 
 
 def _is_module_like(op: Op) -> bool:

@@ -18,7 +18,7 @@ from codemods.model.synchrony import Synchrony
 from codemods.model.timeline import exclusive
 from codemods.model.unreached import foreign_wraps
 from codemods.model.wrap_use import WrapUse
-from codemods.model.wrappers import class_for, has_thread_batchnorm, is_moved_before, later_move
+from codemods.model.wrappers import asks_for_gpu, class_for, has_thread_batchnorm, is_moved_before, later_move
 from codemods.rules.base import PARALLEL, At, Proposal, propose
 from codemods.rules.skipped_wraps import unskipped
 
@@ -170,7 +170,8 @@ def _replaced(program: Program, use: WrapUse) -> Proposal:
         move = later_move(program, wrap)
         if move is not None and move.device is not None:
             named["device"] = move.device
-        module += ".to(@local_device())" if move is None else ".cuda()" if move.device is None else ".to($device)"
+        anywhere = move is None or any(map(asks_for_gpu, wrap.place.guards[-1:]))
+        module += ".to($device)" if "device" in named else ".to(@local_device())" if anywhere else ".cuda()"
         if move is not None and move.is_chained:
             target = move.call
         elif move is not None and move.is_next and not works_alone:

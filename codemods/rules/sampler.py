@@ -96,7 +96,13 @@ def loaders(program: Program) -> Iterator[Proposal]:
 def _others_agree(program: Program, walk: Pass) -> bool:
     """Another script may run the same loop over batches that it makes by hand."""
     others = (each for each in program.others_at(walk.op.place.statement) if each.runs_on_ranks)
-    return all(any(theirs.op.node is walk.op.node for theirs in each.training_passes) for each in others)
+    only_if = when_training(program, walk)
+    return all(
+        any(
+            theirs.op.node is walk.op.node and when_training(each, theirs) == only_if for theirs in each.training_passes
+        )
+        for each in others
+    )
 
 
 def has_equal_parts(program: Program) -> bool:

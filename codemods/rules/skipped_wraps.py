@@ -6,15 +6,29 @@ import ast
 from collections.abc import Hashable, Iterator
 from functools import cache
 
-from codemods.edits import Replace
+from codemods.edits import Replace, parts
 from codemods.findings import Code
 from codemods.index.names import WRAPPERS
 from codemods.index.syntax import block_of
-from codemods.index.values import Const, Guard, Lib, Op, Value, inputs, is_op, operands, options, origins
+from codemods.index.values import (
+    Const,
+    Guard,
+    Lib,
+    Object,
+    Op,
+    Value,
+    inputs,
+    is_op,
+    operands,
+    options,
+    origins,
+)
 from codemods.model.facts import may_be
 from codemods.model.program import Program
+from codemods.model.shares import operand_node
 from codemods.model.synchrony import Synchrony
 from codemods.model.wrap_use import WrapUse
+from codemods.model.wrappers import asks_for_gpu, is_moved_before, later_move
 from codemods.rules.base import PARALLEL, At, Proposal, propose
 from codemods.source import Source
 
@@ -51,6 +65,22 @@ def unskipped(program: Program, use: WrapUse) -> Iterator[Proposal]:
             message = "some options skip every wrap, which the script now refuses"
             yield propose(SKIPPED_WRAP, use.wrap, message, *edits, group=PARALLEL)
     yield from _unwrappings(program, use, forced) if forced else ()
+    yield from _moves(program, use, [guard for guard in forced if asks_for_gpu(guard)])
+
+
+def _moves(program: Program, use: WrapUse, forced: list[Guard]) -> Iterator[Proposal]:
+    """Several processes on a CPU now take the branch that was for GPUs. The wrap's own move goes into the wrap."""
+    own = None if is_moved_before(program, use.wrap) else later_move(program, use.wrap)
+    for op in program.trace.named(".cuda") if forced else ():
+        is_inside = any(guard in op.place.guards and guard.place.frame is op.place.frame for guard in forced)
+        is_overridden = any(
+            type(each) is Object and each.cls and each.cls.member("cuda") for each in options(op.args[0])
+        )
+        is_plain = len(op.args) == 1 and not op.kwargs and not is_overridden
+        is_taken = own is not None and own.call is op.node and (own.is_chained or own.is_next)
+        if is_inside and is_plain and not is_taken and isinstance(op.node, ast.Call) and (moved := operand_node(op, 0)):
+            edit = Replace(op.place.source, op.node, "$moved.to(@local_device())", parts=parts(moved=moved))
+            yield propose(SKIPPED_WRAP, op, "this now runs on a CPU too", edit, group=PARALLEL)
 
 
 def _may_skip(use: WrapUse, rivals: list[WrapUse]) -> Iterator[Guard]:

@@ -249,3 +249,17 @@ def test_a_loader_that_is_sharded_already_is_not_sharded_again():
     added = b"\nprint(nn.DataParallel(Net().cuda())(torch.ones(2, 4)))\n"
     assert first.code().count("shard(") == 1
     assert migrate({"train.py": first.after["train.py"] + added}).code().count("shard(") == 1
+
+
+@pytest.mark.parametrize(
+    "wrapping",
+    [
+        "model = nn.DataParallel(model).cuda()",
+        "model = nn.DataParallel(model.cuda())",
+        "model.cuda()\n    model = nn.DataParallel(model)",
+        "model = nn.DataParallel(model)\n    model.cuda()\n    weights = weights.cuda()",
+    ],
+)
+def test_a_branch_for_gpus_that_several_processes_now_take_runs_on_a_cpu(wrapping):
+    model = f"model, weights = Net(), torch.ones(4)\nif torch.cuda.is_available():\n    {wrapping}"
+    assert_rewritten({"model": model}, ["!model.cuda()", "!).cuda()", "!weights.cuda()", "model.to(local_device())"])
