@@ -79,7 +79,7 @@ class Data:
     def ignores_targets(self) -> bool:
         """Whether -100 is written anywhere, even in a dataset that we do not follow. CIFAR-100 does not count."""
         return any(
-            re.search(r"(?<![A-Za-z]{4})-\s?100\b(?!\.)", frame.source.text)
+            re.search(r"-(?<![A-Za-z]{4}-)\s?100\b(?!\.)", frame.source.text)
             for frame in self.program.trace.modules.values()
         )
 

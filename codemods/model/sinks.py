@@ -194,10 +194,10 @@ def _lasting(program: Program) -> Iterator[Sink]:
 def _size_checks(program: Program) -> Iterator[Sink]:
     """An assertion that a batch has the loader's size would fail on a part of it."""
     timeline, flow = program.derive(Timeline), program.derive(unchanged_flow)
-    for op in filter(timeline.is_training, program.trace.named("assert")):
+    for op in (each for each in program.trace.named("assert") if wrapper_call(each.place) is None):
         tests = origins(op.args[0], stop=lambda each: not is_op(each, "and", "or", "not"))
         for test in (each for each in tests if type(each) is Op and each.name in ("==", "!=", "<", "<=", ">", ">=")):
-            if wrapper_call(op.place) is None and any(flow.of(each).global_size for each in test.args):
+            if timeline.is_training(op) and any(flow.of(each).global_size for each in test.args):
                 yield Sink("exact", op, test, None)
 
 
