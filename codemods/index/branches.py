@@ -253,8 +253,10 @@ class Branches(Memory):
         if self.last_wrap <= start:
             return list(values)
         made = (each for value in values for each in options(value) if each.time > start)
-        wrapped = [each.slots.get("module") for each in made if type(each) is Object and each.kind in WRAPPERS]
-        return [value for value in values if value not in wrapped]
+        wrappers = [each for each in made if type(each) is Object and each.kind in WRAPPERS]
+        # A method that gives back its model makes a new choice of the same ones.
+        wrapped = [{*options(each.slots.get("module"))} for each in wrappers]
+        return [value for value in values if {*options(value)} not in wrapped]
 
 
 def _counts_rounds(loop: Loop) -> list[Value]:

@@ -99,13 +99,14 @@ class Op(Made):
 class Choice(Made):
     """One of `options`, as `conditions` decide. With a `test`, they are its true and its false outcome."""
 
-    __slots__ = ("conditions", "is_open", "options", "rounds", "settled", "test")
+    __slots__ = ("conditions", "is_open", "options", "provisional", "rounds", "settled", "test")
 
     def __init__(self, options: list[Value], conditions: Arguments, place: Place, time: int) -> None:
         self.slots, self.options, self.conditions = {}, options, conditions
         self.node, self.place, self.time = place.statement, place, time
         self.test: Value | None = None
         self.settled: list[Value] | None = None  # `options(self)`, once that cannot change
+        self.provisional: tuple[list[Value], dict[Choice, int]] | None = None  # until these open ones change in size
         self.rounds: Arguments = ()  # for a variable of a loop, what decides how often that runs
         self.is_open = False  # the loop that we are in may still add options
 
@@ -345,19 +346,33 @@ def options(value: Value | None) -> list[Value]:
         return [] if value is None else [value]
     if value.settled is not None:
         return value.settled
+    if value.provisional and _are_unchanged(value.provisional[1]):
+        return value.provisional[0]
     seen: set[Value] = {value}
-    leaves, pending, is_open = [], value.options[::-1], value.is_open
+    leaves, pending, growing = [], value.options[::-1], {value: len(value.options)} if value.is_open else {}
     while pending:
         current = pending.pop()
-        if current not in seen:
-            seen.add(current)
-            if type(current) is Choice:
-                is_open = is_open or current.is_open
-                pending += (current.settled or current.options)[::-1]
-            else:
-                leaves.append(current)
-    value.settled = None if is_open else leaves
+        if current in seen:
+            continue
+        seen.add(current)
+        if type(current) is not Choice:
+            leaves.append(current)
+        elif current.provisional and _are_unchanged(current.provisional[1]):
+            growing |= current.provisional[1]
+            pending += current.provisional[0][::-1]
+        else:
+            if current.is_open:
+                growing[current] = len(current.options)
+            pending += (current.settled or current.options)[::-1]
+    value.settled, value.provisional = (None, (leaves, growing)) if growing else (leaves, None)
     return leaves
+
+
+def _are_unchanged(sizes: dict[Choice, int]) -> bool:
+    for choice, size in sizes.items():  # noqa: SIM110 (a generator takes twice as long)
+        if not choice.is_open or len(choice.options) != size:
+            return False
+    return True
 
 
 def constant(value: Value | None) -> Const | None:

@@ -91,6 +91,14 @@ def regions(program: Program) -> Regions:
     return RegionFinder(program, started[0].runs[0].time, program.trace.ops[-1].time).find() if started else Regions()
 
 
+def is_sure_to_be_float(program: Program, value: Value) -> bool:
+    """A method of a model that we cannot see, such as `generate`, may give integers."""
+    half = program.derive(regions).half
+    ops = (each for each in origins(value, stop=lambda each: type(each) is Op and each not in half) if each in half)
+    methods = (op for op in ops if type(op) is Op and op.name.startswith(".") and not _may_give_half(op.name))
+    return all(not half.isdisjoint(options(op.args[0])) for op in methods)
+
+
 def autocast_at(place: Place) -> Within | None:
     """The block or decorator that may have CUDA autocast on at `place`."""
     for entry in reversed(place.context.entries):

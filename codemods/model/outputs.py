@@ -15,6 +15,8 @@ from codemods.index.values import (
 )
 from codemods.model import tensor_ops as table
 
+_ACTIVATIONS = ("torch.nn.Sigmoid", "torch.nn.Tanh", "torch.nn.ReLU", "torch.nn.Softplus")
+
 
 def is_tensor(result: Value) -> bool:
     """Whether it is sure not to be a tuple or a dict."""
@@ -56,28 +58,35 @@ def is_masked(result: Value) -> bool:
 
 def is_flat(result: Value) -> bool:
     """Whether it may have no axis but the batch's."""
-    return any(type(each) is Op and _may_flatten(each) for each in as_computed(result))
+    return any(map(_may_flatten, _shaping_ops(result)))
 
 
 def is_column(result: Value) -> bool:
     """Whether it comes from a linear layer with one output."""
-    return any(type(each) is Op and _has_one_feature(each) for each in as_computed(result))
+    ops = _shaping_ops(result)
+    layers = [op.args[0] for op in ops if op.name == "call" and is_op(op.args[0], "torch.nn.Linear")]
+    sizes = [constant(each.argument(1, "out_features")) for each in layers if type(each) is Op]
+    return len(sizes) == len(ops) > 0 and all(size is not None and size.value == 1 for size in sizes)
 
 
-def _has_one_feature(op: Op) -> bool:
-    if table.short_name(op) in table.ELEMENTWISE:
-        return type(op.args[0]) is Op and is_column(op.args[0]) if op.args else False
-    layer = op.args[0] if op.name == "call" else None
-    if type(layer) is Op and is_op(layer, "torch.nn.Sigmoid", "torch.nn.Tanh", "torch.nn.ReLU"):
-        return any(type(each) is Op and is_column(each) for each in op.args[1:])
-    is_linear = type(layer) is Op and layer.name == "torch.nn.Linear"
-    return type(layer) is Op and is_linear and getattr(constant(layer.argument(1, "out_features")), "value", 0) == 1
+def _shaping_ops(result: Value) -> list[Op]:
+    """The last operations that do more than work on each element."""
+    found: list[Op] = []
+    pending, seen = as_computed(result), set()
+    for op in pending:
+        if type(op) is not Op or op in seen:
+            continue
+        seen.add(op)
+        is_activation = op.name == "call" and is_op(op.args[0], *_ACTIVATIONS)
+        if is_activation or table.short_name(op) in table.ELEMENTWISE:
+            pending += [each for given in op.args[is_activation:] if type(given) is Op for each in as_computed(given)]
+        else:
+            found.append(op)
+    return found
 
 
 def _may_flatten(op: Op) -> bool:
     name = table.short_name(op)
-    if name in table.ELEMENTWISE:
-        return any(is_flat(each) for each in op.args if type(each) is Op)
     if name == "item" and type(key := op.args[1]) is Object:
         return [is_op(each, "slice") for each in key.items] == [True, False] and key.items[1] is not NONE
     if name in ("view", "reshape"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 
 from codemods.index.expectations import is_parsed_arguments
@@ -38,7 +38,7 @@ def is_opaque(value: Value) -> bool:
     if type(value) is not Op:
         return False
     if value.name[0] == ".":
-        return any(is_opaque(each) for each in options(value.args[0]) if _is_older(each, value))
+        return any(map(is_opaque, _receivers(value)))
     return gives_unseen(value.name)
 
 
@@ -54,9 +54,18 @@ def gives_unseen(name: str) -> bool:
     )
 
 
-def _is_older(value: Value, op: Op) -> bool:
-    """In a loop, a variable also holds what is computed from it later."""
-    return value.time < op.time
+def _receivers(call: Op) -> Iterator[Value]:
+    """What a chain of method calls starts from. In a loop, a variable also holds what is computed from it later."""
+    seen: set[Value] = set()
+    pending = [call]
+    for op in pending:
+        for each in options(op.args[0]):
+            if each.time < op.time and each not in seen:
+                seen.add(each)
+                if type(each) is Op and each.name[0] == ".":
+                    pending.append(each)
+                else:
+                    yield each
 
 
 @lru_cache(maxsize=256)
@@ -111,7 +120,7 @@ def weights_of(module: Value) -> frozenset[Value]:
         for part in parts_of(module)
         if is_layer(part)
         or is_op(part, "torch.nn.Parameter")
-        or (is_opaque(part) and _may_be_model(part))
+        or (_may_be_model(part) and is_opaque(part))
         or (part in roots and type(part) is Op)
     )
 

@@ -6,7 +6,7 @@ import ast
 
 from codemods.index.gradients import is_layer
 from codemods.index.syntax import argument_node
-from codemods.index.values import Const, Object, Op, Value, is_op, options, origins
+from codemods.index.values import Choice, Const, Object, Op, Value, is_op, options, origins
 from codemods.model.facts import module_calls
 from codemods.model.launch import all_ranks_meet
 from codemods.model.parameters import LISTINGS
@@ -14,8 +14,7 @@ from codemods.model.program import Program
 from codemods.model.timeline import Timeline
 
 LISTS = ("builtins.list", "builtins.tuple")
-_OPERATORS = ("-", "|", "&", "^")
-_METHODS = (".union", ".intersection", ".difference", ".symmetric_difference", ".copy")
+_COMBINING = ("-", "|", "&", "^", ".union", ".intersection", ".difference", ".symmetric_difference", ".copy")
 
 
 def set_walks(program: Program) -> list[tuple[ast.expr, Op]]:
@@ -34,13 +33,17 @@ def set_walks(program: Program) -> list[tuple[ast.expr, Op]]:
 
 
 def _is_set(value: Value) -> bool:
-    if type(value) is Object:
-        is_numbers = all(type(each) is Const and type(each.value) is int for each in value.items)
-        return isinstance(value.node, ast.SetComp) or (isinstance(value.node, ast.Set) and not is_numbers)
-    if type(value) is not Op or value.name not in (*_OPERATORS, *_METHODS):
+    def is_end(each: Value) -> bool:
+        return type(each) is not Choice and not is_op(each, *_COMBINING)
+
+    return any(_makes_set(each) or (each is not value and is_op(each, ".keys")) for each in origins(value, stop=is_end))
+
+
+def _makes_set(value: Value) -> bool:
+    if type(value) is not Object:
         return is_op(value, "builtins.set", "builtins.frozenset")
-    given = [each for side in value.args for each in options(side) if each.time < value.time]
-    return any(_is_set(each) or is_op(each, ".keys") for each in given)
+    is_numbers = all(type(each) is Const and type(each.value) is int for each in value.items)
+    return isinstance(value.node, ast.SetComp) or (isinstance(value.node, ast.Set) and not is_numbers)
 
 
 def _is_sorted(program: Program, walk: Op, node: ast.AST) -> bool:

@@ -36,7 +36,7 @@ def is_skippable(program: Program, write: Op) -> bool:
 def has_skippable_arguments(program: Program, call: Op) -> bool:
     """Whether all that a statement does before a call is to compute."""
     runs = (op for op in program.trace.by_node[call.node] if op.name == call.name)
-    return not any(_leaves_a_mark(program, op.place, op.time, op) for op in runs)
+    return not any(_leaves_a_mark(program, op.place, op.time - 1, op) for op in runs)
 
 
 def _leaves_a_mark(program: Program, run: Place, end: int, write: Op) -> bool:

@@ -11,7 +11,14 @@ from codemods.index.syntax import enclosing, has_unpacking, is_repeatable, state
 from codemods.index.values import Op, options
 from codemods.model.amp_casts import calculates_with_outputs, has_float64_inputs, outputs_meet_huge_numbers
 from codemods.model.amp_gradients import Gradients
-from codemods.model.amp_regions import Region, autocast_at, is_probability_loss, probability_losses, regions
+from codemods.model.amp_regions import (
+    Region,
+    autocast_at,
+    is_probability_loss,
+    is_sure_to_be_float,
+    probability_losses,
+    regions,
+)
 from codemods.model.amp_schedule import schedule
 from codemods.model.amp_setup import FP16_OPTIMIZERS, INIT, INITIALIZE, Setup, setups, usual_level
 from codemods.model.program import Program
@@ -213,7 +220,7 @@ def _upcasts(program: Program) -> Iterator[Edit]:
         return
     for op in program.derive(Gradients).ops(".cpu"):
         receiver = getattr(getattr(op.node, "func", None), "value", None)
-        is_half = all(each in half for each in options(op.args[0]))
+        is_half = all(each in half for each in options(op.args[0])) and is_sure_to_be_float(program, op.args[0])
         if is_half and receiver and ".float()" not in ast.unparse(statement_of(op.place.source, op.node)):
             yield Replace(op.place.source, receiver, "$it.float()")
 

@@ -140,12 +140,21 @@ def unfollowed(program: Program) -> Iterator[Proposal]:
             and program.trace.named(".parameters", ".named_parameters")
             and program.trace.named(".zero_grad", ".step", ".zero_")
         )
-        if updates or (program.optimizers and (program.steps or not program.forwards or _hands_step_on(program))):
+        if updates or (program.optimizers and (program.steps or _is_run_elsewhere(program) or _hands_step_on(program))):
             yield propose(
                 NO_TRAINING_LOOP,
                 wraps[0],
                 f"we cannot find this model's {'optimizer step' if program.backwards else 'backward pass'}",
             )
+
+
+def _is_run_elsewhere(program: Program) -> bool:
+    """A tool that converts a checkpoint builds an optimizer too, but loads no data and hands nothing on."""
+    if program.forwards:
+        return False
+    built = {*(each.value for each in program.optimizers), *(each.value for each in program.wraps)}
+    unseen = (op for op in program.trace.where(gives_unseen) if op.result is None)
+    return bool(program.loaders) or any(not built.isdisjoint(operands(op, depth=1)) for op in unseen)
 
 
 def _hands_step_on(program: Program) -> bool:

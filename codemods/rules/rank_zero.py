@@ -9,7 +9,7 @@ from codemods.blocks import statements
 from codemods.edits import Edit, Enclose, Insert, KeepBlock, Replace, SetArgument, parts
 from codemods.findings import Code
 from codemods.index.syntax import argument_node, end_of_run
-from codemods.index.values import Place
+from codemods.index.values import Op, Place
 from codemods.model.access import Access, allows_existing
 from codemods.model.effects import Effects
 from codemods.model.exactness import Exactness
@@ -203,14 +203,25 @@ def in_turn(program: Program) -> Iterator[Proposal]:
         yield propose(OVERTAKEN_READ, read, f"{change.place} changes this file", *_barrier_between(read, change))
     for op in program.derive(FileRaces).unstable_names:
         if isinstance(op.node, ast.expr) and op.time > started:
-            code = "iter(@from_rank_zero(list($it)))" if op.name in LAZY_LISTINGS else "@from_rank_zero($it)"
-            edit = Replace(op.place.source, op.node, code)
+            edit = _asked_of_rank_zero(program, op, op.node)
             yield propose(UNSTABLE_NAME, op, "the processes may get different answers", edit)
     for op in effects.downloads:
         statement = op.place.statement
         if all_ranks_meet(program, op.place):
             first = Enclose(op.place.source, statement, statement, "with @main_process_first():")
             yield propose(DOWNLOAD_RACE, op, "every process downloads this", first)
+
+
+def _asked_of_rank_zero(program: Program, op: Op, node: ast.expr) -> Edit:
+    source = op.place.source
+    if op.name not in LAZY_LISTINGS:
+        return Replace(source, node, "@from_rank_zero($it)")
+    outer = source.parents[node]
+    users = {each.name for each in program.trace.by_node.get(outer, ())}
+    if isinstance(outer, ast.Call) and "builtins.list" in users:
+        return Replace(source, outer, "@from_rank_zero($it)")
+    is_walked = "builtins.sorted" in users or isinstance(outer, (ast.For, ast.comprehension))
+    return Replace(source, node, "@from_rank_zero(list($it))" if is_walked else "iter(@from_rank_zero(list($it)))")
 
 
 def _barrier_between(read: Access, change: Access) -> Iterator[Edit]:

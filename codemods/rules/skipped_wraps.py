@@ -65,20 +65,27 @@ def unskipped(program: Program, use: WrapUse) -> Iterator[Proposal]:
             message = "some options skip every wrap, which the script now refuses"
             yield propose(SKIPPED_WRAP, use.wrap, message, *edits, group=PARALLEL)
     yield from _unwrappings(program, use, forced) if forced else ()
-    yield from _moves(program, use, [guard for guard in forced if asks_for_gpu(guard)])
+    yield from _moves(program, for_gpus) if (for_gpus := list(filter(asks_for_gpu, forced))) else ()
 
 
-def _moves(program: Program, use: WrapUse, forced: list[Guard]) -> Iterator[Proposal]:
-    """Several processes on a CPU now take the branch that was for GPUs. The wrap's own move goes into the wrap."""
-    own = None if is_moved_before(program, use.wrap) else later_move(program, use.wrap)
-    for op in program.trace.named(".cuda") if forced else ():
+def _moves(program: Program, forced: list[Guard]) -> Iterator[Proposal]:
+    """Several processes on a CPU now take the branch that was for GPUs. A wrap's own move goes into the wrap."""
+    unmoved = (each for each in program.data_parallel_wraps if not is_moved_before(program, each))
+    moves = filter(None, (later_move(program, each) for each in unmoved))
+    taken = {move.call for move in moves if move.is_chained or move.is_next}
+    for op in program.trace.named(".cuda"):
         is_inside = any(guard in op.place.guards and guard.place.frame is op.place.frame for guard in forced)
         is_overridden = any(
             type(each) is Object and each.cls and each.cls.member("cuda") for each in options(op.args[0])
         )
         is_plain = len(op.args) == 1 and not op.kwargs and not is_overridden
-        is_taken = own is not None and own.call is op.node and (own.is_chained or own.is_next)
-        if is_inside and is_plain and not is_taken and isinstance(op.node, ast.Call) and (moved := operand_node(op, 0)):
+        if (
+            is_inside
+            and is_plain
+            and op.node not in taken
+            and isinstance(op.node, ast.Call)
+            and (moved := operand_node(op, 0))
+        ):
             edit = Replace(op.place.source, op.node, "$moved.to(@local_device())", parts=parts(moved=moved))
             yield propose(SKIPPED_WRAP, op, "this now runs on a CPU too", edit, group=PARALLEL)
 

@@ -53,6 +53,18 @@ WITHIN_LIMITS = {
     },
     "class-named-as-its-base": {"top": "class Net(Net):\n    pass"},
     "module-inside-itself": {"setup": "model.module.__dict__['owner'] = model.module.parent = model"},
+    "methods-under-many-tests": {
+        "top": "class Deep(Net):\n    def __init__(self):\n        super().__init__()\n        u = torch.ones(4)\n"
+        + lines("        u = u.abs() if sys.argv[{n}] else u.exp()", 60)
+        + "\n        self.u = u",
+        "model": "model = nn.DataParallel(Deep().cuda())",
+    },
+    "result-that-is-used-twice-in-each-line": {
+        "top": "class Deep(Net):\n    def forward(self, x):\n        x = self.head(self.body(x))\n"
+        + lines("        x = x * x.sigmoid()", 60)
+        + "\n        return x",
+        "model": "model = nn.DataParallel(Deep().cuda())",
+    },
     "hundred-calls-deep": calls(100),
     "ninety-blocks-deep": {
         "end": "".join(" " * n + "if sys.argv:\n" for n in range(90)) + " " * 90 + "torch.save(1, 'a')"

@@ -530,3 +530,15 @@ def test_a_scheduler_for_each_trial_s_optimizer_reads_no_gradients():
     migration, after = migrate(project(f"import zoo\nfor trial in sys.argv:\n{trial}"))
     assert [each.status for each in migration.programs] == ["migrated"]
     assert b"unscale" not in after["train.py"]
+
+
+@pytest.mark.parametrize(("call", "is_cast"), [("model(x)", True), ("model.generate(x)", False)])
+def test_only_what_is_sure_to_be_floating_point_is_cast_on_its_way_to_the_cpu(call, is_cast):
+    files = project(
+        "import library\nfrom apex import amp\nmodel = library.Net()\n",
+        "optimizer = torch.optim.SGD(model.parameters(), 0.1)\n",
+        "model, optimizer = amp.initialize(model, optimizer)\n",
+        loop("optimizer.zero_grad()\nBACKWARD\noptimizer.step()"),
+        f"shown = {call}\nprint(shown[0].cpu().tolist())\n",
+    )
+    assert ("shown[0].float().cpu()" in migrate(files)[1]["train.py"].decode()) == is_cast

@@ -255,6 +255,7 @@ def test_a_loader_that_is_sharded_already_is_not_sharded_again():
     "wrapping",
     [
         "model = nn.DataParallel(model).cuda()",
+        "model = nn.DataParallel(model).cuda()\n    teacher = nn.DataParallel(Net()).cuda()",
         "model = nn.DataParallel(model.cuda())",
         "model.cuda()\n    model = nn.DataParallel(model)",
         "model = nn.DataParallel(model)\n    model.cuda()\n    weights = weights.cuda()",
@@ -263,3 +264,9 @@ def test_a_loader_that_is_sharded_already_is_not_sharded_again():
 def test_a_branch_for_gpus_that_several_processes_now_take_runs_on_a_cpu(wrapping):
     model = f"model, weights = Net(), torch.ones(4)\nif torch.cuda.is_available():\n    {wrapping}"
     assert_rewritten({"model": model}, ["!model.cuda()", "!).cuda()", "!weights.cuda()", "model.to(local_device())"])
+
+
+def test_a_model_of_one_of_two_classes_that_one_arm_moves_and_the_other_wraps():
+    chosen = "class Other(Net):\n    pass\nmodel = Net() if sys.argv[1] else Other()\n"
+    wrapped = "if sys.argv[2]:\n    model = model.cuda()\nelse:\n    model = nn.DataParallel(model).cuda()"
+    assert_rewritten({"model": chosen + wrapped}, ["= DistributedDataParallel(", "!Replica"])

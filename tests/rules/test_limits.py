@@ -170,3 +170,11 @@ def test_a_subcommand_is_followed(group):
     outcome = migrate(f"{group}\n{commands}if __name__ == '__main__':\n    main()\n")
     assert (outcome.status, "DDP197" in outcome.codes) == ("migrated", False)
     assert_sound(outcome)
+
+
+@pytest.mark.parametrize(
+    ("last", "is_blocked"), [("torch.save(opt.state_dict(), 'a')", False), ("zoo.fit(model)", True)]
+)
+def test_a_script_that_builds_an_optimizer_blocks_only_if_unseen_code_may_train(last, is_blocked):
+    start = script(top="import zoo", loader="").partition("for epoch")[0]
+    assert ("DDP190" in migrate(start + last).blockers) == is_blocked

@@ -87,7 +87,7 @@ def test_a_statement_is_skipped_only_if_it_leaves_nothing_but_its_file(slots, ex
         case("token", "from_rank_zero(secrets.", top="import secrets", setup="os.makedirs(secrets.token_hex())"),
         case(
             "numbered-folder",
-            "iter(from_rank_zero(list(runs.glob('*'))))",
+            "len(from_rank_zero(list(runs.glob('*'))))",
             top="import pathlib",
             setup="runs = pathlib.Path('runs')\n(runs / str(len(list(runs.glob('*'))))).mkdir()",
         ),
