@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from codemods.edits import Edit, Insert, Replace, SetArgument, parts
 from codemods.index.names import PROGRESS_BARS
-from codemods.index.syntax import has_unpacking
+from codemods.index.syntax import argument_node, has_unpacking, targets
 from codemods.index.values import Op, is_wrapper, options
 from codemods.model.file_calls import LOGGERS
 from codemods.model.file_races import FileRaces
@@ -26,9 +26,14 @@ def loggers(program: Program) -> Iterator[Proposal]:
     if not program.leaves_data_parallel:
         return
     for op in program.trace.named(*LOGGERS, *PROGRESS_BARS, "wandb.init"):
-        if isinstance(op.node, ast.Call) and not rank_guards(op.place):
-            edits = list(_writer(program, op, op.node) if op.name in LOGGERS else _switch(op, op.node))
-            yield from [propose(EVERY_RANK_WRITES, op, "every process logs here", *edits)] if edits else ()
+        if not isinstance(op.node, ast.Call) or rank_guards(op.place):
+            continue
+        if op.name in LOGGERS:
+            yield propose(EVERY_RANK_WRITES, op, "every process logs here", *_writer(program, op, op.node))
+        else:
+            yield from (
+                propose(EVERY_RANK_WRITES, op, "every process logs here", each) for each in _switch(op, op.node)
+            )
     for op in program.trace.named(".add_graph", "torch.onnx.export"):
         position = int(op.name.startswith("."))
         if (model := operand_node(op, position)) is not None and any(map(is_wrapper, options(op.args[position]))):
@@ -38,14 +43,21 @@ def loggers(program: Program) -> Iterator[Proposal]:
 
 def _writer(program: Program, op: Op, call: ast.Call) -> Iterator[Edit]:
     source, statement = op.place.source, op.place.statement
+    keys = program.derive(FileRaces).logger_folders.get(op, ())
+    is_assigned = isinstance(statement, ast.Assign) and statement.value is call
+    if op.result is not None or (keys and not is_assigned):
+        # A subclass's own methods must still run, so the other ranks get a real writer too.
+        folder = argument_node(call, 0, "log_dir") or argument_node(call, None, "logdir")
+        is_plain = op.name.endswith("SummaryWriter") and not keys and len(op.args) == len(call.args)
+        yield from [Replace(source, folder, "@scratch_off_main($it)")] if folder and is_plain else ()
+        return
     if has_skippable_arguments(program, op):
         yield Replace(source, call, "$it if @is_main_process() else @Silent()")
     else:
         yield Replace(source, call.func, "($it if @is_main_process() else @Silent())")
-    if isinstance(statement, ast.Assign) and statement.value is call:
-        for key in program.derive(FileRaces).logger_folders.get(op, ()):
-            code = f"$writer.{key} = @from_rank_zero($writer.{key})"
-            yield Insert(source, statement, code, after=True, parts=parts(writer=statement.targets[0]))
+    for key in keys:
+        code = f"$writer.{key} = @from_rank_zero($writer.{key})"
+        yield Insert(source, statement, code, after=True, parts=parts(writer=targets(statement)[0]))
 
 
 def _switch(op: Op, call: ast.Call) -> Iterator[Edit]:

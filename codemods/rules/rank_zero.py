@@ -14,7 +14,7 @@ from codemods.model.access import Access, allows_existing
 from codemods.model.effects import Effects
 from codemods.model.exactness import Exactness
 from codemods.model.facts import is_statement
-from codemods.model.file_calls import LAZY_LISTINGS
+from codemods.model.file_calls import LAZY_LISTINGS, LOG_FILES
 from codemods.model.file_races import FileRaces
 from codemods.model.launch import all_ranks_meet
 from codemods.model.program import Program
@@ -105,7 +105,8 @@ def _can_guard(program: Program, access: Access) -> bool:
         is_short = all(isinstance(each, (ast.Expr, ast.For, ast.If)) for each in statements(statement.body))
         is_plain = is_short or (access.ends_with_statement and not access.can_be_redirected)
     else:
-        is_plain = is_statement(access.op)
+        # Logging is set up on every rank, so that all have the same levels and handlers.
+        is_plain = is_statement(access.op) and not (access.op.name in LOG_FILES and access.written)
     return is_plain and is_skippable(program, access.op)
 
 
@@ -162,8 +163,9 @@ def folders(program: Program) -> Iterator[Proposal]:
         ):
             # It refused to reuse a folder, and must go on doing so.
             statement = each.place.statement
+            guarded = Enclose(source, statement, statement, _ON_MAIN)
             edits = [
-                Enclose(source, statement, statement, _ON_MAIN),
+                guarded if is_skippable(program, op) else Replace(source, call.func, "@main_only($it)"),
                 Insert(source, statement, "@wait_for_main_process()", after=True),
             ]
         yield propose(FOLDER_RACE, each, "the processes race to make this folder", *edits)
@@ -209,7 +211,9 @@ def in_turn(program: Program) -> Iterator[Proposal]:
         statement = op.place.statement
         if all_ranks_meet(program, op.place):
             first = Enclose(op.place.source, statement, statement, "with @main_process_first():")
-            yield propose(DOWNLOAD_RACE, op, "every process downloads this", first)
+            others = (each for each in program.derive(FileRaces).meetings if each not in effects.downloads)
+            is_alone = not any(program.is_within(each, op) for each in others)
+            yield propose(DOWNLOAD_RACE, op, "every process downloads this", *[first] * is_alone)
 
 
 def _asked_of_rank_zero(program: Program, op: Op, node: ast.expr) -> Edit:

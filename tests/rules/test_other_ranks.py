@@ -97,6 +97,16 @@ def test_a_statement_is_skipped_only_if_it_leaves_nothing_but_its_file(slots, ex
             setup="for k in range(99):\n    try:\n        os.mkdir(str(k))\n        break\n"
             "    except OSError:\n        pass",
         ),
+        case(
+            "clock-in-a-new-folder", "main_only(os.makedirs)(str(from_rank_zero(", setup="os.makedirs(str(time.time()))"
+        ),
+        case(
+            "download-into-a-folder-that-all-make",
+            "DDP174",
+            "!main_process_first",
+            top="import torchvision\ndef folder():\n    os.makedirs('data')",
+            setup="torchvision.datasets.MNIST(folder(), download=True)",
+        ),
         case("stop-file", "decided_by_rank_zero(os.path.exists(", after_epoch="if os.path.exists('stop'):\n    break"),
         case("barrier-under-a-test", "mean_over_ranks(", after_epoch="if loss.item() < 1:\n    shutil.rmtree('old')"),
     ],
@@ -119,6 +129,16 @@ def test_files(slots, expected):
             "from_rank_zero(board.get_logdir())",
             top=BOARD,
             setup="board = SummaryWriter()\nboard.get_logdir()",
+        ),
+        case(
+            "subclass",
+            "super().__init__(scratch_off_main(folder))",
+            top=BOARD
+            + "class Board(SummaryWriter):\n    def __init__(self, folder):\n        super().__init__(folder)",
+            setup="board = Board('run')",
+        ),
+        case(
+            "no-name-to-tell", "DDP170", "!Silent", top=BOARD, end="with SummaryWriter() as board:\n    board.log_dir"
         ),
         case(
             "arguments-that-meet",

@@ -66,7 +66,7 @@ ON_MAIN = "if is_main_process():\n    "
             setup="log = open('log', 'a')",
             after_epoch="print(epoch, file=log)",
         ),
-        case("logging", ON_MAIN + "logging.basicConfig(", top="logging.basicConfig(filename='run.log')"),
+        case("logging", "basicConfig(filename=path_on_main(", top="logging.basicConfig(filename='run.log')"),
         case(
             "summary-writer",
             "SummaryWriter() if is_main_process() else Silent()",
