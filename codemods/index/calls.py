@@ -121,7 +121,7 @@ class Calls(Repeats):
                 op.result = self._through_forward(forward, op)
             elif module.kind == SEQUENTIAL:
                 op.result = args[0] if args else NONE
-                for layer in list(module.items):
+                for layer in self.walk(module, node):
                     op.result = self.call(layer, (op.result,), {}, node)
         return op.result or op
 

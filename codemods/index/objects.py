@@ -194,8 +194,11 @@ class Objects(Branches, ABC):
         known = self.known(key)
         if known is not None and (stored := self.read(owner, ("[]", known.value))) is not None:
             return stored
-        if known is None and type(owner) is Object and owner.kind in _HOLDS_LAYERS and not self._is_fixed_slice(key):
-            self.op("pick", (owner, key), node)
+        if type(owner) is Object and owner.kind in _HOLDS_LAYERS:
+            if known is None and not self._is_fixed_slice(key):
+                self.op("pick", (owner, key), node)
+            else:
+                self._note_part(owner, key, node)
         if method := self.special(owner, "__getitem__"):
             return self.call(method, (key,), {}, node)
         if type(owner) is Object and owner.kind in SEQUENCES and owner.items:
@@ -207,6 +210,14 @@ class Objects(Branches, ABC):
         if known is not None and isinstance(known.value, str) and not isinstance(owner, (Const, Lib)):
             return self.first_read(owner, ("[]", known.value), made)
         return made
+
+    def walk(self, sequence: Object, node: ast.AST) -> list[Value]:
+        self._note_part(sequence, NONE, node)
+        return list(sequence.items)
+
+    def _note_part(self, layers: Object, key: Value, node: ast.AST) -> None:
+        if layers.kind in MODULE_LISTS and not layers.exact and self.context.wrapper_call:
+            self.op("part", (layers, key), node)
 
     def _is_fixed_slice(self, key: Value) -> bool:
         return type(key) is Op and key.name == "slice" and all(map(self.known, key.args))
@@ -295,7 +306,7 @@ class Objects(Branches, ABC):
             if value.kind in SEQUENCES:
                 if len(value.items) > MAX_STEPS:
                     raise TooComplex(f"one of its lists gets more than {MAX_STEPS:,} elements")
-                return list(value.items), value.exact
+                return self.walk(value, node), value.exact
             if value.kind in MAPPINGS:
                 keys: list[Value] = [Const(key[1]) for key in value.slots if isinstance(key, tuple)]
                 return ([*keys, self.op("unknown", (), node)], False) if value.items else (keys, True)

@@ -54,7 +54,8 @@ class Access:
     def can_be_redirected(self) -> bool:
         """Whether the other ranks can open another path. Not if they read what the file held before."""
         mode = mode_of(self.op)
-        return self.written is not None and not ("+" in mode and mode[0] == "r")
+        reads_back = "+" in mode and ("r" in mode or ("a" in mode and self.place.source.has_word("seek")))
+        return self.written is not None and not reads_back
 
     @property
     def needs_real_file(self) -> bool:

@@ -27,6 +27,7 @@ from codemods.index.values import (
 from codemods.model import tensor_ops as table
 from codemods.model.data import Data
 from codemods.model.facts import module_calls
+from codemods.model.fields import Fields
 from codemods.model.file_calls import PROBES
 from codemods.model.file_races import FileRaces
 from codemods.model.fixed_point import FixedPoint
@@ -91,7 +92,7 @@ class BatchFlow(FixedPoint[Share]):
         self.fixes: dict[ast.AST, Fix] = {each.node: each.fix for each in reductions}
         self._around_fixes = {node for each in reductions for node in enclosing(each.place.source, each.node)}
         self.needed_at: dict[ast.AST, dict[Made, bool]] = {}  # for each use of a fix, whether it does any work
-        self.data, self.timeline = program.derive(Data), program.derive(Timeline)
+        self.data, self.timeline, self.fields = program.derive(Data), program.derive(Timeline), program.derive(Fields)
         self.uneven = self.data.is_uneven
         self._training = set(program.training_forwards)
         self._mutations = program.derive(mutations)
@@ -311,7 +312,8 @@ class BatchFlow(FixedPoint[Share]):
             of, by = (shares.get(at, shares.get(name, SAME)) for at, name in enumerate(("outputs", "inputs")))
             is_per_sample = of.kind in (Kind.SUM, Kind.ROWS) and by.kind is Kind.ROWS
             return rows_like(by).but(field=1) if is_per_sample else Share(problem=Problem(op, Fix.GATHER))
-        share = Operation(op, shares, _Viewer(self, op), self.data.ignores_targets, self._is_frozen).result()
+        viewer = _Viewer(self, op)
+        share = Operation(op, shares, viewer, self.data.ignores_targets, self._is_frozen, self.fields).result()
         if op.name in table.CLOCKS or op.name in PROBES:
             return self._reading(op, share)
         if not self.timeline.is_training(op) or share.problem:

@@ -7,13 +7,11 @@ from itertools import permutations
 
 from codemods.index.values import Made, Op, Place, is_op, is_wrapper, options
 from codemods.model.batch_flow import Reduction, unchanged_flow
-from codemods.model.facts import library_name
 from codemods.model.launch import all_ranks_meet
 from codemods.model.needs import Needs, WholeBatchReason
 from codemods.model.program import Program
 from codemods.model.shares import Fix
 from codemods.model.sinks import Sink
-from codemods.model.tensor_ops import BROADCASTING_LOSSES
 from codemods.model.timeline import Timeline
 
 
@@ -77,16 +75,6 @@ class Exactness:
             if flow and any(share.is_local or share.problem for share in map(flow.of, op.args)):
                 return op
         return None
-
-    def assumed_columns(self) -> Iterator[Op]:
-        """The losses that compare a model's one output with a field of the batch, whose shape we cannot see."""
-        flow, path = self.flow, self.program.gradient_path
-        for op in self.trace.named("call", "torch.nn.functional.*") if flow else ():
-            is_layer = op.name == "call"
-            name = library_name(op.args[0] if is_layer else op).rpartition(".")[2]
-            if flow and name in BROADCASTING_LOSSES and op in path and len(given := op.args[is_layer:]) > 1:
-                output, target = (flow.seen_from(op, each) for each in given[:2])
-                yield from [op] * (output.column and target.is_local and not (target.column or target.widened))
 
     def has_collective(self, made: Made | Place) -> bool:
         """Whether the ranks talk to each other while a statement runs."""

@@ -136,12 +136,6 @@ def rows_like(*shares: Share) -> Share:
     )
 
 
-def is_outer_product(rows: list[Share]) -> bool:
-    """Whether broadcasting may set the samples of one operand against all those of another."""
-    has_column = any(share.widened or share.column for share in rows)
-    return (has_column and any(share.flat for share in rows)) or len({share.axes for share in rows} - {0}) > 1
-
-
 def operand_node(op: Op, position: int | str) -> ast.expr | None:
     """Where an op's argument is written, if it is written in the op itself."""
     node = op.node

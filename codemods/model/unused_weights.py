@@ -15,6 +15,7 @@ from codemods.index.trace import Exit
 from codemods.index.values import Choice, Guard, Made, Op, Value, constant, is_op, members, options, origins
 from codemods.model.backward_paths import calls_in_training, sure_outputs
 from codemods.model.facts import asks_if_training, library_name, module_calls, wrapper_call
+from codemods.model.layer_lists import partial_uses
 from codemods.model.order import Order
 from codemods.model.parameters import is_opaque, parts_of
 from codemods.model.program import Program
@@ -45,7 +46,7 @@ class UnusedWeights:
             yield f"a layer in {_file(weight)} takes no part in the loss"
         if any(each.freezes and each.time > self.wrap.value.time for each in self.use.freezes):
             yield "weights are frozen after the wrap"
-        for each in self.program.derive(_selections):
+        for each in self.program.derive(partial_uses):
             if wrapper_call(each.place) in self.use.forwards:
                 yield f"only some of a list of layers in {_file(each)} may run"
         for weight in sorted((each for each in self.use.weights if isinstance(each, Made)), key=lambda w: w.time):
@@ -143,24 +144,6 @@ def _is_under_test(weight: Made, use: Op) -> bool:
 def _asks_if_there(guard: Guard, modules: list[Value]) -> bool:
     asked = members(getattr(guard.test, "args", [guard.test]), depth=0)
     return any(each in modules for each in asked) and not is_op(guard.test, "attr")
-
-
-def _selections(program: Program) -> list[Op | Exit]:
-    """Where layers are picked by anything but the counter of a model's own loop, or their loop may stop early."""
-    picks = program.trace.named("pick")
-    found: list[Op | Exit] = [op for op in picks if not any(map(_counts_layers, origins(op.args[1])))]
-    for leaving in (each for each in program.trace.exits if isinstance(each.node, ast.Break) and each.place.loops):
-        found += [leaving] if any(map(is_module, members(options(leaving.place.loops[-1].element), depth=1))) else []
-    return found
-
-
-def _counts_layers(value: Value) -> bool:
-    """A count up to what training passes to the model may stop short."""
-    if type(value) is not Op or value.name not in ("count", "each") or not (call := wrapper_call(value.place)):
-        return False
-    bounds = value.args[0].args if value.args and type(value.args[0]) is Op else ()
-    passed = {*call.args[1:], *call.kwargs.values()}
-    return not is_op(next(iter(value.args), None), "builtins.range") or passed.isdisjoint(bounds)
 
 
 def _optional_cuts(program: Program) -> list[Made]:

@@ -49,6 +49,7 @@ RULES: tuple[Rule, ...] = (
     devices.fixed_devices,
     devices.map_location,
     rank_zero.writes,
+    rank_zero.caches,
     loggers.loggers,
     rank_zero.folders,
     rereads.races,

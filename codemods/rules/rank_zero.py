@@ -19,6 +19,7 @@ from codemods.model.file_races import FileRaces
 from codemods.model.launch import all_ranks_meet
 from codemods.model.program import Program
 from codemods.model.ranks import is_on_ranks
+from codemods.model.sample_caches import cache_writes
 from codemods.model.skipping import is_skippable
 from codemods.rules.base import Proposal, propose
 
@@ -95,6 +96,12 @@ def writes(program: Program) -> Iterator[Proposal]:
             last = end_of_run(source, statement, preparing)
             edits.append(Insert(source, last, "@wait_for_main_process()", after=True))
         yield propose(EVERY_RANK_WRITES, each, "every process writes this", *edits)
+
+
+def caches(program: Program) -> Iterator[Proposal]:
+    for source, call in cache_writes(program) if program.leaves_data_parallel else ():
+        message = "processes that load one sample, as in evaluation, write this at once: fill the cache beforehand"
+        yield Proposal(EVERY_RANK_WRITES, source, call, message)
 
 
 def _can_guard(program: Program, access: Access) -> bool:

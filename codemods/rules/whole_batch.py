@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from codemods.edits import DropArgument, Edit, Insert, Replace, parts
 from codemods.findings import Code
 from codemods.index.values import is_op
+from codemods.model.assumed_shapes import assumed_shapes
 from codemods.model.batch_flow import Gathering, Reduction
 from codemods.model.data import Data
 from codemods.model.equal_parts import has_equal_gradients, has_equal_shapes
@@ -84,9 +85,10 @@ ASSUMED_SHAPE = Code(
     "DDP138",
     "assumed-shape",
     "note",
-    "This loss gets a column from the model, and we assume that the targets are one too. Shapes `(n, 1)` and `(n,)` "
-    "would be broadcast, which sets every output against every target, and now only against its own process's.",
-    "If torch warns that the sizes differ, the loss was wrong before: squeeze the output.",
+    "We cannot see the shape of this part of a batch, and assume that it has a second axis. If it has one number for "
+    "each sample, `dim=-1` is the batch's axis, and shapes `(n, 1)` and `(n,)` set every sample against every other. "
+    "Either would now see one process's samples.",
+    "If it is flat, write `dim=0`, or squeeze the column: a loss that was broadcast was wrong before.",
 )
 CODES = (
     ASSUMED_SHAPE,
@@ -143,8 +145,8 @@ def same_mathematics(program: Program) -> Iterator[Proposal]:
         )
     if (shown := exactness.printed_part()) is not None:
         yield propose(PRINTED_PART, shown, "this shows rank 0's part of the batch")
-    for op in exactness.assumed_columns():
-        yield propose(ASSUMED_SHAPE, op, "we assume that the targets have the output's shape, `(n, 1)`")
+    for op, assumption in assumed_shapes(exactness.flow) if exactness.flow else ():
+        yield propose(ASSUMED_SHAPE, op, f"we assume that {assumption}")
     for loader in data.training_loaders if reason is None else ():
         if data.pads(loader):
             yield propose(PADDED_PER_RANK, loader.init, "the collate function now sees one process's samples")

@@ -193,3 +193,27 @@ def test_workers_of_the_scripts_own_write_once_and_join_no_collective(start, exp
     assert_rewritten({"top": job, "setup": start}, [expected, "!from_rank_zero"])
     (program,) = plan_migration({"train.py": script(top=job, setup=start).encode()}, Options()).programs
     assert program.launch.startswith("torchrun")
+
+
+CACHED = """\
+class Scans(torch.utils.data.Dataset):
+    def __getitem__(self, index):
+        return self.prepared(f'{{index}}.npy')
+    def prepared(self, path):
+        {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "is_reported"),
+    [("np.save(path, 0)", True), ("open(path, 'wb').close()", True), ("return np.load(open(path, 'rb'))", False)],
+)
+def test_a_dataset_that_writes_as_it_loads_is_reported(line, is_reported):
+    slots = {"top": CACHED.format(line), "loader": "loader = DataLoader(Scans(), batch_size=8)"}
+    assert_rewritten(slots, ["DDP170" if is_reported else "!DDP170"])
+
+
+def test_a_log_that_is_read_back_gets_no_empty_stand_in():
+    inside = "f.write('')\n    f.seek(0)\n    count = len(f.read())"
+    slots = {"after_epoch": f"with open('log', 'a+') as f:\n    {inside}\nopt.param_groups[0]['lr'] = 1 / count"}
+    assert_rewritten(slots, ["DDP170", "with open('log', 'a+')", "!is_main_process():\n        with"])

@@ -6,6 +6,8 @@ from tests.rules.support import assert_rewritten, case, model
 
 SEARCH = "find_unused_parameters=True"
 STAGES = "self.stages = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))"
+COUNTED = "self.n = len(sys.argv)\nself.stages = nn.ModuleList([nn.Linear(4, 4) for _ in range(self.n)])"
+ALL_BUT_LAST = "for at in range(self.n - 1):\n    x = self.stages[at](x)"
 SPARE = "self.spare = nn.Linear(4, 4)"
 BOTH = "return self.head(self.body(x)), self.spare(x)"
 EACH = "return [stage(self.head(self.body(x))) for stage in self.stages]"
@@ -18,6 +20,10 @@ BY_EPOCH = "out = model(x, epoch)"
     [
         model("stage-by-the-data", STAGES, "x = self.stages[int(x.sum() > 0)](x)"),
         model("first-stages", STAGES, "for stage in self.stages[: len(sys.argv)]:\n    x = stage(x)"),
+        model("two-of-three-stages", STAGES, "for stage in self.stages[:2]:\n    x = stage(x)"),
+        model("last-stage", COUNTED, "x = self.stages[-1](x)"),
+        model("all-but-the-last-stage", COUNTED, ALL_BUT_LAST),
+        model("count-stops-short", STAGES, "for at in range(2):\n    x = self.stages[at](x)"),
         model("stops-early", STAGES, "for one in self.stages:\n    x = one(x)\n    if x.sum():\n        break"),
         model("grows-deeper", STAGES, "for at in range(option):\n    x = self.stages[at](x)", forward=BY_EPOCH),
         model("last-of-the-outputs", STAGES, EACH, forward="out = model(x)[-1]"),
@@ -51,6 +57,10 @@ def test_searched(slots, expected):
     ("slots", "expected"),
     [
         model("every-stage", STAGES, "for at in range(3):\n    x = self.stages[at](x)"),
+        model("each-stage-by-number", STAGES, "x = self.stages[2](self.stages[1](self.stages[0](x)))"),
+        model("last-stage-apart", COUNTED, f"{ALL_BUT_LAST}\nx = self.stages[-1](x)"),
+        model("slice-and-the-rest", COUNTED, "x = self.stages[0](x)\nfor one in self.stages[1:]:\n    x = one(x)"),
+        model("one-stage-twice", COUNTED, "x = self.stages[0](x)\nfor one in self.stages:\n    x = one(x)"),
         model("both-outputs", SPARE, BOTH, forward="out, extra = model(x)", loss=f"{LOSS} + extra.mean()"),
         model(
             "each-output-in-turn",

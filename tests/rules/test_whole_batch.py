@@ -198,3 +198,30 @@ def test_a_decision_is_shared_once_in_a_program_that_keeps_its_data_parallel():
     outcome = migrate(script(top=catalogue()["decided_by_rank_zero"].code, after_epoch=test))
     assert outcome.status == "migrated"
     assert "DDP133" not in outcome.codes
+
+
+PICKED = "out.log_softmax(1).gather(1, y.view(-1, 1))"
+
+
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [
+        (f"({PICKED} * weights[y]).mean()", "DDP131"),
+        (f"({PICKED} * (y > 0).float()).mean()", "DDP131"),
+        (f"({PICKED}.view(-1) * weights[y]).mean()", "!DDP13"),
+        (f"({PICKED} * weights[y].unsqueeze(1)).mean()", "!DDP13"),
+        ("F.cross_entropy(out, y) + out[y].mean()", "DDP131"),
+        ("out[y.long()].mean()", "DDP131"),
+        ("out[y > 0].mean()", "!DDP131"),
+        ("(weights.unsqueeze(1) - out[:, 0]).amin(1).mean()", "DDP131"),
+        ("(out - weights[None, :]).pow(2).mean()", "!DDP13"),
+        ("(out * y.softmax(-1)).mean()", "DDP138"),
+        ("(out * (y - y.mean(dim=-1))).mean()", "DDP138"),
+        ("(out.sum(1, keepdim=True) * y).mean()", "DDP138"),
+        ("(out * x.softmax(-1)).mean()", "!DDP138"),
+        ("(out * (y / y.sum(1, keepdim=True))).mean()", "!DDP138"),
+        ("(out * y.softmax(-1) * y[:, 1:]).mean()", "!DDP138"),
+    ],
+)
+def test_a_field_of_the_batch_has_the_shape_that_its_use_shows_or_gets_a_note(loss, expected):
+    assert_rewritten({"top": "weights = torch.ones(4)", "loss": f"loss = {loss}"}, [expected])

@@ -8,7 +8,7 @@ from typing import Any
 from codemods.index.syntax import has_unpacking
 from codemods.index.values import Object, is_op, options
 from codemods.model import tensor_ops as table
-from codemods.model.shares import SAME, UNCOUNTED, Fix, Kind, Share, is_outer_product, rows_like
+from codemods.model.shares import SAME, UNCOUNTED, Fix, Kind, Share, rows_like
 from codemods.model.transfer.operands import ARITHMETIC, UNKNOWN, Operands, literal
 
 
@@ -61,7 +61,7 @@ class Axes(Operands):
             "expand_as",
             "where",
         )
-        if is_pairwise or is_outer_product(rows):
+        if is_pairwise or self.is_broadcast_across_samples():
             return None
         is_linear = ARITHMETIC.get(self.name, self.name) in ("+", "-", "*", "/") and all(share.direct for share in rows)
         widened, column = all(share.widened for share in rows), all(share.column for share in rows)

@@ -67,6 +67,8 @@ class Indexing(Operands):
         if shares[0].positions:
             return rows_like(first).but(flat=True) if rest else None
         if shares[0].kind is Kind.ROWS:
+            if self.fields.holds_positions(lead):
+                return None
             return first.but(ragged=True, clean=False, field=0, direct=False, flat=True)
         if any(share.is_local for share in rest):
             return None

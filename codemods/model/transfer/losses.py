@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from codemods.index.values import Op, Value, is_op, is_wrapper, options
 from codemods.model import tensor_ops as table
 from codemods.model.parameters import weights_of
-from codemods.model.shares import Fix, Kind, Share, is_outer_product, rows_like
+from codemods.model.shares import Fix, Kind, Share, rows_like
 from codemods.model.transfer.operands import UNKNOWN, Operands, literal
 
 
@@ -63,7 +63,7 @@ class Losses(Operands):
             or reduction is UNKNOWN
             or f"#{int(takes_more) + ('triplet' in name)}" in settings
             or len({s.axis for s in rows}) > 1
-            or (name in table.BROADCASTING_LOSSES and is_outer_product(rows))
+            or (name in table.BROADCASTING_LOSSES and self.is_broadcast_across_samples())
         ):
             return None
         if reduction == "none":

@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from codemods.index.values import Object, Op, Value, constant
+from codemods.index.values import Object, Op, Value, constant, inputs, options
 from codemods.model import tensor_ops as table
+from codemods.model.fields import Fields, adds_second_axis
 from codemods.model.shares import SAME, Fix, Kind, Problem, Share, operand_node
 
 _SCALARS = {Kind.SUM: Fix.SUM, Kind.MEAN: Fix.MEAN, Kind.SIZE: Fix.SIZE}
@@ -43,6 +44,7 @@ class Operands:
     of: Viewer
     ignores_targets: bool  # the program marks targets with -100, which cross entropy skips
     is_frozen: Callable[[Op], bool]
+    fields: Fields
 
     def __post_init__(self) -> None:
         self.name = table.short_name(self.op)
@@ -63,6 +65,21 @@ class Operands:
         first = self.first
         count = first.axes or (1 if first.flat else len(axes) + 1)
         return first.axis == 0 and all(isinstance(each, int) and (each > 0 or -count < each < 0) for each in axes)
+
+    def is_broadcast_across_samples(self) -> bool:
+        """Whether broadcasting may set the samples of one operand against all those of another."""
+        given = dict(zip(inputs(self.op), self.all, strict=True))
+        rows = {value: share for value, share in given.items() if share.kind is Kind.ROWS}
+        if len({share.axes for share in rows.values()} - {0}) > 1:
+            return True
+        if any(share.widened or share.column for share in rows.values()):
+            return any(share.flat or self._holds_classes(value) for value, share in rows.items())
+        others = (each for value, share in given.items() if not share.is_local for each in options(value))
+        return any(type(each) is Op and adds_second_axis(each) for each in others)
+
+    def _holds_classes(self, value: Value) -> bool:
+        fields = self.fields.shaping(value, lambda each: self.of(each).is_local)
+        return bool(fields) and fields <= self.fields.classes
 
     def softmax_axes(self) -> tuple[int]:
         """What torch takes when it is given none."""

@@ -1,0 +1,88 @@
+"""What the use of a batch's tensors tells of their shapes, which are written nowhere that we look."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+
+from codemods.index.memory import NONE
+from codemods.index.values import Choice, Object, Op, Value, constant, inputs, options, origins
+from codemods.model import tensor_ops as table
+from codemods.model.facts import library_name
+from codemods.model.program import Program
+
+_TO_INTEGERS = ("long", "int", "LongTensor", "argmax", "argmin")
+_COLUMN_SHAPES = ([False, True], [False, True, False])  # which sizes are 1
+
+
+class Fields:
+    """The tensors that a training loader gives."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, self.trace = program, program.trace
+        self._batches = {each.op for each in program.training_passes}
+
+    def is_field(self, value: Value) -> bool:
+        return type(value) is Op and value.name == "item" and not self._batches.isdisjoint(options(value.args[0]))
+
+    def shaping(self, value: Value, is_local: Callable[[Value], bool]) -> set[Value]:
+        """The fields that a tensor has its shape from, or nothing if it has it from other samples' values too."""
+        ends = {each for each in origins(value, stop=self._has_own_shape) if self._has_own_shape(each)}
+        rows = set(filter(is_local, ends))
+        return rows if all(map(self.is_field, rows)) else set()
+
+    def _has_own_shape(self, value: Value) -> bool:
+        if type(value) is not Op or self.is_field(value):
+            return type(value) is not Choice
+        is_lookup = value.name == "item" and any(map(self.is_field, self._cast_from(value.args[1])))
+        return not (is_lookup or _keeps_shape(value))
+
+    def _cast_from(self, value: Value | None) -> set[Value]:
+        return set(origins(*options(value), stop=lambda each: type(each) is not Choice and not _is_cast(each)))
+
+    @cached_property
+    def classes(self) -> set[Value]:
+        """Those that hold one class for each score: they are a loss's targets, or get an axis to pick scores with."""
+        found: list[Value | None] = []
+        for op in self.trace.named("call", "torch.nn.functional.*"):
+            if loss_name(op) in table.CLASS_LOSSES:
+                found.append(op.argument(1 + (op.name == "call"), "target"))
+        for op in self.trace.named(".gather", "torch.gather", ".scatter", ".scatter_"):
+            given = self._cast_from(op.argument(2, "index"))
+            found += [each.args[0] for each in given if type(each) is Op and adds_second_axis(each)]
+        return {each for value in found for each in self._cast_from(value) if self.is_field(each)}
+
+    @cached_property
+    def model_inputs(self) -> set[Value]:
+        given = [each for op in self.program.forwards for each in inputs(op)]
+        behind = origins(*given, stop=self.is_field, ends=("output",))
+        return set(filter(self.is_field, behind))
+
+    def holds_positions(self, index: Value) -> bool:
+        """Whether an index is sure to hold integers, and so is no mask."""
+        if any(type(each) is Op and table.short_name(each) in _TO_INTEGERS for each in options(index)):
+            return True
+        return not self.classes.isdisjoint(options(index))
+
+
+def loss_name(op: Op) -> str:
+    return library_name(op.args[0] if op.name == "call" else op).rpartition(".")[2]
+
+
+def _is_cast(value: Value) -> bool:
+    return type(value) is Op and value.name != "item" and table.short_name(value) in table.NEUTRAL
+
+
+def _keeps_shape(op: Op) -> bool:
+    name = table.short_name(op)
+    return _is_cast(op) or (name in table.ELEMENTWISE and not name.endswith("_as"))
+
+
+def adds_second_axis(op: Op) -> bool:
+    """`x.unsqueeze(1)`, `x[:, None]`, `x.view(-1, 1)`, or the same before one further axis."""
+    name, given = table.short_name(op), op.args[1:]
+    if op.name == "item":
+        keys = op.args[1].items if type(op.args[1]) is Object else []
+        return len(keys) > 1 and [each is NONE for each in keys] == [False, True, False][: len(keys)]
+    ones = [getattr(constant(each), "value", None) == 1 for each in given]
+    return ones == [True] if name == "unsqueeze" else name in table.RESHAPING and ones in _COLUMN_SHAPES
