@@ -162,7 +162,7 @@ def _computed(op: Op, assumed: Mapping[Value, bool], depth: int) -> tuple[Any, .
     if name == "attr":
         return _RANKS if is_local_rank_option(op) else None
     if name in ("builtins.hasattr", "builtins.isinstance"):
-        return _asks_for_wrapper(op)
+        return _wrapper_test(op)
     if name in ("builtins.int", "builtins.bool", "expected") and op.args:
         return under_torchrun(op.args[0], assumed, depth)
     return _CALLS.get(name) or _ENVIRONMENT.get(environment_variable(op) or "")
@@ -188,7 +188,7 @@ def _logic(op: Op, operands: list[tuple[Any, ...] | None]) -> tuple[Any, ...] | 
         return None
 
 
-def _asks_for_wrapper(op: Op) -> tuple[bool] | None:
+def _wrapper_test(op: Op) -> tuple[bool] | None:
     if len(op.args) != 2 or not (isinstance(subject := op.args[0], Object) and subject.kind in WRAPPERS):
         return None
     asked = op.args[1]

@@ -22,6 +22,7 @@ from codemods.index.values import (
     inputs,
     is_op,
     is_wrapper,
+    members,
     options,
 )
 from codemods.model import tensor_ops as table
@@ -283,6 +284,8 @@ class BatchFlow(FixedPoint[Share]):
     def _splits_differently(self, call: Op, shares: list[Share]) -> bool:
         """Whether a replica got other inputs under DataParallel than a rank gets now."""
         given = [*call.args[1:], *call.kwargs.values()]
+        if any(map(self._was_given_whole, members(given, depth=2))):
+            return True
         for value, share in zip(given, shares, strict=True):
             is_made = any(
                 type(each) is Op and each.name.startswith("torch.") and each.name != "torch.device"
@@ -296,6 +299,12 @@ class BatchFlow(FixedPoint[Share]):
             share.kind is Kind.ROWS and not share.clean and (share.stacked or share.ragged) for share in shares
         )
         return regrouped and may_have_batchnorm(call.args[0])
+
+    def _was_given_whole(self, value: Value) -> bool:
+        """DataParallel splits tensors alone. Every replica got all of an array, a list of numbers or an instance."""
+        if type(value) is Object and value.cls and not value.cls.is_tuple and not value.kind:
+            return any(self.of(each).kind is Kind.ROWS for each in value.contents())
+        return is_op(value, ".numpy", ".tolist", "numpy.array", "numpy.asarray") and self.of(value).is_local
 
     def _operation(self, op: Op) -> Share:
         shares = self._operands(op)

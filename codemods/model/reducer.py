@@ -22,7 +22,7 @@ from codemods.model.program import Program
 from codemods.model.ranks import Ranks, always_with, is_world_size, may_tell_ranks_apart, numbers_behind, setting
 from codemods.model.synchrony import Synchrony
 from codemods.model.timeline import exclusive
-from codemods.model.wrap_use import WrapUse
+from codemods.model.wrap_use import WrapUse, reentrant_checkpoints
 
 _WALKS_LAYERS = {"children", "named_children", "_modules", "getattr", "__dict__", "__getattr__", "eval", "exec"}
 _ALWAYS_WEIGHTED = ("torch.nn.Linear", "torch.nn.Conv", "torch.nn.Embedding", "torch.nn.LSTM", "torch.nn.GRU")
@@ -173,8 +173,8 @@ class Reducer:
     def reentrant_checkpoint(self) -> Op | None:
         if setting(self.wrap.init, "find_unused_parameters") is not True or not self.lacks("static_graph"):
             return None
-        for op in self.trace.named("torch.utils.checkpoint.checkpoint", "torch.utils.checkpoint.checkpoint_sequential"):
-            if setting(op, "use_reentrant") in (None, True) and self._is_in_every_step(op):
+        for op in reentrant_checkpoints(self.program):
+            if setting(op, "use_reentrant") is not ... and self._is_in_every_step(op):
                 inside = self.trace.between(op.time, self.trace.end_of(op.place))
                 called = (each.args[0] for each in inside if each.name == "call" and _is_in(each, op))
                 if any(is_layer(part) or part in self.use.weights for each in called for part in parts_of(each)):

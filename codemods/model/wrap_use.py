@@ -2,32 +2,30 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
 from codemods.index.gradients import is_layer
-from codemods.index.objects import is_module
 from codemods.index.syntax import search
 from codemods.index.values import (
-    Lib,
     Object,
     Op,
     Value,
     all_origins,
     is_op,
     key_of,
-    options,
     root_of,
 )
 from codemods.model.backward_paths import calls_in_training, read_outside
 from codemods.model.facts import Backward, Wrap, wrapper_call
 from codemods.model.parameters import is_opaque, may_have_batchnorm, parts_of, weights_of
 from codemods.model.program import Program
+from codemods.model.ranks import setting
+from codemods.model.rebuilding import Rebuilding
 from codemods.model.timeline import Timeline, exclusive
 from codemods.model.unused_weights import UnusedWeights
-
-_REPLACES_WEIGHTS = (".double", ".half", ".bfloat16", ".to", "torch.nn.utils.weight_norm")
 
 
 @dataclass(frozen=True)
@@ -115,31 +113,31 @@ class WrapUse:
             return "a backward pass is for some of its weights only"
         if self.is_frozen_early and any(each.thaws and each.time > made for each in self.freezes):
             return "weights are unfrozen after the wrap"
-        parts = set(parts_of(self.wrap.module))
-        if self.added_later or any(
-            w.time > made
-            and w.node
-            and w.owner in parts
-            and w.new is not None
-            and is_module(w.new)
-            and w.new is not self.wrap.value
-            for w in trace.writes
-        ):
-            return "layers are replaced after the wrap"
-        if any(
-            op.time > made
-            and not parts.isdisjoint(options(op.args[0]) + options(op.args[0].slots.get("module")))
-            and _is_module_move(op)
-            for op in trace.named(".cpu")
-        ):
-            return "the model is moved to the CPU and back"
-        if any(op.time > made and self._is_recast(op, parts) for op in trace.named(*_REPLACES_WEIGHTS) if op.args):
-            return "its weights get a new type or form after the wrap"
+        if self.added_later:
+            return "layers are added after the wrap"
+        if rebuilt := Rebuilding(self.program, self.wrap).reason:
+            return rebuilt
         if self.unused.reason and (self._is_read_outside() or trace.named("torch.utils.checkpoint.*")):
             return "the search for unused weights would count some twice"
+        if self._repeats_a_checkpoint():
+            return "a re-entrant checkpoint gives a weight two gradients in one backward pass"
+        if any(setting(each, "sparse") for each in self.weights if type(each) is Op and "sparse" in each.kwargs):
+            return "NCCL cannot average sparse gradients"
+        parts = parts_of(self.wrap.module)
         if self.runs_twice and any(is_op(each, ".register_buffer") or self._has_own_buffers(each) for each in parts):
             return "it runs twice before one backward pass, and has buffers to share"
         return None
+
+    def _repeats_a_checkpoint(self) -> bool:
+        """Each re-entrant checkpoint runs a backward pass of its own, and DDP takes a weight from only one."""
+        checkpoints = reentrant_checkpoints(self.program)
+        calls = [op for op, _ in self.program.derive(calls_in_training) if op.name == "call"] if checkpoints else []
+        calls = [op for op in calls if op.args[0] in self.weights]
+        inside = [op for op in calls if any(map(op.place.is_within, checkpoints))]
+        if inside and (self._has_two_forwards or self._is_read_outside()):
+            return True
+        uses = Counter(op.args[0] for op in calls)
+        return any(uses[op.args[0]] > 1 or _is_called_in_turns(op) for op in inside)
 
     def _is_read_outside(self) -> bool:
         """Whether the loss takes weights itself, as a penalty or a table of class centres does."""
@@ -153,11 +151,6 @@ class WrapUse:
         place = self.wrap.place
         is_sure = any(set(place.guards) <= set(op.place.guards) for op in self.forwards)
         return is_sure and self.program.derive(Timeline).in_batch_loop(place)
-
-    def _is_recast(self, op: Op, parts: set[Value]) -> bool:
-        is_cast = op.name != ".to" or "dtype" in op.kwargs or any(map(_is_dtype, op.args[1:]))
-        modules = [each for each in options(op.args[0]) if is_module(each)]
-        return is_cast and any(each in parts or each is self.wrap.value for each in modules)
 
     def _has_own_buffers(self, part: Value) -> bool:
         cls = part.cls if type(part) is Object else None
@@ -180,8 +173,12 @@ class WrapUse:
     @cached_property
     def runs_twice(self) -> bool:
         """Before torch 2.12, sharing BatchNorm's buffers between two forward passes makes the backward pass raise."""
+        return self.has_buffers and self._has_two_forwards
+
+    @property
+    def _has_two_forwards(self) -> bool:
         pairs = (pair for backward in self.backwards for pair in pairwise(self._forwards_of(backward)))
-        return self.has_buffers and any(not exclusive(one.place, other.place) for one, other in pairs)
+        return any(not exclusive(one.place, other.place) for one, other in pairs)
 
     @cached_property
     def has_buffers(self) -> bool:
@@ -192,10 +189,13 @@ class WrapUse:
         return UnusedWeights(self)
 
 
-def _is_dtype(value: Value) -> bool:
-    return type(value) is Lib and value.name.startswith("torch.")
+def reentrant_checkpoints(program: Program) -> list[Op]:
+    ops = program.trace.named("torch.utils.checkpoint.checkpoint", "torch.utils.checkpoint.checkpoint_sequential")
+    return [op for op in ops if setting(op, "use_reentrant") is not False]
 
 
-def _is_module_move(op: Op) -> bool:
-    """`torch.save(net.cpu())` is rewritten to move a copy, but a statement `net.cpu()` moves the model itself."""
-    return getattr(op.place.statement, "value", None) is op.node
+def _is_called_in_turns(call: Op) -> bool:
+    """Whether a model's loop runs one and the same layer, and not each of those that a loop has built."""
+    layer, outer = call.args[0], wrapper_call(call.place)
+    is_looping = outer is not None and len(call.place.loops) > len(outer.place.loops)
+    return is_looping and type(layer) is Op and not layer.place.loops

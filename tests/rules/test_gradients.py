@@ -1,6 +1,6 @@
 import pytest
 
-from tests.rules.support import assert_rewritten, case
+from tests.rules.support import assert_rewritten, case, model
 
 HEAD = {
     "optimizer": "head = nn.Linear(4, 4).cuda()\nopt = torch.optim.SGD([*model.parameters(), *head.parameters()], 1)",
@@ -171,3 +171,55 @@ def test_a_library_s_scheduler_is_no_optimizer():
 def test_a_loss_on_the_weights_with_a_backward_pass_of_its_own():
     update = "loss.backward()\n(model.module.head.weight[y] - out.detach()).pow(2).mean().backward()\nopt.step()"
     assert_rewritten({"update": update}, ["Replica(", "average_gradients(opt)"])
+
+
+CHECKPOINT = "x = torch.utils.checkpoint.checkpoint({}, x, use_reentrant={})"
+SHARED, BLOCKS = "self.mid = nn.Linear(4, 4)", "self.blocks = nn.ModuleList(nn.Linear(4, 4) for _ in range(9))"
+ONCE, BY_HAND, BY_DDP = CHECKPOINT.format("self.mid", True), "Replica(", "!Replica("
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        model("sparse", "self.table = nn.Embedding(4, 4, sparse=True)", "x = self.table(x.long())", BY_HAND),
+        model("dense", "self.table = nn.Embedding(4, 4, sparse=False)", "x = self.table(x.long())", BY_DDP),
+        model("once", SHARED, ONCE, BY_DDP),
+        model("twice", SHARED, f"{ONCE}\n{ONCE}", BY_HAND),
+        model("inside-and-outside", SHARED, f"{ONCE}\nx = self.mid(x)", BY_HAND),
+        model("in-a-loop", SHARED, f"for _ in range(9):\n    {ONCE}", BY_HAND),
+        model("two-forward-passes", SHARED, ONCE, BY_HAND, forward="out = model(x) + model(-x)"),
+        model("each-block", BLOCKS, f"for block in self.blocks:\n    {CHECKPOINT.format('block', True)}", BY_DDP),
+        model("not-re-entrant", SHARED, CHECKPOINT.format("self.mid", False) + "\nx = self.mid(x)", BY_DDP),
+    ],
+)
+def test_gradients_that_ddp_would_refuse_are_averaged_by_hand(slots, expected):
+    assert_rewritten(slots, expected)
+
+
+NORMED = "def normed(layer):\n    nn.utils.weight_norm(layer)\nmodel.apply(normed)"
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ("model.module.head.weight = nn.Parameter(torch.ones(4, 4))", BY_HAND),
+        ("model.module.head.weight = model.module.body.weight", BY_HAND),
+        ("model.module.register_parameter('scale', nn.Parameter(torch.ones(4)))", BY_HAND),
+        ("setattr(model.module, sys.argv[1], nn.Linear(4, 4))", BY_HAND),
+        ("model.module.body = None", BY_HAND),
+        ("model.module.head.bias.data = torch.cat([model.module.head.bias.data] * 2)", BY_HAND),
+        ("model.module.head.bias.detach_()", BY_HAND),
+        ("model.load_state_dict(torch.load('a'), assign=True)", BY_HAND),
+        ("model.type(torch.DoubleTensor)", BY_HAND),
+        ("nn.utils.parametrizations.orthogonal(model.module.head)", BY_HAND),
+        ("torch.ao.quantization.prepare_qat(model.module, inplace=True)", BY_HAND),
+        (NORMED, BY_HAND),
+        ("model.load_state_dict(torch.load('a'), assign=False)", BY_DDP),
+        ("model.module.head.bias.data = torch.ones(4)", BY_DDP),
+        ("model.module.note = None", BY_DDP),
+        ("for weight in model.parameters():\n    weight.grad.detach_()", BY_DDP),
+        ("other = Net()\nother.head.weight = model.module.head.weight", BY_DDP),
+    ],
+)
+def test_weights_that_are_replaced_after_the_wrap_are_averaged_by_hand(change, expected):
+    assert_rewritten({"setup": change}, [expected])

@@ -225,3 +225,16 @@ PICKED = "out.log_softmax(1).gather(1, y.view(-1, 1))"
 )
 def test_a_field_of_the_batch_has_the_shape_that_its_use_shows_or_gets_a_note(loss, expected):
     assert_rewritten({"top": "weights = torch.ones(4)", "loss": f"loss = {loss}"}, [expected])
+
+
+EXTRA = "class Told(Net):\n    def forward(self, x, told):\n        return self.head(self.body(x))\n"
+HOLDER = "class Holder:\n    def __init__(self, y):\n        self.y = y"
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [("y.tolist()", "DDP132"), ("[y.cpu().numpy()]", "DDP132"), ("Holder(y)", "DDP132"), ("{'y': y}", "!DDP132")],
+)
+def test_a_model_still_gets_whole_what_data_parallel_did_not_split(given, expected):
+    slots = {"top": EXTRA + HOLDER, "model": "model = nn.DataParallel(Told().cuda())"}
+    assert_rewritten({**slots, "forward": f"out = model(x, {given})"}, [expected])

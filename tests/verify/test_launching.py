@@ -76,6 +76,7 @@ OPTIONAL = {
             "crash",
             new={"after": "dist.all_reduce(torch.tensor([val, val]))"},
         ),
+        row("a sparse embedding under NCCL", "crash", net="net[2].table = nn.Embedding(2, 2, sparse=True)"),
         row("a pickled wrapper", "pickled-wrapper", save="if R == 0: torch.save(model, 'model.pt')"),
         row("a log no longer written", "files", old={"after": "print('done', file=open('log', 'w'))"}),
         row("a checkpoint no longer saved", "checkpoint-missing", new={"save": ""}),

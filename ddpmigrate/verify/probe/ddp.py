@@ -22,6 +22,12 @@ def after_backward() -> None:
     _reduction_pending = False
 
 
+def _has_sparse_gradient(layer: Any) -> bool:
+    return (
+        isinstance(layer, (torch.nn.Embedding, torch.nn.EmbeddingBag)) and layer.sparse and layer.weight.requires_grad
+    )
+
+
 def _init(
     real: Hook, self: Any, module: Any, device_ids: Any = None, output_device: Any = None, *args: Any, **kwargs: Any
 ) -> None:
@@ -34,8 +40,11 @@ def _init(
     index = gpus.index_of(device_ids[0]) if device_ids else None
     if index is not None and places - {index}:
         raise ValueError(f"DistributedDataParallel got device_ids=[{index}] and parameters on {', '.join(devices)}")
-    if gpus.CPU in places and dist.is_initialized() and collectives.backend_of(kwargs.get("process_group")) == "nccl":
+    is_nccl = dist.is_initialized() and collectives.backend_of(kwargs.get("process_group")) == "nccl"
+    if is_nccl and gpus.CPU in places:
         raise RuntimeError("DistributedDataParallel got parameters on the CPU, and NCCL takes only tensors on a GPU")
+    if is_nccl and any(map(_has_sparse_gradient, module.modules())):
+        raise RuntimeError("DistributedDataParallel got a sparse embedding, and NCCL cannot average its gradient")
     collectives.synchronise("DistributedDataParallel()")
     with quietly():
         real(self, module, None, None, *args, **kwargs)

@@ -1,0 +1,85 @@
+"""Changes to a model after its wrap. DDP goes on waiting for the weights that it found, and never averages new ones."""
+
+from __future__ import annotations
+
+import sys
+from functools import cached_property
+
+from codemods.index.gradients import is_parameter
+from codemods.index.memory import NONE
+from codemods.index.objects import is_module
+from codemods.index.trace import Write
+from codemods.index.values import Choice, Frame, Lib, Op, Value, is_op, key_of, options, origins
+from codemods.model.facts import Wrap, is_statement
+from codemods.model.parameters import LISTINGS, parts_of
+from codemods.model.program import Program
+from codemods.model.ranks import setting
+
+_CASTS = (".double", ".half", ".bfloat16", ".to", ".type")
+_NEW_FORMS = (
+    *("torch.nn.utils.weight_norm", "torch.nn.utils.remove_*", "torch.nn.utils.parametriz*", "builtins.delattr"),
+    *("torch.quantization.*", "torch.ao.quantization.*", "peft.*", ".resize_token_embeddings", ".to_empty", ".detach_"),
+)
+_PLACING = ("builtins.setattr", "setitem", ".add_module", ".register_module", ".register_parameter")
+_RESIZING = ("torch.cat", "torch.index_select", ".index_select")
+_PART_OF = ("attr", "item", "each", "builtins.getattr", ".get_submodule", *LISTINGS)
+
+
+class Rebuilding:
+    def __init__(self, program: Program, wrap: Wrap) -> None:
+        self.trace, self.wrapper = program.trace, wrap.value
+        self.parts = {wrap.value, *parts_of(wrap.module)}
+
+    @cached_property
+    def reason(self) -> str | None:
+        writes = self.trace.writes_between(self.trace.end_of(self.wrapper.place), sys.maxsize)
+        placed = (op for op in self._later(*_PLACING) if _holds_weights(op.args[-1]))
+        loads = (op for op in self._later(".load_state_dict") if "assign" in op.kwargs and setting(op, "assign"))
+        if any(map(self._replaces, writes)) or any(placed) or any(loads):
+            return "weights are replaced after the wrap"
+        # `torch.save(net.cpu())` is rewritten to move a copy, but a statement `net.cpu()` moves the model itself.
+        if any(is_statement(op) and self._is_whole_module(op.args[0]) for op in self._later(".cpu")):
+            return "the model is moved to the CPU and back"
+        if any(map(self._casts, self._later(*_CASTS))) or any(map(_changes_form, self._later(*_NEW_FORMS))):
+            return "its weights get a new type or form after the wrap"
+        return None
+
+    def _later(self, *names: str) -> list[Op]:
+        """The operations on the model, or on a part of it, that come after the wrap."""
+        ops = (op for op in self.trace.named(*names) if op.time > self.wrapper.time and op.args)
+        return [op for op in ops if self._is_part(op.args[0])]
+
+    def _is_part(self, value: Value) -> bool:
+        wholes = origins(value, stop=lambda each: type(each) is not Choice and not is_op(each, *_PART_OF))
+        return not self.parts.isdisjoint(wholes)
+
+    def _is_whole_module(self, value: Value) -> bool:
+        return any(each in self.parts and is_module(each) for each in options(value))
+
+    def _replaces(self, write: Write) -> bool:
+        if write.node is None or write.new is self.wrapper or type(write.owner) is Frame:
+            return False
+        if write.new is None or write.new is NONE:
+            held = self.trace.slots_at(write.owner, self.wrapper.time) if write.owner in self.parts else {}
+            return _holds_weights(held.get(write.key))
+        is_resized = write.key == "data" and any(is_op(each, *_RESIZING) for each in options(write.new))
+        return (is_resized or _holds_weights(write.new)) and self._is_part(write.owner)
+
+    def _casts(self, op: Op) -> bool:
+        has_type = op.name != ".to" or "dtype" in op.kwargs or any(map(_is_dtype, op.args[1:]))
+        return has_type and self._is_whole_module(op.args[0])
+
+
+def _holds_weights(value: Value | None) -> bool:
+    """A layer's `weight` that is assigned to another ties the two."""
+    found = options(value)
+    return any(is_module(v) or is_parameter(v) or (type(v) is Op and key_of(v) == "weight") for v in found)
+
+
+def _changes_form(op: Op) -> bool:
+    """`weight.grad.detach_()` leaves the weight as it is."""
+    return not any(type(each) is Op and key_of(each) == "grad" for each in options(op.args[0]))
+
+
+def _is_dtype(value: Value) -> bool:
+    return type(value) is Lib and value.name.startswith("torch.")
