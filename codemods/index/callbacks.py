@@ -11,13 +11,18 @@ from codemods.index.names import POOL_MAPS, SPAWNS, WORKERS
 from codemods.index.syntax import argument_node
 from codemods.index.values import (
     Arguments,
+    Bound,
     Class,
     Function,
     Object,
     Op,
     Value,
     Within,
+    members,
+    options,
 )
+
+_BY_FUNCTION = ("torch.optim.lr_scheduler.LambdaLR", "torch.optim.lr_scheduler.MultiplicativeLR")
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -75,6 +80,21 @@ class Callbacks(Builtins):
     def _register_module_hook(self, op: Op) -> None:
         gradients = self.op("gradient", (), op.node)
         self.op("hook", (gradients, self._call_back(op, 1, "hook", [op.args[0], gradients, gradients])), op.node)
+
+    @means(*_BY_FUNCTION, ".step")
+    def _ask_for_rate(self, op: Op) -> None:
+        for scheduler in options(op.args[0]) if op.name == ".step" else [op]:
+            if type(scheduler) is Op and scheduler.name in _BY_FUNCTION:
+                given = members(options(scheduler.argument(1, "lr_lambda")), depth=1)
+                functions = [each for each in given if isinstance(each, (Function, Bound))]
+                self._rate(op, functions, self.op("unknown", (), op.node))
+            elif method := self.special(scheduler, "get_lr"):
+                self._rate(op, [method])
+
+    def _rate(self, op: Op, functions: Arguments, *epoch: Value) -> None:
+        for function in functions:
+            with self.inside(Within(op.node, op, self.place)):
+                self.op("rate", (op, self.call(function, epoch, {}, op.place.statement)), op.node)
 
     @means(".submit")
     def _submit(self, op: Op) -> None:

@@ -179,7 +179,7 @@ class Calls(Repeats):
         op = self.op(f".{name}", (owner, *args), node, kwargs)
         if name in ("register_forward_hook", "register_forward_pre_hook") and args:
             seen = self.op("hooked", (owner,), node)
-            self.call(args[0], (owner, seen, seen), {}, node)
+            self.op("replaces", (owner, self.call(args[0], (owner, seen, seen), {}, node)), node)
         if args and not _TENSORS.isdisjoint(map(type, args)) and op.name not in SAME_VALUE_METHODS:
             _note_call(owner)
         if op.name in SAME_VALUE_METHODS:

@@ -74,7 +74,9 @@ class Op(Made):
     `call` (callee first), `each` (an element of what is iterated), `count` (a position in a loop),
     `format`, `expected` (the value under torchrun, and without), `output` (what a wrapper returned,
     and that call), `pick` (some layers, and an unknown key), `part` (layers of unknown number, and a known key or
-    None for all), `hook` (the `gradient` that one gets, and what it gives back), `unknown`, `helper.<one of ours>`.
+    None for all), `hook` (the `gradient` that one gets, and what it gives back), `replaces` (a module, and what
+    its forward hook gives), `rate` (a scheduler's step, and what the project computes for it), `unknown`,
+    `helper.<one of ours>`.
     `result` is set where the call was followed all the same: on modules and wrappers.
     """
 

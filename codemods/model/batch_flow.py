@@ -6,13 +6,11 @@ import ast
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from codemods.blocks import statements
 from codemods.index.gradients import is_layer
-from codemods.index.syntax import enclosing, targets
+from codemods.index.syntax import enclosing
 from codemods.index.values import (
     Choice,
     Const,
-    Function,
     Made,
     Object,
     Op,
@@ -26,6 +24,7 @@ from codemods.index.values import (
     options,
 )
 from codemods.model import tensor_ops as table
+from codemods.model.custom_backward import is_nonlinear, learns
 from codemods.model.data import Data
 from codemods.model.facts import module_calls
 from codemods.model.fields import Fields
@@ -314,7 +313,7 @@ class BatchFlow(FixedPoint[Share]):
         if problem := first_problem(shares.values()):
             return SAME if table.is_structural(op) else Share(problem=problem)
         is_local = any_local(shares.values())
-        if is_local and _learns_in_backward(op.place):
+        if is_local and _has_odd_backward(op.place):
             return Share(problem=Problem(op, Fix.GATHER))
         if op.name == "torch.autograd.grad" and is_local:
             # The gradient of a sum is that of each of its terms. That of a mean depends on how many they are.
@@ -386,13 +385,9 @@ class _Viewer:
         return self.flow.seen_from(self.user, value, written)
 
 
-def _learns_in_backward(place: Place) -> bool:
-    """Whether this is an autograd function whose backward pass, which we do not follow, updates a table."""
+def _has_odd_backward(place: Place) -> bool:
     owner = place.frame.function.owner if place.frame.function else None
-    backward = owner.member("backward") if owner and owner.base.endswith(".Function") else None
-    if type(backward) is not Function or isinstance(backward.node, ast.Lambda):
-        return False
-    return any(not isinstance(target, ast.Name) for each in statements(backward.node.body) for target in targets(each))
+    return owner is not None and (learns(owner) or is_nonlinear(owner))
 
 
 def _draws_privately(op: Op) -> bool:

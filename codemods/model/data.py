@@ -11,6 +11,7 @@ from codemods.index.memory import NONE
 from codemods.index.names import DISTRIBUTED_SAMPLER
 from codemods.index.objects import is_module
 from codemods.index.values import Const, Function, Object, Op, Value, constant, is_op, operands, options, origins
+from codemods.model.datasets import keeps_own_order
 from codemods.model.facts import Loader, Pass
 from codemods.model.program import Program
 from codemods.model.shares import ROUGH, Kind, Share
@@ -122,7 +123,8 @@ class Data:
         datasets = options(loader.argument("dataset"))
         iterable = any("IterableDataset" in each.kind for each in datasets if type(each) is Object)
         size = constant(loader.argument("batch_size") or loader.init.kwargs.get("**") or Const(1))
-        return iterable or (size is not None and size.value in (None, 1) and loader.argument("batch_sampler") is None)
+        is_single = size is not None and size.value in (None, 1) and loader.argument("batch_sampler") is None
+        return iterable or is_single or keeps_own_order(loader)
 
     def has_other_uses(self, loader: Loader) -> bool:
         """Whether any loader that this one's call makes is used for more than training, or for nothing that we see."""

@@ -1,8 +1,14 @@
-"""Hooks that change a gradient. A linear one gives the same before and after the ranks average their gradients."""
+"""Hooks. One that changes a gradient linearly gives the same before and after the ranks average their gradients."""
 
 from __future__ import annotations
 
-from codemods.index.values import Op, all_origins, inputs, is_op, key_of, options
+from collections.abc import Iterator
+
+from codemods.index.memory import NONE
+from codemods.index.values import Class, Op, all_origins, inputs, is_op, key_of, options
+from codemods.model.custom_backward import is_nonlinear
+from codemods.model.facts import wrapper_call
+from codemods.model.parameters import is_part, parts_of
 from codemods.model.program import Program
 from codemods.model.tensor_ops import is_structural, short_name
 
@@ -15,7 +21,26 @@ _RETURN_NOTHING = ("builtins.print", "builtins.setattr", ".append", ".extend", "
 
 
 def nonlinear_hooks(program: Program) -> list[Op]:
-    return [hook for hook in program.trace.named("hook") if not _is_linear(program, hook)]
+    trace = program.trace
+    found = [hook for hook in trace.named("hook") if not _is_linear(program, hook)]
+    return found + trace.named(".register_post_accumulate_grad_hook")
+
+
+def nonlinear_functions(program: Program) -> list[Op]:
+    """Autograd functions inside a wrapper, where nothing can be gathered for them."""
+    inside = [op for op in program.trace.named("autograd") if wrapper_call(op.place) in program.training_forwards]
+    return [op for op in inside if type(cls := op.args[0]) is Class and is_nonlinear(cls)]
+
+
+def outer_hooks(program: Program) -> Iterator[tuple[Op, str]]:
+    """Those that ran once for the whole batch, and change a result or a step. Each with what it does."""
+    inner = {part for wrap in program.wraps for part in parts_of(wrap.module)}
+    for op in program.trace.named("replaces"):
+        module, result = op.args
+        if any(each is not NONE and not is_op(each, *_RETURN_NOTHING) for each in options(result)):
+            yield from [(op, "this hook changes a module's input or output")] * (not is_part(module, inner))
+    for op in program.trace.named(".register_step_pre_hook", ".register_step_post_hook"):
+        yield op, "this hook runs at each step"
 
 
 def _is_linear(program: Program, hook: Op) -> bool:

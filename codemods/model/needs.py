@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from codemods.index.gradients import has_weights
 from codemods.index.syntax import argument_node
@@ -18,13 +19,14 @@ from codemods.model.conditions import WITH_GRAD, condition, when_training
 from codemods.model.data import Data
 from codemods.model.facts import wrapper_call
 from codemods.model.gathering import gatherings_for, in_every_run
+from codemods.model.hooks import outer_hooks
 from codemods.model.late_values import late_use_of_batch
 from codemods.model.launch import rank_guards
+from codemods.model.one_stream import common_draws
 from codemods.model.program import Program
 from codemods.model.shares import Fix, Kind, Problem, operand_node
 from codemods.model.sinks import Sink, sinks_of
 from codemods.model.timeline import Timeline
-from codemods.model.weight_changes import is_random, weight_changes
 
 _MAX_CHANGES = 80
 # These leave a value that all ranks share as it is, so they are right in evaluation too.
@@ -103,9 +105,8 @@ class Needs:
         for walk in program.training_passes if not program.is_distributed else ():
             if data.has_other_uses(walk.loader) and when_training(program, walk) is None:
                 return WholeBatchReason(walk.op.node, walk.op.place, "this walks training and other data alike")
-        for op in program.derive(weight_changes):
-            if self.timeline.in_training_loop(op.place) and is_random(op):
-                return WholeBatchReason(op.node, op.place, "weights or gradients get random numbers during training")
+        for op, text in chain(common_draws(program), outer_hooks(program)):
+            return WholeBatchReason(op.node, op.place, text)
         for op in (each for each in self.trace.where(has_weights) if self.timeline.in_training_loop(each.place)):
             is_used = op in program.training_inputs and not self.timeline.in_batch_loop(op.place)
             if is_used or op in program.trained_weights:

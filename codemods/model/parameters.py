@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from functools import cache, lru_cache
 
 from codemods.index.expectations import is_parsed_arguments
@@ -24,6 +24,7 @@ from codemods.index.values import (
 )
 
 LISTINGS = (".parameters", ".named_parameters", ".modules", ".named_modules", ".children", ".named_children")
+_TAKING = ("attr", "item", "each", "builtins.getattr", ".get_submodule", *LISTINGS)
 _COPYING = ("copy.deepcopy", "torch.nn.TransformerEncoder", "torch.nn.TransformerDecoder")
 
 
@@ -89,6 +90,13 @@ def parts_of(module: Value) -> tuple[Value, ...]:
                 seen.add(child)
                 pending.append(child)
     return tuple(found)
+
+
+def is_part(value: Value, modules: Set[Value]) -> bool:
+    """Whether a value is one of some modules, or is taken out of one."""
+    return not modules.isdisjoint(
+        origins(value, stop=lambda each: type(each) is not Choice and not is_op(each, *_TAKING))
+    )
 
 
 def _held_by(op: Op, is_root: bool) -> Sequence[Value]:

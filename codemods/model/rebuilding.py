@@ -9,9 +9,9 @@ from codemods.index.gradients import is_parameter
 from codemods.index.memory import NONE
 from codemods.index.objects import is_module
 from codemods.index.trace import Write
-from codemods.index.values import Choice, Frame, Lib, Op, Value, is_op, key_of, options, origins
+from codemods.index.values import Frame, Lib, Op, Value, is_op, key_of, options
 from codemods.model.facts import Wrap, is_statement
-from codemods.model.parameters import LISTINGS, parts_of
+from codemods.model.parameters import is_part, parts_of
 from codemods.model.program import Program
 from codemods.model.ranks import setting
 
@@ -22,7 +22,6 @@ _NEW_FORMS = (
 )
 _PLACING = ("builtins.setattr", "setitem", ".add_module", ".register_module", ".register_parameter")
 _RESIZING = ("torch.cat", "torch.index_select", ".index_select")
-_PART_OF = ("attr", "item", "each", "builtins.getattr", ".get_submodule", *LISTINGS)
 
 
 class Rebuilding:
@@ -47,11 +46,7 @@ class Rebuilding:
     def _later(self, *names: str) -> list[Op]:
         """The operations on the model, or on a part of it, that come after the wrap."""
         ops = (op for op in self.trace.named(*names) if op.time > self.wrapper.time and op.args)
-        return [op for op in ops if self._is_part(op.args[0])]
-
-    def _is_part(self, value: Value) -> bool:
-        wholes = origins(value, stop=lambda each: type(each) is not Choice and not is_op(each, *_PART_OF))
-        return not self.parts.isdisjoint(wholes)
+        return [op for op in ops if is_part(op.args[0], self.parts)]
 
     def _is_whole_module(self, value: Value) -> bool:
         return any(each in self.parts and is_module(each) for each in options(value))
@@ -63,7 +58,7 @@ class Rebuilding:
             held = self.trace.slots_at(write.owner, self.wrapper.time) if write.owner in self.parts else {}
             return _holds_weights(held.get(write.key))
         is_resized = write.key == "data" and any(is_op(each, *_RESIZING) for each in options(write.new))
-        return (is_resized or _holds_weights(write.new)) and self._is_part(write.owner)
+        return (is_resized or _holds_weights(write.new)) and is_part(write.owner, self.parts)
 
     def _casts(self, op: Op) -> bool:
         has_type = op.name != ".to" or "dtype" in op.kwargs or any(map(_is_dtype, op.args[1:]))

@@ -160,7 +160,8 @@ def _decision(entry: Guard | Loop, test: Value, must_agree: bool) -> Sink:
 
 
 def _schedules(program: Program) -> Iterator[Sink]:
-    stepping = {step.op for step in program.steps}
+    stepping = {step.op for step in program.steps if step.scaler}
+    yield from (Sink("exact", op, op.args[1], None) for op in program.trace.named("rate"))
     for op in program.trace.named(".step"):
         for position, value in [*list(enumerate(op.args))[1:], *op.kwargs.items()] if op not in stepping else ():
             yield Sink("exact", op, value, operand_node(op, position), must_agree=True)  # type: ignore[arg-type]
@@ -185,6 +186,7 @@ def _lasting(program: Program) -> Iterator[Sink]:
         if write.owner in lasting and write.node and write.new and timeline.in_training_loop(write.place):
             yield Sink("exact", _user(write.node, write.place, write.new), write.new, None)
     held = {each for one in data for each in members((*inputs(one), *one.slots.values()), depth=1)}
+    held.update(members((each for one in lasting - data for each in one.slots.values()), depth=1))
     for value, changes in program.derive(changes_in_place).items():
         yield from (Sink("exact", _user(op.node, op.place, op), op, None) for op in changes if value in held)
     for op in program.derive(weight_changes):

@@ -111,6 +111,8 @@ class WrapUse:
             return "a backward pass of its own reaches its weights"
         if any("inputs" in each.op.kwargs for each in self.backwards):
             return "a backward pass is for some of its weights only"
+        if any(setting(each.op, "create_graph") is True for each in self.backwards):
+            return "a backward pass builds a graph of its gradients"
         if self.is_frozen_early and any(each.thaws and each.time > made for each in self.freezes):
             return "weights are unfrozen after the wrap"
         if self.added_later:

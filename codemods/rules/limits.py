@@ -8,14 +8,15 @@ from collections.abc import Iterator
 from codemods.findings import Code
 from codemods.index.expectations import is_local_rank_option
 from codemods.index.syntax import goes_on
-from codemods.index.values import all_origins, is_op, operands, origins, without_grad
+from codemods.index.values import Bound, Function, all_origins, is_op, operands, origins, without_grad
 from codemods.model.data import Data
 from codemods.model.forward_effects import kept_attributes, side_results, weights_set_by_samples
-from codemods.model.hooks import nonlinear_hooks
+from codemods.model.hooks import nonlinear_functions, nonlinear_hooks
 from codemods.model.late_values import late_wrappers
 from codemods.model.parameters import gives_unseen, parts_of, weights_of
 from codemods.model.program import Program
 from codemods.model.timeline import Timeline
+from codemods.model.unfollowed import calls_in, classes_of
 from codemods.model.unreached import unreached_wraps
 from codemods.rules.base import At, Proposal, propose
 from codemods.source import Source
@@ -86,8 +87,8 @@ GRADIENT_HOOK = Code(
     "DDP198",
     "gradient-hook",
     "blocker",
-    "Under DDP a hook gets one process's gradient, before the averaging. Clipping that, or adding to it, does not give "
-    "what it gave for the whole batch's.",
+    "Under DDP a hook, like a custom `backward`, gets one process's gradient, before the averaging. Clipping that, or "
+    "adding to it, does not give what it gave for the whole batch's.",
     "Change a weight's `.grad` after the backward pass instead, or remove the hook.",
 )
 KEPT_STATE = Code(
@@ -180,6 +181,17 @@ def lost_outputs(program: Program) -> Iterator[Proposal]:
 def gradient_hooks(program: Program) -> Iterator[Proposal]:
     for op in nonlinear_hooks(program) if program.leaves_data_parallel else ():
         yield propose(GRADIENT_HOOK, op, "this hook does more than scale or mask a gradient")
+    for op in nonlinear_functions(program) if program.leaves_data_parallel else ():
+        yield propose(GRADIENT_HOOK, op, "this function's `backward` bounds, normalises or ignores its gradient")
+
+
+def unfollowed_steps(program: Program) -> Iterator[Proposal]:
+    for step in program.steps if program.leaves_data_parallel else ():
+        if any(isinstance(each, (Function, Bound)) for each in operands(step.op)):
+            yield propose(NO_TRAINING_LOOP, step.op, "the optimizer runs this closure, and we cannot tell when")
+        classes = classes_of(*(each.value for each in step.optimizers))
+        if any(call.name == "torch.autograd.grad" for cls in classes for call in calls_in(cls, "step")):
+            yield propose(NO_TRAINING_LOOP, step.op, "the optimizer takes gradients of its own, which nothing averages")
 
 
 def forward_effects(program: Program) -> Iterator[Proposal]:

@@ -11,6 +11,7 @@ from codemods.findings import Code
 from codemods.index.syntax import argument_node, end_of_run
 from codemods.index.values import Op, Place
 from codemods.model.access import Access, allows_existing
+from codemods.model.datasets import cache_writes
 from codemods.model.effects import Effects
 from codemods.model.exactness import Exactness
 from codemods.model.facts import is_statement
@@ -19,7 +20,6 @@ from codemods.model.file_races import FileRaces
 from codemods.model.launch import all_ranks_meet
 from codemods.model.program import Program
 from codemods.model.ranks import is_on_ranks
-from codemods.model.sample_caches import cache_writes
 from codemods.model.skipping import is_skippable
 from codemods.rules.base import Proposal, propose
 
@@ -99,7 +99,7 @@ def writes(program: Program) -> Iterator[Proposal]:
 
 
 def caches(program: Program) -> Iterator[Proposal]:
-    for source, call in cache_writes(program) if program.leaves_data_parallel else ():
+    for source, call, _ in cache_writes(program) if program.leaves_data_parallel else ():
         message = "processes that load one sample, as in evaluation, write this at once: fill the cache beforehand"
         yield Proposal(EVERY_RANK_WRITES, source, call, message)
 

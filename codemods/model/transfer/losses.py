@@ -10,6 +10,8 @@ from codemods.model.parameters import weights_of
 from codemods.model.shares import Fix, Kind, Share, rows_like
 from codemods.model.transfer.operands import UNKNOWN, Operands, literal
 
+_COUNTS_SAMPLES = ("track_running_stats", "scale_grad_by_freq")
+
 
 def _keeps_samples_apart(model: Value) -> bool:
     """Whether a model is wrapped, or is made of torch layers of which none looks at the whole batch."""
@@ -94,6 +96,8 @@ class Losses(Operands):
         if any(share.axis != 0 for share in rows):
             return None
         is_plain = name.startswith("torch.nn.") and not table.LOOKS_ACROSS_SAMPLES.match(name)
+        if isinstance(layer, Op) and any(literal(layer.kwargs.get(key)) for key in _COUNTS_SAMPLES):
+            is_plain = False
         if name.startswith("torch.nn.") and "Softmax" in name and isinstance(layer, Op):
             axis, self.first = literal(layer.argument(0, "dim")), rows[0] if rows else self.first
             is_plain = self.spares_samples(self.softmax_axes() if axis is None else (axis,))

@@ -47,7 +47,7 @@ class Operation(Scalars, Indexing, Axes, Losses):
             is_other_axis = literal(self.op.argument(1, "dim"), 0) != 0 and name == "size"
             return SAME if is_other_axis else Share(global_size=Problem(self.op, Fix.GATHER))
         is_total = name in table.REDUCING and len(self.all) == 1
-        if result.kind is Kind.WHOLE and (is_total or self._loss_settings() is not None or name == "item"):
+        if result.kind is Kind.WHOLE and (is_total or self._loss_settings() is not None or self.op.name == ".item"):
             return Share(rough=result.rough, drawn=result.drawn)
         if name in table.NEUTRAL or (name in ("attr", "item") and self.first.global_size):
             return self.first if len(self.all) == 1 or self.first.global_size else result

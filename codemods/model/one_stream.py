@@ -1,0 +1,42 @@
+"""Random numbers that a step takes for all its samples, and that cannot be sent from rank 0 where they are drawn."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from codemods.index.values import Op, options
+from codemods.model.batch_flow import unchanged_flow
+from codemods.model.facts import library_name, wrapper_call
+from codemods.model.program import Program
+from codemods.model.shares import SAME, ZERO
+from codemods.model.tensor_ops import generator_of, random_library
+from codemods.model.timeline import Timeline
+from codemods.model.unfollowed import calls_in, classes_of
+from codemods.model.weight_changes import is_random, weight_changes
+
+# Gradients pass through these.
+_NOISY = ("torch.nn.functional.dropout*", "torch.nn.functional.gumbel_softmax", ".rsample")
+
+
+def common_draws(program: Program) -> Iterator[tuple[Op, str]]:
+    """Each with what it is for."""
+    trace, timeline = program.trace, program.derive(Timeline)
+    for op in program.derive(weight_changes):
+        if timeline.in_training_loop(op.place) and is_random(op):
+            yield op, "weights or gradients get random numbers during training"
+    for step in program.steps:
+        classes = classes_of(*(each.value for each in step.optimizers))
+        if any(generator_of(call.name) for cls in classes for call in calls_in(cls, "step")):
+            yield step.op, "the optimizer draws random numbers"
+    for op in trace.named("rate"):
+        if any(map(random_library, trace.between(op.args[0].time, op.time))):
+            yield op, "the learning rate is random"
+    calls = [op for op in trace.named("call") if wrapper_call(op.place) is None and timeline.is_training(op)]
+    for op in calls:
+        if any(type(each) is Op and each.name == "random.choice" for each in options(op.args[0])):
+            yield op, "chance picks what this calls"
+    noisy = [op for op in trace.named(*_NOISY) if wrapper_call(op.place) is None and timeline.is_training(op)]
+    for op in (*noisy, *(each for each in calls if library_name(each.args[0]).startswith("torch.nn.Dropout"))):
+        given = op.argument(int(op.name == "call"))
+        if given and program.derive(unchanged_flow).of(given) in (SAME, ZERO):
+            yield op, "all samples share this noise"
