@@ -29,11 +29,23 @@ _BY_FUNCTION = ("torch.optim.lr_scheduler.LambdaLR", "torch.optim.lr_scheduler.M
 class Callbacks(Builtins):
     @means("builtins.map")
     def _map(self, op: Op) -> Value | None:
-        if len(op.args) != 2:
+        columns = [self._elements_of(op, at) for at in range(1, len(op.args))]
+        if not columns:
             return None
-        items, exact = self._elements_of(op, 1)
-        node = _callback_node(op, 0)
-        return self._iterator(op, [self.call(op.args[0], (item,), {}, node) for item in items], exact)
+        exact, node = all(is_exact for _, is_exact in columns), _callback_node(op, 0)
+        is_listed = exact or len(columns) == 1
+        rows = (
+            zip(*(each for each, _ in columns), strict=False) if is_listed else [[self.either(c) for c, _ in columns]]
+        )
+        return self._iterator(op, [self.call(op.args[0], row, {}, node) for row in rows], exact)
+
+    @means("builtins.filter", "builtins.max", "builtins.min")
+    def _choose(self, op: Op) -> None:
+        """In a loop, the function may look at the samples."""
+        position, given = (0, op.argument(1)) if op.name == "builtins.filter" else (None, op.argument(0))
+        if self._loops and given and type(op.argument(position, "key")) is Function:
+            item = self.element(given, op.node) if type(given) is Object else self.op("unknown", (given,), op.node)
+            op.kwargs = {**op.kwargs, "computed": self._call_back(op, position, "key", [item])}
 
     @means("torch.utils.checkpoint.checkpoint")
     def _checkpoint(self, op: Op) -> Value | None:

@@ -228,21 +228,25 @@ class Expressions(Calls):
     def _ListComp(self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp) -> Value:
         made = self.container("dict" if isinstance(node, ast.DictComp) else "list", (), node)
 
-        def produce(generators: list[ast.comprehension]) -> None:
+        def produce(generators: list[ast.comprehension], guards: list[Guard]) -> None:
             if generators:
-                for each in generators[0].ifs:
-                    made.exact = False
-                    self.evaluate(each)
-                self.each_of(generators[0], generators[0].iter, generators[0].target, lambda: produce(generators[1:]))
-            elif isinstance(node, ast.DictComp):
-                self.store_item(made, self.evaluate(node.key), self.evaluate(node.value), node)
+                first, made.exact = generators[0], made.exact and not generators[0].ifs
+                self.each_of(first, first.iter, first.target, lambda: produce(generators[1:], guards + passed(first)))
+                return
+            if isinstance(node, ast.DictComp):
+                key, item = self.evaluate(node.key), self.evaluate(node.value)
+                self.store_item(made, key, item, node)
             else:
-                self.extend(made, [self._counted(self.evaluate(node.elt), node)])
+                self.extend(made, [item := self._counted(self.evaluate(node.elt), node)])
+            self.note_optional(made, [item], guards)
+
+        def passed(generator: ast.comprehension) -> list[Guard]:
+            return [Guard(test, self.evaluate(test), True, self.place) for test in generator.ifs]
 
         outer = self.scope
         self.scope = Frame(outer.source, outer)
         self.scope.time = self.tick()
-        produce(node.generators)
+        produce(node.generators, [])
         self.scope = outer
         return made
 

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from typing import TypeAlias, cast
 
 from codemods.index.names import WRAPPERS
-from codemods.index.trace import Trace, Write
+from codemods.index.trace import OptionalItems, Trace, Write
 from codemods.index.values import (
     Arguments,
     Choice,
     Const,
     Context,
     Frame,
+    Guard,
     Keywords,
     Loop,
     Object,
@@ -140,10 +141,15 @@ class Memory:
             self.decisive += cast("list[Const]", options(value))
         return found
 
-    def add_items(self, target: Object, items: Iterable[Value]) -> None:
+    def add_items(self, target: Object, items: Arguments) -> None:
         target.items += items
         self.trace.refills.append((self.time, target))
         self.oldest_change = min(self.oldest_change, target.time)
+        self.note_optional(target, items, [each for each in self.context.guards if each.place.time > target.time])
+
+    def note_optional(self, target: Object, items: Arguments, guards: list[Guard]) -> None:
+        if guards and self._loops and not self.context.wrapper_call:
+            self.trace.optional_items.append(OptionalItems(target, items, guards))
 
     def _carry(self, owner: Value, key: Hashable, value: Value) -> Value:
         if owner.time > self._loops[-1].start or (owner, key) in self._carried:

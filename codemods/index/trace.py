@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
@@ -27,6 +27,14 @@ class Write(NamedTuple):
     time: int
     place: Place
     node: ast.AST | None
+
+
+class OptionalItems(NamedTuple):
+    """What a loop puts into a container only under some tests. The container's items do not show those."""
+
+    container: Object
+    items: Sequence[Value]
+    guards: list[Guard]
 
 
 @dataclass(slots=True)
@@ -70,6 +78,7 @@ class Trace:
     loops: list[Loop] = field(default_factory=list)
     writes: list[Write] = field(default_factory=list)  # all but those to local variables
     refills: list[tuple[int, Object]] = field(default_factory=list)  # when a container gained or lost elements
+    optional_items: list[OptionalItems] = field(default_factory=list)
     exits: list[Exit] = field(default_factory=list)
     looks: list[Look] = field(default_factory=list)
     imports: list[Import] = field(default_factory=list)

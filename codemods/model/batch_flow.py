@@ -55,6 +55,8 @@ from codemods.model.timeline import Timeline
 from codemods.model.transfer.operation import Operation
 
 _IF_ANY = ("widened", "column", "positions", "scaled")
+# Python calls these by itself, and we do not follow them.
+_READS_STATE = ("__getattr__", "__float__", "__int__", "__bool__", "__len__", "__lt__", "__gt__")
 _BEFORE = {Fix.SUM: (Kind.SUM, Kind.SIZE), Fix.MEAN: (Kind.MEAN,), Fix.SIZE: (Kind.SIZE,), Fix.TIMES: (Kind.SUM,)}
 
 
@@ -185,6 +187,9 @@ class BatchFlow(FixedPoint[Share]):
         return same_as(ROUGH, *given)
 
     def _container(self, value: Object) -> Share:
+        if value.cls is not None and not value.kind and any(map(value.cls.member, _READS_STATE)):
+            shares = map(self.of, _held_by(value))
+            return Share(problem=Problem(value, Fix.GATHER)) if any(s.is_local or s.problem for s in shares) else SAME
         if value.cls is not None or value.kind.startswith("torch."):
             return SAME
         nodes = dict(value.written)
@@ -307,7 +312,7 @@ class BatchFlow(FixedPoint[Share]):
 
     def _operation(self, op: Op) -> Share:
         shares = self._operands(op)
-        counted = options(op.argument(0)) if op.name == "builtins.len" else []
+        counted = options(op.argument(0)) if op.name == "builtins.len" and not op.kwargs else []
         if counted and all(type(each) is Object for each in counted):
             return Share(problem=Problem(op, Fix.GATHER)) if any(map(self._grows_with_batch, counted)) else SAME
         if problem := first_problem(shares.values()):
@@ -383,6 +388,17 @@ class _Viewer:
             None,
         )
         return self.flow.seen_from(self.user, value, written)
+
+
+def _held_by(instance: Object) -> list[Value]:
+    """The figures in it, and in the instances and containers that it holds."""
+    found: list[Value] = [instance]
+    opened: set[Value] = set()
+    for each in found:
+        if type(each) is Object and each.kind in ("", "list", "tuple", "dict") and each not in opened:
+            opened.add(each)
+            found += members(each.contents(), depth=0)
+    return [each for each in found if type(each) is Op]
 
 
 def _has_odd_backward(place: Place) -> bool:

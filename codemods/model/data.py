@@ -11,14 +11,13 @@ from codemods.index.memory import NONE
 from codemods.index.names import DISTRIBUTED_SAMPLER
 from codemods.index.objects import is_module
 from codemods.index.values import Const, Function, Object, Op, Value, constant, is_op, operands, options, origins
+from codemods.model.collating import Collating
 from codemods.model.datasets import keeps_own_order
 from codemods.model.facts import Loader, Pass
 from codemods.model.program import Program
 from codemods.model.shares import ROUGH, Kind, Share
-from codemods.model.tensor_ops import random_library
 from codemods.model.timeline import Timeline
 
-_PADDING = re.compile(r"(^|\.)(max|pad\w*|full|zeros|ones|new_zeros|new_full)$")
 _KNOWN_PACKAGES = frozenset(
     {"", "helper", "undefined", "torch", "torchvision", "apex"}
     | {"numpy", "tqdm", "yaml", "PIL", "cv2", "scipy", "sklearn", "pandas"}
@@ -29,6 +28,7 @@ _EVEN_BATCHES = ("torch.utils.data.BatchSampler",)
 class Data:
     def __init__(self, program: Program) -> None:
         self.program = program
+        self._collating: dict[Loader, Collating] = {}
 
     @cached_property
     def training_loaders(self) -> list[Loader]:
@@ -47,7 +47,7 @@ class Data:
             return None
         if self._passes[op][0] not in self.program.training_passes:
             return ROUGH
-        is_ragged = self.is_uneven or any(self.pads(each.loader) for each in self._passes[op])
+        is_ragged = self.is_uneven or any(self.collating(each.loader).pads for each in self._passes[op])
         return Share(Kind.ROWS, field=2, ragged=is_ragged)
 
     @cached_property
@@ -84,39 +84,10 @@ class Data:
             for frame in self.program.trace.modules.values()
         )
 
-    def collates(self, loader: Loader) -> bool:
-        return any(
-            each is not NONE and not getattr(each, "name", "").endswith(".default_collate")
-            for each in options(loader.argument("collate_fn"))
-        )
-
-    def _collate_ops(self, loader: Loader) -> list[Op]:
-        ops = self.program.trace.between(loader.init.time, self.program.trace.end_of(loader.init.place))
-        return [op for op in ops if op.place.is_within(loader.init)]
-
-    def pads(self, loader: Loader) -> bool:
-        """Whether the shape of a batch may depend on its samples."""
-        ops = self._collate_ops(loader)
-        is_unseen = self.collates(loader) and not ops
-        return is_unseen or any(_PADDING.search(op.name) or op.name.endswith(".cat") for op in ops)
-
-    def stacks(self, loader: Loader) -> bool:
-        """Whether a batch is made of tensors of fixed shapes, with one row for each sample."""
-        results = [
-            frame.result
-            for frame in self.program.trace.frames
-            if frame.call is loader.init.node and frame.caller and frame.caller.is_within(loader.init)
-        ]
-        parts = [each for result in results for each in origins(*options(result), stop=lambda value: type(value) is Op)]
-        is_listed = any(
-            (type(each) is Object and not each.exact) or is_op(each, "each", "item", "samples") for each in parts
-        )
-        return not self.pads(loader) and not is_listed
-
-    def mixes(self, loader: Loader) -> bool:
-        """Whether the collate function draws one random number for a batch, or combines its samples."""
-        combining = (".mean", ".std", ".roll", ".flip", "torch.mean", "torch.roll")
-        return any(random_library(op) or op.name in combining for op in self._collate_ops(loader))
+    def collating(self, loader: Loader) -> Collating:
+        if loader not in self._collating:
+            self._collating[loader] = Collating(self.program, loader)
+        return self._collating[loader]
 
     def is_iterable(self, loader: Loader) -> bool:
         """Whether the loader takes its batches whole from its dataset, so that no sampler can shard them."""
@@ -124,7 +95,7 @@ class Data:
         iterable = any("IterableDataset" in each.kind for each in datasets if type(each) is Object)
         size = constant(loader.argument("batch_size") or loader.init.kwargs.get("**") or Const(1))
         is_single = size is not None and size.value in (None, 1) and loader.argument("batch_sampler") is None
-        return iterable or is_single or keeps_own_order(loader)
+        return iterable or is_single or keeps_own_order(loader) or self.collating(loader).is_changed_later
 
     def has_other_uses(self, loader: Loader) -> bool:
         """Whether any loader that this one's call makes is used for more than training, or for nothing that we see."""

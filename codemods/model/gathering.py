@@ -22,7 +22,7 @@ def gatherings_for(
 ) -> tuple[Iterator[Gathering], Iterator[Gathering]]:
     """Ways to gather the arguments of a call around the problem, and the variables at a statement before it."""
     data = program.derive(Data)
-    if not all(map(data.stacks, data.training_loaders)):
+    if not all(data.collating(each).stacks for each in data.training_loaders):
         return iter(()), iter(())
     return _at_calls(program, flow, problem), _at_statements(program, problem)
 

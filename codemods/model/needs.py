@@ -17,7 +17,7 @@ from codemods.index.values import Op, Place, Value, options, origins
 from codemods.model.batch_flow import BatchFlow, Gathering, Reduction, can_be_fixed_in_place, unchanged_flow
 from codemods.model.conditions import WITH_GRAD, condition, when_training
 from codemods.model.data import Data
-from codemods.model.facts import wrapper_call
+from codemods.model.facts import Loader, wrapper_call
 from codemods.model.gathering import gatherings_for, in_every_run
 from codemods.model.hooks import outer_hooks
 from codemods.model.late_values import late_use_of_batch
@@ -94,14 +94,8 @@ class Needs:
             first = program.backwards[0].op
             return WholeBatchReason(first.node, first.place, "the batches come from no DataLoader that we can find")
         for loader in data.training_loaders:
-            if data.is_iterable(loader):
-                return WholeBatchReason(loader.init.node, loader.init.place, "no sampler can shard this loader")
-            if data.pads(loader) and not program.is_distributed:
-                return WholeBatchReason(
-                    loader.init.node, loader.init.place, "the collate function may pad to the longest sample"
-                )
-            if data.mixes(loader):
-                return WholeBatchReason(loader.init.node, loader.init.place, "the collate function combines samples")
+            if text := self._needs_whole_batches(loader):
+                return WholeBatchReason(loader.init.node, loader.init.place, text)
         for walk in program.training_passes if not program.is_distributed else ():
             if data.has_other_uses(walk.loader) and when_training(program, walk) is None:
                 return WholeBatchReason(walk.op.node, walk.op.place, "this walks training and other data alike")
@@ -117,6 +111,14 @@ class Needs:
         if look := late_use_of_batch(program):
             return WholeBatchReason(look.place.statement, look.place, "the loop later replaces what this uses")
         return None
+
+    def _needs_whole_batches(self, loader: Loader) -> str | None:
+        data = self.program.derive(Data)
+        if data.is_iterable(loader):
+            return "no sampler can shard this loader"
+        if data.collating(loader).pads:  # a script's own DDP branch gets a note for that
+            return None if self.program.is_distributed else "the collate function may pad to the longest sample"
+        return "the loader combines, drops or reorders samples" if data.collating(loader).mixes else None
 
     def _solve(self) -> WholeBatchReason | None:
         chosen: dict[ast.AST, Reduction] = {}

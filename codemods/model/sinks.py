@@ -10,6 +10,7 @@ from typing import Literal
 from codemods.index.names import STOPS
 from codemods.index.objects import is_module
 from codemods.index.syntax import goes_on
+from codemods.index.trace import OptionalItems
 from codemods.index.values import (
     Guard,
     Loop,
@@ -17,6 +18,7 @@ from codemods.index.values import (
     Op,
     Place,
     Value,
+    all_origins,
     inputs,
     is_op,
     key_of,
@@ -84,6 +86,7 @@ def sinks_of(program: Program) -> list[Sink]:
         *_lasting(program),
         *_size_checks(program),
     ]
+    found += _optional_terms(program, found)
     return [sink for sink in found if not sink.user.place.dormant and wrapper_call(sink.user.place) is None]
 
 
@@ -157,6 +160,26 @@ def _is_caught(raising: Place, loops: set[Loop]) -> bool:
 def _decision(entry: Guard | Loop, test: Value, must_agree: bool) -> Sink:
     node = getattr(entry.node, "test", None)
     return Sink("exact", _user(entry.node, entry.place, test), test, node, must_agree)
+
+
+def _optional_terms(program: Program, sinks: list[Sink]) -> list[Sink]:
+    """The tests in `if mask.any(): losses.append(...)`, wherever the list matters."""
+    trace, timeline = program.trace, program.derive(Timeline)
+    loops = timeline.training_loops
+    writes = trace.writes_between(loops[0].start, loops[-1].end) if loops else []
+    added = trace.optional_items + [
+        OptionalItems(owner, [new], [each for each in place.guards if each.place.time > owner.time])
+        for owner, key, new, _, place, node in writes
+        if node and new and type(key) is tuple and type(owner) is Object
+    ]
+    added = [each for each in added if any(timeline.in_batch_loop(guard.place) for guard in each.guards)]
+    needed = all_origins((each.value for each in sinks), ends=("output",)) if added else set()
+    deciding: dict[Guard, bool] = {}
+    for container, items, guards in added:
+        if container in needed or any(each in needed and each.time > container.time for each in items):
+            is_in_loss = not program.gradient_path.isdisjoint(items)
+            deciding.update({each: is_in_loss or deciding.get(each, False) for each in guards})
+    return [_decision(guard, guard.test, agree) for guard, agree in deciding.items() if not rank_guards(guard.place)]
 
 
 def _schedules(program: Program) -> Iterator[Sink]:

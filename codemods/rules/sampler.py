@@ -111,7 +111,7 @@ def has_equal_parts(program: Program) -> bool:
 
     def is_even(loader: Loader) -> bool:
         drops_last = getattr(constant(loader.argument("drop_last")), "value", False)
-        return not data.collates(loader) and bool(drops_last or program.derive(_plain_samplers)[loader])
+        return not data.collating(loader).is_custom and bool(drops_last or program.derive(_plain_samplers)[loader])
 
     return not program.is_distributed and all(map(is_even, data.training_loaders))
 

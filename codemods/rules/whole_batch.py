@@ -148,7 +148,7 @@ def same_mathematics(program: Program) -> Iterator[Proposal]:
     for op, assumption in assumed_shapes(exactness.flow) if exactness.flow else ():
         yield propose(ASSUMED_SHAPE, op, f"we assume that {assumption}")
     for loader in data.training_loaders if reason is None else ():
-        if data.pads(loader):
+        if data.collating(loader).pads:
             yield propose(PADDED_PER_RANK, loader.init, "the collate function now sees one process's samples")
 
 

@@ -126,3 +126,30 @@ def test_results(slots, expected):
 )
 def test_what_all_samples_share_comes_from_one_stream(slots, expected):
     assert_rewritten(slots, expected)
+
+
+def collating(name, line, *expected):
+    top = f"seen = [0]\ndef collate(batch):\n    {line}\n    return torch.utils.data.default_collate(batch)"
+    return case(name, *expected, top=top, loader="loader = DataLoader(data, batch_size=8, collate_fn=collate)")
+
+
+CENTRED = "class Own(DataLoader):\n    def __iter__(self):\n        for x, y in super().__iter__():\n            yield "
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        collating("sorts", "batch.sort(key=len)", WHOLE),
+        collating("filters", "batch = list(filter(None, batch))", WHOLE),
+        collating("leaves-out", "batch = [each for each in batch if each is not None]", WHOLE),
+        collating("cuts", "batch = batch[:6]", WHOLE),
+        collating("counts", "seen[0] += len(batch)", WHOLE),
+        collating("takes-the-first", "batch = [(x - batch[0][0], y) for x, y in batch]", WHOLE),
+        collating("asks-the-first", "batch = [[each[at] for at in range(len(batch[0]))] for each in batch]", PLAIN),
+        collating("scales-each", "batch = [(x / 2, y) for x, y in batch]", PLAIN),
+        case("subclass", WHOLE, "!WholeBatches(", top=CENTRED + "x - x.mean(0), y", loader="loader = Own(data, 8)"),
+        case("plain-subclass", PLAIN, top=CENTRED + "x, y", loader="loader = Own(data, 8)"),
+    ],
+)
+def test_a_loader_that_looks_across_samples_gets_the_whole_batch(slots, expected):
+    assert_rewritten(slots, expected)

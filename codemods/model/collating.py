@@ -1,0 +1,92 @@
+"""What a loader's own code does with a whole batch, before the script gets it."""
+
+from __future__ import annotations
+
+import re
+from functools import cached_property
+
+from codemods.index.memory import NONE
+from codemods.index.values import Frame, Object, Op, Value, all_origins, constant, is_op, options, origins
+from codemods.model.facts import Loader
+from codemods.model.program import Program
+from codemods.model.tensor_ops import REDUCING, generator_of, random_library
+from codemods.model.unfollowed import calls_in, classes_of
+
+_PADDING = re.compile(r"(^|\.)(max|pad\w*|full|zeros|ones|new_zeros|new_full|cat)$")
+_COMBINING = (*(REDUCING.keys() - {"any", "all"}), "roll", "flip", "sort", "sorted", "argsort", "reversed", "filter")
+_ASKS_FOR_KIND = ("builtins.isinstance", "builtins.type", "builtins.len", "torch.is_tensor", "attr", "in", "not in")
+
+
+class Collating:
+    def __init__(self, program: Program, loader: Loader) -> None:
+        self.trace, self.loader = program.trace, loader
+        self.start, self.end = loader.init.time, program.trace.end_of(loader.init.place)
+        self._ops = [op for op in self.trace.between(self.start, self.end) if op.place.is_within(loader.init)]
+
+    @cached_property
+    def is_custom(self) -> bool:
+        return any(
+            each is not NONE and not getattr(each, "name", "").endswith(".default_collate")
+            for each in options(self.loader.argument("collate_fn"))
+        )
+
+    @cached_property
+    def pads(self) -> bool:
+        """Whether the shape of a batch may depend on its samples."""
+        is_unseen = self.is_custom and not self._ops
+        return is_unseen or any(_PADDING.search(op.name) for op in self._ops)
+
+    @cached_property
+    def stacks(self) -> bool:
+        """Whether a batch is made of tensors of fixed shapes, with one row for each sample."""
+        init = self.loader.init
+        frames = (each for each in self.trace.frames if each.call is init.node)
+        results = [frame.result for frame in frames if frame.caller and frame.caller.is_within(init)]
+        parts = [each for result in results for each in origins(*options(result), stop=lambda value: type(value) is Op)]
+        is_listed = any(
+            (type(each) is Object and not each.exact) or is_op(each, "each", "item", "samples") for each in parts
+        )
+        return not self.pads and not is_listed
+
+    @cached_property
+    def mixes(self) -> bool:
+        """Whether what becomes of a sample depends on the others in its batch, or on one draw for all of them."""
+        if any(random_library(op) or _combines(op.name) or _takes_one_sample(op) for op in self._ops):
+            return True
+        dataset = self.loader.argument("dataset")
+        return self._drops_samples() or self._keeps_count() or _may_combine(dataset, "__getitems__")
+
+    def _drops_samples(self) -> bool:
+        samples = {op for op in self._ops if op.name == "samples"}
+        if any(op.name == "item" and op.args[0] in samples and is_op(op.args[1], "slice") for op in self._ops):
+            return True
+        inside = (each for item in self.trace.optional_items for each in item.guards)
+        tests = [each.test for each in inside if each.place.is_within(self.loader.init)]
+        return not samples.isdisjoint(all_origins(tests, ends=_ASKS_FOR_KIND))
+
+    def _keeps_count(self) -> bool:
+        changed: list[Value] = [*self.trace.containers_changed(self.start, self.end)] if self._ops else []
+        writes = (each for each in self.trace.writes_between(self.start, self.end) if each.node)
+        changed += [each.owner for each in writes if each.place.is_within(self.loader.init)]
+        return any(type(each) in (Object, Frame) and each.time < self.start for each in changed)
+
+    @cached_property
+    def is_changed_later(self) -> bool:
+        """By a subclass of the loader, as it hands the batch on."""
+        return _may_combine(self.loader.value, "__iter__")
+
+
+def _may_combine(instance: Value | None, method: str) -> bool:
+    calls = (each for cls in classes_of(instance) for each in calls_in(cls, method))
+    return any(_combines(each.name) or generator_of(each.name) for each in calls)
+
+
+def _combines(name: str) -> bool:
+    return name.rpartition(".")[2] in _COMBINING
+
+
+def _takes_one_sample(op: Op) -> bool:
+    """Whether it computes with the batch's first sample, say, and does not just ask what kind that is."""
+    behind: set[Value] = all_origins([op], ends=("each", ".size", *_ASKS_FOR_KIND)) if op.name in "+-*/" else set()
+    items = (each for each in behind if type(each) is Op and each.name == "item" and constant(each.args[1]))
+    return any(is_op(each.args[0], "samples") for each in items)
