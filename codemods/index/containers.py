@@ -52,12 +52,13 @@ class Containers(Objects):
         if name in ("get", "pop", "setdefault") and args:
             known = self.known(args[0])
             if name == "pop":
-                self.trace.refills.append((self.time, owner))
+                self.note_removal(owner)
             if known is not None and ("[]", known.value) in owner.slots:
                 return self.read(owner, ("[]", known.value))
             if name == "setdefault" and len(args) == 2:
                 self.store_item(owner, args[0], args[1], node)
-            return self.either([*(owner.items if known else owner.contents()), args[1] if len(args) > 1 else NONE])
+            default = args[1] if len(args) > 1 else NONE
+            return self.either([*(owner.items if known else owner.contents()), default], () if known else args[:1])
         pairs: list[tuple[Value, Value]] = [(Const(k[1]), v) for k, v in owner.slots.items() if isinstance(k, tuple)]
         pairs += [(self.op("unknown", (), node), value) for value in owner.items]
         if name == "items":

@@ -238,7 +238,7 @@ class Expressions(Calls):
                 self.store_item(made, key, item, node)
             else:
                 self.extend(made, [item := self._counted(self.evaluate(node.elt), node)])
-            self.note_optional(made, [item], guards)
+            self.note_optional(made, [item], *guards)
 
         def passed(generator: ast.comprehension) -> list[Guard]:
             return [Guard(test, self.evaluate(test), True, self.place) for test in generator.ifs]
@@ -324,6 +324,7 @@ class Expressions(Calls):
 
     def _Yield(self, node: ast.Yield) -> Value:
         self.yielded.append(self.evaluate(node.value) if node.value else NONE)
+        self.note_optional(self.place.frame, self.yielded[-1:])
         return NONE
 
     def _YieldFrom(self, node: ast.YieldFrom) -> Value:

@@ -145,11 +145,16 @@ class Memory:
         target.items += items
         self.trace.refills.append((self.time, target))
         self.oldest_change = min(self.oldest_change, target.time)
-        self.note_optional(target, items, [each for each in self.context.guards if each.place.time > target.time])
+        self.note_optional(target, items)
 
-    def note_optional(self, target: Object, items: Arguments, guards: list[Guard]) -> None:
-        if guards and self._loops and not self.context.wrapper_call:
-            self.trace.optional_items.append(OptionalItems(target, items, guards))
+    def note_removal(self, target: Object) -> None:
+        self.trace.refills.append((self.time, target))
+        self.note_optional(target, target.contents())
+
+    def note_optional(self, target: Value, items: Arguments, *filters: Guard) -> None:
+        if self._loops and not self.context.wrapper_call:
+            guards = [*filters, *(each for each in self.context.guards if each.place.time > target.time)]
+            self.trace.optional_items += [OptionalItems(target, items, guards)] if guards else []
 
     def _carry(self, owner: Value, key: Hashable, value: Value) -> Value:
         if owner.time > self._loops[-1].start or (owner, key) in self._carried:

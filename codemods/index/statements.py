@@ -92,6 +92,14 @@ class Statements(Expressions):
         self.frame, self.returned, self.yielded = saved
         return result
 
+    def _Delete(self, node: ast.Delete) -> None:
+        for target in node.targets:
+            if type(target) is ast.Attribute:
+                self.op("builtins.delattr", (self.evaluate(target.value), Const(target.attr)), target)
+            for owner in options(self.evaluate(target.value)) if type(target) is ast.Subscript else ():
+                if type(owner) is Object:
+                    self.note_removal(owner)
+
     def _result_of(self, frame: Frame) -> Value:
         if len(self.returned) == 1:
             return self.returned[0].value

@@ -32,7 +32,7 @@ class Write(NamedTuple):
 class OptionalItems(NamedTuple):
     """What a loop puts into a container only under some tests. The container's items do not show those."""
 
-    container: Object
+    container: Value  # or a generator's frame
     items: Sequence[Value]
     guards: list[Guard]
 

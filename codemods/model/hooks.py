@@ -6,9 +6,10 @@ from collections.abc import Iterator
 
 from codemods.index.memory import NONE
 from codemods.index.values import Class, Op, all_origins, inputs, is_op, key_of, options
+from codemods.model.batch_flow import unchanged_flow
 from codemods.model.custom_backward import is_nonlinear
 from codemods.model.facts import wrapper_call
-from codemods.model.parameters import is_part, parts_of
+from codemods.model.parameters import parts_of, wholes_of
 from codemods.model.program import Program
 from codemods.model.tensor_ops import is_structural, short_name
 
@@ -38,7 +39,12 @@ def outer_hooks(program: Program) -> Iterator[tuple[Op, str]]:
     for op in program.trace.named("replaces"):
         module, result = op.args
         if any(each is not NONE and not is_op(each, *_RETURN_NOTHING) for each in options(result)):
-            yield from [(op, "this hook changes a module's input or output")] * (not is_part(module, inner))
+            yield from [(op, "this hook changes a module's input or output")] * inner.isdisjoint(wholes_of(module))
+    for op in (each for each in program.trace.named("hook") if wrapper_call(each.place) is None):
+        share = program.derive(unchanged_flow).of(op.args[1])
+        yield from [(op, "this hook scales a gradient by a figure of the batch")] * bool(
+            share.is_local or share.problem
+        )
     for op in program.trace.named(".register_step_pre_hook", ".register_step_post_hook"):
         yield op, "this hook runs at each step"
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 
 from codemods.index.expectations import is_parsed_arguments
@@ -92,11 +92,9 @@ def parts_of(module: Value) -> tuple[Value, ...]:
     return tuple(found)
 
 
-def is_part(value: Value, modules: Set[Value]) -> bool:
-    """Whether a value is one of some modules, or is taken out of one."""
-    return not modules.isdisjoint(
-        origins(value, stop=lambda each: type(each) is not Choice and not is_op(each, *_TAKING))
-    )
+def wholes_of(value: Value) -> Iterator[Value]:
+    """A value, and all that it is taken out of."""
+    return origins(value, stop=lambda each: type(each) is not Choice and not is_op(each, *_TAKING))
 
 
 def _held_by(op: Op, is_root: bool) -> Sequence[Value]:

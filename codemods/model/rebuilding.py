@@ -11,7 +11,7 @@ from codemods.index.objects import is_module
 from codemods.index.trace import Write
 from codemods.index.values import Frame, Lib, Op, Value, is_op, key_of, options
 from codemods.model.facts import Wrap, is_statement
-from codemods.model.parameters import is_part, parts_of
+from codemods.model.parameters import parts_of, wholes_of
 from codemods.model.program import Program
 from codemods.model.ranks import setting
 
@@ -46,7 +46,7 @@ class Rebuilding:
     def _later(self, *names: str) -> list[Op]:
         """The operations on the model, or on a part of it, that come after the wrap."""
         ops = (op for op in self.trace.named(*names) if op.time > self.wrapper.time and op.args)
-        return [op for op in ops if is_part(op.args[0], self.parts)]
+        return [op for op in ops if not self.parts.isdisjoint(wholes_of(op.args[0]))]
 
     def _is_whole_module(self, value: Value) -> bool:
         return any(each in self.parts and is_module(each) for each in options(value))
@@ -58,7 +58,7 @@ class Rebuilding:
             held = self.trace.slots_at(write.owner, self.wrapper.time) if write.owner in self.parts else {}
             return _holds_weights(held.get(write.key))
         is_resized = write.key == "data" and any(is_op(each, *_RESIZING) for each in options(write.new))
-        return (is_resized or _holds_weights(write.new)) and is_part(write.owner, self.parts)
+        return (is_resized or _holds_weights(write.new)) and not self.parts.isdisjoint(wholes_of(write.owner))
 
     def _casts(self, op: Op) -> bool:
         has_type = op.name != ".to" or "dtype" in op.kwargs or any(map(_is_dtype, op.args[1:]))

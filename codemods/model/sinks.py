@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from codemods.index.names import STOPS
-from codemods.index.objects import is_module
 from codemods.index.syntax import goes_on
 from codemods.index.trace import OptionalItems
 from codemods.index.values import (
@@ -19,33 +18,26 @@ from codemods.index.values import (
     Place,
     Value,
     all_origins,
-    inputs,
     is_op,
-    key_of,
-    members,
     options,
     origins,
 )
 from codemods.model.batch_flow import BatchFlow, unchanged_flow
 from codemods.model.effects import Effects
-from codemods.model.facts import library_name, wrapper_call
+from codemods.model.facts import wrapper_call
 from codemods.model.file_races import FileRaces
 from codemods.model.launch import rank_guards
-from codemods.model.mutations import changes_in_place
-from codemods.model.parameters import parts_of
 from codemods.model.program import Program
 from codemods.model.shares import Fix, Kind, Problem, operand_node
+from codemods.model.state_changes import state_changes
 from codemods.model.timeline import Timeline
-from codemods.model.weight_changes import weight_changes
-
-_DATA_PACKAGES = ("torch.utils.data.", "torchvision.datasets.")
 
 
 @dataclass(frozen=True)
 class Sink:
     """`must_agree`: ranks that differ here, however slightly, hang or drift apart."""
 
-    role: Literal["loss", "exact", "total", "saved", "loop", "path"]
+    role: Literal["loss", "exact", "total", "saved", "loop", "path", "state"]
     user: Op
     value: Value
     node: ast.expr | None
@@ -67,11 +59,12 @@ class Sink:
             return (
                 None if not share.is_local or share.kind is Kind.MEAN or is_one_loss else Problem(self.user, Fix.GATHER)
             )
-        if self.role == "loop" and share.drawn and is_op(self.value, "builtins.range"):
+        is_counted = self.role == "loop" and is_op(self.value, "builtins.range")
+        if share.drawn and (is_counted or (self.role == "state" and not (self.must_agree and self.node))):
             return Problem(share.drawn, Fix.SHARE, share.drawn)
         if self.role == "loop":
             return Problem(self.user, Fix.GATHER) if share.is_local else None
-        if share.direct and self.role == "exact":
+        if share.direct and self.role in ("exact", "state"):
             return Problem(self.user, Fix.MEAN, self.value, self.node)
         return flow.demand(self.user, self.value, self.node)
 
@@ -101,27 +94,14 @@ def _losses(program: Program) -> Iterator[Sink]:
         yield Sink("loss", backward.op, backward.loss, operand_node(call, position))  # type: ignore[arg-type]
 
 
-def _rate_changes(program: Program) -> list[tuple[Value, Place]]:
-    """Assignments into an optimizer's groups."""
-    groups = {op for op in program.trace.named("attr") if key_of(op) == "param_groups"}
-    writes = [
-        write
-        for write in program.trace.writes
-        if write.node and isinstance(write.key, tuple) and is_op(write.owner, "each", "item")
-    ]
-    return [
-        (write.new, write.place)
-        for write in writes
-        if write.new and not groups.isdisjoint(origins(write.owner, stop=groups.__contains__))
-    ]
-
-
 def _decisions(program: Program) -> Iterator[Sink]:
     trace, timeline, effects = program.trace, program.derive(Timeline), program.derive(Effects)
     together = program.lockstep
     places = [op.place for op in (*together, *trace.named(".step", ".load_state_dict", ".requires_grad_"))]
     loops = {loop for op in together for loop in op.place.loops}
-    places += [place for _, place in program.derive(_rate_changes)]
+    places += [
+        each.place for each in program.derive(state_changes) if timeline.in_training_loop(each.place) or each.sets_rate
+    ]
     places += [op.place for op in program.derive(FileRaces).meetings]
     places += [op.place for op in trace.named(*STOPS) if timeline.in_training_loop(op.place)]
     for leaving in trace.exits:
@@ -176,8 +156,8 @@ def _optional_terms(program: Program, sinks: list[Sink]) -> list[Sink]:
     needed = all_origins((each.value for each in sinks), ends=("output",)) if added else set()
     deciding: dict[Guard, bool] = {}
     for container, items, guards in added:
-        if container in needed or any(each in needed and each.time > container.time for each in items):
-            is_in_loss = not program.gradient_path.isdisjoint(items)
+        is_in_loss = not program.gradient_path.isdisjoint(items) and container.time > loops[0].start
+        if is_in_loss or container in needed or any(each in needed and each.time > container.time for each in items):
             deciding.update({each: is_in_loss or deciding.get(each, False) for each in guards})
     return [_decision(guard, guard.test, agree) for guard, agree in deciding.items() if not rank_guards(guard.place)]
 
@@ -188,32 +168,15 @@ def _schedules(program: Program) -> Iterator[Sink]:
     for op in program.trace.named(".step"):
         for position, value in [*list(enumerate(op.args))[1:], *op.kwargs.items()] if op not in stepping else ():
             yield Sink("exact", op, value, operand_node(op, position), must_agree=True)  # type: ignore[arg-type]
-    for value, place in program.derive(_rate_changes):
-        node = place.statement.value if isinstance(place.statement, ast.Assign) else None
-        yield Sink("exact", _user(place.statement, place, value), value, node, must_agree=True)
     for _, read in program.derive(FileRaces).rereads:
         if read.path is not None:
             yield Sink("path", read.op, read.path, read.written, must_agree=True)
 
 
 def _lasting(program: Program) -> Iterator[Sink]:
-    """What training writes into models, datasets and samplers must be the same on every rank."""
-    timeline = program.derive(Timeline)
-    given = [each for loader in program.loaders for each in (*loader.init.args, *loader.init.kwargs.values())]
-    holders = {
-        each for each in origins(*given) if isinstance(each, (Object, Op)) and each.time < program.backwards[0].op.time
-    }
-    data = {each for each in holders if each in given or library_name(each).startswith(_DATA_PACKAGES)}
-    lasting = data.union(part for wrap in program.wraps for part in parts_of(wrap.module) if is_module(part))
-    for write in program.trace.writes:
-        if write.owner in lasting and write.node and write.new and timeline.in_training_loop(write.place):
-            yield Sink("exact", _user(write.node, write.place, write.new), write.new, None)
-    held = {each for one in data for each in members((*inputs(one), *one.slots.values()), depth=1)}
-    held.update(members((each for one in lasting - data for each in one.slots.values()), depth=1))
-    for value, changes in program.derive(changes_in_place).items():
-        yield from (Sink("exact", _user(op.node, op.place, op), op, None) for op in changes if value in held)
-    for op in program.derive(weight_changes):
-        yield Sink("exact", _user(op.node, op.place, op), op, None)
+    for change in program.derive(state_changes):
+        for value, node in change.given:
+            yield Sink("state", _user(change.node, change.place, value), value, node, must_agree=change.sets_rate)
 
 
 def _size_checks(program: Program) -> Iterator[Sink]:

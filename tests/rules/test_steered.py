@@ -2,10 +2,13 @@
 
 import pytest
 
-from tests.rules.support import assert_rewritten, case
+from tests.rules.support import assert_rewritten, case, script
+from tests.support import migrate
 
 LOSS, EXTRA, SOME = "F.cross_entropy(out, y)", "out.pow(2).mean()", "(y == 0).any()"
 GATHERED, PLAIN = "DDP131", "!DDP13"
+BOTH = f"terms = dict(a={LOSS}, b={EXTRA})"
+YIELDING = f"def terms(out, y):\n    yield {LOSS}\n    if {SOME}:\n        yield {EXTRA}"
 METER = "class Meter:\n    def {}(self, *name):\n        return self.last\nmeter = Meter()"
 
 
@@ -32,6 +35,10 @@ def metered(method, reading):
             "key", f"terms = dict(a={LOSS})\nif {SOME}:\n    terms['b'] = {EXTRA}\nloss = sum(terms.values())", GATHERED
         ),
         loss("comprehension", "loss = sum(out[:, c].mean() for c in range(4) if (y == c).any())", GATHERED),
+        loss("removed", f"{BOTH}\nif {SOME}:\n    del terms['b']\nloss = sum(terms.values())", GATHERED),
+        loss("taken-out", f"{BOTH}\nif {SOME}:\n    terms.pop('b')\nloss = sum(terms.values())", GATHERED),
+        loss("generator", "loss = sum(terms(out, y))", GATHERED, top=YIELDING),
+        loss("looked-up", f"loss = {LOSS} * {{0: 1, 1: 2}}.get(int(y.sum()), 3)", "DDP130"),
         loss("count", f"loss = {LOSS} / len([c for c in range(4) if (y == c).any()])", GATHERED),
         loss("filter", "loss = out[:, list(filter(lambda c: (y == c).any(), range(4)))].mean()", GATHERED),
         loss("best", "loss = out[:, max(range(4), key=lambda c: (y == c).sum())].mean()", "DDP130"),
@@ -43,3 +50,46 @@ def metered(method, reading):
 )
 def test_rewritten(slots, expected):
     assert_rewritten(slots, expected)
+
+
+STEP = "opt.zero_grad()\nloss.backward()\n{}\nopt.step()"
+DECAY = "decay = torch.optim.lr_scheduler.ExponentialLR(opt, 0.9)"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "opt.zero_grad()",
+        "nn.utils.clip_grad_norm_(model.parameters(), 1)",
+        "model.module.head.bias.grad.mul_(2)",
+        "model.module.head.bias.grad = None",
+        "model.module.body.weight.requires_grad = False",
+        "model.module.temperature = 2",
+        "model.eval()",
+        "opt = torch.optim.SGD(model.parameters(), lr=0.01)",
+        "opt.param_groups[0].update(lr=0.01)",
+        "decay.gamma = 0.5",
+    ],
+)
+@pytest.mark.parametrize("test", ["loss > 1", "epoch > 1"])
+def test_a_change_of_state_is_decided_by_the_whole_batch(change, test):
+    outcome = migrate(script(setup=DECAY, update=STEP.format(f"if {test}:\n    {change}")))
+    assert outcome.status == "migrated"
+    assert ("DDP130" in outcome.codes) == (test == "loss > 1")
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ("nn.utils.clip_grad_norm_(model.parameters(), len(x))", "len(x) * get_world_size()"),
+        ("nn.utils.clip_grad_value_(model.parameters(), random.random())", "from_rank_zero(random.random())"),
+        ("for p in model.parameters():\n    p.grad = p.grad / len(x)", "len(x) * get_world_size()"),
+        ("model.module.width = random.choice([1, 2])", "from_rank_zero(random.choice([1, 2]))"),
+        ("model.apply(lambda part: setattr(part, 'width', random.random()))", "from_rank_zero(random.random())"),
+        ("opt = torch.optim.SGD(model.parameters(), lr=loss.item())", "mean_over_ranks("),
+        ("decay.gamma = loss.item()", "mean_over_ranks("),
+        ("count = y.sum()\nout.register_hook(lambda gradient: gradient / count)", "DDP132"),
+    ],
+)
+def test_a_change_of_state_takes_the_values_of_the_whole_batch(change, expected):
+    assert_rewritten({"setup": DECAY, "update": STEP.format(change)}, [expected])

@@ -1,0 +1,91 @@
+"""What the training loop changes by hand in models, gradients, optimizers, schedulers and data.
+
+Every rank keeps its own copy of these, so all must make the same changes, and with the same values.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from codemods.index.objects import is_module
+from codemods.index.values import Frame, Object, Op, Place, Value, inputs, is_op, key_of, members, origins
+from codemods.model.facts import library_name, wrapper_call
+from codemods.model.mutations import changes_in_place
+from codemods.model.parameters import LISTINGS, parts_of, wholes_of
+from codemods.model.program import Program
+from codemods.model.shares import operand_node
+from codemods.model.timeline import Timeline
+from codemods.model.weight_changes import weight_changes
+
+_DATA_PACKAGES = ("torch.utils.data.", "torchvision.datasets.")
+_SWITCHES = (".zero_grad", ".train", ".eval", ".update", ".add_param_group", "torch.nn.utils.clip_grad*")
+
+
+class StateChange(NamedTuple):
+    """`given` has each value that it takes, and where that is written. `sets_rate`: in an optimizer or a scheduler."""
+
+    node: ast.AST
+    place: Place
+    given: list[tuple[Value, ast.expr | None]]
+    sets_rate: bool = False
+
+
+def state_changes(program: Program) -> list[StateChange]:
+    state = _State(program)
+    found = [*state.assignments(), *state.calls(), *state.changes_in_place()]
+    return [each for each in found if wrapper_call(each.place) is None]
+
+
+class _State:
+    def __init__(self, program: Program) -> None:
+        self.program, self.trace, self.timeline = program, program.trace, program.derive(Timeline)
+        given = [each for loader in program.loaders for each in inputs(loader.init)]
+        start = program.backwards[0].op.time
+        holders = {each for each in origins(*given) if isinstance(each, (Object, Op)) and each.time < start}
+        data = {each for each in holders if each in given or library_name(each).startswith(_DATA_PACKAGES)}
+        models = {part for wrap in program.wraps for part in (wrap.value, *parts_of(wrap.module)) if is_module(part)}
+        self._lasting = data | models
+        held = [each for one in data for each in inputs(one)]
+        held += [each for one in self._lasting for each in one.slots.values()]
+        self._held = set(members(held, depth=1))
+
+    def _is_state(self, value: Value) -> bool:
+        """A module of the project's that is in no wrapper may keep its rank's figures, as a loss often does."""
+        if type(value) is not Op:
+            return value in self._lasting
+        wholes = (each for each in wholes_of(value) if type(each) is Op)
+        return any(each in self._lasting or is_module(each) or is_op(each, *LISTINGS) for each in wholes)
+
+    def _sets_rate(self, owner: Value) -> bool:
+        wholes = [each for each in wholes_of(owner) if type(each) is Op or each is owner]
+        is_group = any(each.name == "attr" and key_of(each) == "param_groups" for each in wholes if type(each) is Op)
+        return is_group or any(type(each) is Op and each.name.startswith("torch.optim.") for each in wholes)
+
+    def assignments(self) -> Iterator[StateChange]:
+        for write in self.trace.writes:
+            if write.node is None or write.new is None or type(write.owner) is Frame:
+                continue
+            is_in_loop = self.timeline.in_training_loop(write.place)
+            if (is_in_loop or type(write.key) is tuple) and self._sets_rate(write.owner):
+                statement = write.place.statement
+                written = statement.value if isinstance(statement, ast.Assign) else None
+                yield StateChange(statement, write.place, [(write.new, written)], sets_rate=True)
+            elif is_in_loop and self._is_state(write.owner):
+                yield StateChange(write.node, write.place, [(write.new, None)])
+
+    def calls(self) -> Iterator[StateChange]:
+        for op in self.trace.named(*_SWITCHES, "torch.optim.*"):
+            if not op.args or not self.timeline.in_training_loop(op.place):
+                continue
+            sets_rate = op.name.startswith("torch.optim.") or self._sets_rate(op.args[0])
+            if sets_rate or op.name[0] != "." or self._is_state(op.args[0]):
+                given: list[tuple[int | str, Value]] = [*enumerate(op.args), *op.kwargs.items()]
+                yield StateChange(op.node, op.place, [(v, operand_node(op, at)) for at, v in given[1:]], sets_rate)
+
+    def changes_in_place(self) -> Iterator[StateChange]:
+        changes = self.program.derive(changes_in_place)
+        ops = [op for value, found in changes.items() if value in self._held for op in found]
+        ops += self.program.derive(weight_changes)
+        return (StateChange(op.node, op.place, [(op, None)]) for op in ops)
