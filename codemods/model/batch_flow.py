@@ -33,6 +33,7 @@ from codemods.model.file_races import FileRaces
 from codemods.model.fixed_point import FixedPoint
 from codemods.model.mutations import mutations
 from codemods.model.outputs import is_column, is_flat, is_masked, is_reduced, is_tensor
+from codemods.model.own_gradients import weight_gradients
 from codemods.model.parameters import is_opaque, may_have_batchnorm, parts_of
 from codemods.model.program import Program
 from codemods.model.shares import (
@@ -320,6 +321,8 @@ class BatchFlow(FixedPoint[Share]):
         is_local = any_local(shares.values())
         if is_local and _has_odd_backward(op.place):
             return Share(problem=Problem(op, Fix.GATHER))
+        if op.name == "torch.autograd.grad" and op in self.program.derive(weight_gradients):
+            return SAME  # once they are averaged
         if op.name == "torch.autograd.grad" and is_local:
             # The gradient of a sum is that of each of its terms. That of a mean depends on how many they are.
             of, by = (shares.get(at, shares.get(name, SAME)) for at, name in enumerate(("outputs", "inputs")))

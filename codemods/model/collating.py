@@ -62,7 +62,8 @@ class Collating:
             return True
         inside = (each for item in self.trace.optional_items for each in item.guards)
         tests = [each.test for each in inside if each.place.is_within(self.loader.init)]
-        return not samples.isdisjoint(all_origins(tests, ends=_ASKS_FOR_KIND))
+        tested = all_origins(tests, ends=_ASKS_FOR_KIND)
+        return any(op.name == "each" and op.args[0] in samples and op in tested for op in self._ops)
 
     def _keeps_count(self) -> bool:
         changed: list[Value] = [*self.trace.containers_changed(self.start, self.end)] if self._ops else []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 from itertools import permutations
 
@@ -9,6 +10,7 @@ from codemods.index.values import Made, Op, Place, is_op, is_wrapper, options
 from codemods.model.batch_flow import Reduction, unchanged_flow
 from codemods.model.launch import all_ranks_meet
 from codemods.model.needs import Needs, WholeBatchReason
+from codemods.model.own_gradients import weight_gradients
 from codemods.model.program import Program
 from codemods.model.shares import Fix
 from codemods.model.sinks import Sink
@@ -23,7 +25,7 @@ class Exactness:
         self.sinks, self.gathered_if = own.sinks, own.gathered_if
         self.flow = None if self.whole_batch else own.flow
         self.gatherings = [] if self.whole_batch else own.gatherings
-        self.reductions = [*([] if self.whole_batch else own.reductions), *self._agreements()]
+        self.reductions = [*([] if self.whole_batch else own.reductions), *self._agreements(), *self._gradients()]
 
     def _for_others(self) -> WholeBatchReason | None:
         """Programs that share lines must agree on their edits. Where they would not, all take the general form."""
@@ -55,6 +57,12 @@ class Exactness:
                 is_rough = share.rough if self.flow else self._is_rough_anyway(sink)
                 if is_rough and not is_op(sink.value, "helper.from_rank_zero"):
                     yield Reduction(Fix.SHARE, sink.node, sink.user.place)
+
+    def _gradients(self) -> Iterator[Reduction]:
+        program = self.program
+        for op in program.derive(weight_gradients) if program.leaves_data_parallel and not program.is_resumed else ():
+            if isinstance(op.node, ast.expr) and all_ranks_meet(program, op.place):
+                yield Reduction(Fix.GRADIENTS, op.node, op.place)
 
     def _is_rough_anyway(self, sink: Sink) -> bool:
         """On whole batches all ranks compute the same, but each with its own clock and rounding."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cached_property
 
 from codemods.index.memory import NONE
-from codemods.index.values import Choice, Object, Op, Value, constant, inputs, options, origins
+from codemods.index.values import Choice, Object, Op, Value, all_origins, constant, inputs, options, origins
 from codemods.model import tensor_ops as table
 from codemods.model.facts import library_name
 from codemods.model.program import Program
@@ -57,6 +57,13 @@ class Fields:
         given = [each for op in self.program.forwards for each in inputs(op)]
         behind = origins(*given, stop=self.is_field, ends=("output",))
         return set(filter(self.is_field, behind))
+
+    def are_equally_long(self, tensors: Value) -> bool:
+        """Whether all the batches that they come from have one size."""
+        sizes = {each.op: each.loader.argument("batch_size") for each in self.program.training_passes}
+        spelled = {op: known.value if (known := constant(size)) else size for op, size in sizes.items()}
+        behind = all_origins([tensors], ends=("each",)) if len({*spelled.values()}) > 1 else set()
+        return len({size for op, size in spelled.items() if op in behind}) < 2
 
     def holds_positions(self, index: Value) -> bool:
         """Whether an index is sure to hold integers, and so is no mask."""

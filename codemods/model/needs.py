@@ -23,6 +23,7 @@ from codemods.model.hooks import outer_hooks
 from codemods.model.late_values import late_use_of_batch
 from codemods.model.launch import rank_guards
 from codemods.model.one_stream import common_draws
+from codemods.model.own_gradients import unmanaged_gradients
 from codemods.model.program import Program
 from codemods.model.shares import Fix, Kind, Problem, operand_node
 from codemods.model.sinks import Sink, sinks_of
@@ -108,6 +109,9 @@ class Needs:
         for op in self.trace.named(".retain_grad"):
             if self.timeline.in_batch_loop(op.place) and wrapper_call(op.place) is None:
                 return WholeBatchReason(op.node, op.place, "the size of this gradient depends on the batch's")
+        for op in unmanaged_gradients(program):
+            if not program.derive(unchanged_flow).of(op.args[0]).is_local:
+                return WholeBatchReason(op.node, op.place, "this weight is trained without an optimizer")
         if look := late_use_of_batch(program):
             return WholeBatchReason(look.place.statement, look.place, "the loop later replaces what this uses")
         return None

@@ -29,6 +29,7 @@ class Fix(Enum):
     TIMES = auto()  # the same, which makes a summed loss one that DDP may average
     PER_RANK = auto()  # divided by it
     SHARE = auto()  # rank 0's value
+    GRADIENTS = auto()  # a mean for each of them
     WEIGH_MEAN = auto()
     WEIGH_LOSS = auto()
     WEIGH_CLASSES = auto()

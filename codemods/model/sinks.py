@@ -27,6 +27,7 @@ from codemods.model.effects import Effects
 from codemods.model.facts import wrapper_call
 from codemods.model.file_races import FileRaces
 from codemods.model.launch import rank_guards
+from codemods.model.own_gradients import weight_gradients
 from codemods.model.program import Program
 from codemods.model.shares import Fix, Kind, Problem, operand_node
 from codemods.model.state_changes import state_changes
@@ -92,11 +93,14 @@ def _losses(program: Program) -> Iterator[Sink]:
         call = backward.scaled_by or backward.op
         position = next((at for at, each in (*enumerate(call.args), *call.kwargs.items()) if each is backward.loss), 0)
         yield Sink("loss", backward.op, backward.loss, operand_node(call, position))  # type: ignore[arg-type]
+    for op in program.derive(weight_gradients):
+        position = 0 if op.args else "outputs"
+        yield from (Sink("loss", op, each, operand_node(op, position)) for each in [op.argument(0, "outputs")] if each)
 
 
 def _decisions(program: Program) -> Iterator[Sink]:
     trace, timeline, effects = program.trace, program.derive(Timeline), program.derive(Effects)
-    together = program.lockstep
+    together = [*program.lockstep, *program.derive(weight_gradients)]
     places = [op.place for op in (*together, *trace.named(".step", ".load_state_dict", ".requires_grad_"))]
     loops = {loop for op in together for loop in op.place.loops}
     places += [

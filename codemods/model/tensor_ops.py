@@ -44,6 +44,7 @@ REDUCING = {
     **dict.fromkeys(_names("sum mean max min amax amin argmax argmin prod std var logsumexp any all median"), 1),
     "norm": 2,
 }
+TUPLES = _names("max min median mode kthvalue sort topk chunk split unbind unique svd")
 RESHAPING = _names("view reshape expand repeat resize")
 FACTORIES = _names(
     "zeros ones empty full rand randn randint normal uniform new_zeros new_ones new_empty new_full new "

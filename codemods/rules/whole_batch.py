@@ -109,6 +109,7 @@ _WAYS = {
     Fix.TIMES: ("$it * @get_world_size()", "this loss is a sum, and DDP averages gradients"),
     Fix.PER_RANK: ("@per_rank($it)", "this is the size of the whole batch"),
     Fix.SHARE: ("@from_rank_zero($it)", "the processes may differ on this"),
+    Fix.GRADIENTS: ("@mean_of_gradients($it)", "these are the gradients of one process's samples"),
     Fix.WEIGH_MEAN: ("@whole_batch_mean", "each process has its own number of terms in this mean"),
     Fix.WEIGH_LOSS: ("@whole_batch_loss", "each process has its own number of terms in this loss"),
     Fix.WEIGH_CLASSES: ("@whole_batch_class_loss", "this loss divides by the weight of one process's targets"),

@@ -223,3 +223,23 @@ NORMED = "def normed(layer):\n    nn.utils.weight_norm(layer)\nmodel.apply(norme
 )
 def test_weights_that_are_replaced_after_the_wrap_are_averaged_by_hand(change, expected):
     assert_rewritten({"setup": change}, [expected])
+
+
+BALANCED = "loss = F.cross_entropy(out, y{})\nloss = loss / torch.autograd.grad(loss, {}, retain_graph=True)[0].norm()"
+OUTSIDE = {"setup": "shift = torch.zeros(4, requires_grad=True)", "forward": "out = model(x) + shift"}
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        case("for-a-weight", "mean_of_gradients(", "!DDP131", loss=BALANCED.format("", "model.module.head.weight")),
+        case("for-all-weights", "mean_of_gradients(", loss=BALANCED.format("", "list(model.parameters())")),
+        case(
+            "of-a-sum", "grad(loss * get_world_size(),", loss=BALANCED.format(", reduction='sum'", "model.parameters()")
+        ),
+        case("for-the-samples", "!mean_of_gradients(", loss=BALANCED.format("", "x")),
+        case("no-optimizer", "DDP132", update="loss.backward()\nopt.step()\nshift.data -= shift.grad", **OUTSIDE),
+    ],
+)
+def test_gradients_that_the_script_takes_itself_are_those_of_the_whole_batch(slots, expected):
+    assert_rewritten(slots, expected)

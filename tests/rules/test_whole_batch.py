@@ -238,3 +238,15 @@ HOLDER = "class Holder:\n    def __init__(self, y):\n        self.y = y"
 def test_a_model_still_gets_whole_what_data_parallel_did_not_split(given, expected):
     slots = {"top": EXTRA + HOLDER, "model": "model = nn.DataParallel(Told().cuda())"}
     assert_rewritten({**slots, "forward": f"out = model(x, {given})"}, [expected])
+
+
+@pytest.mark.parametrize(("size", "expected"), [(8, "gather_stacked("), (4, "DDP132")])
+def test_joined_batches_are_taken_apart_only_if_they_are_equally_long(size, expected):
+    slots = {"setup": f"other = DataLoader(data, batch_size={size})", "walk": "loader"}
+    slots["forward"] = "out = model(torch.cat([x, next(iter(other))[0]]))"
+    assert_rewritten({**slots, "loss": "loss = (out @ out.t()).mean()"}, [expected])
+
+
+def test_a_slice_of_a_table_for_each_step_is_as_long_as_the_whole_batch():
+    slots = {"setup": "table = torch.ones(32, 4)", "loss": "loss = F.mse_loss(out, table[epoch * 8 : epoch * 8 + 8])"}
+    assert_rewritten(slots, ["DDP131"])

@@ -185,4 +185,5 @@ class Axes(Operands):
         if self.name == "stack":
             return rows_like(*parts).but(clean=False, axis=1)
         is_counted = isinstance(listed, Object) and listed.exact and all(part.clean for part in parts)
+        is_counted = is_counted and self.fields.are_equally_long(listed)
         return rows_like(*parts).but(clean=False, stacked=len(parts) if is_counted else UNCOUNTED)

@@ -6,8 +6,9 @@ Whatever is not known to keep samples apart is taken to need the whole batch.
 from __future__ import annotations
 
 from codemods.index.expectations import known_containers
-from codemods.index.values import Const, key_of
+from codemods.index.values import Const, Op, Value, key_of, options
 from codemods.model import tensor_ops as table
+from codemods.model.parameters import gives_unseen
 from codemods.model.shares import SAME, UNCOUNTED, ZERO, Fix, Kind, Problem, Share, any_local, rows_like, same_as
 from codemods.model.transfer.axes import Axes
 from codemods.model.transfer.indexing import Indexing
@@ -47,12 +48,14 @@ class Operation(Scalars, Indexing, Axes, Losses):
             is_other_axis = literal(self.op.argument(1, "dim"), 0) != 0 and name == "size"
             return SAME if is_other_axis else Share(global_size=Problem(self.op, Fix.GATHER))
         is_total = name in table.REDUCING and len(self.all) == 1
-        if result.kind is Kind.WHOLE and (is_total or self._loss_settings() is not None or self.op.name == ".item"):
+        if result.kind is Kind.WHOLE and (is_total or self._loss_settings() is not None or self._is_one_row()):
             return Share(rough=result.rough, drawn=result.drawn)
+        if self.op.name == "item" and self._is_batch_slice(self.op.args[1]):
+            return result.but(kind=Kind.WHOLE, global_size=None)
         if name in table.NEUTRAL or (name in ("attr", "item") and self.first.global_size):
             return self.first if len(self.all) == 1 or self.first.global_size else result
         sizes = [share.global_size for share in self.all if share.kind is Kind.SAME and share.global_size]
-        if sizes and name in ("+", "-", "*", "//"):
+        if sizes and name in ("+", "-", "*", "//", "slice"):
             return result.but(global_size=result.global_size or sizes[0])
         if sizes and name in ("arange", "eye", "randperm", "range", "expand", "repeat"):
             return result.but(kind=Kind.WHOLE, global_size=None)
@@ -61,6 +64,20 @@ class Operation(Scalars, Indexing, Axes, Losses):
             if name in ("+", "*", "/") and self.first.zero and all(s.zero or name != "+" for s in self.all)
             else result
         )
+
+    def _is_batch_slice(self, key: Value) -> bool:
+        """As in `table[step * batch_size : (step + 1) * batch_size]`."""
+        start = key.args[0] if type(key) is Op and key.name == "slice" else None
+        return type(start) is Op and start.name == "*" and self.of(start).global_size is not None
+
+    def _is_one_row(self) -> bool:
+        """Whether this takes one number or row, and not a column or one of a function's several results."""
+        op = self.op
+        if op.name != "item" or "unpacked" in op.kwargs:
+            return op.name == ".item"
+        makers = (each for each in options(op.args[0]) if type(each) is Op)
+        may_be_tuple = any(gives_unseen(each.name) or table.short_name(each) in table.TUPLES for each in makers)
+        return type(literal(op.args[1])) is int and not may_be_tuple
 
     def _rows(self) -> Share | None:
         if self.op.name in _LOOKS_INSIDE and self.op.args[0] in known_containers(self.op.place.guards):
