@@ -31,6 +31,7 @@ from codemods.model.fields import Fields
 from codemods.model.file_calls import PROBES
 from codemods.model.file_races import FileRaces
 from codemods.model.fixed_point import FixedPoint
+from codemods.model.hidden_inputs import hidden_inputs
 from codemods.model.mutations import mutations
 from codemods.model.outputs import is_column, is_flat, is_masked, is_reduced, is_tensor
 from codemods.model.own_gradients import weight_gradients
@@ -56,8 +57,6 @@ from codemods.model.timeline import Timeline
 from codemods.model.transfer.operation import Operation
 
 _IF_ANY = ("widened", "column", "positions", "scaled")
-# Python calls these by itself, and we do not follow them.
-_READS_STATE = ("__getattr__", "__float__", "__int__", "__bool__", "__len__", "__lt__", "__gt__")
 _BEFORE = {Fix.SUM: (Kind.SUM, Kind.SIZE), Fix.MEAN: (Kind.MEAN,), Fix.SIZE: (Kind.SIZE,), Fix.TIMES: (Kind.SUM,)}
 
 
@@ -99,6 +98,7 @@ class BatchFlow(FixedPoint[Share]):
         self.uneven = self.data.is_uneven
         self._training = set(program.training_forwards)
         self._mutations = program.derive(mutations)
+        self._start = self.timeline.training_loops[0].start if self.timeline.training_loops else 0
         self._unpacking: set[Value] = set()
 
     def seen_from(self, user: Made, value: Value, node: ast.AST | None = None) -> Share:
@@ -165,12 +165,20 @@ class BatchFlow(FixedPoint[Share]):
             return self._alike(op)
         if name == "output":
             return self._output(op)
+        if op.time > self._start and self._sees_hidden_batch(op):
+            return Share(problem=Problem(op, Fix.GATHER))
         # Most operations have nothing to do with the batch.
         if op.node not in self._around_fixes and table.is_ordinary(op):
             shares = [self.of(each) for each in inputs(op)]
             if shares and not shares[0].zero and (plain := plain_share(shares)):
                 return plain
         return self._operation(op)
+
+    def _sees_hidden_batch(self, op: Op) -> bool:
+        hidden = hidden_inputs(self.program.trace, op)
+        if not hidden or table.is_structural(op):
+            return False
+        return any(share.is_local or share.problem for share in map(self.of, hidden))
 
     def _alike(self, op: Op) -> Share:
         """A module that was followed in an earlier call gives the same share for the same inputs."""
@@ -188,9 +196,6 @@ class BatchFlow(FixedPoint[Share]):
         return same_as(ROUGH, *given)
 
     def _container(self, value: Object) -> Share:
-        if value.cls is not None and not value.kind and any(map(value.cls.member, _READS_STATE)):
-            shares = map(self.of, _held_by(value))
-            return Share(problem=Problem(value, Fix.GATHER)) if any(s.is_local or s.problem for s in shares) else SAME
         if value.cls is not None or value.kind.startswith("torch."):
             return SAME
         nodes = dict(value.written)
@@ -313,7 +318,7 @@ class BatchFlow(FixedPoint[Share]):
 
     def _operation(self, op: Op) -> Share:
         shares = self._operands(op)
-        counted = options(op.argument(0)) if op.name == "builtins.len" and not op.kwargs else []
+        counted = options(op.argument(0)) if op.name == "builtins.len" else []
         if counted and all(type(each) is Object for each in counted):
             return Share(problem=Problem(op, Fix.GATHER)) if any(map(self._grows_with_batch, counted)) else SAME
         if problem := first_problem(shares.values()):
@@ -391,17 +396,6 @@ class _Viewer:
             None,
         )
         return self.flow.seen_from(self.user, value, written)
-
-
-def _held_by(instance: Object) -> list[Value]:
-    """The figures in it, and in the instances and containers that it holds."""
-    found: list[Value] = [instance]
-    opened: set[Value] = set()
-    for each in found:
-        if type(each) is Object and each.kind in ("", "list", "tuple", "dict") and each not in opened:
-            opened.add(each)
-            found += members(each.contents(), depth=0)
-    return [each for each in found if type(each) is Op]
 
 
 def _has_odd_backward(place: Place) -> bool:

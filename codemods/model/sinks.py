@@ -143,7 +143,9 @@ def _is_caught(raising: Place, loops: set[Loop]) -> bool:
 
 def _decision(entry: Guard | Loop, test: Value, must_agree: bool) -> Sink:
     node = getattr(entry.node, "test", None)
-    return Sink("exact", _user(entry.node, entry.place, test), test, node, must_agree)
+    is_instance = type(test) is Object and test.cls is not None and test.cls.member("__bool__")
+    asked = Op("builtins.bool", (test,), {}, entry.node, entry.place, entry.place.time) if is_instance else test
+    return Sink("exact", _user(entry.node, entry.place, asked), asked, node, must_agree)
 
 
 def _optional_terms(program: Program, sinks: list[Sink]) -> list[Sink]:

@@ -138,8 +138,10 @@ class WrapUse:
         inside = [op for op in calls if any(map(op.place.is_within, checkpoints))]
         if inside and (self._has_two_forwards or self._is_read_outside()):
             return True
-        uses = Counter(op.args[0] for op in calls)
-        return any(uses[op.args[0]] > 1 or _is_called_in_turns(op) for op in inside)
+        # A block's twin is not followed, so its layers are known by where they are built.
+        built = {getattr(op.args[0], "node", None) for op in inside}
+        uses = Counter(op.args[0] for op in calls if getattr(op.args[0], "node", None) in built)
+        return max(uses.values(), default=0) > 1 or any(map(_is_called_in_turns, inside))
 
     def _is_read_outside(self) -> bool:
         """Whether the loss takes weights itself, as a penalty or a table of class centres does."""

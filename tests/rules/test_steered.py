@@ -93,3 +93,31 @@ def test_a_change_of_state_is_decided_by_the_whole_batch(change, test):
 )
 def test_a_change_of_state_takes_the_values_of_the_whole_batch(change, expected):
     assert_rewritten({"setup": DECAY, "update": STEP.format(change)}, [expected])
+
+
+BOX = (
+    "class Box:\n    def __init__(self, term):\n        self.term = term\n    def __rmul__(self, k):\n        return k"
+)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        "sum(vars(Box(total)).values())",
+        "sum(Box(total).__dict__.values())",
+        "2 * Box(total)",
+        "copy.copy(Box(total)).term",
+        "getattr(Box(total), sys.argv[1])",
+        "locals()['total']",
+        "functools.reduce(lambda a, k: a + total, range(2))",
+        "sum(layer.penalty for layer in head.modules())",
+    ],
+)
+def test_code_that_is_not_followed_may_read_the_batch_from_a_holder(term):
+    slots = {"top": f"import functools\n{BOX}", "setup": "head = Net()"}
+    slots["loss"] = f"total = head.penalty = out.sum()\nloss = {LOSS} + {term}"
+    assert not migrate(script(**slots)).codes.isdisjoint({"DDP131", "DDP132"})
+
+
+def test_a_holder_with_no_figure_of_the_batch_changes_nothing():
+    assert_rewritten({"top": BOX, "loss": f"loss = {LOSS} + 2 * Box(epoch)"}, [PLAIN])

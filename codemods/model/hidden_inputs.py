@@ -1,0 +1,64 @@
+"""What an operation that we do not follow may read besides its arguments."""
+
+from __future__ import annotations
+
+import ast
+
+from codemods.index.trace import Trace
+from codemods.index.values import Frame, Function, Object, Op, Value, is_op, key_of, members, operands
+from codemods.model.parameters import LISTINGS
+from codemods.model.unfollowed import names_read
+
+_PLAIN = ("", "list", "tuple", "dict")
+
+
+def hidden_inputs(trace: Trace, op: Op) -> list[Value]:
+    if op.name == "attr":
+        return _behind_attribute(trace, op)
+    if op.name in ("builtins.eval", "builtins.locals", "builtins.globals"):
+        return _figures(*trace.variables(op.place).values())
+    if "computed" in op.kwargs and op.name != "builtins.len":
+        return []  # its function was followed
+    found: list[Value] = []
+    for each in operands(op):
+        if _is_instance(each) or op.name == "builtins.vars":
+            found += _contents(each)
+        elif type(each) is Function and isinstance(each.node, ast.Lambda):
+            found += _closure(each)
+    return _figures(*found) if found else found
+
+
+def _behind_attribute(trace: Trace, op: Op) -> list[Value]:
+    owner, key = op.args[0], key_of(op)
+    if type(owner) is Op and owner.name == "each" and is_op(owner.args[0], *LISTINGS) and key not in ("data", "grad"):
+        return [write.new for write in trace.writes_to(key) if write.new]  # as in `layer.penalty` for every layer
+    is_open = type(owner) is Object and owner.cls and (key == "__dict__" or owner.cls.member("__getattr__"))
+    return _figures(*_contents(owner)) if is_open and _is_instance(owner) else []
+
+
+def _is_instance(value: Value) -> bool:
+    return type(value) is Object and value.cls is not None and value.kind in _PLAIN
+
+
+def _contents(value: Value) -> list[Value]:
+    return value.contents() if type(value) is Object else [*value.slots.values()]
+
+
+def _closure(function: Function) -> list[Value]:
+    found = []
+    for name in names_read(function.node) - {each.arg for each in ast.walk(function.node) if type(each) is ast.arg}:
+        scope: Frame | None = function.scope
+        while scope is not None and name not in scope.slots:
+            scope = scope.outer
+        found += [scope.slots[name]] if scope else []
+    return found
+
+
+def _figures(*values: Value) -> list[Value]:
+    """The results of operations among some values, and in the instances and containers that those hold."""
+    found, opened = members(values, depth=0), set()
+    for each in found:
+        if type(each) is Object and each.kind in _PLAIN and each not in opened:
+            opened.add(each)
+            found += members(each.contents(), depth=0)
+    return [each for each in found if type(each) is Op]
