@@ -95,6 +95,7 @@ class Exactness:
             *self.program.forwards,
             *(each.op for each in self.program.training_passes),
             *self.trace.named("torch.distributed.*", "helper.*"),
+            *(self.trace.named(".compute") if self.trace.named("torchmetrics.*", "ignite.metrics.*") else ()),
         ]
         copies = {
             op for op in self.trace.named("copy.deepcopy") if op.args and any(map(is_wrapper, options(op.args[0])))

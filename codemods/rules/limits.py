@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 
 from codemods.findings import Code
@@ -120,6 +121,7 @@ CODES = (
     OTHER_DDP_MODE,
     ONLY_ALONE,
 )
+_COUNTING_METRIC = re.compile(r"torchmetrics\..*(ConfusionMatrix|StatScores|SumMetric|CatMetric)$")
 
 
 def unreached(source: Source, wrap: ast.Call) -> Proposal:
@@ -214,6 +216,10 @@ def assumptions(program: Program) -> Iterator[Proposal]:
     trace, first = program.trace, program.backwards[0].op
     if unseen := program.derive(Data).unseen_code():
         yield propose(UNSEEN_CODE, first, f"we cannot see {', '.join(f'`{name}`' for name in unseen[:4])}")
+    for op in trace.where(_COUNTING_METRIC.match):
+        if "sync_on_compute" not in op.kwargs:
+            message = "in evaluation this now counts each sample once for each process: pass `sync_on_compute=False`"
+            yield propose(UNSEEN_CODE, op, message)
     for op in trace.named("hooked"):
         wrapped = {part for wrap in program.wraps for part in (wrap.value, *parts_of(wrap.module))}
         if op in program.training_inputs and not wrapped.isdisjoint(origins(op.args[0])):

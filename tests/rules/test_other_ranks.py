@@ -217,3 +217,12 @@ def test_a_log_that_is_read_back_gets_no_empty_stand_in():
     inside = "f.write('')\n    f.seek(0)\n    count = len(f.read())"
     slots = {"after_epoch": f"with open('log', 'a+') as f:\n    {inside}\nopt.param_groups[0]['lr'] = 1 / count"}
     assert_rewritten(slots, ["DDP170", "with open('log', 'a+')", "!is_main_process():\n        with"])
+
+
+@pytest.mark.parametrize(("metric", "warning"), [("Accuracy", "!DDP192"), ("ConfusionMatrix", "DDP192")])
+def test_every_rank_computes_a_metric_that_asks_the_others(metric, warning):
+    slots = {
+        "top": f"import torchmetrics\nmetric = torchmetrics.{metric}()",
+        "end": "torch.save(metric.compute(), 'a')",
+    }
+    assert_rewritten(slots, ["main_only(torch.save)(metric.compute()", warning])
