@@ -277,7 +277,8 @@ class BatchFlow(FixedPoint[Share]):
         if not rows and call not in self._training:
             return same_as(*shares).but(problem=problem, rough=True)
         whole = next((share for share in shares if share.kind is Kind.WHOLE), None)
-        drawn = next((share.drawn for share in shares if share.drawn and share.kind is Kind.SAME), None)
+        held = [self.of(each) for each in members(call.args[1:], depth=2)]
+        drawn = next((share.drawn for share in (*shares, *held) if share.drawn and share.kind is Kind.SAME), None)
         if problem is None and whole is not None and whole.global_size:
             problem = whole.global_size
         elif problem is None and drawn and rows:

@@ -87,7 +87,7 @@ def _shaping_ops(result: Value) -> list[Op]:
 
 def _may_flatten(op: Op) -> bool:
     name = table.short_name(op)
-    if name == "item" and type(key := op.args[1]) is Object:
+    if op.name == "item" and type(key := op.args[1]) is Object:
         return [is_op(each, "slice") for each in key.items] == [True, False] and key.items[1] is not NONE
     if name in ("view", "reshape"):
         return len(op.args) == 2 and type(op.args[1]) is not Object

@@ -11,6 +11,7 @@ from codemods.index.names import STOPS
 from codemods.index.syntax import goes_on
 from codemods.index.trace import OptionalItems
 from codemods.index.values import (
+    Choice,
     Guard,
     Loop,
     Object,
@@ -18,7 +19,9 @@ from codemods.index.values import (
     Place,
     Value,
     all_origins,
+    inputs,
     is_op,
+    members,
     options,
     origins,
 )
@@ -78,6 +81,8 @@ def sinks_of(program: Program) -> list[Sink]:
         *_saved(program),
         *_totals(program),
         *_lasting(program),
+        *_read_by_models(program),
+        *_new_data(program),
         *_size_checks(program),
     ]
     found += _optional_terms(program, found)
@@ -106,6 +111,7 @@ def _decisions(program: Program) -> Iterator[Sink]:
     places += [
         each.place for each in program.derive(state_changes) if timeline.in_training_loop(each.place) or each.sets_rate
     ]
+    places += [each.user.place for each in _new_data(program)]
     places += [op.place for op in program.derive(FileRaces).meetings]
     places += [op.place for op in trace.named(*STOPS) if timeline.in_training_loop(op.place)]
     for leaving in trace.exits:
@@ -183,6 +189,27 @@ def _lasting(program: Program) -> Iterator[Sink]:
     for change in program.derive(state_changes):
         for value, node in change.given:
             yield Sink("state", _user(change.node, change.place, value), value, node, must_agree=change.sets_rate)
+
+
+def _read_by_models(program: Program) -> Iterator[Sink]:
+    """Figures that the loop leaves in a global or in the options, and that a wrapped model reads from there."""
+    loops, flow = program.derive(Timeline).training_loops, program.derive(unchanged_flow)
+    ops = program.trace.between(loops[0].start, loops[-1].end) if loops else []
+    outside = {op for op in ops if wrapper_call(op.place) is None}
+    forwards = set(program.training_forwards)
+    results = [op.args[0] for op in program.trace.named("output") if op.args[1] in forwards]
+    given = set(members((each for op in forwards for each in inputs(op)), depth=3))
+    for op in sorted(outside.intersection(all_origins(results, last=outside)) - given, key=lambda each: each.time):
+        if flow.of(op).kind is not Kind.ROWS:
+            yield Sink("state", _user(op.node, op.place, op), op, None)
+
+
+def _new_data(program: Program) -> Iterator[Sink]:
+    """The loaders, samplers and subsets that are made between passes."""
+    for op in program.trace.named("torch.utils.data.*"):
+        if program.derive(Timeline).in_training_loop(op.place) and op.name.rpartition(".")[2][0].isupper():
+            tests = [test for each in inputs(op) if type(each) is Choice for test in each.conditions]
+            yield from (Sink("exact", op, each, None) for each in (*inputs(op), *tests))
 
 
 def _size_checks(program: Program) -> Iterator[Sink]:

@@ -77,7 +77,10 @@ _TENSOR_PACKAGES = {""} | _names(
 _TORCH_DRAWS = _names(
     "rand randn randint randperm normal bernoulli multinomial poisson rand_like randn_like randint_like"
 )
-_DRAWING_METHODS = (".uniform_", ".normal_", ".bernoulli_", ".random_", ".exponential_", ".multinomial", ".rsample")
+_DRAWING_METHODS = (
+    *(".uniform_", ".normal_", ".bernoulli_", ".random_", ".exponential_", ".cauchy_", ".log_normal_", ".geometric_"),
+    *(".multinomial", ".rsample"),
+)
 _NOT_DRAWS = _names("seed getstate setstate get_state set_state Random RandomState default_rng Generator SystemRandom")
 GENERATORS = ("random.Random", "numpy.random.RandomState", "numpy.random.default_rng", "torch.Generator")
 # With the clock go all other readings that differ from one process to the next.

@@ -121,3 +121,44 @@ def test_code_that_is_not_followed_may_read_the_batch_from_a_holder(term):
 
 def test_a_holder_with_no_figure_of_the_batch_changes_nothing():
     assert_rewritten({"top": BOX, "loss": f"loss = {LOSS} + 2 * Box(epoch)"}, [PLAIN])
+
+
+READING = """\
+args = argparse.Namespace(k=1)
+class Reads(Net):
+    def forward(self, x):
+        return self.head(self.body(x)) * """
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ("args.k = loss.item()", "mean_over_ranks("),
+        ("args.k = random.random()", "from_rank_zero(random.random())"),
+        ("args.k = epoch", PLAIN),
+    ],
+)
+def test_a_model_reads_the_whole_batchs_figure_from_the_options(change, expected):
+    slots = {"top": READING + "args.k", "model": "model = nn.DataParallel(Reads().cuda())"}
+    assert_rewritten({**slots, "update": STEP.format(change)}, [expected])
+
+
+def test_a_model_may_end_in_a_plain_number():
+    assert_rewritten({"top": READING + "x.sum().item()", "model": "model = nn.DataParallel(Reads().cuda())"}, [PLAIN])
+
+
+@pytest.mark.parametrize(
+    "remade",
+    [
+        "loader = DataLoader(data, batch_size=8 if loss > 1 else 16)",
+        "loader = DataLoader(torch.utils.data.Subset(data, range(int(loss))), batch_size=8)",
+        "if loss > 1:\n    loader = DataLoader(data, batch_size=16)",
+    ],
+)
+def test_every_rank_makes_the_same_new_loader(remade):
+    assert_rewritten({"after_epoch": remade}, ["mean_over_ranks("])
+
+
+@pytest.mark.parametrize("draw", ["mix.normal_()", "np.random.shuffle(mix)", "torch.randn(4, out=mix)"])
+def test_a_draw_in_place_that_all_samples_share_comes_from_one_stream(draw):
+    assert_rewritten({"setup": "mix = torch.zeros(4)", "forward": f"{draw}\nout = model(x) + mix"}, ["DDP132"])
