@@ -8,7 +8,7 @@ from codemods.index.values import Op, Value, options
 from codemods.model.batch_flow import unchanged_flow
 from codemods.model.facts import is_statement, library_name, wrapper_call
 from codemods.model.program import Program
-from codemods.model.shares import Fix, Kind
+from codemods.model.shares import SAME, ZERO
 from codemods.model.tensor_ops import generator_of, random_library
 from codemods.model.timeline import Timeline
 from codemods.model.unfollowed import calls_in, classes_of
@@ -37,19 +37,15 @@ def common_draws(program: Program) -> Iterator[tuple[Op, str]]:
             yield op, "chance picks what this calls"
     noisy = [op for op in trace.named(*_NOISY) if wrapper_call(op.place) is None and timeline.is_training(op)]
     for op in (*noisy, *(each for each in calls if library_name(each.args[0]).startswith("torch.nn.Dropout"))):
-        if _is_common(program, op.argument(int(op.name == "call"))):
+        if _is_common(program, op.argument(int(op.name == "call")), op):
             yield op, "all samples share this noise"
     for op in trace.where(lambda name: generator_of(name) or name.startswith("torch.nn.init.")):
         is_in_place = is_statement(op) and timeline.in_batch_loop(op.place) and wrapper_call(op.place) is None
-        if is_in_place and _is_common(program, op.kwargs.get("out") or op.argument(0)):
+        if is_in_place and _is_common(program, op.kwargs.get("out") or op.argument(0), op):
             yield op, "all samples share what this fills or shuffles"
 
 
-def _is_common(program: Program, value: Value | None) -> bool:
-    """Whether it has nothing to do with any samples. Those of an evaluation make a value rough."""
-    if value is None:
-        return False
-    share = program.derive(unchanged_flow).of(value)
-    if share.problem:
-        return share.problem.fix is Fix.SHARE
-    return share.kind is Kind.SAME and (not share.rough or share.drawn is not None)
+def _is_common(program: Program, value: Value | None, draw: Op) -> bool:
+    """Whether it is the same for all samples and ranks, but for what this draw left in it a step before."""
+    share = program.derive(unchanged_flow).of(value) if value else None
+    return share in (SAME, ZERO) or (share is not None and share.drawn is draw and not share.is_local)

@@ -115,6 +115,7 @@ def test_results(slots, expected):
         case("gumbel", WHOLE, setup="mix = torch.zeros(4)", forward="out = model(x) * F.gumbel_softmax(mix)"),
         case("weight-dropout", WHOLE, setup="drop = nn.Dropout()", forward="out = model(x) @ drop(torch.eye(4))"),
         case("dropout-of-samples", PLAIN, setup="drop = nn.Dropout()", forward="out = model(drop(x))"),
+        case("dropout-of-made-up-samples", PLAIN, after_epoch="print(F.dropout(torch.randn(3, 4)))"),
         case("one-augmentation", WHOLE, forward="out = model(random.choice([torch.sin, torch.cos])(x))"),
         model("inside-the-model", "self.mix = torch.zeros(4)", "x = x * F.gumbel_softmax(self.mix)", PLAIN),
         dataset("pointer", "self.at += 1\n        return self.rows[self.at] + random.random()", WHOLE),
