@@ -8,7 +8,7 @@ from codemods.index.values import Op, Value, options
 from codemods.model.batch_flow import unchanged_flow
 from codemods.model.facts import is_statement, library_name, wrapper_call
 from codemods.model.program import Program
-from codemods.model.shares import SAME, ZERO
+from codemods.model.shares import SAME, ZERO, Kind
 from codemods.model.tensor_ops import generator_of, random_library
 from codemods.model.timeline import Timeline
 from codemods.model.unfollowed import calls_in, classes_of
@@ -48,4 +48,4 @@ def common_draws(program: Program) -> Iterator[tuple[Op, str]]:
 def _is_common(program: Program, value: Value | None, draw: Op) -> bool:
     """Whether it is the same for all samples and ranks, but for what this draw left in it a step before."""
     share = program.derive(unchanged_flow).of(value) if value else None
-    return share in (SAME, ZERO) or (share is not None and share.drawn is draw and not share.is_local)
+    return share in (SAME, ZERO) or (share is not None and share.drawn is draw and share.kind is Kind.SAME)

@@ -162,3 +162,8 @@ def test_every_rank_makes_the_same_new_loader(remade):
 @pytest.mark.parametrize("draw", ["mix.normal_()", "np.random.shuffle(mix)", "torch.randn(4, out=mix)"])
 def test_a_draw_in_place_that_all_samples_share_comes_from_one_stream(draw):
     assert_rewritten({"setup": "mix = torch.zeros(4)", "forward": f"{draw}\nout = model(x) + mix"}, ["DDP132"])
+
+
+def test_noise_for_each_sample_is_still_drawn_by_each_rank():
+    slots = {"setup": "noise = torch.zeros(8, 4)", "forward": "noise.data.normal_()\nout = model(x) + noise"}
+    assert_rewritten(slots, ["!DDP132", "torch.zeros(per_rank(8), 4)"])
