@@ -38,13 +38,13 @@ def outer_hooks(program: Program) -> Iterator[tuple[Op, str]]:
     inner = {part for wrap in program.wraps for part in parts_of(wrap.module)}
     for op in program.trace.named("replaces"):
         module, result = op.args
-        if any(each is not NONE and not is_op(each, *_RETURN_NOTHING) for each in options(result)):
-            yield from [(op, "this hook changes a module's input or output")] * inner.isdisjoint(wholes_of(module))
+        gives_back = any(each is not NONE and not is_op(each, *_RETURN_NOTHING) for each in options(result))
+        if gives_back and inner.isdisjoint(wholes_of(module)):
+            yield op, "this hook changes a module's input or output"
     for op in (each for each in program.trace.named("hook") if wrapper_call(each.place) is None):
         share = program.derive(unchanged_flow).of(op.args[1])
-        yield from [(op, "this hook scales a gradient by a figure of the batch")] * bool(
-            share.is_local or share.problem
-        )
+        if share.is_local or share.problem:
+            yield op, "this hook scales a gradient by a figure of the batch"
     for op in program.trace.named(".register_step_pre_hook", ".register_step_post_hook"):
         yield op, "this hook runs at each step"
 

@@ -32,7 +32,8 @@ def unmanaged_gradients(program: Program) -> Iterator[Op]:
             weights = {each for each in wholes if is_layer(each) or is_parameter(each)}.union(
                 *(weights_of(each.args[0]) for each in wholes if each.name in LISTINGS)
             )
-            yield from [op] * (not path.isdisjoint(weights - managed))
+            if not path.isdisjoint(weights - managed):
+                yield op
 
 
 def _managed(program: Program) -> set[Value]:

@@ -7,9 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from codemods.index.names import STOPS
-from codemods.index.syntax import goes_on
-from codemods.index.trace import OptionalItems
 from codemods.index.values import (
     Choice,
     Guard,
@@ -26,14 +23,14 @@ from codemods.index.values import (
     origins,
 )
 from codemods.model.batch_flow import BatchFlow, unchanged_flow
-from codemods.model.effects import Effects
+from codemods.model.decisions import choices_of_items, common_loops, decisions
 from codemods.model.facts import wrapper_call
 from codemods.model.file_races import FileRaces
 from codemods.model.launch import rank_guards
 from codemods.model.own_gradients import weight_gradients
 from codemods.model.program import Program
 from codemods.model.shares import Fix, Kind, Problem, operand_node
-from codemods.model.state_changes import state_changes
+from codemods.model.state_changes import new_data, state_changes
 from codemods.model.timeline import Timeline
 
 
@@ -76,7 +73,8 @@ class Sink:
 def sinks_of(program: Program) -> list[Sink]:
     found = [
         *_losses(program),
-        *_decisions(program),
+        *(_decision(guard, guard.test, must_agree) for guard, must_agree in decisions(program).items()),
+        *_loops(program),
         *_schedules(program),
         *_saved(program),
         *_totals(program),
@@ -85,7 +83,8 @@ def sinks_of(program: Program) -> list[Sink]:
         *_new_data(program),
         *_size_checks(program),
     ]
-    found += _optional_terms(program, found)
+    choices = choices_of_items(program, [each.value for each in found])
+    found += [_decision(guard, guard.test, must_agree) for guard, must_agree in choices.items()]
     return [sink for sink in found if not sink.user.place.dormant and wrapper_call(sink.user.place) is None]
 
 
@@ -99,33 +98,12 @@ def _losses(program: Program) -> Iterator[Sink]:
         position = next((at for at, each in (*enumerate(call.args), *call.kwargs.items()) if each is backward.loss), 0)
         yield Sink("loss", backward.op, backward.loss, operand_node(call, position))  # type: ignore[arg-type]
     for op in program.derive(weight_gradients):
-        position = 0 if op.args else "outputs"
-        yield from (Sink("loss", op, each, operand_node(op, position)) for each in [op.argument(0, "outputs")] if each)
+        if loss := op.argument(0, "outputs"):
+            yield Sink("loss", op, loss, operand_node(op, 0 if op.args else "outputs"))
 
 
-def _decisions(program: Program) -> Iterator[Sink]:
-    trace, timeline, effects = program.trace, program.derive(Timeline), program.derive(Effects)
-    together = [*program.lockstep, *program.derive(weight_gradients)]
-    places = [op.place for op in (*together, *trace.named(".step", ".load_state_dict", ".requires_grad_"))]
-    loops = {loop for op in together for loop in op.place.loops}
-    places += [
-        each.place for each in program.derive(state_changes) if timeline.in_training_loop(each.place) or each.sets_rate
-    ]
-    places += [each.user.place for each in _new_data(program)]
-    places += [op.place for op in program.derive(FileRaces).meetings]
-    places += [op.place for op in trace.named(*STOPS) if timeline.in_training_loop(op.place)]
-    for leaving in trace.exits:
-        own = [loop for loop in leaving.place.loops if loop.place.frame is leaving.place.frame]
-        left = own if isinstance(leaving.node, ast.Return) else [] if isinstance(leaving.node, ast.Raise) else own[-1:]
-        is_caught = isinstance(leaving.node, ast.Raise) and _is_caught(leaving.place, loops)
-        places += [leaving.place] if is_caught or loops.intersection(left) else []
-    deciding = {guard: True for place in places for guard in place.guards}
-    recording = {guard: False for each in (*effects.writes, *effects.opened) for guard in each.place.guards}
-    seen = set()
-    for guard, must_agree in {**recording, **deciding}.items():
-        if (guard.test, guard.node, must_agree) not in seen and not rank_guards(guard.place):
-            seen.add((guard.test, guard.node, must_agree))
-            yield _decision(guard, guard.test, must_agree)
+def _loops(program: Program) -> Iterator[Sink]:
+    trace, loops = program.trace, common_loops(program)
     batches = {each.op for each in program.passes}
     for loop in sorted(loops, key=lambda each: each.start):
         if loop.over is not None and isinstance(loop.node, ast.While):
@@ -141,37 +119,11 @@ def _decisions(program: Program) -> Iterator[Sink]:
             yield from (Sink("loop", _user(loop.node, loop.place, each), each, None) for each in sources)
 
 
-def _is_caught(raising: Place, loops: set[Loop]) -> bool:
-    """Whether an error is a way to leave a step or a loop, and does not end the job."""
-    tries = [block.node for block in raising.context.blocks if isinstance(block.node, ast.Try)]
-    return not loops.isdisjoint(raising.loops) and any(goes_on(each) for node in tries for each in node.handlers)
-
-
 def _decision(entry: Guard | Loop, test: Value, must_agree: bool) -> Sink:
     node = getattr(entry.node, "test", None)
     is_instance = type(test) is Object and test.cls is not None and test.cls.member("__bool__")
     asked = Op("builtins.bool", (test,), {}, entry.node, entry.place, entry.place.time) if is_instance else test
     return Sink("exact", _user(entry.node, entry.place, asked), asked, node, must_agree)
-
-
-def _optional_terms(program: Program, sinks: list[Sink]) -> list[Sink]:
-    """The tests in `if mask.any(): losses.append(...)`, wherever the list matters."""
-    trace, timeline = program.trace, program.derive(Timeline)
-    loops = timeline.training_loops
-    writes = trace.writes_between(loops[0].start, loops[-1].end) if loops else []
-    added = trace.optional_items + [
-        OptionalItems(owner, [new], [each for each in place.guards if each.place.time > owner.time])
-        for owner, key, new, _, place, node in writes
-        if node and new and type(key) is tuple and type(owner) is Object
-    ]
-    added = [each for each in added if any(timeline.in_batch_loop(guard.place) for guard in each.guards)]
-    needed = all_origins((each.value for each in sinks), ends=("output",)) if added else set()
-    deciding: dict[Guard, bool] = {}
-    for container, items, guards in added:
-        is_in_loss = not program.gradient_path.isdisjoint(items) and container.time > loops[0].start
-        if is_in_loss or container in needed or any(each in needed and each.time > container.time for each in items):
-            deciding.update({each: is_in_loss or deciding.get(each, False) for each in guards})
-    return [_decision(guard, guard.test, agree) for guard, agree in deciding.items() if not rank_guards(guard.place)]
 
 
 def _schedules(program: Program) -> Iterator[Sink]:
@@ -205,11 +157,9 @@ def _read_by_models(program: Program) -> Iterator[Sink]:
 
 
 def _new_data(program: Program) -> Iterator[Sink]:
-    """The loaders, samplers and subsets that are made between passes."""
-    for op in program.trace.named("torch.utils.data.*"):
-        if program.derive(Timeline).in_training_loop(op.place) and op.name.rpartition(".")[2][0].isupper():
-            tests = [test for each in inputs(op) if type(each) is Choice for test in each.conditions]
-            yield from (Sink("exact", op, each, None) for each in (*inputs(op), *tests))
+    for op in new_data(program):
+        tests = [test for each in inputs(op) if type(each) is Choice for test in each.conditions]
+        yield from (Sink("exact", op, each, None) for each in (*inputs(op), *tests))
 
 
 def _size_checks(program: Program) -> Iterator[Sink]:

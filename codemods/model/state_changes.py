@@ -38,6 +38,12 @@ def state_changes(program: Program) -> list[StateChange]:
     return [each for each in found if wrapper_call(each.place) is None]
 
 
+def new_data(program: Program) -> list[Op]:
+    """The loaders, samplers and subsets that are made between passes."""
+    made = (op for op in program.trace.named("torch.utils.data.*") if op.name.rpartition(".")[2][0].isupper())
+    return [op for op in made if program.derive(Timeline).in_training_loop(op.place)]
+
+
 class _State:
     def __init__(self, program: Program) -> None:
         self.program, self.trace, self.timeline = program, program.trace, program.derive(Timeline)
