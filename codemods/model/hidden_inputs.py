@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 
 from codemods.index.trace import Trace
-from codemods.index.values import Frame, Function, Object, Op, Value, is_op, key_of, members, operands
+from codemods.index.values import Frame, Function, Object, Op, Value, inputs, is_op, key_of, members, operands
 from codemods.model.parameters import LISTINGS
 from codemods.model.unfollowed import names_read
 
@@ -32,8 +32,12 @@ def _behind_attribute(trace: Trace, op: Op) -> list[Value]:
     owner, key = op.args[0], key_of(op)
     if type(owner) is Op and owner.name == "each" and is_op(owner.args[0], *LISTINGS) and key not in ("data", "grad"):
         return [write.new for write in trace.writes_to(key) if write.new]  # as in `layer.penalty` for every layer
-    is_open = type(owner) is Object and owner.cls and (key == "__dict__" or owner.cls.member("__getattr__"))
-    return _figures(*_contents(owner)) if is_open and _is_instance(owner) else []
+    if type(owner) is not Object or owner.cls is None or owner.kind not in _PLAIN:
+        return []
+    if attributes := owner.slots.get("__dict__"):
+        updates = (each for each in trace.named(".update") if each.args[0] is attributes)
+        return _figures(*owner.contents(), *(value for each in updates for value in inputs(each)))
+    return _figures(*owner.contents()) if owner.cls.member("__getattr__") else []
 
 
 def _is_instance(value: Value) -> bool:

@@ -95,6 +95,7 @@ def test_a_change_of_state_takes_the_values_of_the_whole_batch(change, expected)
     assert_rewritten({"setup": DECAY, "update": STEP.format(change)}, [expected])
 
 
+BAG = "class Bag:\n    def __init__(self, **terms):\n        self.__dict__.update(terms)"
 BOX = (
     "class Box:\n    def __init__(self, term):\n        self.term = term\n    def __rmul__(self, k):\n        return k"
 )
@@ -105,6 +106,7 @@ BOX = (
     [
         "sum(vars(Box(total)).values())",
         "sum(Box(total).__dict__.values())",
+        "Bag(term=total).term",
         "2 * Box(total)",
         "copy.copy(Box(total)).term",
         "getattr(Box(total), sys.argv[1])",
@@ -114,7 +116,7 @@ BOX = (
     ],
 )
 def test_code_that_is_not_followed_may_read_the_batch_from_a_holder(term):
-    slots = {"top": f"import functools\n{BOX}", "setup": "head = Net()"}
+    slots = {"top": f"import functools\n{BOX}\n{BAG}", "setup": "head = Net()"}
     slots["loss"] = f"total = head.penalty = out.sum()\nloss = {LOSS} + {term}"
     assert not migrate(script(**slots)).codes.isdisjoint({"DDP131", "DDP132"})
 
