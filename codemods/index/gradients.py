@@ -17,8 +17,12 @@ _WEIGHTLESS = re.compile(
 _DETACHING = frozenset(
     {".detach", ".item", ".numpy", ".tolist", ".size", ".long", ".int", ".bool", ".argmax", "torch.argmax"}
     | {"==", "!=", "<", "<=", ">", ">=", ".eq", ".ne", "builtins.len"}
-    | {"torch.zeros_like", "torch.ones_like", "torch.randn_like"}
+    | {"torch.zeros_like", "torch.ones_like", "torch.randn_like", "torch.rand_like", "torch.full_like"}
+    | {".new_zeros", ".new_ones", ".new_full", ".argmin", "torch.argmin", ".argsort", "torch.argsort", ".gt", ".lt"}
+    | {".multinomial", "torch.multinomial", "builtins.float", "builtins.int"}
 )
+_WITH_POSITIONS = frozenset(f"{owner}.{name}" for owner in ("", "torch") for name in ("max", "min", "topk", "sort"))
+_WITHOUT_GRADIENT = ("data", "shape", "running_mean", "running_var")
 
 
 def is_parameter(value: Value) -> bool:
@@ -58,7 +62,8 @@ def gradient_path(*losses: Value, ends: Iterable[Value] = ()) -> set[Value]:
         elif (
             name in _DETACHING
             or value.place.context.without_grad
-            or (name == "attr" and key_of(value) in ("data", "shape"))
+            or (name == "attr" and key_of(value) in _WITHOUT_GRADIENT)
+            or (name == "item" and key_of(value) == 1 and getattr(value.args[0], "name", "") in _WITH_POSITIONS)
         ):
             continue
         elif name == "output":

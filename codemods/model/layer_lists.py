@@ -6,10 +6,23 @@ import ast
 import math
 from dataclasses import dataclass
 
+from codemods.index.gradients import is_layer
 from codemods.index.memory import NONE
 from codemods.index.objects import is_module
 from codemods.index.trace import Exit
-from codemods.index.values import Loop, Made, Object, Op, Value, constant, is_op, members, options, origins
+from codemods.index.values import (
+    Choice,
+    Loop,
+    Made,
+    Object,
+    Op,
+    Value,
+    constant,
+    inputs,
+    is_op,
+    members,
+    origins,
+)
 from codemods.model.facts import wrapper_call
 from codemods.model.program import Program
 
@@ -26,9 +39,28 @@ def partial_uses(program: Program) -> list[Op | Exit]:
         elif type(layers := op.args[0]) is Object and not layers.exact:
             uses.setdefault(layers, []).append(op)
     found += [op for layers, ops in uses.items() if not _List(layers).is_covered_by(ops) for op in ops]
-    for leaving in (each for each in program.trace.exits if isinstance(each.node, ast.Break) and each.place.loops):
-        found += [leaving] if any(map(is_module, members(options(leaving.place.loops[-1].element), depth=1))) else []
-    return found
+    return [*found, *filter(_leaves_layers, program.trace.exits), *_only_for_the_next_round(program)]
+
+
+def _leaves_layers(leaving: Exit) -> bool:
+    loops = [each for each in leaving.place.loops[-1:] if each.place.frame is leaving.place.frame]
+    elements = members((each.element for each in loops if each.element), depth=1)
+    return isinstance(leaving.node, (ast.Break, ast.Return)) and any(map(is_module, elements))
+
+
+def _only_for_the_next_round(program: Program) -> list[Op]:
+    """The calls of a list's layers that reach the loss through a later layer of that list alone, as the last cannot."""
+    path = program.gradient_path
+    calls = [op for op in program.trace.named("call") if op in path and wrapper_call(op.place)]
+    listed = [op for op in calls if type(layer := op.args[0]) is Op and is_layer(layer) and layer.place.loops]
+    reached: set[Value] = set()
+    pending = [each.loss for each in program.backwards] if listed else []
+    for value in pending:
+        if value in path and value not in reached:
+            reached.add(value)
+            is_head = type(value) is Choice and wrapper_call(value.place) is not None
+            pending += (each for each in inputs(value) if not is_head or each.time < value.time)
+    return [op for op in listed if op.args[0] not in reached]
 
 
 def _counts_layers(value: Value) -> bool:
@@ -84,6 +116,8 @@ class _List:
         if type(value) is Op and value.name in ("+", "-"):
             left, right = map(self._number, value.args)
             return None if left is None or right is None else left + right if value.name == "+" else left - right
+        if type(value) is Op and value.name == "builtins.len" and value.args[0] is self.layers:
+            return self._length() if wrapper_call(value.place) else None  # not while it is being built
         return _MANY if value is self._option() else None
 
     def _option(self) -> Value | None:
