@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from codemods.findings import Finding, ProgramReport
 from codemods.index.follow import follow
-from codemods.index.memory import TooComplex
+from codemods.index.limits import TooComplex, limited_searches
 from codemods.index.modules import Project
 from codemods.model.amp_names import apex_names
 from codemods.model.launch import dormant_branches
@@ -110,7 +110,8 @@ def plan_lot(
 def _proposals(program: Program) -> list[Proposal]:
     try:
         if not program.trace.gave_up:
-            return [each for rule in RULES for each in rule(program)]
+            with limited_searches():
+                return [each for rule in RULES for each in rule(program)]
     except RecursionError:
         program.trace.gave_up = ("one of its values is computed in too many steps", program.trace.places[-1])
     except TooComplex as error:

@@ -11,7 +11,8 @@ from functools import cache, partial
 from codemods.index.blueprint import blueprint, same_module
 from codemods.index.builtins import MEANINGS
 from codemods.index.expectations import known_containers, option_name
-from codemods.index.memory import NONE, TooComplex
+from codemods.index.limits import MAX_CALLS, MAX_DEPTH, TooComplex
+from codemods.index.memory import NONE
 from codemods.index.names import MODULE, SAME_VALUE_METHODS, SEQUENTIAL, WRAPPERS, is_torch_module
 from codemods.index.objects import is_module
 from codemods.index.outline import Outline
@@ -40,8 +41,6 @@ from codemods.index.values import (
     root_of,
 )
 
-MAX_DEPTH = 200
-MAX_CALLS = 10_000
 _NAMESPACES = frozenset({Lib, Package, Class})
 _TENSORS = frozenset({Op, Choice})  # as far as we know
 

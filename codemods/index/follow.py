@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from codemods.index.folding import Folded
+from codemods.index.limits import TooComplex
 from codemods.index.locating import Located
-from codemods.index.memory import TooComplex
 from codemods.index.modules import Project, does_something
 from codemods.index.names import STAR_NAMES
 from codemods.index.statements import Statements

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 from functools import cache
 
+from codemods.index.limits import begin_search
 from codemods.index.names import MODULE, WRAPPERS, is_torch_module
 from codemods.index.values import Const, Object, Op, Value, constant, inputs, key_of
 
@@ -77,4 +78,5 @@ def gradient_path(*losses: Value, ends: Iterable[Value] = ()) -> set[Value]:
             if type(each) is not Const and each not in seen:
                 seen.add(each)
                 pending.append(each)
+    begin_search().values_seen += len(path)
     return path

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias, cast
 
+from codemods.index.limits import MAX_STEPS, TooComplex
 from codemods.index.names import WRAPPERS
 from codemods.index.trace import OptionalItems, Trace, Write
 from codemods.index.values import (
@@ -26,15 +27,10 @@ from codemods.index.values import (
     options,
 )
 
-MAX_STEPS = 1_500_000
 NONE = Const(None)
 NO_KEYWORDS: Keywords = {}  # shared by most ops, so the keywords of an op are never changed in place
 _new_tuple = tuple.__new__  # thrice as fast as a named tuple's own constructor
 Slot: TypeAlias = tuple[Value, Hashable]
-
-
-class TooComplex(Exception):
-    pass
 
 
 # The layers of the follower have slots: with this many attributes in a dict, each method call takes twice as long.

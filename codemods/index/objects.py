@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 from codemods.index.branches import Branches
 from codemods.index.expectations import is_parsed_arguments
-from codemods.index.memory import MAX_STEPS, NO_KEYWORDS, NONE, TooComplex
+from codemods.index.limits import MAX_STEPS, TooComplex
+from codemods.index.memory import NO_KEYWORDS, NONE
 from codemods.index.names import GRADIENT, LOADER, MODULE_DICTS, MODULE_LISTS, WRAPPERS, canonical, is_torch_module
 from codemods.index.outline import assigned_slots
 from codemods.index.syntax import elements_key

@@ -7,11 +7,12 @@ called twice is followed twice, so one syntax node can have several values, each
 from __future__ import annotations
 
 import ast
-from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, TypeAlias, cast, final
 
+from codemods.index.limits import begin_search
 from codemods.index.names import FUNCTIONAL_PARALLEL, WRAPPERS
 from codemods.source import Source
 
@@ -404,16 +405,19 @@ def inputs(value: Value) -> Iterable[Value]:
 
 def origins(*values: Value, stop: Any = None, ends: Container[str] = ()) -> Iterator[Value]:
     """`values` and all that flows into them, not looking behind ops named in `ends`, or those that pass `stop`."""
-    seen, pending = set(values), list(values)
-    while pending:
-        current = pending.pop()
-        yield current
-        if type(current) is Const or (stop and stop(current)) or (type(current) is Op and current.name in ends):
-            continue
-        for each in current.args if type(current) is Op and not current.kwargs else inputs(current):
-            if each not in seen:
-                seen.add(each)
-                pending.append(each)
+    seen, pending, searches = set(values), list(values), begin_search()
+    try:
+        while pending:
+            current = pending.pop()
+            yield current
+            if type(current) is Const or (stop and stop(current)) or (type(current) is Op and current.name in ends):
+                continue
+            for each in current.args if type(current) is Op and not current.kwargs else inputs(current):
+                if each not in seen:
+                    seen.add(each)
+                    pending.append(each)
+    finally:
+        searches.values_seen += len(seen)
 
 
 def all_origins(values: Iterable[Value], ends: Container[str] = (), last: Container[Value] = ()) -> set[Value]:
@@ -428,7 +432,32 @@ def all_origins(values: Iterable[Value], ends: Container[str] = (), last: Contai
                     pending += inputs(value) if value.kwargs else value.args
             elif type(value) is not Const and value not in last:
                 pending += inputs(value)
+    begin_search().values_seen += len(found)
     return found
+
+
+def reached(values: Iterable[Value], following: Callable[[Value], Iterable[Value]]) -> list[Value]:
+    """`values`, and all that `following` leads to from them."""
+    seen = dict.fromkeys(values)
+    found = list(seen)
+    for value in found:
+        for each in following(value):
+            if each not in seen:
+                seen[each] = None
+                found.append(each)
+    begin_search().values_seen += len(found)
+    return found
+
+
+def fed_by(
+    is_source: Callable[[Value], bool], values: Iterable[Value], behind: Callable[[Value], Iterable[Value]] = inputs
+) -> set[Value]:
+    """Those of `values`, and of all that is behind them, that lead to a source. One search serves them all."""
+    users: dict[Value, list[Value]] = {each: [] for each in reached(values, behind)}
+    for user in users:
+        for each in behind(user):
+            users[each].append(user)
+    return set(reached(filter(is_source, users), users.__getitem__))
 
 
 def operands(op: Op, depth: int = 0) -> Sequence[Value]:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from codemods.index.gradients import is_layer
-from codemods.index.syntax import enclosing
+from codemods.index.syntax import changed_in_place, enclosing
 from codemods.index.values import (
     Choice,
     Const,
@@ -26,7 +26,7 @@ from codemods.index.values import (
 from codemods.model import tensor_ops as table
 from codemods.model.custom_backward import is_nonlinear, learns
 from codemods.model.data import Data
-from codemods.model.facts import module_calls
+from codemods.model.facts import is_statement, module_calls
 from codemods.model.fields import Fields
 from codemods.model.file_calls import PROBES
 from codemods.model.file_races import FileRaces
@@ -55,6 +55,7 @@ from codemods.model.shares import (
 )
 from codemods.model.timeline import Timeline
 from codemods.model.transfer.operation import Operation
+from codemods.model.wholes import is_in_place
 
 _IF_ANY = ("widened", "column", "positions", "scaled")
 _BEFORE = {Fix.SUM: (Kind.SUM, Kind.SIZE), Fix.MEAN: (Kind.MEAN,), Fix.SIZE: (Kind.SIZE,), Fix.TIMES: (Kind.SUM,)}
@@ -417,6 +418,8 @@ def _draws_privately(op: Op) -> bool:
 def can_be_fixed_in_place(op: Op) -> bool:
     """Whether the op's node is an expression that stands for this op alone."""
     is_whole_expression = isinstance(op.node, ast.expr) and isinstance(getattr(op.node, "ctx", ast.Load()), ast.Load)
+    if is_statement(op) or (is_in_place(op.name) and changed_in_place(op.place.statement)):
+        return False  # what lasts is the change, and not the result
     return is_whole_expression and op.result is None and op.name not in ("each", "output", "unknown", "count", "attr")
 
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Generic, TypeVar
 
-from codemods.index.memory import TooComplex
+from codemods.index.limits import TooComplex
 from codemods.index.values import Value
 
 T = TypeVar("T")

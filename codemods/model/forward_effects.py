@@ -9,7 +9,7 @@ from codemods.index.gradients import is_layer, is_parameter
 from codemods.index.memory import Slot
 from codemods.index.objects import is_module
 from codemods.index.trace import Write
-from codemods.index.values import Choice, Object, Op, Value, all_origins, is_op, options, root_of
+from codemods.index.values import Choice, Object, Op, Value, all_origins, fed_by, is_op, options, root_of
 from codemods.model.backward_paths import read_outside
 from codemods.model.facts import wrapper_call
 from codemods.model.parameters import weights_of
@@ -60,9 +60,9 @@ def side_results(program: Program) -> list[Op]:
 
 def weights_set_by_samples(program: Program) -> Iterator[Op]:
     batches = {each.op for each in program.training_passes}
-    for op in program.derive(changes_of_weights):
-        if wrapper_call(op.place) and not all_origins(op.args[1:]).isdisjoint(batches):
-            yield op
+    changes = [op for op in program.derive(changes_of_weights) if wrapper_call(op.place)]
+    from_samples = fed_by(batches.__contains__, (each for op in changes for each in op.args[1:]))
+    yield from (op for op in changes if not from_samples.isdisjoint(op.args[1:]))
     for weight in (each for wrap in program.wraps for each in weights_of(wrap.module)):
         if type(weight) is Op and is_op(weight, "torch.nn.Embedding") and setting(weight, "max_norm", 3) is not None:
             yield weight

@@ -6,8 +6,8 @@ import ast
 
 from codemods.index.trace import Trace
 from codemods.index.values import Frame, Function, Object, Op, Value, inputs, is_op, key_of, members, operands
-from codemods.model.parameters import LISTINGS
 from codemods.model.unfollowed import names_read
+from codemods.model.wholes import LISTINGS
 
 _PLAIN = ("", "list", "tuple", "dict")
 

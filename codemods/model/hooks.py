@@ -9,9 +9,10 @@ from codemods.index.values import Class, Op, all_origins, inputs, is_op, key_of,
 from codemods.model.batch_flow import unchanged_flow
 from codemods.model.custom_backward import is_nonlinear
 from codemods.model.facts import wrapper_call
-from codemods.model.parameters import parts_of, wholes_of
+from codemods.model.parameters import parts_of
 from codemods.model.program import Program
 from codemods.model.tensor_ops import is_structural, short_name
+from codemods.model.wholes import wholes_of
 
 _PRODUCTS = ("*", "mul", "@", "matmul", "mm")  # linear in any one of their operands
 _LINEAR_IN_THE_FIRST = (

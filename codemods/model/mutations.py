@@ -8,11 +8,12 @@ from collections.abc import Iterator
 
 from codemods.index.expressions import OPERATOR_NAMES
 from codemods.index.gradients import is_parameter
-from codemods.index.values import Choice, Object, Op, Value, inputs, key_of, members, options, root_of
+from codemods.index.values import Choice, Object, Op, Value, inputs, members, options, reached, root_of
 from codemods.model.facts import is_statement, wrapper_call
 from codemods.model.file_calls import LOGGERS
 from codemods.model.program import Program
 from codemods.model.timeline import Timeline
+from codemods.model.wholes import VIEWS, shares_memory_with
 
 _CHANGES_AN_ARRAY = re.compile(r"(numpy\.(\w+\.at|put\w*|copyto|place)|(torch)?\.\w*[^_]_|setitem)$")
 # Only a name that ends in `_` changes a tensor, and nothing that a logger is given comes back from it.
@@ -38,6 +39,8 @@ def mutations(program: Program) -> dict[Value, list[Op]]:
     holders = {*changes, *(each for each in compound if not changes.keys().isdisjoint(members([each], depth=1)))}
     readers = (op for op in later if not holders.isdisjoint(inputs(op)))
     read = {each for op in readers for each in _read_as_made(op, changes)}
+    views = (op for op in (trace.named(*VIEWS) if changes else ()) if op.time < loops[0].start)
+    read.update(op.args[0] for op in views if op.args)
     return {value: found for value, found in changes.items() if value in read}
 
 
@@ -50,18 +53,13 @@ def _targets(op: Op) -> list[Op]:
         changed = _arrays(op.args[0]) if type(op.node) is ast.AugAssign else []
         return [each for each in changed if each.name.startswith(("torch.", "numpy."))]  # `+=` leaves a number alone
     if _CHANGES_AN_ARRAY.match(op.name):
-        return _arrays(op.args[0])
+        return _arrays(*members(op.args[:1], depth=int(op.name.startswith("torch._foreach_"))))
     is_for_effect = op.name[0] == "." and is_statement(op)
     return [each for each in options(op.args[0]) if type(each) is Op and _may_keep(each)] if is_for_effect else []
 
 
-def _arrays(written_to: Value) -> list[Op]:
-    found = []
-    for each in options(written_to):
-        while type(each) is Op and (key_of(each) == "data" or each.name == "item"):
-            each = each.args[0]
-        found += [each] if type(each) is Op and not is_parameter(each) else []
-    return found
+def _arrays(*written_to: Value) -> list[Op]:
+    return [each for each in reached(written_to, shares_memory_with) if type(each) is Op and not is_parameter(each)]
 
 
 def _may_keep(receiver: Op) -> bool:

@@ -206,8 +206,9 @@ class Needs:
 
     def _terms(self, total: Value | None) -> list[tuple[ast.AST | None, Place]]:
         """What `total += term` adds, for a total that cannot be reduced where it is used."""
-        ops = [each for each in options(total) if isinstance(each, Op) and isinstance(each.node, ast.AugAssign)]
-        return [(operand_node(op, 1), op.place) for op in ops if op.name == "+"]
+        ops = (each for each in options(total) if isinstance(each, Op))
+        additions = (op for op in ops if op.name == ".add_" or (op.name == "+" and isinstance(op.node, ast.AugAssign)))
+        return [(operand_node(op, 1), op.place) for op in additions]
 
     def _condition_all(self, flow: BatchFlow, chosen: dict[ast.AST, Reduction]) -> Reduction | None:
         """Keep the reductions, each for the runs that need it. Gives one whose runs cannot be told apart."""

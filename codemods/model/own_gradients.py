@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from codemods.index.gradients import is_layer, is_parameter
 from codemods.index.values import Op, Value, is_op, key_of, members, options
 from codemods.model.facts import wrapper_call
-from codemods.model.parameters import LISTINGS, weights_of, wholes_of
+from codemods.model.parameters import weights_of
 from codemods.model.program import Program
+from codemods.model.wholes import LISTINGS, wholes_of
 
 
 def weight_gradients(program: Program) -> list[Op]:

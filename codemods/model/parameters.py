@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache, lru_cache
 
 from codemods.index.expectations import is_parsed_arguments
@@ -22,10 +22,10 @@ from codemods.index.values import (
     origins,
     root_of,
 )
+from codemods.model.wholes import LISTINGS
 
-LISTINGS = (".parameters", ".named_parameters", ".modules", ".named_modules", ".children", ".named_children")
-_TAKING = ("attr", "item", "each", "builtins.getattr", ".get_submodule", *LISTINGS)
 _COPYING = ("copy.deepcopy", "torch.nn.TransformerEncoder", "torch.nn.TransformerDecoder")
+_SEEN_THROUGH: set[Value] = set()  # calls with no opaque receiver: a buffer that is changed in place has thousands
 
 
 def is_opaque(value: Value) -> bool:
@@ -39,7 +39,7 @@ def is_opaque(value: Value) -> bool:
     if type(value) is not Op:
         return False
     if value.name[0] == ".":
-        return any(map(is_opaque, _receivers(value)))
+        return value not in _SEEN_THROUGH and _has_opaque_receiver(value)
     return gives_unseen(value.name)
 
 
@@ -55,18 +55,20 @@ def gives_unseen(name: str) -> bool:
     )
 
 
-def _receivers(call: Op) -> Iterator[Value]:
-    """What a chain of method calls starts from. In a loop, a variable also holds what is computed from it later."""
+def _has_opaque_receiver(call: Op) -> bool:
+    """At the start of a chain of calls. In a loop, a variable also holds what is computed from it later."""
     seen: set[Value] = set()
     pending = [call]
     for op in pending:
         for each in options(op.args[0]):
-            if each.time < op.time and each not in seen:
+            if each.time < op.time and each not in seen and each not in _SEEN_THROUGH:
                 seen.add(each)
                 if type(each) is Op and each.name[0] == ".":
                     pending.append(each)
-                else:
-                    yield each
+                elif is_opaque(each):
+                    return True
+    _SEEN_THROUGH.update(pending)
+    return False
 
 
 @lru_cache(maxsize=256)
@@ -90,11 +92,6 @@ def parts_of(module: Value) -> tuple[Value, ...]:
                 seen.add(child)
                 pending.append(child)
     return tuple(found)
-
-
-def wholes_of(value: Value) -> Iterator[Value]:
-    """A value, and all that it is taken out of."""
-    return origins(value, stop=lambda each: type(each) is not Choice and not is_op(each, *_TAKING))
 
 
 def _held_by(op: Op, is_root: bool) -> Sequence[Value]:
@@ -133,6 +130,7 @@ def weights_of(module: Value) -> frozenset[Value]:
 
 def forget_modules() -> None:
     """One remembered module keeps its whole program in memory."""
+    _SEEN_THROUGH.clear()
     parts_of.cache_clear()
     weights_of.cache_clear()
 
@@ -142,9 +140,13 @@ def may_have_batchnorm(module: Value) -> bool:
     return any("BatchNorm" in name or not name.startswith("torch.nn.") for name in names)
 
 
-def _is_result_of_a_model(value: Value) -> bool:
-    """It is a tensor like any other, and lists none of the weights that made it."""
-    return is_op(value, "output", "alike") or (type(value) is Op and value.name == "call" and is_module(value.args[0]))
+def _is_computed(value: Value) -> bool:
+    """The result of a model or a layer is a tensor like any other, and lists none of the weights that made it."""
+    if type(value) is not Op:
+        return False
+    if value.name == "call":
+        return is_module(value.args[0])
+    return value.name in ("output", "alike") or value.name.startswith("torch.nn.functional.")
 
 
 def weights_listed(listing: Value) -> set[Value]:
@@ -156,7 +158,7 @@ def weights_listed(listing: Value) -> set[Value]:
             return not any(is_op(root_of(each), "each") for each in options(value.args[0]))  # a part of another listing
         return is_layer(value) or is_parameter(value)
 
-    for value in origins(listing, stop=lambda each: is_end(each) or _is_result_of_a_model(each)):
+    for value in origins(listing, stop=lambda each: is_end(each) or _is_computed(each)):
         if type(value) is Op and value.name in LISTINGS:
             found |= weights_of(value.args[0]) if is_end(value) else set()
         elif is_end(value):

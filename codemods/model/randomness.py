@@ -16,7 +16,7 @@ from codemods.model.program import Program
 from codemods.model.synchrony import Synchrony
 from codemods.model.tensor_ops import CLOCKS, generator_of, random_library
 from codemods.model.timeline import Timeline
-from codemods.model.weight_changes import weight_changes
+from codemods.model.weight_changes import is_random, weight_changes
 
 ALL = frozenset({"torch", "numpy", "random"})
 _SEEDS = {
@@ -89,7 +89,9 @@ class Randomness:
         ]
         surveys = [each for each in self.program.passes if each not in self.program.training_passes]
         unseen += [each.op for each in surveys if each.op in self.program.training_inputs]
-        unseen += [op for op in self.program.derive(weight_changes) if not self.timeline.is_training(op)]
+        for op in self.program.derive(weight_changes):
+            is_between = not (self.timeline.in_training_loop(op.place) or self._is_after_training(op))
+            unseen += [op] if not self.timeline.is_training(op) or (is_between and is_random(op)) else []
         return found + [(op, library) for op in unseen for library in ALL]
 
     def _is_after_training(self, op: Op) -> bool:

@@ -11,9 +11,10 @@ from codemods.index.objects import is_module
 from codemods.index.trace import Write
 from codemods.index.values import Frame, Lib, Op, Value, is_op, key_of, options
 from codemods.model.facts import Wrap, is_statement
-from codemods.model.parameters import parts_of, wholes_of
+from codemods.model.parameters import parts_of
 from codemods.model.program import Program
 from codemods.model.ranks import setting
+from codemods.model.wholes import wholes_of
 
 _CASTS = (".double", ".half", ".bfloat16", ".to", ".type")
 _NEW_FORMS = (

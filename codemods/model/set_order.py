@@ -9,9 +9,9 @@ from codemods.index.syntax import argument_node
 from codemods.index.values import Choice, Const, Object, Op, Value, is_op, options, origins
 from codemods.model.facts import module_calls
 from codemods.model.launch import all_ranks_meet
-from codemods.model.parameters import LISTINGS
 from codemods.model.program import Program
 from codemods.model.timeline import Timeline
+from codemods.model.wholes import LISTINGS
 
 LISTS = ("builtins.list", "builtins.tuple")
 _COMBINING = ("-", "|", "&", "^", ".union", ".intersection", ".difference", ".symmetric_difference", ".copy")

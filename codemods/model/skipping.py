@@ -11,9 +11,9 @@ from codemods.index.values import Choice, Const, Frame, Op, Place, Value, is_op,
 from codemods.model.exactness import Exactness
 from codemods.model.facts import is_statement
 from codemods.model.file_races import FileRaces
-from codemods.model.parameters import LISTINGS
 from codemods.model.program import Program
 from codemods.model.tensor_ops import random_library
+from codemods.model.wholes import LISTINGS
 from codemods.source import Source
 
 _MOVES_ON = ("builtins.next", "heapq.heappop", *STOPS)

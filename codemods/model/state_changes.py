@@ -13,11 +13,12 @@ from codemods.index.objects import is_module
 from codemods.index.values import Frame, Object, Op, Place, Value, inputs, is_op, key_of, members, origins
 from codemods.model.facts import library_name, wrapper_call
 from codemods.model.mutations import changes_in_place
-from codemods.model.parameters import LISTINGS, parts_of, wholes_of
+from codemods.model.parameters import parts_of
 from codemods.model.program import Program
 from codemods.model.shares import operand_node
 from codemods.model.timeline import Timeline
-from codemods.model.weight_changes import weight_changes
+from codemods.model.weight_changes import is_random, weight_changes
+from codemods.model.wholes import LISTINGS, wholes_of
 
 _DATA_PACKAGES = ("torch.utils.data.", "torchvision.datasets.")
 _SWITCHES = (".zero_grad", ".train", ".eval", ".update", ".add_param_group", "torch.nn.utils.clip_grad*")
@@ -93,5 +94,7 @@ class _State:
     def changes_in_place(self) -> Iterator[StateChange]:
         changes = self.program.derive(changes_in_place)
         ops = [op for value, found in changes.items() if value in self._held for op in found]
-        ops += self.program.derive(weight_changes)
+        # Outside the loop, the ranks draw from one stream.
+        changed = self.program.derive(weight_changes)
+        ops += [op for op in changed if self.timeline.in_training_loop(op.place) or not is_random(op)]
         return (StateChange(op.node, op.place, [(op, None)]) for op in ops)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from codemods.index import limits
 from codemods.source import MAX_BYTES
 from tests.cli.support import python, snapshot
 from tests.rules.support import script
@@ -146,6 +147,27 @@ def test_absurd_code_is_migrated_or_refused_by_name(name):
         assert outcome.codes & {"GEN001", "GEN004"}
     else:
         assert "DistributedDataParallel(" in outcome.after["train.py"].decode()
+
+
+def power_iterations(count):
+    return script(
+        top="class Normed(Net):\n    def forward(self, x):\n        u = torch.ones(4)\n"
+        + lines("        u = F.normalize(u)\n        self.head.weight.data.mul_(u)", count)
+        + "\n        return self.head(self.body(x))",
+        model="model = nn.DataParallel(Normed().cuda())",
+    )
+
+
+def test_changes_of_weights_share_one_search(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_SEARCHED", 100_000)  # a search for each would see half a million
+    assert migrate(power_iterations(1000)).status == "migrated"
+
+
+def test_an_analysis_that_searches_too_much_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_SEARCHED", 1000)
+    outcome = migrate({"large.py": power_iterations(1000), "small.py": script()})
+    assert outcome.statuses == {"large.py": "needs-person", "small.py": "migrated"}
+    assert any(each.code == "GEN004" and "more than 1,000 values" in each.message for each in outcome.findings)
 
 
 @pytest.mark.parametrize(("command", "status"), [("check", 1), ("diff", 1), ("rewrite", 0)])
