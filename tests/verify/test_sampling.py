@@ -59,6 +59,8 @@ SPLIT = "train_set, val_set = random_split(TensorDataset(X, Y), [24, 12])"
 IN_ORDER = "loader = DataLoader(train_set, 12 // W, sampler=range(R, 24, W))"
 FOLD = "fold = Subset(train_set, range(12 * epoch, 12 * epoch + 12))\n"
 WEIGHTS = "WeightedRandomSampler({}, 48 // W)"
+WEIGHTED = f"loader = DataLoader(train_set, 12 // W, sampler={WEIGHTS.format('[20] * 4 + [1] * 20')})"
+REWEIGH = "if epoch == 1: loader.sampler.weights = loader.sampler.weights.flip(0)"
 
 
 @pytest.mark.parametrize(
@@ -137,6 +139,8 @@ WEIGHTS = "WeightedRandomSampler({}, 48 // W)"
             old={"loader": f"loader = DataLoader(train_set, 12, sampler={WEIGHTS.format('[20] * 4 + [1] * 20')})"},
             new={"loader": f"loader = DataLoader(train_set, 6, sampler={WEIGHTS.format('[1] * 24')})"},
         ),
+        row("weights that change", loader=WEIGHTED, epochs="3", new_epoch=REWEIGH),
+        row("weights that no longer change", "sampler", loader=WEIGHTED, epochs="3", old={"new_epoch": REWEIGH}),
         row(
             "each rank holds its own slice of the data",
             new={"loader": "loader = DataLoader(TensorDataset(X[R:24:W], Y[R:24:W]), 6, shuffle=True)"},

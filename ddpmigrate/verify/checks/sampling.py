@@ -164,8 +164,30 @@ def _selection(evidence: Evidence, epochs: list[Epoch]) -> Iterator[Finding]:
         yield difference("sampler", f"NEW trains on {counted(len(strangers), 'sample')} that OLD never draws", site)
     elif fixed and len(drawn) > 1 and (left_out := set(frequency) - used):
         yield difference("sampler", f"NEW never draws {len(left_out)} of the samples that OLD trains on", site)
-    elif survey and any(_unlike(survey, [epoch.new_order for epoch in epochs], each) for each in (flat, _pairs)):
-        yield difference("sampler", "NEW's batches are not ones that OLD's sampler would draw", site)
+    elif survey:
+        yield from _weights(survey, epochs)
+
+
+def _weights(survey: list[Order], epochs: list[Epoch]) -> Iterator[Finding]:
+    """The survey shows the sampler as the run left it. If OLD's own passes are unlike that, they are the measure."""
+    old, new = [epoch.old_order for epoch in epochs], [epoch.new_order for epoch in epochs]
+    if any(_unlike(survey, old, features) for features in (flat, _pairs)):
+        yield note(
+            "changing-sampler", "OLD's sampler changes during the run, so it is compared loosely", epochs[0].site
+        )
+        differ = _are_far_apart(survey, old, new)
+    else:
+        differ = any(_unlike(survey, new, features) for features in (flat, _pairs))
+    if differ:
+        yield difference("sampler", "NEW's batches are not ones that OLD's sampler would draw", epochs[0].site)
+
+
+def _are_far_apart(survey: list[Order], *sides: list[Order]) -> bool:
+    """Whether one side draws more of the survey's favourite samples than the other."""
+    seen = Counter(item for order in survey for item in flat(order))
+    old, new = ([math.log1p(seen[item]) for order in side for item in flat(order)] for side in sides)
+    error = math.hypot(*(pstdev(each) / len(each) ** 0.5 for each in (old, new)))
+    return abs(fmean(old) - fmean(new)) > max(UNLIKELY * error, 0.1)
 
 
 def _is_random_split(evidence: Evidence, epoch: Epoch, known: set[str]) -> bool:
