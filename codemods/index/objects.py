@@ -39,6 +39,7 @@ SEQUENCES = frozenset({"list", "tuple", "iterator", *MODULE_LISTS})
 MAPPINGS = frozenset({"dict", *MODULE_DICTS})
 _HOLDS_LAYERS = MODULE_LISTS | MODULE_DICTS
 MAX_OPTIONS = 200
+_MAKE_FIGURES = ("float", "zeros", "ones", "full", "empty", "tensor", "array", "clone", "<", "<=", ">", ">=")
 
 
 def is_loader(value: Value) -> bool:
@@ -62,7 +63,7 @@ def _is_open_tensor(owner: Choice, name: str) -> bool:
 
 
 def _is_figure(value: Value) -> bool:
-    return type(value) is Op and value.name.rpartition(".")[2] in ("float", "zeros", "ones", "full", "tensor", "array")
+    return type(value) is Op and value.name.rpartition(".")[2].removesuffix("_like") in _MAKE_FIGURES
 
 
 def _new_among(items: Arguments, held: Arguments) -> list[Value]:

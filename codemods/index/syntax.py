@@ -83,6 +83,8 @@ def mutable_keys(tree: ast.Module) -> set[str]:
             found.add(elements_key(statement.targets[0].value))
         if type(statement) is ast.Expr and (name := _extended(statement.value)):
             found.add(elements_key(name))
+        if type(statement) is ast.Expr and type(statement.value) is ast.Call:
+            found.update(_keys_set_by(statement.value))
         if type(statement) in SIMPLE:
             continue
         if type(statement) is ast.Global or type(statement) is ast.Nonlocal:
@@ -99,6 +101,15 @@ def _extended(call: ast.expr) -> ast.expr | None:
     if call.func.attr in ("append", "extend", "insert", "update"):
         return call.func.value
     return call.args[0] if call.func.attr.startswith(("heappush", "insort")) and call.args else None
+
+
+def _keys_set_by(call: ast.Call) -> list[str]:
+    name = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+    if name not in ("update", "setattr", "register_buffer"):
+        return []
+    keys = [key for each in call.args for key in (each.keys if type(each) is ast.Dict else [each])]
+    texts = [key.value for key in keys if type(key) is ast.Constant and isinstance(key.value, str)]
+    return texts + [each.arg for each in call.keywords if each.arg]
 
 
 def elements_key(sequence: ast.AST) -> str:

@@ -148,11 +148,24 @@ class BatchFlow(FixedPoint[Share]):
     def _spoilers(self, value: Value, share: Share) -> Iterator[Problem | None]:
         """What it takes for a value to stay as it is known, through the changes that are made to it in place."""
         for op in self._mutations[value]:
+            tests = [guard.test for guard in op.place.guards if guard.place.time > value.time]
+            yield from (self.demand(op, test) or self._common_draw(test) for test in tests)
             if share.is_local:
-                yield self.of(op).problem
-            else:
-                given: list[tuple[int | str, Value]] = [*enumerate(op.args), *op.kwargs.items()]
-                yield from (self.demand(op, each, operand_node(op, at)) for at, each in given if each is not value)
+                changed = self.of(op)
+                is_alike = changed.kind is share.kind or not changed.is_local
+                yield changed.problem or (None if is_alike else Problem(op, Fix.GATHER))
+                continue
+            given: list[tuple[int | str, Value]] = [*enumerate(op.args), *op.kwargs.items()]
+            for at, each in given:
+                if each is not value:
+                    yield self.demand(op, each, operand_node(op, at)) or self._common_draw(each)
+            walked = [self.of(loop.over) for loop in op.place.loops if loop.start > value.time and loop.over]
+            if table.random_library(op) or any(each.is_local and not each.field for each in walked):
+                yield Problem(op, Fix.GATHER)
+
+    def _common_draw(self, value: Value) -> Problem | None:
+        drawn = self.of(value).drawn
+        return drawn and Problem(drawn, Fix.SHARE, drawn)
 
     def _result(self, op: Op) -> Share:
         name = op.name

@@ -35,7 +35,7 @@ def late_use_of_batch(program: Program) -> Look | None:
     """Where training may run code that we have not followed there, or read a rank's own figures."""
     flow = program.derive(unchanged_flow)
     for look, late in program.derive(_missed):
-        held = _figures_in(late)
+        held = _figures_in(late) + [look.choice] * look.is_call
         flow.settle(held)
         is_code = look.is_call and (type(late) is Function or is_module(late))
         if is_code or any(share.is_local or share.problem for share in map(flow.of, held)):

@@ -7,13 +7,12 @@ import re
 from collections.abc import Iterator
 
 from codemods.index.expressions import OPERATOR_NAMES
-from codemods.index.gradients import is_parameter
-from codemods.index.values import Choice, Object, Op, Value, inputs, members, options, reached, root_of
+from codemods.index.values import Choice, Object, Op, Value, inputs, members, operands, options, reached, root_of
 from codemods.model.facts import is_statement, wrapper_call
 from codemods.model.file_calls import LOGGERS
 from codemods.model.program import Program
 from codemods.model.timeline import Timeline
-from codemods.model.wholes import VIEWS, shares_memory_with
+from codemods.model.wholes import VIEWS, is_array, is_view, shares_memory_with
 
 _CHANGES_AN_ARRAY = re.compile(r"(numpy\.(\w+\.at|put\w*|copyto|place)|(torch)?\.\w*[^_]_|setitem)$")
 # Only a name that ends in `_` changes a tensor, and nothing that a logger is given comes back from it.
@@ -39,9 +38,14 @@ def mutations(program: Program) -> dict[Value, list[Op]]:
     holders = {*changes, *(each for each in compound if not changes.keys().isdisjoint(members([each], depth=1)))}
     readers = (op for op in later if not holders.isdisjoint(inputs(op)))
     read = {each for op in readers for each in _read_as_made(op, changes)}
-    views = (op for op in (trace.named(*VIEWS) if changes else ()) if op.time < loops[0].start)
-    read.update(op.args[0] for op in views if op.args)
+    earlier = (op for op in (trace.where(_may_keep_arguments) if changes else ()) if op.time < loops[0].start)
+    read.update(each for op in earlier if op.name != "attr" or is_view(op) for each in operands(op))
     return {value: found for value, found in changes.items() if value in read}
+
+
+def _may_keep_arguments(name: str) -> bool:
+    """As a view does, or a loss that is given its weights."""
+    return name in VIEWS or name == "attr" or (name.startswith("torch.nn.") and name.endswith("Loss"))
 
 
 def _targets(op: Op) -> list[Op]:
@@ -51,15 +55,19 @@ def _targets(op: Op) -> list[Op]:
         return []
     if op.name in OPERATOR_NAMES:
         changed = _arrays(op.args[0]) if type(op.node) is ast.AugAssign else []
-        return [each for each in changed if each.name.startswith(("torch.", "numpy."))]  # `+=` leaves a number alone
+        return [each for each in changed if _is_tensor(each)]  # `+=` leaves a number alone
     if _CHANGES_AN_ARRAY.match(op.name):
         return _arrays(*members(op.args[:1], depth=int(op.name.startswith("torch._foreach_"))))
     is_for_effect = op.name[0] == "." and is_statement(op)
     return [each for each in options(op.args[0]) if type(each) is Op and _may_keep(each)] if is_for_effect else []
 
 
+def _is_tensor(op: Op) -> bool:
+    return op.name.startswith("torch.") or op.name in ("call", ".mean", ".sum") or is_array(op)
+
+
 def _arrays(*written_to: Value) -> list[Op]:
-    return [each for each in reached(written_to, shares_memory_with) if type(each) is Op and not is_parameter(each)]
+    return [each for each in reached(written_to, shares_memory_with) if type(each) is Op]
 
 
 def _may_keep(receiver: Op) -> bool:

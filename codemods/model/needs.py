@@ -28,6 +28,7 @@ from codemods.model.program import Program
 from codemods.model.shares import Fix, Kind, Problem, operand_node
 from codemods.model.sinks import Sink, sinks_of
 from codemods.model.timeline import Timeline
+from codemods.model.wholes import is_in_place
 
 _MAX_CHANGES = 80
 # These leave a value that all ranks share as it is, so they are right in evaluation too.
@@ -192,7 +193,8 @@ class Needs:
                 else []
             )
         elif fix is not Fix.GATHER:
-            sites = [(problem.node, at.place)]
+            is_changed = type(at) is Op and is_in_place(at.name) and operand in at.args[:1]
+            sites = [] if is_changed else [(problem.node, at.place)]  # a reduction gives a copy
             if isinstance(operand, Op) and can_be_fixed_in_place(operand) and fix in (Fix.SUM, Fix.MEAN, Fix.SHARE):
                 # Where it is made, one reduction serves every use. But not once for each step, or for each caller.
                 is_near = operand.place.frame is at.place.frame or not self.timeline.in_batch_loop(operand.place)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from codemods.index.objects import is_module
-from codemods.index.values import Frame, Object, Op, Place, Value, inputs, is_op, key_of, members, origins
+from codemods.index.values import Frame, Object, Op, Place, Value, inputs, is_op, key_of, members, origins, reached
 from codemods.model.facts import library_name, wrapper_call
 from codemods.model.mutations import changes_in_place
 from codemods.model.parameters import parts_of
@@ -18,7 +18,7 @@ from codemods.model.program import Program
 from codemods.model.shares import operand_node
 from codemods.model.timeline import Timeline
 from codemods.model.weight_changes import is_random, weight_changes
-from codemods.model.wholes import LISTINGS, wholes_of
+from codemods.model.wholes import LISTINGS, shares_memory_with, wholes_of
 
 _DATA_PACKAGES = ("torch.utils.data.", "torchvision.datasets.")
 _SWITCHES = (".zero_grad", ".train", ".eval", ".update", ".add_param_group", "torch.nn.utils.clip_grad*")
@@ -55,8 +55,9 @@ class _State:
         models = {part for wrap in program.wraps for part in (wrap.value, *parts_of(wrap.module)) if is_module(part)}
         self._lasting = data | models
         held = [each for one in data for each in inputs(one)]
+        held += [each for one in program.optimizers if type(one.value) is Op for each in one.value.kwargs.values()]
         held += [each for one in self._lasting for each in one.slots.values()]
-        self._held = set(members(held, depth=1))
+        self._held = set(reached(members(held, depth=1), shares_memory_with))
 
     def _is_state(self, value: Value) -> bool:
         """A module of the project's that is in no wrapper may keep its rank's figures, as a loss often does."""

@@ -41,7 +41,8 @@ def _lists_state(value: Value) -> bool:
         return False
     is_of_optimizer = key_of(value) == "state" and any(map(_is_optimizer, options(value.args[0])))
     is_of_group = value.name == "item" and key_of(value) == "params"
-    return value.name in TENSOR_LISTINGS or value.name in LOOKUPS or is_of_optimizer or is_of_group
+    is_listing = value.name in TENSOR_LISTINGS or value.name in LOOKUPS or key_of(value) in ("_parameters", "_buffers")
+    return is_listing or is_of_optimizer or is_of_group or (value.name == "copy.deepcopy" and value.is_called)
 
 
 def _is_optimizer(value: Value) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 
 from codemods.index.expressions import OPERATOR_NAMES
+from codemods.index.objects import is_loader
 from codemods.index.values import Choice, Op, Value, inputs, is_op, key_of, options, reached
 
 LISTINGS = (".parameters", ".named_parameters", ".modules", ".named_modules", ".children", ".named_children")
@@ -19,8 +20,8 @@ _TAKING = _COLLECTING | {*LOOKUPS, "attr", "item", "each", "builtins.getattr"}
 _IN_PLACE = re.compile(r"((torch(\.nn\.init)?)?\.\w*[^_]_|setitem)$")
 _MAKES_AN_ARRAY = re.compile(r"(torch|numpy)\.[a-z_]+$")
 _VIEWING = """detach view view_as reshape flatten ravel contiguous t transpose permute squeeze unsqueeze expand
-    narrow select diagonal chunk split unbind numpy from_numpy as_tensor"""
-VIEWS = frozenset({"item", *(f"{owner}.{name}" for owner in ("", "torch") for name in _VIEWING.split())})
+    narrow select diagonal chunk split unbind numpy from_numpy as_tensor asarray"""
+VIEWS = frozenset({"item", *(f"{owner}.{name}" for owner in ("", "torch", "numpy") for name in _VIEWING.split())})
 
 
 def wholes_of(value: Value) -> list[Value]:
@@ -44,8 +45,20 @@ def shares_memory_with(value: Value) -> Sequence[Value]:
 
 def is_view(op: Op) -> bool:
     if op.name == "each":
-        return type(rows := op.args[0]) is Op and bool(_MAKES_AN_ARRAY.match(rows.name))
+        return any(map(is_array, options(op.args[0])))
     return op.name in VIEWS or (op.name == "attr" and key_of(op) in ("data", "T"))
+
+
+def is_array(value: Value) -> bool:
+    """Whether it is known to be a tensor or an array, or a part of a batch."""
+    root = value
+    while type(root) is Op and root.name == "item":
+        root = root.args[0]
+    if type(root) is not Op:
+        return False
+    if root.name == "each":
+        return root is not value and any(map(is_loader, options(root.args[0])))
+    return root.name in VIEWS or root.name == "output" or bool(_MAKES_AN_ARRAY.match(root.name))
 
 
 @cache

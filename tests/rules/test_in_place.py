@@ -1,8 +1,10 @@
 """A tensor that is changed in place is found under any name, through any view, and after earlier changes."""
 
+import textwrap
+
 import pytest
 
-from tests.rules.support import assert_rewritten
+from tests.rules.support import assert_rewritten, case
 
 STEP = "opt.zero_grad()\nloss.backward()\nopt.step()\n"
 EACH = "for p in model.parameters():\n    "
@@ -103,3 +105,95 @@ def test_a_running_centre_is_the_whole_batchs(top, change):
 )
 def test_changes_that_all_ranks_make_alike_cost_nothing(slots):
     assert_rewritten(slots, ["!DDP13", "!DDP150"])
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ("if loss.item() > 1:\n    bump(centre)", "mean_over_ranks(loss.item()) > 1"),
+        ("if random.random() > 0.5:\n    bump(centre)", "from_rank_zero("),
+        ("for label in y:\n    bump(centre)", "DDP132"),
+        ("bump(centre, torch.rand(4))", "from_rank_zero(torch.rand(4))"),
+        ("centre.view(2, 2).bernoulli_(0.5)", "DDP132"),
+        ("bump(centre)", "!DDP13"),
+    ],
+)
+def test_all_ranks_change_a_shared_tensor_alike(change, expected):
+    top = "centre = torch.zeros(4)\ndef bump(tensor, by=1):\n    tensor.add_(by)"
+    slots = {"top": top, "loss": "loss = F.cross_entropy(out - centre, y)", "update": STEP + change}
+    assert_rewritten(slots, [expected])
+
+
+@pytest.mark.parametrize(
+    ("setup", "read", "change"),
+    [
+        ("c = nn.Parameter(torch.zeros(4), requires_grad=False)", "c", f"c.data.mul_(0.5).add_({MEAN})"),
+        ("held = Net()\nheld.register_buffer('c', torch.zeros(4))", "held.c", f"held.register_buffer('c', {MEAN})"),
+        ("held = Net()\nheld.register_buffer('c', torch.zeros(4))", "held.c", f"held._buffers['c'].add_({MEAN})"),
+        ("held = {'c': 0}", "held['c']", f"held.update(c={MEAN})"),
+        ("teacher = copy.deepcopy(model.module)", "teacher(x)", f"teacher.head.bias.data.add_({MEAN})"),
+        ("w = torch.ones(4)\nrate = nn.MultiMarginLoss(weight=w)", "rate(w, w)", f"w.add_({MEAN})"),
+        ("lr = torch.tensor(0.1)\nopt = torch.optim.SGD(model.parameters(), lr=lr)", "0", f"lr.copy_({MEAN}[0])"),
+    ],
+)
+def test_what_keeps_a_tensor_sees_its_changes(setup, read, change):
+    slots = {"setup": setup, "loss": f"loss = F.cross_entropy(out - {read}, y)", "update": STEP + change}
+    assert_rewritten(slots, ["DDP13"])
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        case(
+            "masks-are-drawn-again",
+            "DDP132",
+            setup="masks = {name: torch.ones_like(p) for name, p in model.named_parameters()}",
+            update=STEP + "for name, p in model.named_parameters():\n    p.data.mul_(masks[name])",
+            after_epoch="for name in masks:\n    masks[name] = torch.rand_like(masks[name]) > 0.5",
+        ),
+        case(
+            "a-teacher-is-copied-after-some-batches",
+            "DDP132",
+            setup="teacher = copy.deepcopy(model.module)",
+            loss="loss = F.mse_loss(out, teacher(x).detach())",
+            update=STEP + "if x.mean() > 0:\n    teacher = copy.deepcopy(model.module)",
+        ),
+        case(
+            "one-perturbation-for-all-samples",
+            "DDP132",
+            setup="delta = torch.zeros(4)",
+            forward="shift = delta.detach().requires_grad_()\nout = model(x + shift)",
+            update=STEP + "delta = delta + shift.grad",
+        ),
+    ],
+)
+def test_the_loop_keeps_whole_batches(slots, expected):
+    assert_rewritten(slots, expected)
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("batch /= 2\nbatch -= batch.mean()", "mean_over_ranks(batch.mean())"),
+        ("if batch.mean() > 0:\n    batch.neg_()", "mean_over_ranks(batch.mean())"),
+        ("if random.random() > 0.5:\n    batch.neg_()", "from_rank_zero(random.random())"),
+        ("for at, row in enumerate(batch):\n    row.add_(at)", "DDP132"),
+        ("array = batch.numpy()\narray -= array.mean(0)", "mean_over_ranks(array.mean(0))"),
+        ("batch /= 2\nbatch -= 1", "!DDP13"),
+    ],
+)
+def test_a_function_changes_the_batch_in_place(body, expected):
+    top = "def prepare(batch):\n" + textwrap.indent(body, "    ")
+    assert_rewritten({"top": top, "forward": "prepare(x)\nout = model(x)"}, [expected])
+
+
+@pytest.mark.parametrize("body", ["value.sqrt_()", "value **= 0.5", "value.mul_(len(y))"])
+def test_a_function_changes_the_loss_in_place(body):
+    slots = {"top": f"def finish(value, y):\n    {body}", "loss": "loss = out.pow(2).mean()\nfinish(loss, y)"}
+    assert_rewritten(slots, ["DDP13", "!mean_over_ranks(value)"])
+
+
+@pytest.mark.parametrize("alias", ["table.data", "np.asarray(table)", "table[:1]"])
+def test_an_earlier_view_shows_a_later_figure(alias):
+    update = STEP + "table[0] = loss.item()\nopt.param_groups[0]['lr'] = float(shown[0])"
+    assert_rewritten({"setup": f"table = torch.zeros(4)\nshown = {alias}", "update": update}, ["mean_over_ranks("])
