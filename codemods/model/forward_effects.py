@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from codemods.index.gradients import is_layer, is_parameter
 from codemods.index.memory import Slot
 from codemods.index.objects import is_module
 from codemods.index.trace import Write
-from codemods.index.values import Choice, Object, Op, Value, all_origins, fed_by, is_op, options, root_of
+from codemods.index.values import Choice, Object, Op, Value, all_origins, fed_by, inputs, is_op, options, root_of
 from codemods.model.backward_paths import read_outside
 from codemods.model.facts import wrapper_call
 from codemods.model.parameters import weights_of
 from codemods.model.program import Program
 from codemods.model.ranks import setting
+from codemods.model.tensor_ops import is_structural, random_library
 from codemods.model.weight_changes import changes_of_weights
 
 
@@ -60,9 +62,24 @@ def side_results(program: Program) -> list[Op]:
 
 def weights_set_by_samples(program: Program) -> Iterator[Op]:
     batches = {each.op for each in program.training_passes}
-    changes = [op for op in program.derive(changes_of_weights) if wrapper_call(op.place)]
-    from_samples = fed_by(batches.__contains__, (each for op in changes for each in op.args[1:]))
-    yield from (op for op in changes if not from_samples.isdisjoint(op.args[1:]))
+    changes = {op: _deciding(op, call) for op in program.derive(changes_of_weights) if (call := wrapper_call(op.place))}
+    differing = fed_by(lambda each: each in batches or _is_drawn_inside(each), chain(*changes.values()), _data_behind)
+    for op, deciding in changes.items():
+        if not differing.isdisjoint(deciding) or _is_drawn_inside(op):
+            yield op
     for weight in (each for wrap in program.wraps for each in weights_of(wrap.module)):
         if type(weight) is Op and is_op(weight, "torch.nn.Embedding") and setting(weight, "max_norm", 3) is not None:
             yield weight
+
+
+def _deciding(change: Op, call: Op) -> list[Value]:
+    tests = (guard.test for guard in change.place.guards[len(call.place.guards) :])
+    return [*change.args[1:], *change.kwargs.values(), *tests]
+
+
+def _data_behind(value: Value) -> Iterable[Value]:
+    return () if type(value) is Op and is_structural(value) else inputs(value)
+
+
+def _is_drawn_inside(value: Value) -> bool:
+    return type(value) is Op and bool(random_library(value) and wrapper_call(value.place))

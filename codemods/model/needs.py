@@ -113,6 +113,9 @@ class Needs:
         for op in unmanaged_gradients(program):
             if not program.derive(unchanged_flow).of(op.args[0]).is_local:
                 return WholeBatchReason(op.node, op.place, "this weight is trained without an optimizer")
+        for optimizer in (each for each in program.optimizers if self.timeline.in_batch_loop(each.init.place)):
+            if any(program.derive(unchanged_flow).of(each).is_local for each in optimizer.listed):
+                return WholeBatchReason(optimizer.init.node, optimizer.init.place, "this optimizes the samples")
         if look := late_use_of_batch(program):
             return WholeBatchReason(look.place.statement, look.place, "the loop later replaces what this uses")
         return None

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from codemods.index.gradients import is_layer, is_parameter
 from codemods.index.values import Op, Value, is_op, key_of, members, options
 from codemods.model.facts import wrapper_call
-from codemods.model.freezing import grad_settings
 from codemods.model.parameters import weights_of
 from codemods.model.program import Program
 from codemods.model.wholes import LISTINGS, wholes_of
@@ -28,8 +27,7 @@ def weight_gradients(program: Program) -> list[Op]:
 def unmanaged_gradients(program: Program) -> Iterator[Op]:
     """Reads of `.grad` on a weight that the loss reaches, and that is in no wrapper and no optimizer."""
     managed, path = _managed(program), program.gradient_path
-    marked = (each for setting in program.derive(grad_settings) for each in options(setting.owner))
-    leaves = {each for each in marked if not is_op(each, "attr", "item", "each")}
+    leaves = {each for each in program.thawed_tensors if not is_op(each, "attr", "item")}
     for op in program.trace.named("attr"):
         if key_of(op) == "grad" and wrapper_call(op.place) is None:
             wholes = [each for each in wholes_of(op.args[0]) if type(each) is Op]

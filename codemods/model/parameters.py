@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import sys
 from collections.abc import Sequence
 from functools import cache, lru_cache
@@ -10,6 +11,7 @@ from codemods.index.expectations import is_parsed_arguments
 from codemods.index.gradients import is_layer, is_parameter
 from codemods.index.names import MODULE
 from codemods.index.objects import is_module
+from codemods.index.trace import Trace
 from codemods.index.values import (
     Choice,
     Class,
@@ -22,8 +24,9 @@ from codemods.index.values import (
     origins,
     root_of,
 )
-from codemods.model.wholes import LISTINGS
+from codemods.model.wholes import LISTINGS, is_collection, wholes_of
 
+_ADDING = (".add_param_group", ".append", ".extend", ".insert", ".update", ".add", "+")
 _COPYING = ("copy.deepcopy", "torch.nn.TransformerEncoder", "torch.nn.TransformerDecoder")
 _SEEN_THROUGH: set[Value] = set()  # calls with no opaque receiver: a buffer that is changed in place has thousands
 
@@ -173,3 +176,17 @@ def weights_listed(listing: Value) -> set[Value]:
         ):
             found |= weights_of(root_of(value.args[0]))
     return found
+
+
+def added_later(trace: Trace, optimizer: Value, listings: Sequence[Value]) -> list[Value]:
+    """What is put into the optimizer's groups, or into a list that a library made and that the optimizer is given."""
+    ops = [op for op in trace.named(*_ADDING) if op.name != "+" or type(op.node) is ast.AugAssign]
+    added = [each for op in ops if optimizer in wholes_of(op.args[0]) for each in (*op.args[1:], *op.kwargs.values())]
+    pending = [*listings, *added]
+    while pending:
+        lists = set(filter(is_collection, origins(*pending, stop=_is_computed)))
+        joining = [op for op in ops if not lists.isdisjoint(options(op.args[0]))]
+        ops = [op for op in ops if op not in joining]
+        pending = [each for op in joining for each in (*op.args[1:], *op.kwargs.values())]
+        added += pending
+    return added

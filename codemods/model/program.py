@@ -30,7 +30,7 @@ from codemods.index.values import (
     origins,
 )
 from codemods.model.facts import Backward, Loader, Optimizer, Pass, Step, Wrap, wrapper_call
-from codemods.model.parameters import is_opaque, weights_listed, weights_of
+from codemods.model.parameters import added_later, is_opaque, weights_listed, weights_of
 from codemods.options import Options
 from codemods.source import Source
 
@@ -108,14 +108,10 @@ class Program:
         for op in sorted([*candidates, *unseen], key=lambda each: each.time):
             value = op.result or op
             listings = [*op.args, *op.kwargs.values()] if op in unseen else options(op.argument(0, "params"))
-            listings += [
-                call.args[1]
-                for call in self.trace.named(".add_param_group")
-                if value in options(call.args[0]) and call.args[1:]
-            ]
+            listings = [*listings, *added_later(self.trace, value, listings)]
             if op not in unseen or any(is_op(each, ".parameters", ".named_parameters") for each in origins(*listings)):
                 weights = {weight for listing in listings for weight in weights_listed(listing)}
-                listed = frozenset(weights | self._thawed_tensors.intersection(members(listings, depth=3)))
+                listed = frozenset(weights | self.thawed_tensors.intersection(members(listings, depth=3)))
                 found.append(Optimizer(value, op, listed, listed))
         # Weights that no loss depends on mean that we lost track of what the optimizer holds.
         found = [
@@ -126,7 +122,7 @@ class Program:
         return [each for each in found if each.init not in unseen or not self._optimizers_in(inputs(each.init), found)]
 
     @cached_property
-    def _thawed_tensors(self) -> set[Value]:
+    def thawed_tensors(self) -> set[Value]:
         """Any tensor is a weight once it requires a gradient and an optimizer holds it."""
         owners = [op.args[0] for op in self.trace.named(".requires_grad_")]
         owners += [write.owner for write in self.trace.writes_to("requires_grad")]

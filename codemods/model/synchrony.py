@@ -74,6 +74,7 @@ class Synchrony:
         read = {owner_of(each) for each in self.program.gradient_path if not is_opaque(each)}
         handed_over = (each for each in self.program.gradient_path if type(each) is Object and is_module(each))
         read.update(*map(weights_of, handed_over))
+        read |= self.program.thawed_tensors & self.program.training_inputs  # also where a `detach` made them
         return read | {owner for _, owner in self.program.derive(calls_in_training)}
 
 

@@ -207,7 +207,9 @@ def forward_effects(program: Program) -> Iterator[Proposal]:
     for op in side_results(program):
         yield propose(FORWARD_HOOK, op, "the loss uses this, though the model does not return it")
     for op in weights_set_by_samples(program):
-        yield propose(WEIGHTS_FROM_SAMPLES, op, "each process would set these weights from its own samples")
+        yield propose(
+            WEIGHTS_FROM_SAMPLES, op, "each process would set these weights from its own samples or random numbers"
+        )
 
 
 def assumptions(program: Program) -> Iterator[Proposal]:

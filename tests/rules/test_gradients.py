@@ -243,3 +243,42 @@ OUTSIDE = {"setup": "shift = torch.zeros(4, requires_grad=True)", "forward": "ou
 )
 def test_gradients_that_the_script_takes_itself_are_those_of_the_whole_batch(slots, expected):
     assert_rewritten(slots, expected)
+
+
+LISTED = "weights = list(model.parameters())\n{}\nopt = torch.optim.SGD(weights, 1)"
+GROUPED = "opt = torch.optim.SGD(model.parameters(), 1)\n{}"
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        LISTED.format("weights.extend(head.parameters())"),
+        LISTED.format("weights.append(head.weight)"),
+        LISTED.format("more = list(model.buffers())\nmore.extend(head.parameters())\nweights.extend(more)"),
+        LISTED.format("def add(to, layer):\n    to += list(layer.parameters())\nadd(weights, head)"),
+        "named = dict(model.named_parameters())\nnamed.update(head.named_parameters())\n"
+        "opt = torch.optim.SGD(named.values(), 1)",
+        GROUPED.format("opt.param_groups[0]['params'].extend(head.parameters())"),
+        GROUPED.format("opt.param_groups.append({'params': list(head.parameters())})"),
+    ],
+)
+def test_weights_that_join_a_list_later_are_averaged(optimizer):
+    slots = {"optimizer": "head = nn.Linear(4, 4).cuda()\n" + optimizer, "forward": "out = head(model(x))"}
+    assert_rewritten(slots, ["average_gradients(opt"])
+
+
+def test_a_list_of_the_models_own_weights_needs_no_averaging():
+    optimizer = LISTED.format("weights.extend(model.module.head.parameters())")
+    assert_rewritten({"optimizer": optimizer}, ["!average_gradients"])
+
+
+@pytest.mark.parametrize("made", ["torch.ones(4).detach()", "torch.zeros_like(torch.ones(4))"])
+def test_a_learnt_input_is_averaged(made):
+    optimizer = f"prompt = {made}.requires_grad_()\nopt = torch.optim.SGD([*model.parameters(), prompt], 1)"
+    assert_rewritten({"optimizer": optimizer, "forward": "out = model(x + prompt)"}, ["average_gradients(opt"])
+
+
+@pytest.mark.parametrize("made", ["torch.zeros_like(x).requires_grad_()", "torch.zeros_like(x, requires_grad=True)"])
+def test_an_optimizer_of_the_samples_keeps_whole_batches(made):
+    attack = f"delta = {made}\ninner = torch.optim.SGD([delta], 1)\nF.cross_entropy(model(x + delta), y).backward()\n"
+    assert_rewritten({"forward": attack + "inner.step()\nout = model(x + delta.detach())"}, ["DDP132"])

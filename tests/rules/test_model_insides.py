@@ -34,6 +34,7 @@ from tests.rules.support import assert_refused, assert_rewritten, model
             after_epoch="nn.utils.prune.random_unstructured(model.module.head, 'weight', 1)",
         ),
         model("never-read", "self.seen = None", "self.seen = x", "!DDP199"),
+        model("clipped-for-some-shapes", "pass", "if x.dim() == 2:\n    self.body.bias.data.clamp_(0, 1)", "!DDP142"),
         model("weights-are-clipped", "pass", "self.body.weight.data.clamp_(-1, 1)", "!DDP142"),
         model(
             "figure-stored-in-the-model",
@@ -52,6 +53,9 @@ def test_rewritten(slots, expected):
     ("slots", "expected"),
     [
         model("weights-from-samples", "pass", "self.body.bias.data.copy_(x.mean(0))", "DDP142"),
+        model("weights-in-two-steps", "pass", "self.body.bias.data.mul_(0.5).add_(x.mean(0))", "DDP142"),
+        model("weights-after-a-test", "pass", "if x.mean() > 0:\n    self.body.bias.data.zero_()", "DDP142"),
+        model("weights-by-chance", "pass", "self.body.bias.data.normal_()", "DDP142"),
         model("renormalised-rows", "self.table = nn.Embedding(4, 4, max_norm=1)", "x = self.table(x)", "DDP142"),
         model(
             "penalty-in-an-attribute",
