@@ -99,7 +99,7 @@ class Builtins(Containers):
     @means(INIT_GROUP, "helper.init_distributed")
     def _start_group(self, op: Op) -> None:
         # Ours may stand in a shared file for another program's sake. Then the entry script has none.
-        self.has_group = self.has_group or op.name == INIT_GROUP or "init_distributed" in self.trace.entry.text
+        self.has_group = self.has_group or op.name == INIT_GROUP or "init_distributed" in self.trace.entry.mentions
 
     @means("torch.distributed.is_initialized")
     def _ask_for_group(self, op: Op) -> None:

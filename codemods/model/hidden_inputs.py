@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 
+from codemods.index.outline import assigned_slots
 from codemods.index.trace import Trace
 from codemods.index.values import Frame, Function, Object, Op, Value, inputs, is_op, key_of, members, operands
 from codemods.model.unfollowed import names_read
@@ -23,9 +24,17 @@ def hidden_inputs(trace: Trace, op: Op) -> list[Value]:
     for each in operands(op):
         if _is_instance(each) or op.name == "builtins.vars":
             found += _contents(each)
+        elif op.name in (".values", ".items"):
+            found += stored_items(each)
         elif type(each) is Function and isinstance(each.node, ast.Lambda):
             found += _closure(each)
     return _figures(*found) if found else found
+
+
+def stored_items(value: Value) -> list[Value]:
+    """What the program put under text keys of a dict that a library made."""
+    slots = assigned_slots(value, {}) if type(value) is Op and value.slots else {}
+    return [each for key, each in slots.items() if type(key) is tuple]
 
 
 def _behind_attribute(trace: Trace, op: Op) -> list[Value]:

@@ -72,7 +72,7 @@ def _arrays(*written_to: Value) -> list[Op]:
 
 def _may_keep(receiver: Op) -> bool:
     """Whether a method may keep its arguments, as those of a set, a deque or a library's meter do."""
-    maker = root_of(receiver)
+    maker = root_of(receiver.args[0] if receiver.name == ".copy" else receiver)
     return type(maker) is Op and "." in maker.name and not maker.name.startswith(_KEEPS_NOTHING)
 
 

@@ -24,9 +24,9 @@ from codemods.index.values import (
     origins,
     root_of,
 )
-from codemods.model.wholes import LISTINGS, is_collection, wholes_of
+from codemods.model.wholes import LISTINGS, wholes_of
 
-_ADDING = (".add_param_group", ".append", ".extend", ".insert", ".update", ".add", "+")
+_ADDING = (".add_param_group", ".add_module", ".append", ".extend", ".insert", ".update", ".add", "+")
 _COPYING = ("copy.deepcopy", "torch.nn.TransformerEncoder", "torch.nn.TransformerDecoder")
 _SEEN_THROUGH: set[Value] = set()  # calls with no opaque receiver: a buffer that is changed in place has thousands
 
@@ -179,12 +179,12 @@ def weights_listed(listing: Value) -> set[Value]:
 
 
 def added_later(trace: Trace, optimizer: Value, listings: Sequence[Value]) -> list[Value]:
-    """What is put into the optimizer's groups, or into a list that a library made and that the optimizer is given."""
+    """What is put into the optimizer's groups, or into a library's list or module that the optimizer is given."""
     ops = [op for op in trace.named(*_ADDING) if op.name != "+" or type(op.node) is ast.AugAssign]
     added = [each for op in ops if optimizer in wholes_of(op.args[0]) for each in (*op.args[1:], *op.kwargs.values())]
     pending = [*listings, *added]
     while pending:
-        lists = set(filter(is_collection, origins(*pending, stop=_is_computed)))
+        lists = {each for each in origins(*pending, stop=_is_computed) if type(each) is Op}
         joining = [op for op in ops if not lists.isdisjoint(options(op.args[0]))]
         ops = [op for op in ops if op not in joining]
         pending = [each for op in joining for each in (*op.args[1:], *op.kwargs.values())]

@@ -26,6 +26,7 @@ from codemods.model.batch_flow import BatchFlow, unchanged_flow
 from codemods.model.decisions import choices_of_items, common_loops, decisions
 from codemods.model.facts import wrapper_call
 from codemods.model.file_races import FileRaces
+from codemods.model.hidden_inputs import stored_items
 from codemods.model.launch import rank_guards
 from codemods.model.own_gradients import weight_gradients
 from codemods.model.program import Program
@@ -183,6 +184,7 @@ def _leaves(user: Op, value: Value, node: ast.expr | None, seen: set[Value]) -> 
     containers = [each for each in options(value) if type(each) is Object and each.cls is None]
     if not containers:
         yield Sink("saved", user, value, node)
+        yield from (Sink("saved", user, each, None) for each in stored_items(value))
     for container in (each for each in containers if each not in seen):
         seen.add(container)
         nodes = dict(container.written)

@@ -10,6 +10,7 @@ from codemods.findings import Code
 from codemods.index.expectations import is_parsed_arguments
 from codemods.index.objects import is_module
 from codemods.index.values import Made, Object, Value, is_wrapper, options
+from codemods.model.hidden_inputs import stored_items
 from codemods.model.parameters import parts_of
 from codemods.model.program import Program
 from codemods.model.shares import operand_node
@@ -67,7 +68,7 @@ def pickled(program: Program) -> Iterator[Proposal]:
                 where, edit = At(node, at.place), Replace(at.place.source, node, _bare(node))
                 yield propose(PICKLED_WRAPPER, where, "the wrapper cannot be pickled as it was", edit, group=PARALLEL)
                 yield propose(PICKLED_WRAPPER, where, "this file now holds the model without its wrapper")
-            elif is_module(value) and any(map(is_wrapper, parts_of(value))):
+            elif any(map(is_wrapper, parts_of(value) if is_module(value) else stored_items(value))):
                 yield propose(PICKLED_INNER_WRAPPER, op, "this pickles a wrapper that we cannot take off")
     for op in program.trace.named("torch.load") if holds_objects else ():
         if "weights_only" not in op.kwargs:

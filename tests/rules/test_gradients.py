@@ -258,6 +258,8 @@ GROUPED = "opt = torch.optim.SGD(model.parameters(), 1)\n{}"
         LISTED.format("def add(to, layer):\n    to += list(layer.parameters())\nadd(weights, head)"),
         "named = dict(model.named_parameters())\nnamed.update(head.named_parameters())\n"
         "opt = torch.optim.SGD(named.values(), 1)",
+        LISTED.format("weights = weights[1:]\nweights.extend(head.parameters())"),
+        LISTED.format("box = nn.Module()\nbox.add_module('head', head)\nweights += box.parameters()"),
         GROUPED.format("opt.param_groups[0]['params'].extend(head.parameters())"),
         GROUPED.format("opt.param_groups.append({'params': list(head.parameters())})"),
     ],

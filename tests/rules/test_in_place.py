@@ -197,3 +197,14 @@ def test_a_function_changes_the_loss_in_place(body):
 def test_an_earlier_view_shows_a_later_figure(alias):
     update = STEP + "table[0] = loss.item()\nopt.param_groups[0]['lr'] = float(shown[0])"
     assert_rewritten({"setup": f"table = torch.zeros(4)\nshown = {alias}", "update": update}, ["mean_over_ranks("])
+
+
+@pytest.mark.parametrize("store", ["terms['l1'] = out.abs().sum()", "terms.update(l1=out.abs().sum())"])
+def test_a_term_in_a_librarys_dict_is_the_whole_batchs(store):
+    loss = f"terms = json.loads(sys.argv[1]).copy()\n{store}\nloss = out.mean() + sum(terms.values())"
+    assert_rewritten({"loss": loss}, ["DDP13"])
+
+
+def test_a_figure_that_joins_a_state_dict_is_the_whole_batchs():
+    end = "saved = model.state_dict()\nsaved['loss'] = loss.item()\ntorch.save(saved, 'a.pt')"
+    assert_rewritten({"end": end}, ["mean_over_ranks(loss.item())"])

@@ -16,6 +16,13 @@ STEP = "try:\n    opt.zero_grad()\n    loss.backward()\n    opt.step()\n"
         case("interrupt", "!DDP191", update=STEP + "except KeyboardInterrupt:\n    break"),
         case("hook-that-scales", "!DDP198", setup="model.module.head.bias.register_hook(lambda g: -g.clone() * 0.5)"),
         case("hook-that-records", "!DDP198", setup="model.module.head.bias.register_hook(lambda g: print(g.norm()))"),
+        case(
+            "schedulers-in-a-list-that-we-lose",
+            "!DDP190",
+            setup="spare = torch.optim.SGD(model.parameters(), 1)\n"
+            "plans = list(filter(None, [torch.optim.lr_scheduler.StepLR(spare, 1)]))",
+            after_epoch="for plan in plans:\n    plan.step()",
+        ),
         case("typing-cast", "!DDP192", top="import typing", setup="opt = typing.cast(torch.optim.SGD, opt)"),
         case("everything-is-seen", "!DDP192"),
         case("unseen-model", "DDP192", top="import zoo", model="model = nn.DataParallel(zoo.build().cuda())"),
@@ -49,6 +56,15 @@ def test_rewritten(slots, expected):
             model="model = Net().cuda()",
             forward="copies = nn.parallel.replicate(model, [0, 1])\n"
             "out = nn.parallel.gather(nn.parallel.parallel_apply(copies, nn.parallel.scatter(x, [0, 1])), 0)",
+        ),
+        case(
+            "optimizers-in-a-list-that-we-lose",
+            "DDP190",
+            setup="others = list(filter(None, [torch.optim.SGD(model.module.head.parameters(), 1)]))",
+            update="opt.zero_grad()\nloss.backward()\nopt.step()\nfor other in others:\n    other.step()",
+        ),
+        case(
+            "wrapper-in-a-librarys-dict", "DDP181", end="run = json.loads('{}')\nrun['a'] = model\ntorch.save(run, 'a')"
         ),
         case("bare-except", "DDP191", update=STEP + "except:\n    pass"),
         case(
