@@ -178,7 +178,7 @@ class Builtins(Containers):
     def _next(self, op: Op) -> Value | None:
         return self.next_of(op.args[0], argument_node(op.node, 0) or op.node) if op.args else None
 
-    @means("builtins.iter", "builtins.reversed", "builtins.sorted", "itertools.cycle", "itertools.islice")
+    @means("builtins.iter", "builtins.reversed", "itertools.cycle", "itertools.islice")
     @means("tqdm.tqdm", "rich.progress.track", "prefetch_generator.BackgroundGenerator")
     def _same_elements(self, op: Op) -> Value | None:
         if op.argument(0, "iterable") is None:

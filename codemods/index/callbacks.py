@@ -47,6 +47,13 @@ class Callbacks(Builtins):
             item = self.element(given, op.node) if type(given) is Object else self.op("unknown", (given,), op.node)
             op.kwargs = {**op.kwargs, "computed": self._call_back(op, position, "key", [item])}
 
+    @means("builtins.sorted", ".sort")
+    def _sort(self, op: Op) -> Value | None:
+        """The key may draw random numbers."""
+        if op.args and type(op.kwargs.get("key")) is Function:
+            self._call_back(op, None, "key", [self.op("unknown", op.args[:1], op.node)])
+        return None if op.name == ".sort" else self._same_elements(op)
+
     @means("torch.utils.checkpoint.checkpoint")
     def _checkpoint(self, op: Op) -> Value | None:
         return self._call_back(op, 0, "", op.args[1:]) if op.args else None

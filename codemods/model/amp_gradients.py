@@ -298,7 +298,7 @@ def is_parameter(value: Value) -> bool:
         )
 
     return any(
-        is_op(each, *_LISTINGS, "torch.nn.Parameter", ".modules", ".named_modules", ".children")
+        is_op(each, *_LISTINGS, "torch.nn.Parameter", ".modules", ".named_modules", ".children", ".get_parameter")
         or is_module(each)
         or (is_opaque(each) and not is_op(each, "call", "unknown"))
         or (type(each) is Op and key_of(each) in ("param_groups", "weight", "bias"))

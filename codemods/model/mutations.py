@@ -14,7 +14,7 @@ from codemods.model.program import Program
 from codemods.model.timeline import Timeline
 from codemods.model.wholes import VIEWS, is_array, is_view, shares_memory_with
 
-_CHANGES_AN_ARRAY = re.compile(r"(numpy\.(\w+\.at|put\w*|copyto|place)|(torch)?\.\w*[^_]_|setitem)$")
+_CHANGES_AN_ARRAY = re.compile(r"(numpy\.(\w+\.at|put\w*|copyto|place)|(torch(\.nn\.init)?)?\.\w*[^_]_|setitem)$")
 # Only a name that ends in `_` changes a tensor, and nothing that a logger is given comes back from it.
 _KEEPS_NOTHING = (".", "torch.", "apex.", *LOGGERS, "logging.", "wandb.", "tqdm.", "builtins.open")
 

@@ -26,7 +26,7 @@ def common_draws(program: Program) -> Iterator[tuple[Op, str]]:
 
 def _in_updates(program: Program) -> Iterator[tuple[Op, str]]:
     for op in program.derive(weight_changes):
-        if program.derive(Timeline).in_training_loop(op.place) and is_random(op):
+        if program.derive(Timeline).in_training_loop(op.place) and is_random(program, op):
             yield op, "weights or gradients get random numbers during training"
     for step in program.steps:
         classes = classes_of(*(each.value for each in step.optimizers))

@@ -14,7 +14,7 @@ from codemods.model.launch import all_ranks_meet
 from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
 from codemods.model.synchrony import Synchrony
-from codemods.model.tensor_ops import CLOCKS, generator_of, random_library
+from codemods.model.tensor_ops import CLOCKS, RANDOM_INITS, generator_of, random_library
 from codemods.model.timeline import Timeline
 from codemods.model.weight_changes import is_random, weight_changes
 
@@ -66,6 +66,7 @@ class Randomness:
                 if library
                 else False
             )
+            fills_weight = fills_weight or (op.name in RANDOM_INITS and op.argument(0, "tensor") in initial)
             if library and (is_early_copy or not fills_weight) and wrapper_call(op.place) is None:
                 found.append((op, library))
         return found
@@ -91,7 +92,7 @@ class Randomness:
         unseen += [each.op for each in surveys if each.op in self.program.training_inputs]
         for op in self.program.derive(weight_changes):
             is_between = not (self.timeline.in_training_loop(op.place) or self._is_after_training(op))
-            unseen += [op] if not self.timeline.is_training(op) or (is_between and is_random(op)) else []
+            unseen += [op] if not self.timeline.is_training(op) or (is_between and is_random(self.program, op)) else []
         return found + [(op, library) for op in unseen for library in ALL]
 
     def _is_after_training(self, op: Op) -> bool:

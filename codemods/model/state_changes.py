@@ -97,5 +97,5 @@ class _State:
         ops = [op for value, found in changes.items() if value in self._held for op in found]
         # Outside the loop, the ranks draw from one stream.
         changed = self.program.derive(weight_changes)
-        ops += [op for op in changed if self.timeline.in_training_loop(op.place) or not is_random(op)]
+        ops += [op for op in changed if self.timeline.in_training_loop(op.place) or not is_random(self.program, op)]
         return (StateChange(op.node, op.place, [(op, None)]) for op in ops)

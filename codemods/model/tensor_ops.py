@@ -7,6 +7,7 @@ from functools import cache
 
 from codemods.index.values import Const, Op, is_op, key_of, options
 from codemods.model.file_calls import PROBES
+from codemods.model.wholes import is_array
 
 
 def _names(text: str) -> frozenset[str]:
@@ -81,6 +82,13 @@ _DRAWING_METHODS = (
     *(".uniform_", ".normal_", ".bernoulli_", ".random_", ".exponential_", ".cauchy_", ".log_normal_", ".geometric_"),
     *(".multinomial", ".rsample"),
 )
+RANDOM_INITS = tuple(
+    f"torch.nn.init.{name}_"
+    for name in (
+        *("uniform", "normal", "trunc_normal", "orthogonal", "sparse"),
+        *("xavier_uniform", "xavier_normal", "kaiming_uniform", "kaiming_normal"),
+    )
+)
 _NOT_DRAWS = _names("seed getstate setstate get_state set_state Random RandomState default_rng Generator SystemRandom")
 GENERATORS = ("random.Random", "numpy.random.RandomState", "numpy.random.default_rng", "torch.Generator")
 # With the clock go all other readings that differ from one process to the next.
@@ -132,6 +140,8 @@ def random_library(op: Op) -> str | None:
         return None
     if op.name == "torch.utils.data.random_split" and len(op.args) >= 3:
         return None
+    if op.name in RANDOM_INITS and not any(map(is_array, options(op.argument(0, "tensor")))):
+        return None  # a layer's weight, which counts as drawn when the layer is made
     if op.name == ".sample" and getattr(op.args[0], "name", "").startswith("torch.distributions."):
         return "torch"
     return library
@@ -142,7 +152,8 @@ def generator_of(name: str) -> str | None:
     package, _, last = name.rpartition(".")
     if package in ("random", "numpy.random") and last not in _NOT_DRAWS:
         return package.partition(".")[0]
-    if (package == "torch" and last in _TORCH_DRAWS) or name in (*_DRAWING_METHODS, "torch.utils.data.random_split"):
+    is_named = name in (*_DRAWING_METHODS, *RANDOM_INITS, "torch.utils.data.random_split")
+    if is_named or (package == "torch" and last in _TORCH_DRAWS):
         return "torch"
     is_numpy = name == ".sample" or name.startswith(("sklearn.model_selection.", "sklearn.utils.shuffle"))
     return "numpy" if is_numpy else None

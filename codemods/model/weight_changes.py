@@ -7,24 +7,39 @@ from itertools import chain
 
 from codemods.index.calls import is_optimizer_class
 from codemods.index.expressions import OPERATOR_NAMES
+from codemods.index.gradients import is_layer
 from codemods.index.objects import is_module
-from codemods.index.values import Op, Value, fed_by, key_of, members, options, origins
+from codemods.index.values import Made, Op, Value, fed_by, key_of, members, options, origins
 from codemods.model.facts import library_name, wrapper_call
-from codemods.model.parameters import weights_of
+from codemods.model.parameters import is_opaque, weights_of
 from codemods.model.program import Program
 from codemods.model.tensor_ops import random_library
 from codemods.model.timeline import Timeline
-from codemods.model.wholes import LOOKUPS, TENSOR_LISTINGS, is_collection, is_in_place, taken_from
+from codemods.model.wholes import LOOKUPS, TENSOR_LISTINGS, is_collection, is_in_place, taken_from, wholes_of
 
 _FROM_VECTOR = "torch.nn.utils.vector_to_parameters"
 _ALSO_WRITING = OPERATOR_NAMES | {_FROM_VECTOR}
 
 
 def weight_changes(program: Program) -> list[Op]:
-    """Those outside any wrapper."""
+    """Those outside any wrapper, with the state dicts that are loaded once training has begun."""
     timeline = program.derive(Timeline)
     loads = (op for op in program.trace.named(".load_state_dict") if timeline.is_training(op))
-    return [op for op in (*program.derive(changes_of_weights), *loads) if wrapper_call(op.place) is None]
+    outside = (op for op in (*program.derive(changes_of_weights), *loads) if wrapper_call(op.place) is None)
+    return [op for op in outside if not _prepares_a_new_model(timeline, op)]
+
+
+def _prepares_a_new_model(timeline: Timeline, change: Op) -> bool:
+    """Such as a judge that each evaluation builds. If training takes weights from it, those count as drawn."""
+    if not change.args or not timeline.in_training_loop(change.place):
+        return False
+    roots = [each for each in wholes_of(change.args[0]) if isinstance(each, Made) and not taken_from(each)]
+    is_new = (timeline.in_training_loop(each.place) and (is_module(each) or _is_built(each)) for each in roots)
+    return bool(roots) and all(is_new)
+
+
+def _is_built(value: Value) -> bool:
+    return type(value) is Op and is_opaque(value) and value.name not in ("copy.deepcopy", "call", "unknown")
 
 
 def changes_of_weights(program: Program) -> list[Op]:
@@ -42,7 +57,11 @@ def _lists_state(value: Value) -> bool:
     is_of_optimizer = key_of(value) == "state" and any(map(_is_optimizer, options(value.args[0])))
     is_of_group = value.name == "item" and key_of(value) == "params"
     is_listing = value.name in TENSOR_LISTINGS or value.name in LOOKUPS or key_of(value) in ("_parameters", "_buffers")
-    return is_listing or is_of_optimizer or is_of_group or (value.name == "copy.deepcopy" and value.is_called)
+    return is_listing or is_of_optimizer or is_of_group or is_layer(value) or _is_copied_model(value)
+
+
+def _is_copied_model(op: Op) -> bool:
+    return op.name == "copy.deepcopy" and (op.is_called or any(map(is_module, options(op.argument(0)))))
 
 
 def _is_optimizer(value: Value) -> bool:
@@ -67,14 +86,16 @@ def _initialises(name: str) -> bool:
     return name == ".reset_parameters" or name.startswith(("torch.nn.init.", "torch.nn.utils.prune.random_"))
 
 
-def is_random(change: Op) -> bool:
+def is_random(program: Program, change: Op) -> bool:
+    loops = [loop for loop in change.place.loops if loop in program.derive(Timeline).training_loops]
+
+    def is_drawn(value: Value) -> bool:
+        """So are the weights of a model that the loop makes, as in `model.load_state_dict(Net().state_dict())`."""
+        if type(value) is not Op:
+            return False
+        owners = options(value.args[0]) if value.name in TENSOR_LISTINGS else [value] * is_layer(value)
+        is_new = any(is_module(each) and each.time > loop.start for each in owners for loop in loops)
+        return is_new or bool(random_library(value))
+
     sources = origins(change, ends=("output", "call", "torch.load", *TENSOR_LISTINGS))
-    return _initialises(change.name) or any(
-        type(each) is Op and (random_library(each) or _lists_new_weights(each, change)) for each in sources
-    )
-
-
-def _lists_new_weights(listing: Op, change: Op) -> bool:
-    """As in `model.load_state_dict(Net().state_dict())`, in a loop."""
-    owners = options(listing.args[0]) if listing.name in TENSOR_LISTINGS else []
-    return any(is_module(each) and each.time > loop.start for each in owners for loop in change.place.loops[-1:])
+    return _initialises(change.name) or any(map(is_drawn, sources))

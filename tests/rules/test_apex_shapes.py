@@ -102,6 +102,15 @@ SAME = {
             optimizer.step()
         """),
     ),
+    "gradient-of-a-weight-found-by-name": project(
+        INITIALIZE,
+        loop("""
+            optimizer.zero_grad()
+            BACKWARD
+            model.get_parameter(next(model.named_parameters())[0]).grad.add_(0.01)
+            optimizer.step()
+        """),
+    ),
     "two-passes-with-a-move-between": project(
         INITIALIZE,
         loop("""

@@ -114,3 +114,34 @@ def test_a_set_that_is_listed_and_then_sorted_needs_no_agreement():
 def test_neighbouring_seeds_from_the_system_share_one_exchange():
     outcome = migrate(script(setup="np.random.seed(None)\nrandom.seed(None)\nnoise = np.random.rand(4)"))
     assert "np.random.seed(None)\nrandom.seed(None)\nshare_random_state()\n" in outcome.code()
+
+
+@pytest.mark.parametrize(
+    "split",
+    [
+        "rows = sorted(range(32), key=lambda row: random.random())",
+        "rows = list(range(32))\nrows.sort(key=lambda row: random.random())",
+    ],
+)
+def test_a_split_by_a_random_key_is_shared(split):
+    assert_rewritten({"loader": subset(split)}, ["DDP150"])
+
+
+@pytest.mark.parametrize(("where", "expected"), [("setup", "DDP150"), ("after_epoch", "DDP132")])
+def test_a_random_projection_is_the_same_on_all_ranks(where, expected):
+    slots = {"top": "basis = torch.eye(4)", "loss": "loss = F.cross_entropy(out @ basis, y)"}
+    assert_rewritten(slots | {where: "nn.init.orthogonal_(basis)"}, [expected])
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("model.module.head.weight.data.copy_(nn.Linear(4, 4).weight.data)", "DDP132"),
+        ("fresh = Net()\nfor p, q in zip(model.parameters(), fresh.parameters()):\n    p.data.lerp_(q, 0.5)", "DDP132"),
+        ("fresh = copy.deepcopy(model)\nfresh.module.head.reset_parameters()", "DDP132"),
+        ("judge = Net()\njudge.head.bias.data.normal_()\njudge.load_state_dict(Net().state_dict())", "!DDP132"),
+        ("judge = zoo.inception()\njudge.load_state_dict(zoo.download(random.random()))", "!DDP132"),
+    ],
+)
+def test_the_weights_of_a_new_model_are_random_where_training_takes_them(code, expected):
+    assert_rewritten({"top": "import zoo", "after_epoch": code}, [expected])
