@@ -9,7 +9,7 @@ from codemods.index.memory import NONE
 from codemods.index.names import FUNCTIONAL_PARALLEL, is_torch_module
 from codemods.index.values import Op, all_origins, is_op, options, origins
 from codemods.model.data import Data
-from codemods.model.facts import wrapper_call
+from codemods.model.facts import Pass, wrapper_call
 from codemods.model.launch import all_ranks_meet
 from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
@@ -89,11 +89,16 @@ class Randomness:
             if type(each) is Op and is_opaque(each) and not each.name.startswith("torchvision.")
         ]
         surveys = [each for each in self.program.passes if each not in self.program.training_passes]
-        unseen += [each.op for each in surveys if each.op in self.program.training_inputs]
+        unseen += [each.op for each in surveys if each.op in self.program.training_inputs or self._prepares(each)]
         for op in self.program.derive(weight_changes):
             is_between = not (self.timeline.in_training_loop(op.place) or self._is_after_training(op))
             unseen += [op] if not self.timeline.is_training(op) or (is_between and is_random(self.program, op)) else []
         return found + [(op, library) for op in unseen for library in ALL]
+
+    def _prepares(self, survey: Pass) -> bool:
+        """A look at the training data may leave its counts in place, where we do not see who reads them."""
+        is_of_training_data = survey.loader in self.program.derive(Data).training_loaders
+        return is_of_training_data and not self.timeline.is_training(survey.op)
 
     def _is_after_training(self, op: Op) -> bool:
         loops = self.timeline.training_loops

@@ -10,8 +10,22 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from codemods.index.objects import is_module
-from codemods.index.values import Frame, Object, Op, Place, Value, inputs, is_op, key_of, members, origins, reached
+from codemods.index.values import (
+    Frame,
+    Object,
+    Op,
+    Place,
+    Value,
+    inputs,
+    is_op,
+    key_of,
+    members,
+    operands,
+    origins,
+    reached,
+)
 from codemods.model.facts import library_name, wrapper_call
+from codemods.model.hidden_inputs import stored_items
 from codemods.model.mutations import changes_in_place
 from codemods.model.parameters import parts_of
 from codemods.model.program import Program
@@ -98,4 +112,6 @@ class _State:
         # Outside the loop, the ranks draw from one stream.
         changed = self.program.derive(weight_changes)
         ops += [op for op in changed if self.timeline.in_training_loop(op.place) or not is_random(self.program, op)]
-        return (StateChange(op.node, op.place, [(op, None)]) for op in ops)
+        for op in ops:
+            stored = (item for each in operands(op) for item in stored_items(each))  # as in a state dict
+            yield StateChange(op.node, op.place, [(each, None) for each in (*stored, op)])

@@ -11,6 +11,7 @@ from codemods.index.gradients import is_layer
 from codemods.index.objects import is_module
 from codemods.index.values import Made, Op, Value, fed_by, key_of, members, options, origins
 from codemods.model.facts import library_name, wrapper_call
+from codemods.model.hidden_inputs import stored_items
 from codemods.model.parameters import is_opaque, weights_of
 from codemods.model.program import Program
 from codemods.model.tensor_ops import random_library
@@ -22,11 +23,19 @@ _ALSO_WRITING = OPERATOR_NAMES | {_FROM_VECTOR}
 
 
 def weight_changes(program: Program) -> list[Op]:
-    """Those outside any wrapper, with the state dicts that are loaded once training has begun."""
+    """Those outside any wrapper, with the state dicts that take samples, or are loaded once training has begun."""
     timeline = program.derive(Timeline)
-    loads = (op for op in program.trace.named(".load_state_dict") if timeline.is_training(op))
+    loads = (
+        op for op in program.trace.named(".load_state_dict") if timeline.is_training(op) or _takes_samples(program, op)
+    )
     outside = (op for op in (*program.derive(changes_of_weights), *loads) if wrapper_call(op.place) is None)
     return [op for op in outside if not _prepares_a_new_model(timeline, op)]
+
+
+def _takes_samples(program: Program, load: Op) -> bool:
+    """Whether the program has put something of a batch into the dict."""
+    stored = (item for each in options(load.argument(1, "state_dict")) for item in stored_items(each))
+    return not {each.op for each in program.passes}.isdisjoint(origins(*stored))
 
 
 def _prepares_a_new_model(timeline: Timeline, change: Op) -> bool:

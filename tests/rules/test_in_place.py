@@ -208,3 +208,14 @@ def test_a_term_in_a_librarys_dict_is_the_whole_batchs(store):
 def test_a_figure_that_joins_a_state_dict_is_the_whole_batchs():
     end = "saved = model.state_dict()\nsaved['loss'] = loss.item()\ntorch.save(saved, 'a.pt')"
     assert_rewritten({"end": end}, ["mean_over_ranks(loss.item())"])
+
+
+def test_a_figure_that_is_loaded_with_a_state_dict_is_the_whole_batchs():
+    setup = "first, _ = next(iter(loader))\nsaved = model.state_dict()\nsaved['module.body.bias'] = first.mean(0)\n"
+    assert_rewritten({"setup": setup + "model.load_state_dict(saved)"}, ["mean_over_ranks(first.mean(0))"])
+
+
+def test_all_ranks_count_the_training_data_in_one_order():
+    setup = "counts = np.zeros(4)\nfor _, labels in loader:\n    np.add.at(counts, labels.numpy()[:1], 1)"
+    slots = {"setup": setup, "loss": "loss = F.cross_entropy(out * torch.tensor(counts), y)"}
+    assert_rewritten(slots, ["DDP150"])
