@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from codemods.index.expressions import OPERATOR_NAMES
 from codemods.index.values import Choice, Object, Op, Value, inputs, members, operands, options, reached, root_of
@@ -14,7 +14,7 @@ from codemods.model.program import Program
 from codemods.model.timeline import Timeline
 from codemods.model.wholes import VIEWS, is_array, is_view, shares_memory_with
 
-_CHANGES_AN_ARRAY = re.compile(r"(numpy\.(\w+\.at|put\w*|copyto|place)|(torch(\.nn\.init)?)?\.\w*[^_]_|setitem)$")
+_CHANGES_AN_ARRAY = re.compile(r"(numpy\.(\w+\.at|put\w*|copyto|place)|(torch(\.nn\.init)?)?\.\w*[^_]_)$")
 # Only a name that ends in `_` changes a tensor, and nothing that a logger is given comes back from it.
 _KEEPS_NOTHING = (".", "torch.", "apex.", *LOGGERS, "logging.", "wandb.", "tqdm.", "builtins.open")
 
@@ -56,10 +56,17 @@ def _targets(op: Op) -> list[Op]:
     if op.name in OPERATOR_NAMES:
         changed = _arrays(op.args[0]) if type(op.node) is ast.AugAssign else []
         return [each for each in changed if _is_tensor(each)]  # `+=` leaves a number alone
+    if op.name == "setitem":  # also of a dict, which may be any of a dataset's records
+        named = {whole for each in options(op.args[0]) for whole in reached([each], _viewed)}
+        return [each for each in _arrays(op.args[0]) if each in named or _is_tensor(each)]
     if _CHANGES_AN_ARRAY.match(op.name):
         return _arrays(*members(op.args[:1], depth=int(op.name.startswith("torch._foreach_"))))
     is_for_effect = op.name[0] == "." and is_statement(op)
     return [each for each in options(op.args[0]) if type(each) is Op and _may_keep(each)] if is_for_effect else []
+
+
+def _viewed(value: Value) -> Sequence[Value]:
+    return shares_memory_with(value) if type(value) is Op else ()
 
 
 def _is_tensor(op: Op) -> bool:
