@@ -70,7 +70,7 @@ def _viewed(value: Value) -> Sequence[Value]:
 
 
 def _is_tensor(op: Op) -> bool:
-    return op.name.startswith("torch.") or op.name in ("call", ".mean", ".sum") or is_array(op)
+    return op.name.startswith(("torch.", "numpy.")) or op.name in ("call", ".mean", ".sum") or is_array(op)
 
 
 def _arrays(*written_to: Value) -> list[Op]:
