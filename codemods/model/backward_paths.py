@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from codemods.index.values import Choice, Const, Object, Op, Value, inputs, is_op, operands, origins
 from codemods.model.facts import Backward, wrapper_call
+from codemods.model.fixed_point import FixedPoint
 from codemods.model.program import Program
 
 
@@ -28,19 +29,23 @@ def read_outside(program: Program) -> set[Value]:
 
 def sure_outputs(backward: Backward, forward: Op) -> frozenset[Value]:
     """The outputs of a wrapper's call that the loss takes whichever way the tests after that call go."""
-    found: dict[Value, frozenset[Value] | None] = {}
+    return _OutputsBehind(backward, forward).of(backward.loss) or frozenset()
 
-    def behind(value: Value) -> frozenset[Value] | None:
-        """None if no output flows into the value."""
-        if value not in found and value.time > forward.time and value in backward.path:
-            found[value] = None
-            if type(value) is Op and value.name == "output" and value.args[1] is forward:
-                found[value] = frozenset([value])
-            elif ways := [each for each in map(behind, inputs(value)) if each is not None]:
-                found[value] = _joined(value, ways, forward)
-        return found.get(value)
 
-    return behind(backward.loss) or frozenset()
+class _OutputsBehind(FixedPoint[frozenset[Value] | None]):
+    """None if no output flows into a value. It is not settled: an earlier round's outputs do not count."""
+
+    def __init__(self, backward: Backward, forward: Op) -> None:
+        super().__init__(None)
+        self.backward, self.forward = backward, forward
+
+    def _compute(self, value: Value) -> frozenset[Value] | None:
+        if value.time <= self.forward.time or value not in self.backward.path:
+            return None
+        if type(value) is Op and value.name == "output" and value.args[1] is self.forward:
+            return frozenset([value])
+        ways = [each for each in map(self.of, inputs(value)) if each is not None]
+        return _joined(value, ways, self.forward) if ways else None
 
 
 def _joined(value: Value, ways: list[frozenset[Value]], forward: Op) -> frozenset[Value]:

@@ -113,8 +113,10 @@ class BatchFlow(FixedPoint[Share]):
         active = [each for each in self.gatherings if each.start < user.time <= each.end]
         if type(value) is Object and value.cls is None and value not in self._unpacking:
             self._unpacking.add(value)
-            share = self._join(value, [(each, self.seen_from(user, each)) for each in value.contents()])
-            self._unpacking.remove(value)
+            try:
+                share = self._join(value, [(each, self.seen_from(user, each)) for each in value.contents()])
+            finally:
+                self._unpacking.remove(value)
         else:
             share = self.of(value)
         if any(value in each.values for each in active) and share.kind in (Kind.ROWS, Kind.SHAPE):

@@ -12,6 +12,11 @@ from codemods.index.values import Value
 
 T = TypeVar("T")
 _MAX_ROUNDS = 50
+_MAX_NESTING = 200
+
+
+class _TooDeep(Exception):
+    """Empties Python's stack. The open values are taken up again, the last one first."""
 
 
 class FixedPoint(ABC, Generic[T]):
@@ -25,6 +30,8 @@ class FixedPoint(ABC, Generic[T]):
         self._stale: set[Value | None] = set()
         self._reader: Value | None = None
         self._begun: set[Value] = set()
+        self._open: list[Value] = []  # each waits for the next
+        self._set_aside = 0  # how many of those are no longer on Python's stack
 
     @abstractmethod
     def _compute(self, value: Value) -> T: ...
@@ -34,16 +41,37 @@ class FixedPoint(ABC, Generic[T]):
             return self._final[value]
         if value not in self._begun:
             self._begun.add(value)
-            reader, self._reader = self._reader, value
-            found = self._compute(value)
+            self._open.append(value)
+            reader, nesting = self._reader, len(self._open)
+            if nesting == 1:
+                self._close_all()
+            elif nesting - self._set_aside > _MAX_NESTING:
+                raise _TooDeep
+            else:
+                self._close_last()
             self._reader = reader
-            if value not in self._guessing:
-                self._final[value] = found
-                return found
-            self._revise(value, found)
+            if value in self._final:
+                return self._final[value]
         self._readers[value].append(self._reader)
         self._guessing.add(self._reader)
         return self._guesses.get(value, self._first_guess)
+
+    def _close_all(self) -> None:
+        while self._open:
+            self._set_aside = len(self._open) - 1
+            try:
+                self._close_last()
+            except _TooDeep:
+                continue
+
+    def _close_last(self) -> None:
+        value = self._reader = self._open[-1]
+        found = self._compute(value)
+        self._open.pop()
+        if value in self._guessing:
+            self._revise(value, found)
+        else:
+            self._final[value] = found
 
     def settle(self, values: Iterable[Value]) -> None:
         """Go round until nothing changes, computing again only what has a changed input."""

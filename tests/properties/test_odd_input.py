@@ -66,6 +66,8 @@ WITHIN_LIMITS = {
         + "\n        return x",
         "model": "model = nn.DataParallel(Deep().cuda())",
     },
+    "long-way-to-the-model": {"forward": "x = x * 2\n" * 3000 + "out = model(x)"},
+    "long-way-to-the-loss": {"forward": "out = model(x)\n" + "out = out.relu()\n" * 4500},
     "hundred-calls-deep": calls(100),
     "ninety-blocks-deep": {
         "end": "".join(" " * n + "if sys.argv:\n" for n in range(90)) + " " * 90 + "torch.save(1, 'a')"
