@@ -99,7 +99,9 @@ class Builtins(Containers):
     @means(INIT_GROUP, "helper.init_distributed")
     def _start_group(self, op: Op) -> None:
         # Ours may stand in a shared file for another program's sake. Then the entry script has none.
-        self.has_group = self.has_group or op.name == INIT_GROUP or "init_distributed" in self.trace.entry.mentions
+        entry = self.trace.entry
+        is_own = op.name == INIT_GROUP or op.place.source is entry or "init_distributed" in entry.mentions
+        self.has_group = self.has_group or is_own
 
     @means("torch.distributed.is_initialized")
     def _ask_for_group(self, op: Op) -> None:

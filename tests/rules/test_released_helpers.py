@@ -49,3 +49,11 @@ def test_old_and_new_helpers_train_together(tmp_path):
     write(outcome.after, tmp_path / "new")
     result = python("-m", "ddpmigrate", "verify", "old/train.py", "new/train.py", cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("start", ["from ddp_utils import init_distributed\n", "import ddp_utils\nddp_utils."])
+def test_the_group_is_started_however_the_helper_is_imported(start):
+    alone = "if not torch.distributed.is_initialized():\n    torch.save(1, 'alone.pt')"
+    wrap = "model = nn.parallel.DistributedDataParallel(Net().cuda())"
+    source = script(top=f"{start}init_distributed()", model=wrap, end=alone)
+    assert "DDP170" not in migrate({"train.py": source, "ddp_utils.py": RELEASED}).codes
