@@ -17,12 +17,12 @@ from codemods.model.amp_setup import FP16_OPTIMIZERS, setups
 from codemods.model.order import Order
 from codemods.model.parameters import is_opaque
 from codemods.model.program import SCALERS, Program
+from codemods.model.wholes import is_view
 
 SCALE_LOSS = ("apex.amp.scale_loss", ".scale_loss")
 _WRAPPERS = (*FP16_OPTIMIZERS, "apex.parallel.LARC")
 _LISTINGS = (".parameters", ".named_parameters", "apex.amp.master_params", "helper.optimizer_parameters")
 _CLIPS = ("torch.nn.utils.clip_grad*", "apex.fp16_utils.clip_grad_norm", ".clip_master_grads")
-_VIEWS = (".detach", ".view", ".reshape", ".flatten", ".view_as", "each", "item")
 _NO_READS = ("builtins.", "torch.optim.", "apex.", "itertools.", "copy.", "logging.", "tqdm.", "helper.", "torch.save")
 Optimizers = frozenset[Value]
 
@@ -209,7 +209,7 @@ class Gradients:
                 continue
             given = operands(op, 1)
             if not views.isdisjoint(given) and not _ignores_size(op) and op.name not in ("is", "is not"):
-                if op.name in _VIEWS or key_of(op) == "data":
+                if op.name == "each" or is_view(op):
                     views.add(op)
                 if op.name != ".zero_":
                     yield Read(op.node, op.place, op.time, op, frozenset())

@@ -74,7 +74,7 @@ def _is_from(value: Value, module: set[Value]) -> bool:
 
 
 def _frozen_before(program: Program, time: int, module: set[Value]) -> bool:
-    owners = (each.owner for each in program.derive(grad_settings) if each.time < time and each.to is not True)
+    owners = (each.owner for each in program.derive(grad_settings) if each.time < time and each.freezes)
     return any(owner in module or _is_from(owner, module) for owner in owners)
 
 

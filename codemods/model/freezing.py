@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import ast
 from dataclasses import dataclass
+from functools import cached_property
 
-from codemods.index.values import Place, Value, constant
+from codemods.index.gradients import is_layer
+from codemods.index.objects import is_module
+from codemods.index.values import Place, Value, constant, options
+from codemods.model.parameters import weights_listed, weights_of
 from codemods.model.program import Program
 
 
@@ -18,6 +22,19 @@ class GradSetting:
     time: int
     owner: Value
     to: object
+
+    @cached_property
+    def weights(self) -> frozenset[Value]:
+        is_whole = any(map(is_module, options(self.owner))) or is_layer(self.owner)
+        return frozenset(weights_of(self.owner) if is_whole else weights_listed(self.owner))
+
+    @property
+    def freezes(self) -> bool:
+        return self.to is not True
+
+    @property
+    def thaws(self) -> bool:
+        return self.to is not False
 
 
 def grad_settings(program: Program) -> list[GradSetting]:

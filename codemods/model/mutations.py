@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ast
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from codemods.index.expressions import OPERATOR_NAMES
 from codemods.index.values import Choice, Object, Op, Value, inputs, members, operands, options, reached, root_of
@@ -12,9 +10,8 @@ from codemods.model.facts import is_statement, wrapper_call
 from codemods.model.file_calls import LOGGERS
 from codemods.model.program import Program
 from codemods.model.timeline import Timeline
-from codemods.model.wholes import VIEWS, is_array, is_view, shares_memory_with
+from codemods.model.wholes import VIEWS, is_array, is_view, shares_memory_with, written_by
 
-_CHANGES_AN_ARRAY = re.compile(r"(numpy\.(\w+\.at|put\w*|copyto|place)|(torch(\.nn\.init)?)?\.\w*[^_]_)$")
 # Only a name that ends in `_` changes a tensor, and nothing that a logger is given comes back from it.
 _KEEPS_NOTHING = (".", "torch.", "apex.", *LOGGERS, "logging.", "wandb.", "tqdm.", "builtins.open")
 
@@ -49,32 +46,17 @@ def _may_keep_arguments(name: str) -> bool:
 
 
 def _targets(op: Op) -> list[Op]:
-    if "out" in op.kwargs:
-        return _arrays(op.kwargs["out"])
-    if not op.args or op.result:
+    if op.result:
         return []
-    if op.name in OPERATOR_NAMES:
-        changed = _arrays(op.args[0]) if type(op.node) is ast.AugAssign else []
-        return [each for each in changed if _is_tensor(each)]  # `+=` leaves a number alone
-    if op.name == "setitem":  # also of a dict, which may be any of a dataset's records
-        named = {whole for each in options(op.args[0]) for whole in reached([each], _viewed)}
-        return [each for each in _arrays(op.args[0]) if each in named or _is_tensor(each)]
-    if _CHANGES_AN_ARRAY.match(op.name):
-        return _arrays(*members(op.args[:1], depth=int(op.name.startswith("torch._foreach_"))))
+    if written := written_by(op):
+        arrays = [each for each in reached(written, shares_memory_with) if type(each) is Op]
+        return list(filter(_is_tensor, arrays)) if op.name in OPERATOR_NAMES else arrays  # `+=` leaves a number alone
     is_for_effect = op.name[0] == "." and is_statement(op)
     return [each for each in options(op.args[0]) if type(each) is Op and _may_keep(each)] if is_for_effect else []
 
 
-def _viewed(value: Value) -> Sequence[Value]:
-    return shares_memory_with(value) if type(value) is Op else ()
-
-
 def _is_tensor(op: Op) -> bool:
     return op.name.startswith(("torch.", "numpy.")) or op.name in ("call", ".mean", ".sum") or is_array(op)
-
-
-def _arrays(*written_to: Value) -> list[Op]:
-    return [each for each in reached(written_to, shares_memory_with) if type(each) is Op]
 
 
 def _may_keep(receiver: Op) -> bool:

@@ -18,13 +18,14 @@ from codemods.index.values import (
     Object,
     Op,
     Value,
+    fed_by,
     inputs,
     is_op,
     options,
     origins,
     root_of,
 )
-from codemods.model.wholes import LISTINGS, wholes_of
+from codemods.model.wholes import LISTINGS, taken_from
 
 _ADDING = (".add_param_group", ".add_module", ".append", ".extend", ".insert", ".update", ".add", "+")
 _COPYING = ("copy.deepcopy", "torch.nn.TransformerEncoder", "torch.nn.TransformerDecoder")
@@ -181,7 +182,8 @@ def weights_listed(listing: Value) -> set[Value]:
 def added_later(trace: Trace, optimizer: Value, listings: Sequence[Value]) -> list[Value]:
     """What is put into the optimizer's groups, or into a library's list or module that the optimizer is given."""
     ops = [op for op in trace.named(*_ADDING) if op.name != "+" or type(op.node) is ast.AugAssign]
-    added = [each for op in ops if optimizer in wholes_of(op.args[0]) for each in (*op.args[1:], *op.kwargs.values())]
+    parts = fed_by(lambda each: each is optimizer, (op.args[0] for op in ops), taken_from)
+    added = [each for op in ops if op.args[0] in parts for each in (*op.args[1:], *op.kwargs.values())]
     pending = [*listings, *added]
     while pending:
         lists = {each for each in origins(*pending, stop=_is_computed) if type(each) is Op}

@@ -17,7 +17,7 @@ from codemods.index.syntax import search
 from codemods.index.values import Made, Object, Op, Place, Value, is_op, origins, without_grad
 from codemods.model.facts import Backward, may_be, wrapper_call
 from codemods.model.freezing import grad_settings
-from codemods.model.parameters import is_opaque, parts_of, weights_listed, weights_of
+from codemods.model.parameters import is_opaque, parts_of, weights_of
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks, always_with, is_world_size, may_tell_ranks_apart, numbers_behind, setting
 from codemods.model.synchrony import Synchrony
@@ -49,8 +49,7 @@ def switches(program: Program) -> list[Switch]:
         loop = place.loops[-1].start if place.loops else 0
         is_picked = not is_module and any(guard.place.time > loop for guard in place.guards)
         is_whole = is_module or (is_op(listing, ".parameters") and not is_picked)
-        weights = weights_of(owner) if is_module else weights_listed(owner)
-        built = frozenset(each for each in weights if each.time < program.trace.end_of(place))
+        built = frozenset(each for each in change.weights if each.time < program.trace.end_of(place))
         found.append(Switch(change.node, place, built, change.to, is_whole))
     return found
 

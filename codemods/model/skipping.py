@@ -7,19 +7,18 @@ from collections.abc import Iterator
 
 from codemods.index.names import STOPS
 from codemods.index.syntax import enclosing
-from codemods.index.values import Choice, Const, Frame, Op, Place, Value, is_op, origins
+from codemods.index.values import Const, Frame, Op, Place, Value
 from codemods.model.exactness import Exactness
 from codemods.model.facts import is_statement
 from codemods.model.file_races import FileRaces
 from codemods.model.program import Program
 from codemods.model.tensor_ops import random_library
-from codemods.model.wholes import LISTINGS
+from codemods.model.wholes import wholes_of
 from codemods.source import Source
 
 _MOVES_ON = ("builtins.next", "heapq.heappop", *STOPS)
 # Methods that are called for their result, and change their receiver too.
 _TAKES_OR_SWITCHES = (".pop", ".popleft", ".popitem", ".setdefault", ".get_nowait", ".eval", ".train", ".half")
-_PARTS = ("attr", "item", "each", ".items", ".values", *LISTINGS)
 _REPORTS = (".write", ".flush", ".debug", ".info", ".warning", ".error")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
 
@@ -60,8 +59,7 @@ def _changes_state(op: Op, start: int) -> bool:
 
 def _is_older(value: Value, start: int) -> bool:
     """Whether it was there before, or is a part of something that was."""
-    wholes = origins(value, stop=lambda each: type(each) is not Choice and not is_op(each, *_PARTS))
-    return any(each.time < start and type(each) is not Const for each in wholes)
+    return any(each.time < start and type(each) is not Const for each in wholes_of(value))
 
 
 def _binds_for_later(source: Source, statement: ast.stmt) -> bool:

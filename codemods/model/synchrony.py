@@ -8,21 +8,18 @@ from codemods.index.objects import is_module
 from codemods.index.values import (
     Object,
     Value,
-    options,
 )
 from codemods.model.backward_paths import calls_in_training, owner_of
 from codemods.model.facts import Optimizer
-from codemods.model.freezing import grad_settings
-from codemods.model.parameters import is_opaque, weights_listed, weights_of
+from codemods.model.parameters import is_opaque, weights_of
 from codemods.model.program import Program
-from codemods.model.wrap_use import Freeze, WrapUse
+from codemods.model.wrap_use import WrapUse
 
 
 class Synchrony:
     def __init__(self, program: Program) -> None:
         self.program = program
-        freezes = _freezes(program)
-        self.uses = {wrap: WrapUse(program, wrap, freezes) for wrap in program.wraps}
+        self.uses = {wrap: WrapUse(program, wrap) for wrap in program.wraps}
 
     @cached_property
     def reduced(self) -> list[WrapUse]:
@@ -76,11 +73,3 @@ class Synchrony:
         read.update(*map(weights_of, handed_over))
         read |= self.program.thawed_tensors & self.program.training_inputs  # also where a `detach` made them
         return read | {owner for _, owner in self.program.derive(calls_in_training)}
-
-
-def _freezes(program: Program) -> list[Freeze]:
-    found = []
-    for each in program.derive(grad_settings):
-        weights = weights_of(each.owner) if any(map(is_module, options(each.owner))) else weights_listed(each.owner)
-        found.append(Freeze(each.time, frozenset(weights), each.to is not True, each.to is not False))
-    return found

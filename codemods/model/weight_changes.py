@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import ast
 from itertools import chain
 
 from codemods.index.calls import is_optimizer_class
-from codemods.index.expressions import OPERATOR_NAMES
 from codemods.index.gradients import is_layer
 from codemods.index.objects import is_module
-from codemods.index.values import Made, Op, Value, fed_by, key_of, members, options, origins
+from codemods.index.values import Made, Op, Value, fed_by, key_of, options, origins
 from codemods.model.facts import library_name, wrapper_call
 from codemods.model.hidden_inputs import stored_items
 from codemods.model.parameters import is_opaque, weights_of
 from codemods.model.program import Program
 from codemods.model.tensor_ops import random_library
 from codemods.model.timeline import Timeline
-from codemods.model.wholes import LOOKUPS, TENSOR_LISTINGS, is_collection, is_in_place, taken_from, wholes_of
-
-_FROM_VECTOR = "torch.nn.utils.vector_to_parameters"
-_ALSO_WRITING = OPERATOR_NAMES | {_FROM_VECTOR}
+from codemods.model.wholes import LOOKUPS, TENSOR_LISTINGS, is_collection, may_write, taken_from, wholes_of, written_by
 
 
 def weight_changes(program: Program) -> list[Op]:
@@ -55,7 +50,9 @@ def changes_of_weights(program: Program) -> list[Op]:
     trace, wrapped = program.trace, min((wrap.value.time for wrap in program.wraps), default=0)
     weights = program.trained_weights.union(*(weights_of(wrap.module) for wrap in program.wraps))
     ops = sorted({*trace.where(_may_write_in_place), *trace.named_or_given((), "out")}, key=lambda op: op.time)
-    targets = {op: found for op in ops if op.time > wrapped and not op.place.dormant and (found := _written_by(op))}
+    targets = {
+        op: found for op in ops if op.time > wrapped and not op.place.dormant and (found := _tensors_changed(op))
+    }
     parts = fed_by(lambda each: each in weights or _lists_state(each), chain(*targets.values()), taken_from)
     return [op for op, found in targets.items() if not parts.isdisjoint(found)]
 
@@ -78,17 +75,13 @@ def _is_optimizer(value: Value) -> bool:
 
 
 def _may_write_in_place(name: str) -> bool:
-    return (is_in_place(name) and name != ".requires_grad_") or _initialises(name) or name in _ALSO_WRITING
+    return (may_write(name) and name != ".requires_grad_") or _initialises(name)
 
 
-def _written_by(op: Op) -> list[Value]:
-    if "out" in op.kwargs or op.name == _FROM_VECTOR:
-        return options(op.kwargs.get("out") or op.argument(1, "parameters"))
-    if op.name in OPERATOR_NAMES and not isinstance(op.node, ast.AugAssign):
-        return []
-    if op.name.startswith("torch._foreach_"):
-        return members(op.args[:1], depth=1)
-    return [each for each in op.args[:1] if not any(map(is_collection, options(each)))]
+def _tensors_changed(op: Op) -> list[Value]:
+    written = op.args[:1] if _initialises(op.name) else written_by(op)
+    is_listed = op.name == "torch.nn.utils.vector_to_parameters" or op.name.startswith("torch._foreach_")
+    return [each for each in written if is_listed or not any(map(is_collection, options(each)))]
 
 
 def _initialises(name: str) -> bool:

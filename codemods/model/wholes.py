@@ -9,7 +9,7 @@ from functools import cache
 
 from codemods.index.expressions import OPERATOR_NAMES
 from codemods.index.objects import is_loader
-from codemods.index.values import Choice, Op, Value, inputs, is_op, key_of, options, reached
+from codemods.index.values import Choice, Op, Value, inputs, is_op, key_of, members, options, reached
 
 LISTINGS = (".parameters", ".named_parameters", ".modules", ".named_modules", ".children", ".named_children")
 TENSOR_LISTINGS = (*LISTINGS, ".state_dict", ".buffers", ".named_buffers")
@@ -18,6 +18,19 @@ _GATHERING = ("builtins.list", "builtins.tuple", "builtins.set", "builtins.dict"
 _COLLECTING = frozenset({*TENSOR_LISTINGS, *_GATHERING, ".values", ".items"})
 _TAKING = _COLLECTING | {*LOOKUPS, "attr", "item", "each", "builtins.getattr"}
 _IN_PLACE = re.compile(r"((torch(\.nn\.init)?)?\.\w*[^_]_|setitem)$")
+_OF_TWO = """add subtract multiply divide true_divide floor_divide power maximum minimum fmax fmin logaddexp
+    logical_and logical_or bitwise_and bitwise_or bitwise_xor matmul dot"""
+_OF_ONE = "abs negative exp log sqrt square sign tanh"
+_WRITTEN_ARGUMENT = {
+    **{f"numpy.{name}": (2, "out") for name in _OF_TWO.split()},
+    **{f"numpy.{name}": (1, "out") for name in _OF_ONE.split()},
+    **{f"numpy.{name}.at": (0, "a") for name in f"{_OF_ONE} {_OF_TWO}".split()},
+    **dict.fromkeys(("numpy.put", "numpy.putmask"), (0, "a")),
+    **dict.fromkeys(("numpy.place", "numpy.put_along_axis"), (0, "arr")),
+    "numpy.copyto": (0, "dst"),
+    "numpy.clip": (3, "out"),
+    "torch.nn.utils.vector_to_parameters": (1, "parameters"),
+}
 _MAKES_AN_ARRAY = re.compile(r"(torch|numpy)\.[a-z_]+$")
 _VIEWING = """detach view view_as reshape flatten ravel contiguous t transpose permute squeeze unsqueeze expand
     narrow select diagonal chunk split unbind numpy from_numpy as_tensor asarray"""
@@ -39,8 +52,7 @@ def shares_memory_with(value: Value) -> Sequence[Value]:
     """A tensor that was changed in place is still that tensor."""
     if type(value) is not Op:
         return options(value) if type(value) is Choice else ()
-    is_same = is_in_place(value.name) or (type(value.node) is ast.AugAssign and value.name in OPERATOR_NAMES)
-    return value.args[:1] if is_same or is_view(value) else ()
+    return value.args[:1] if _changes_its_first(value) or is_view(value) else ()
 
 
 def is_view(op: Op) -> bool:
@@ -64,6 +76,24 @@ def is_array(value: Value) -> bool:
 @cache
 def is_in_place(name: str) -> bool:
     return bool(_IN_PLACE.match(name))
+
+
+def may_write(name: str) -> bool:
+    """Whether a call of this name can change an argument with no `out=`."""
+    return is_in_place(name) or name in _WRITTEN_ARGUMENT or name in OPERATOR_NAMES
+
+
+def written_by(op: Op) -> list[Value]:
+    """The arguments that a call or an augmented assignment changes in place."""
+    if "out" in op.kwargs or op.name in _WRITTEN_ARGUMENT:
+        return options(op.kwargs.get("out") or op.argument(*_WRITTEN_ARGUMENT[op.name]))
+    if not _changes_its_first(op):
+        return []
+    return members(op.args[:1], depth=1) if op.name.startswith("torch._foreach_") else list(op.args[:1])
+
+
+def _changes_its_first(op: Op) -> bool:
+    return is_in_place(op.name) or (type(op.node) is ast.AugAssign and op.name in OPERATOR_NAMES)
 
 
 def is_collection(value: Value) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
@@ -20,6 +19,7 @@ from codemods.index.values import (
 )
 from codemods.model.backward_paths import calls_in_training, read_outside
 from codemods.model.facts import Backward, Wrap, wrapper_call
+from codemods.model.freezing import grad_settings
 from codemods.model.parameters import is_opaque, may_have_batchnorm, parts_of, weights_of
 from codemods.model.program import Program
 from codemods.model.ranks import setting
@@ -28,22 +28,14 @@ from codemods.model.timeline import Timeline, exclusive
 from codemods.model.unused_weights import UnusedWeights
 
 
-@dataclass(frozen=True)
-class Freeze:
-    time: int
-    weights: frozenset[Value]
-    freezes: bool
-    thaws: bool
-
-
 class WrapUse:
     """How one wrapper is used in training."""
 
-    def __init__(self, program: Program, wrap: Wrap, freezes: list[Freeze]) -> None:
+    def __init__(self, program: Program, wrap: Wrap) -> None:
         self.program, self.wrap = program, wrap
         self.weights = weights_of(wrap.module)
         self.forwards = [op for op in program.training_forwards if op.args[0] is wrap.value]
-        self.freezes = [each for each in freezes if not each.weights.isdisjoint(self.weights)]
+        self.freezes = [each for each in program.derive(grad_settings) if not each.weights.isdisjoint(self.weights)]
 
     @cached_property
     def is_trained(self) -> bool:

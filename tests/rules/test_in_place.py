@@ -78,6 +78,7 @@ def test_weights_are_kept_at_the_same_step_on_all_ranks():
         ("", f"centre.numpy()[:] = {MEAN}"),
         ("", f"for row in centre:\n    row.add_({MEAN})"),
         ("centre = np.random.rand(4)\ndef blend(old, new):\n    old += new", f"blend(centre, {MEAN})"),
+        ("centre = np.zeros(4)", f"np.add(centre, {MEAN}, centre)"),
         ("flat = centre.view(4)", f"flat.copy_({MEAN})"),
         ("table = np.zeros((1, 4))\ncentre = torch.from_numpy(table)", f"table[:] = {MEAN}"),
         ("def blend(old, new):\n    old.mul_(0.5)\n    old.add_(new)", f"blend(centre, {MEAN})"),
