@@ -82,6 +82,11 @@ SHARING = """
 NATIVE_SYNC = {"new": {"net": "net[1] = nn.SyncBatchNorm(8)"}, "evaluate": "val = loss", "save": ""}
 MIXUP = "loss = F.cross_entropy(model((x + x[torch.randperm(len(x))]) / 2), y)"
 SKIP = "if {}: continue\nloss.backward()"
+SHARED = {"before": "dist.broadcast_object_list(factor, 0)"}
+
+
+def unseeded(generator):
+    return {"data": f"factor = [{generator}.uniform(1, 9)]", "loss": "loss = F.cross_entropy(model(x) * factor[0], y)"}
 
 
 @pytest.mark.parametrize(
@@ -95,6 +100,9 @@ SKIP = "if {}: continue\nloss.backward()"
             loss="loss = F.cross_entropy(model(x), y, ignore_index=0)",
         ),
         row("gradient penalty with noise for each sample", loss=PENALTY, net="del net[1]"),
+        row("a generator with no seed, shared", **unseeded("np.random.default_rng()"), new=SHARED),
+        row("Python's generator with no seed, shared", **unseeded("random.Random()"), new=SHARED),
+        row("a generator with no seed on each rank", "gradients", **unseeded("np.random.RandomState()")),
         row("moving average", **EMA),
         row(
             "moving average with another decay",

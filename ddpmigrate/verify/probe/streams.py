@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import itertools
 import random
 from typing import Any, Callable, Iterator, NamedTuple
 
 from . import gpus
 from .patching import Hook, around, hook_caller, torch
-from .state import quietly
+from .state import is_project, quietly, run
 
 numpy: Any = importlib.import_module("numpy") if importlib.util.find_spec("numpy") else None
 
@@ -65,7 +66,26 @@ def drawing_on_pretend_gpu() -> Iterator[None]:
         PRETEND_GPU.set(CPU.get())
 
 
+def _hook_entropy() -> None:
+    """A generator that the script makes with no seed gets one that differs by rank, and is the same in both scripts."""
+    numbers = itertools.count()
+
+    def fresh() -> int:
+        return (run.job.seed + run.rank) << 32 | next(numbers)
+
+    @around(random.Random, "__init__")
+    def init(real: Hook, generator: Any, x: Any = None) -> None:
+        real(generator, fresh() if x is None and is_project(hook_caller()) else x)
+
+    if numpy:
+
+        @around(numpy.random.bit_generator, "randbits")
+        def bits(real: Hook, count: int) -> int:
+            return fresh() if is_project(hook_caller()) else int(real(count))
+
+
 def install() -> None:
+    _hook_entropy()
     if gpus.real_count:
         around(torch.cuda, "get_rng_state")(lambda real, device=None: gpu().get())
         around(torch.cuda, "set_rng_state")(lambda real, state, device=None: gpu().set(state))
