@@ -42,6 +42,7 @@ from codemods.index.values import (
 )
 
 _NAMESPACES = frozenset({Lib, Package, Class})
+_GETTERS = ("operator.attrgetter", "operator.itemgetter")
 _TENSORS = frozenset({Op, Choice})  # as far as we know
 
 
@@ -87,12 +88,30 @@ class Calls(Repeats):
         if type(callee) is Choice and any(type(each) is not Const for each in options(callee)):
             candidates = [each for each in self.to_follow(callee, node, is_call=True) if type(each) is not Const]
             return self._any_of(candidates, callee, partial(self.call, args=args, kwargs=kwargs, node=node), node)
+        if type(callee) is Op and callee.name in _GETTERS and len(args) == 1 and callee.args:
+            return self._call_getter(callee, args[0], node)
         if type(callee) is Op and callee.name == "attr" and not is_module(callee.args[0]):
+            owner = callee.args[0]
+            if type(owner) is Object and (found := self.container_method(owner, key_of(callee), args, kwargs, node)):
+                return found
             _note_call(callee)
             return self.op(f".{key_of(callee)}", (callee.args[0], *args), node, kwargs)
         if method := self.special(callee, "__call__"):
             return self.call(method, args, kwargs, node)
         return self._call_module(callee, args, kwargs, node)
+
+    def _call_getter(self, getter: Op, owner: Value, node: ast.AST) -> Value:
+        if getter.name == "operator.itemgetter":
+            parts = [self.item(owner, key, node) for key in getter.args]
+        else:
+            parts = [self._dotted_attribute(owner, name, node) for name in getter.args]
+        return parts[0] if len(parts) == 1 else self.container("tuple", parts, node)
+
+    def _dotted_attribute(self, owner: Value, name: Value, node: ast.AST) -> Value:
+        known = self.known(name)
+        for step in map(Const, str(known.value).split(".")) if known else [name]:
+            owner = self.member_named(owner, step, node)
+        return owner
 
     def _run_command(self, group: Value, node: ast.AST) -> Value:
         """A group of click's, or an app of typer's, runs one of its commands with options that we do not know."""

@@ -40,6 +40,7 @@ class Containers(Objects):
             return NONE
         if name in ("pop", "next", "__next__"):
             self.extend(owner, (), exact=False)
+            self.look_into(owner)
             return self.either(owner.items)
         return owner if name == "copy" else None
 
@@ -57,23 +58,26 @@ class Containers(Objects):
                 return self.read(owner, ("[]", known.value))
             if name == "setdefault" and len(args) == 2:
                 self.store_item(owner, args[0], args[1], node)
+            self.look_into(owner)
             default = args[1] if len(args) > 1 else NONE
-            return self.either([*(owner.items if known else owner.contents()), default], () if known else args[:1])
-        pairs: list[tuple[Value, Value]] = [(Const(k[1]), v) for k, v in owner.slots.items() if isinstance(k, tuple)]
+            return self.either([*(owner.items if known else self.values_in(owner)), default], () if known else args[:1])
+        if name not in ("items", "keys", "values"):
+            return owner if name == "copy" else None
+        self.look_into(owner)
+        pairs: list[tuple[Value, Value]] = [(Const(key), value) for key, value in self.entries(owner)]
         pairs += [(self.op("unknown", (), node), value) for value in owner.items]
         if name == "items":
             found: list[Value] = [self.container("tuple", pair, node) for pair in pairs]
-        elif name in ("keys", "values"):
-            found = [pair[name == "values"] for pair in pairs]
         else:
-            return owner if name == "copy" else None
+            found = [pair[name == "values"] for pair in pairs]
         return self.container("list", found, node, exact=not owner.items)
 
     def update(self, target: Object, args: Arguments, kwargs: Keywords, node: ast.AST) -> None:
         for given in (each for argument in args for each in options(argument)):
             if type(given) is Object and given.kind == "dict":
-                for key, value in list(given.slots.items()):
-                    self.write(target, key, value, node)
+                self.look_into(given)
+                for key in list(given.slots):
+                    self.write(target, key, self.read(given, key), node)
                 self.add_items(target, given.items)
             else:
                 for pair in self.elements(given, argument_node(node, 0) or node)[0]:

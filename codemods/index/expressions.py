@@ -147,6 +147,8 @@ class Expressions(Calls):
             return name == "is not" if is_something and not is_unsettled(left) else None
         if first is None:
             return None
+        if type(right) is Object:
+            self.look_into(right)
         if second is not None:
             against = second.value
         elif type(right) is Object and right.kind in ("list", "tuple") and right.exact and right.items:
@@ -363,11 +365,14 @@ class Expressions(Calls):
                 kwargs[keyword.arg] = value
                 continue
             for each in options(value):
-                is_dict = type(each) is Object and each.kind == "dict"
-                for key, item in each.slots.items() if is_dict else ():
-                    if isinstance(key, tuple) and isinstance(key[1], str):
-                        kwargs[key[1]] = self.either([kwargs.get(key[1]), item])
-                if type(each) is not Object or not is_dict or each.items:
+                if type(each) is not Object or each.kind != "dict":
+                    kwargs["**"] = each
+                    continue
+                self.look_into(each)
+                for key, item in self.entries(each):
+                    if isinstance(key, str):
+                        kwargs[key] = self.either([kwargs.get(key), item])
+                if each.items:
                     kwargs["**"] = each
         return args, kwargs
 

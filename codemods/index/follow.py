@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from codemods.index.folding import Folded
+from codemods.index.foresight import Foresight
 from codemods.index.limits import TooComplex
 from codemods.index.locating import Located
 from codemods.index.modules import Project, does_something
@@ -21,6 +22,17 @@ from codemods.source import Source
 
 def follow(project: Project, entry: Source, assumptions: Mapping[ast.AST, bool] | None = None) -> Trace:
     """`assumptions` say how some `if` statements go. Their other arm is followed as dormant."""
+    foresight = Foresight()
+    while True:
+        follower = _follow_once(project, entry, assumptions or {}, foresight)
+        # Stale figures matter only where we split the batch.
+        if not follower.splits_batches or follower.trace.gave_up or not foresight.learn(follower.trace):
+            return follower.trace
+
+
+def _follow_once(
+    project: Project, entry: Source, assumptions: Mapping[ast.AST, bool], foresight: Foresight
+) -> _Follower:
     # What a model computes matters only to training and to apex.
     closure = project.closure(entry.path)
     files = [project.files[path] for path in closure]
@@ -30,7 +42,9 @@ def follow(project: Project, entry: Source, assumptions: Mapping[ast.AST, bool] 
         home=posixpath.dirname(entry.path),
         readable=closure.difference(project.errors),
         trace=Trace(entry),
-        assumptions=assumptions or {},
+        assumptions=assumptions,
+        foresight=foresight,
+        mutable=foresight.keys.copy(),
         may_use_apex=may_use_apex,
         skips_models=not may_use_apex and not any(b".backward(" in data for data in files),
         splits_batches=any(map(_names_data_parallel, files)),
@@ -47,7 +61,7 @@ def follow(project: Project, entry: Source, assumptions: Mapping[ast.AST, bool] 
         follower.trace.gave_up = (str(error), follower.place)
     except RecursionError:
         follower.trace.gave_up = ("it is nested too deeply", follower.place)
-    return follower.trace
+    return follower
 
 
 def _names_data_parallel(data: bytes) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias, cast
 
+from codemods.index.foresight import ELEMENTS, Foresight
 from codemods.index.limits import MAX_STEPS, TooComplex
 from codemods.index.names import WRAPPERS
 from codemods.index.trace import OptionalItems, Trace, Write
@@ -38,6 +39,7 @@ Slot: TypeAlias = tuple[Value, Hashable]
 class Memory:
     trace: Trace
     place: Place
+    foresight: Foresight
     time: int = 0
     context: Context = field(default_factory=Context)
     dormant: bool = False
@@ -45,6 +47,7 @@ class Memory:
     mutable: set[str] = field(default_factory=set)
     _carried: dict[Slot, Choice] = field(default_factory=dict)
     _unbound: set[Slot] = field(default_factory=set)  # variables that a loop assigns, and that had no value before it
+    _open: set[Object] = field(default_factory=set)  # containers that have an element for their later ones
     _loops: list[Loop] = field(default_factory=list)
     # What the branches and loops around us have changed, of all that was there when the innermost began.
     _undo: list[tuple[Slot, Value | None]] = field(default_factory=list)
@@ -91,6 +94,8 @@ class Memory:
             owner.history.append((key, value, time, node))
         else:
             self.trace.writes.append(_new_tuple(Write, (owner, key, value, time, self.place, node)))
+            if self._loops and node is not None:
+                self.foresight.note_store(self._loops, owner, key if key in owner.slots else ELEMENTS)
         slots, age = owner.slots, owner.time
         if age <= self._horizon:
             self._undo.append(((owner, key), slots.get(key)))
@@ -114,15 +119,31 @@ class Memory:
             self.read_slots.append((owner, key))
         if value is None:
             return None
-        if self._loops and (key[1] if type(key) is tuple else key) in self.mutable:
-            value = self._carry(owner, key, value)
+        if self._loops:
+            value = self._in_loop(owner, key, value)
         return self.narrowed(value) if type(value) is Choice else value
+
+    def _in_loop(self, owner: Value, key: Hashable, value: Value) -> Value:
+        if (key[1] if type(key) is tuple else key) in self.mutable:
+            return self._carry(owner, key, value)
+        if type(owner) is not Frame:
+            self.foresight.reads[owner, key] = self.time
+        return value
+
+    def look_into(self, container: Object) -> None:
+        """Comes before elements are taken out. One more stands for those that a loop will put in."""
+        if not self._loops or container.kind not in ("list", "dict") or container.time > self._loops[-1].start:
+            return
+        self.foresight.reads[container, ELEMENTS] = self.time
+        if container not in self._open and self.foresight.will_change(self._loops, container):
+            self._open.add(container)
+            statement, container.exact = self.place.statement, False
+            container.items.append(self.op("item", (container, self.op("unknown", (), statement)), statement))
 
     def first_read(self, owner: Value, key: Hashable, value: Value) -> Value:
         """Of a slot that the program has not assigned yet. Two reads give one value, which a loop may add to."""
         owner.slots[key] = value
-        is_mutable = self._loops and (key[1] if type(key) is tuple else key) in self.mutable
-        return self._carry(owner, key, value) if is_mutable else value
+        return self._in_loop(owner, key, value) if self._loops else value
 
     def narrowed(self, value: Value) -> Value:
         """What a value is, given the tests that have been passed on the way here."""
@@ -139,6 +160,7 @@ class Memory:
 
     def add_items(self, target: Object, items: Arguments) -> None:
         target.items += items
+        self.foresight.note_store(self._loops, target, ELEMENTS)
         self.trace.refills.append((self.time, target))
         self.oldest_change = min(self.oldest_change, target.time)
         self.note_optional(target, items)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from codemods.index.branches import Branches
@@ -203,18 +204,29 @@ class Objects(Branches, ABC):
                 self._note_part(owner, key, node)
         if method := self.special(owner, "__getitem__"):
             return self.call(method, (key,), {}, node)
+        if type(owner) is Object and (known is None or owner.items or type(known.value) is not str):
+            self.look_into(owner)  # a text key that is missing gets a slot of its own below
         if type(owner) is Object and owner.kind in SEQUENCES and owner.items:
             return self._element(owner, key, node)
         is_unlisted = type(owner) is Object and owner.kind in MAPPINGS and owner.contents()
         if type(owner) is Object and is_unlisted and (known is None or owner.items):
-            return self.either(owner.items if known else owner.contents(), [key])
+            return self.either(owner.items if known else self.values_in(owner), [key])
         made = self.op("item", (owner, key), node)
         if known is not None and isinstance(known.value, str) and not isinstance(owner, (Const, Lib)):
             return self.first_read(owner, ("[]", known.value), made)
         return made
 
+    def entries(self, mapping: Object) -> list[tuple[Hashable, Value]]:
+        """Its known keys, with their values."""
+        keys = [key for key in mapping.slots if isinstance(key, tuple)]
+        return [(key[1], self.read(mapping, key) or NONE) for key in keys]
+
+    def values_in(self, mapping: Object) -> list[Value]:
+        return [*mapping.items, *(self.read(mapping, key) or NONE for key in list(mapping.slots))]
+
     def walk(self, sequence: Object, node: ast.AST) -> list[Value]:
         self._note_part(sequence, NONE, node)
+        self.look_into(sequence)
         return list(sequence.items)
 
     def _note_part(self, layers: Object, key: Value, node: ast.AST) -> None:
@@ -310,6 +322,7 @@ class Objects(Branches, ABC):
                     raise TooComplex(f"one of its lists gets more than {MAX_STEPS:,} elements")
                 return self.walk(value, node), value.exact
             if value.kind in MAPPINGS:
+                self.look_into(value)
                 keys: list[Value] = [Const(key[1]) for key in value.slots if isinstance(key, tuple)]
                 return ([*keys, self.op("unknown", (), node)], False) if value.items else (keys, True)
         return [self.op("each", (value,), node)], False
@@ -325,6 +338,7 @@ class Objects(Branches, ABC):
 
     def unpack(self, value: Value, count: int, node: ast.AST) -> list[Value]:
         if type(value) is Object and value.kind in SEQUENCES and value.items:
+            self.look_into(value)
             is_whole = value.exact and len(value.items) == count
             return list(value.items) if is_whole else [self.either(value.items)] * count
         if type(value) is Choice and any(type(each) is Object for each in options(value)):

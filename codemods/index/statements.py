@@ -15,8 +15,8 @@ from codemods.index.expressions import OPERATORS, Expressions
 from codemods.index.folding import Folded
 from codemods.index.memory import NONE
 from codemods.index.names import WRAPPERS
-from codemods.index.objects import SEQUENCES
-from codemods.index.syntax import assigned_names, changed_in_place, statement_of
+from codemods.index.objects import SEQUENCES, decorated_with
+from codemods.index.syntax import assigned_names, captured_names, changed_in_place, statement_of
 from codemods.index.trace import Exit
 from codemods.index.values import (
     Class,
@@ -31,6 +31,7 @@ from codemods.index.values import (
     Place,
     Value,
     Within,
+    key_of,
     options,
 )
 
@@ -175,7 +176,15 @@ class Statements(Expressions):
     def _Match(self, node: ast.Match) -> None:
         subject = self.evaluate(node.subject)
         for case in node.cases:
-            self.branch(case, self.op("unknown", (subject,), node), self.run_block, (case.body, []))
+            for name in captured_names(case.pattern):
+                self._capture(name, subject, case)
+            guards = [self.evaluate(case.guard)] if case.guard else []
+            self.branch(case, self.op("unknown", (subject, *guards), node), self.run_block, (case.body, []))
+
+    def _capture(self, name: str, subject: Value, case: ast.match_case) -> None:
+        """A pattern that fails may have bound some of its names, or none."""
+        part = self.op("unknown", (subject,), self.place.statement)
+        self.write(self.scope, name, self.either([self.scope.slots.get(name), part]), case.pattern)
 
     def _assigned_in(self, loop: ast.For | ast.While) -> list[str]:
         if loop not in self._assigned:
@@ -264,7 +273,17 @@ class Statements(Expressions):
                 function.decorators.append(decorator)
             if type(decorator) is Op and decorator.name == ".command":
                 self.commands.setdefault(decorator.args[0], []).append(function)
+            self._add_variant(decorator, function)
         self.write(self.scope, node.name, value, node)
+
+    def _add_variant(self, decorator: Value, variant: Function) -> None:
+        """After `@general.register`, the name of a `singledispatch` function stands for any of its variants."""
+        if type(decorator) is not Op or (decorator.name != ".register" and key_of(decorator) != "register"):
+            return
+        general = options(decorator.args[0])[0]
+        if type(general) is Function and decorated_with(general, "functools.singledispatch"):
+            name = getattr(general.node, "name", "")
+            self.write(general.scope, name, self.either([decorator.args[0], variant]), variant.node)
 
     def _ClassDef(self, node: ast.ClassDef) -> None:
         if (helper := recognise(node)) is not None:

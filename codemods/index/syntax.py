@@ -64,7 +64,9 @@ def targets(statement: ast.stmt) -> list[ast.expr]:
 
 def assigned_names(body: list[ast.stmt]) -> set[str]:
     inner = statements(body, into_scopes=False)
-    return {target.id for statement in inner for target in targets(statement) if type(target) is ast.Name}
+    patterns = (case.pattern for statement in inner if type(statement) is ast.Match for case in statement.cases)
+    names = {target.id for statement in inner for target in targets(statement) if type(target) is ast.Name}
+    return names.union(*map(captured_names, patterns))
 
 
 def mutable_keys(tree: ast.Module) -> set[str]:
@@ -179,3 +181,8 @@ def goes_on(handler: ast.ExceptHandler) -> bool:
         isinstance(last, ast.Expr) and ast.unparse(last).startswith(("sys.exit(", "exit("))
     )
     return not stops and not (caught and caught <= _HARMLESS_ERRORS)
+
+
+def captured_names(pattern: ast.pattern) -> list[str]:
+    names = (getattr(each, "name", None) or getattr(each, "rest", None) for each in ast.walk(pattern))
+    return [name for name in names if name]

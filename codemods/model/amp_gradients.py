@@ -17,7 +17,7 @@ from codemods.model.amp_setup import FP16_OPTIMIZERS, setups
 from codemods.model.order import Order
 from codemods.model.parameters import is_opaque
 from codemods.model.program import SCALERS, Program
-from codemods.model.wholes import is_view
+from codemods.model.wholes import LOOKUPS, TENSOR_LISTINGS, is_view
 
 SCALE_LOSS = ("apex.amp.scale_loss", ".scale_loss")
 _WRAPPERS = (*FP16_OPTIMIZERS, "apex.parallel.LARC")
@@ -292,13 +292,13 @@ def is_parameter(value: Value) -> bool:
     def is_computed(each: Value) -> bool:
         return (
             type(each) is Op
-            and each.name not in ("each", "item", "attr", ".items", ".values", "setitem")
+            and each.name not in ("each", "item", "attr", "unknown", ".items", ".values", "setitem")
             and not each.name.startswith("builtins.")
             and not each.name.endswith("_")
         )
 
     return any(
-        is_op(each, *_LISTINGS, "torch.nn.Parameter", ".modules", ".named_modules", ".children", ".get_parameter")
+        is_op(each, *_LISTINGS, *TENSOR_LISTINGS, *LOOKUPS, "torch.nn.Parameter")
         or is_module(each)
         or (is_opaque(each) and not is_op(each, "call", "unknown"))
         or (type(each) is Op and key_of(each) in ("param_groups", "weight", "bias"))

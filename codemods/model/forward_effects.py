@@ -21,13 +21,13 @@ from codemods.model.weight_changes import changes_of_weights
 
 
 def kept_attributes(program: Program) -> Iterator[Write]:
-    """Assignments in `forward` to an attribute that the next step reads before it assigns it."""
+    """Assignments in `forward` to an attribute, an item or a global that the next step reads before it assigns it."""
     trace, calls = program.trace, program.training_forwards
     inside = (w for call in calls for w in trace.writes_between(call.time, trace.end_of(call.place)))
     first: dict[Slot, Write] = {}
     for write in inside:
         call = wrapper_call(write.place)
-        if write.node and call and _is_replicated(write.owner) and write.owner.time < call.time:
+        if write.node and call and not _is_replaced(write.owner) and write.owner.time < call.time:
             first.setdefault((write.owner, write.key), write)
     tests = [guard.test for guard in trace.guards if wrapper_call(guard.place) in calls] if first else []
     used = all_origins([*tests, *(call.result or call for call in calls)]) if first else set()
@@ -37,10 +37,21 @@ def kept_attributes(program: Program) -> Iterator[Write]:
             yield write
 
 
-def _is_replicated(owner: Value) -> bool:
+def kept_items(program: Program) -> Iterator[Op]:
+    """Calls in `forward` that read a list which outlives it, and to which it adds."""
+    trace = program.trace
+    for call in program.training_forwards:
+        end = trace.end_of(call.place)
+        grown = {each for each in trace.containers_changed(call.time, end) if each.time < call.time and each.items}
+        used = all_origins([call.result or call]) if grown else set()
+        readers = (op for op in trace.between(call.time, end) if op in used and wrapper_call(op.place))
+        yield from (op for op in (readers if grown else ()) if not grown.isdisjoint(inputs(op)))
+
+
+def _is_replaced(owner: Value) -> bool:
     """A BatchNorm that talks to its replicas is replaced by torch's."""
     cls = owner.cls if type(owner) is Object else None
-    return is_module(owner) and not (cls and cls.member("__data_parallel_replicate__"))
+    return bool(cls and cls.member("__data_parallel_replicate__"))
 
 
 def _is_in_place(new: Value | None) -> bool:

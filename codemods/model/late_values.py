@@ -1,10 +1,10 @@
-"""A loop's body is followed once, so a call or a look into a variable misses what the body puts there later."""
+"""What the trace misses of a loop: what its body puts into a variable after a use of it, and code given as text."""
 
 from __future__ import annotations
 
 from codemods.index.objects import is_module
 from codemods.index.trace import Look
-from codemods.index.values import Function, Object, Value, is_wrapper, members, options
+from codemods.index.values import Function, Object, Op, Value, is_wrapper, members, options
 from codemods.model.batch_flow import unchanged_flow
 from codemods.model.facts import wrapper_call
 from codemods.model.program import Program
@@ -41,3 +41,16 @@ def late_use_of_batch(program: Program) -> Look | None:
         if is_code or any(share.is_local or share.problem for share in map(flow.of, held)):
             return look
     return None
+
+
+def code_from_text(program: Program) -> list[Op]:
+    """Where training runs `exec`, or a method of one of the project's plain objects by a name that we cannot tell."""
+    trace, timeline = program.trace, program.derive(Timeline)
+    methods = {op for op in trace.named("builtins.getattr") if op.is_called and _is_plain_instance(op.argument(0))}
+    calls = [op for op in trace.named("call") if not methods.isdisjoint(options(op.args[0]))] if methods else []
+    found = (*trace.named("builtins.exec"), *calls)
+    return [op for op in found if timeline.in_training_loop(op.place) and wrapper_call(op.place) is None]
+
+
+def _is_plain_instance(value: Value | None) -> bool:
+    return type(value) is Object and value.cls is not None and not value.kind

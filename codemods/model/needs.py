@@ -20,7 +20,7 @@ from codemods.model.data import Data
 from codemods.model.facts import Loader, wrapper_call
 from codemods.model.gathering import gatherings_for, in_every_run
 from codemods.model.hooks import outer_hooks
-from codemods.model.late_values import late_use_of_batch
+from codemods.model.late_values import code_from_text, late_use_of_batch
 from codemods.model.launch import rank_guards
 from codemods.model.one_stream import common_draws
 from codemods.model.own_gradients import unmanaged_gradients
@@ -116,6 +116,8 @@ class Needs:
         for optimizer in (each for each in program.optimizers if self.timeline.in_batch_loop(each.init.place)):
             if any(program.derive(unchanged_flow).of(each).is_local for each in optimizer.listed):
                 return WholeBatchReason(optimizer.init.node, optimizer.init.place, "this optimizes the samples")
+        for op in code_from_text(program):
+            return WholeBatchReason(op.node, op.place, "we cannot tell which code this runs")
         if look := late_use_of_batch(program):
             return WholeBatchReason(look.place.statement, look.place, "the loop later replaces what this uses")
         return None

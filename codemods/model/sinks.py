@@ -24,11 +24,12 @@ from codemods.index.values import (
 )
 from codemods.model.batch_flow import BatchFlow, unchanged_flow
 from codemods.model.decisions import choices_of_items, common_loops, decisions
-from codemods.model.facts import wrapper_call
+from codemods.model.facts import is_statement, library_name, wrapper_call
 from codemods.model.file_races import FileRaces
 from codemods.model.hidden_inputs import stored_items
 from codemods.model.launch import rank_guards
 from codemods.model.own_gradients import weight_gradients
+from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
 from codemods.model.shares import Fix, Kind, Problem, operand_node
 from codemods.model.state_changes import new_data, state_changes
@@ -39,7 +40,7 @@ from codemods.model.timeline import Timeline
 class Sink:
     """`must_agree`: ranks that differ here, however slightly, hang or drift apart."""
 
-    role: Literal["loss", "exact", "total", "saved", "loop", "path", "state"]
+    role: Literal["loss", "exact", "total", "saved", "loop", "path", "state", "effect"]
     user: Op
     value: Value
     node: ast.expr | None
@@ -51,7 +52,7 @@ class Sink:
             return (
                 flow.demand(self.user, self.value, self.node) if share.kind is Kind.SUM and not share.problem else None
             )
-        if share.problem:
+        if share.problem or self.role == "effect":
             return share.problem
         if self.role == "loss":
             if share.kind is Kind.SUM:
@@ -80,6 +81,7 @@ def sinks_of(program: Program) -> list[Sink]:
         *_saved(program),
         *_totals(program),
         *_lasting(program),
+        *_running_statistics(program),
         *_read_by_models(program),
         *_new_data(program),
         *_size_checks(program),
@@ -142,6 +144,15 @@ def _lasting(program: Program) -> Iterator[Sink]:
     for change in program.derive(state_changes):
         for value, node in change.given:
             yield Sink("state", _user(change.node, change.place, value), value, node, must_agree=change.sets_rate)
+
+
+def _running_statistics(program: Program) -> Iterator[Sink]:
+    """A BatchNorm keeps something of its batch, and so may a library's model that is called for no result."""
+    timeline = program.derive(Timeline)
+    for op in (each for each in program.trace.named("call") if wrapper_call(each.place) is None):
+        keeps = "BatchNorm" in library_name(op.args[0]) or (is_opaque(op.args[0]) and is_statement(op))
+        if keeps and op.result is None and timeline.in_batch_loop(op.place):
+            yield Sink("effect", op, op, None)
 
 
 def _read_by_models(program: Program) -> Iterator[Sink]:

@@ -90,6 +90,7 @@ def _initialises(name: str) -> bool:
 
 def is_random(program: Program, change: Op) -> bool:
     loops = [loop for loop in change.place.loops if loop in program.derive(Timeline).training_loops]
+    surveys = {each.op for each in program.passes if each not in program.training_passes}  # which may shuffle
 
     def is_drawn(value: Value) -> bool:
         """So are the weights of a model that the loop makes, as in `model.load_state_dict(Net().state_dict())`."""
@@ -97,7 +98,7 @@ def is_random(program: Program, change: Op) -> bool:
             return False
         owners = options(value.args[0]) if value.name in TENSOR_LISTINGS else [value] * is_layer(value)
         is_new = any(is_module(each) and each.time > loop.start for each in owners for loop in loops)
-        return is_new or bool(random_library(value))
+        return is_new or value in surveys or bool(random_library(value))
 
     sources = origins(change, ends=("output", "call", "torch.load", *TENSOR_LISTINGS))
     return _initialises(change.name) or any(map(is_drawn, sources))

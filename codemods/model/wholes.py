@@ -16,7 +16,8 @@ TENSOR_LISTINGS = (*LISTINGS, ".state_dict", ".buffers", ".named_buffers")
 LOOKUPS = (".get_submodule", ".get_parameter", ".get_buffer")
 _GATHERING = ("builtins.list", "builtins.tuple", "builtins.set", "builtins.dict", "builtins.filter")
 _COLLECTING = frozenset({*TENSOR_LISTINGS, *_GATHERING, ".values", ".items"})
-_TAKING = _COLLECTING | {*LOOKUPS, "attr", "item", "each", "builtins.getattr"}
+_PICKING = ("random.choice", "random.choices", "random.sample", "numpy.random.choice", "builtins.max", "builtins.min")
+_TAKING = _COLLECTING | {*LOOKUPS, *_PICKING, "attr", "item", "each", "builtins.getattr"}
 _IN_PLACE = re.compile(r"((torch(\.nn\.init)?)?\.\w*[^_]_|setitem)$")
 _OF_TWO = """add subtract multiply divide true_divide floor_divide power maximum minimum fmax fmin logaddexp
     logical_and logical_or bitwise_and bitwise_or bitwise_xor matmul dot"""
@@ -44,7 +45,7 @@ def wholes_of(value: Value) -> list[Value]:
 
 def taken_from(value: Value) -> Iterable[Value]:
     if type(value) is Op and (value.name in _TAKING or is_collection(value)):
-        return inputs(value)
+        return members(value.args[:1], depth=1) if value.name in _PICKING else inputs(value)
     return shares_memory_with(value)
 
 

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 
 from codemods.findings import Code
 from codemods.index.expectations import is_local_rank_option
+from codemods.index.objects import is_module
 from codemods.index.syntax import goes_on
 from codemods.index.values import Bound, Function, Op, all_origins, is_op, operands, origins, without_grad
 from codemods.model.data import Data
 from codemods.model.facts import library_name
-from codemods.model.forward_effects import kept_attributes, side_results, weights_set_by_samples
+from codemods.model.forward_effects import kept_attributes, kept_items, side_results, weights_set_by_samples
 from codemods.model.hooks import nonlinear_functions, nonlinear_hooks
 from codemods.model.late_values import late_wrappers
 from codemods.model.parameters import gives_unseen, parts_of, weights_of
@@ -98,7 +99,8 @@ KEPT_STATE = Code(
     "state-kept-in-forward",
     "warning",
     "On several GPUs, DataParallel ran `forward` on copies, so what that assigned was gone by the next step. Under DDP "
-    "it lasts, as it did on one GPU, and each process has its own.",
+    "it lasts, as it did on one GPU, and each process has its own. So it is with a list, a dict or a global, which "
+    "the copies shared.",
     "A cache needs no change. For a counter, a flag or a running figure, check which of the two you meant.",
 )
 WEIGHTS_FROM_SAMPLES = Code(
@@ -212,7 +214,11 @@ def forward_effects(program: Program) -> Iterator[Proposal]:
     if not program.leaves_data_parallel:
         return
     for write in kept_attributes(program):
-        yield propose(KEPT_STATE, At(write.node or write.place.statement, write.place), f"`{write.key}` will now last")
+        name = write.key[1] if isinstance(write.key, tuple) else write.key
+        fate = "will now last" if is_module(write.owner) else "is no longer shared by the GPUs"
+        yield propose(KEPT_STATE, At(write.node or write.place.statement, write.place), f"`{name}` {fate}")
+    for op in kept_items(program):
+        yield propose(KEPT_STATE, op, "this reads a list that the GPUs no longer fill together")
     for op in program.trace.named("torch.nn.utils.prune.l*", "torch.nn.utils.prune.global_unstructured"):
         if program.derive(Timeline).in_training_loop(op.place):
             yield propose(KEPT_STATE, op, "a second pruning now sees the weights of the last forward pass")

@@ -37,6 +37,17 @@ def loop(body):
 
 PLAIN = loop("optimizer.zero_grad()\nBACKWARD\noptimizer.step()")
 SAME = {
+    **{
+        f"gradients-through-{name}": project(
+            "from operator import attrgetter\n" + INITIALIZE,
+            loop(f"optimizer.zero_grad()\nBACKWARD\nfor each in {walk}:\n    {change}\noptimizer.step()"),
+        )
+        for name, walk, change in [
+            ("attrgetter", "map(attrgetter('grad'), model.parameters())", "each.clamp_(-0.01, 0.01)"),
+            ("a-state-dict", "model.state_dict(keep_vars=True).values()", "each.grad.clamp_(-0.01, 0.01)"),
+            ("a-filter", "filter(lambda p: p.grad.norm() > 0.3, model.parameters())", "each.data.mul_(0.9)"),
+        ]
+    },
     "gradient-given-by-hand": project(
         INITIALIZE,
         "last = list(model.parameters())[-1]\nones = torch.ones(last.shape)\n",

@@ -31,6 +31,9 @@ MEAN = "out.detach().mean(0)"
         "nn.utils.vector_to_parameters(torch.randn(40), model.parameters())",
         f"model.load_state_dict({{name: p + {NOISE} for name, p in model.state_dict().items()}})",
         "model.module.load_state_dict(Net().state_dict())",
+        "for p in random.sample(list(model.parameters()), 1):\n    p.data.mul_(0.5)",
+        "random.choice([model.module.body, model.module.head]).weight.data.mul_(0.5)",
+        "for u, _ in DataLoader(data, 8, shuffle=True):\n    model.module.body.bias.data.lerp_(u.cuda().mean(0), 0.5)",
     ],
 )
 def test_noise_on_the_weights_is_the_same_on_all_ranks(change):

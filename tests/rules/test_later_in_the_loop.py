@@ -15,6 +15,12 @@ def kept(name, setup, read, store, when="True"):
     return case(name, "DDP13", setup=setup, loss=loss)
 
 
+def stored(name, first, read, store):
+    """By a function that has another name for the container."""
+    setup = f"last = {first}\ndef put(holder, key, value):\n    {store}"
+    return kept(name, setup, read, f"put(last, 'mean', {CENTRE})")
+
+
 def counted(name, count):
     return case(name, "DDP13", loss=f"loss = F.cross_entropy(out, y)\ncount = 1\n{count}\nloss = loss * count")
 
@@ -38,6 +44,24 @@ def replaced(name, first, second):
         kept("empty-list", "last = []", "torch.stack(last).mean(0)", f"last.append({CENTRE})", when="last"),
         kept("element", f"last = [{ZEROS}]", "last[0]", f"last[0] = {CENTRE}"),
         kept("stack", f"last = [{ZEROS}]", "last.pop()", f"last.append({CENTRE})"),
+        kept("walk", "last = []", "sum(each for each in last)", f"last.append({CENTRE})"),
+        kept("slice", "last = [0]", "sum(last[-3:])", f"last.append({CENTRE})"),
+        kept("copy", "last = [0]", "list(last)[-1]", f"last.append({CENTRE})"),
+        kept("zip", "last = [0]", "sum(a * b for a, b in zip(last, [2]))", f"last[0] = {CENTRE}"),
+        kept("values", "last = {'mean': 0}", "sum(last.values())", f"last['mean'] = {CENTRE}"),
+        kept("values-of-new-keys", "last = {}", "sum(last.values())", f"last['mean'] = {CENTRE}"),
+        kept("keywords", "last = {'mean': 0}", "(lambda mean: mean)(**last)", f"last['mean'] = {CENTRE}"),
+        stored("appended-elsewhere", "[0]", "last[-1]", "holder.append(value)"),
+        stored("assigned-elsewhere", "[0]", "last[0]", "holder[0] = value"),
+        stored("key-assigned-elsewhere", "{'mean': 0}", "last['mean']", "holder[key] = value"),
+        stored("key-added-elsewhere", "{}", "last.get('mean', 0)", "holder[key] = value"),
+        stored("attribute-set-elsewhere", "argparse.Namespace(mean=0)", "last.mean", "setattr(holder, key, value)"),
+        case(
+            "figures-that-are-only-printed",
+            "!DDP13",
+            setup="recent = []",
+            loss="loss = F.cross_entropy(out, y)\nprint(*recent[-3:])\nrecent.append(loss.item())",
+        ),
         counted("loop-over-samples", "for _ in y:\n    count += 1"),
         counted("loop-over-their-number", "for _ in range(len(y)):\n    count += 1"),
         counted("comprehension", "count = sum(1 for each in y if each)"),
