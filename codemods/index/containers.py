@@ -38,6 +38,9 @@ class Containers(Objects):
         if name == "extend" and args:
             self.extend(owner, *self.elements(args[0], argument_node(node, 0) or node))
             return NONE
+        if name in ("sort", "reverse", "remove", "clear"):
+            self.extend(owner, (), exact=False)
+            self.note_removal(owner)
         if name in ("pop", "next", "__next__"):
             self.extend(owner, (), exact=False)
             self.look_into(owner)

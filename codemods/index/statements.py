@@ -16,7 +16,7 @@ from codemods.index.folding import Folded
 from codemods.index.memory import NONE
 from codemods.index.names import WRAPPERS
 from codemods.index.objects import SEQUENCES, decorated_with
-from codemods.index.syntax import assigned_names, captured_names, changed_in_place, statement_of
+from codemods.index.syntax import assigned_names, captured_names, changed_in_place, search, statement_of
 from codemods.index.trace import Exit
 from codemods.index.values import (
     Class,
@@ -188,7 +188,9 @@ class Statements(Expressions):
 
     def _assigned_in(self, loop: ast.For | ast.While) -> list[str]:
         if loop not in self._assigned:
-            self._assigned[loop] = sorted(assigned_names(loop.body))
+            inner = search(self.frame.source, loop, ":=")
+            named = {each.target.id for each in inner if type(each) is ast.NamedExpr}
+            self._assigned[loop] = sorted(assigned_names(loop.body) | named)
         return self._assigned[loop]
 
     def _For(self, node: ast.For) -> str:

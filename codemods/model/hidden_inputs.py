@@ -18,6 +18,8 @@ def hidden_inputs(trace: Trace, op: Op) -> list[Value]:
         return _behind_attribute(trace, op)
     if op.name in ("builtins.eval", "builtins.locals", "builtins.globals"):
         return _figures(*trace.variables(op.place).values())
+    if op.name == "item" and type(op.args[0]) is Object and op.args[0].cls is None:  # one that a loop puts in later
+        return _figures(*filter(_is_instance, members(op.args[:1], depth=1)))
     if "computed" in op.kwargs and op.name != "builtins.len":
         return []  # its function was followed
     found: list[Value] = []

@@ -1,4 +1,4 @@
-"""What the trace misses of a loop: what its body puts into a variable after a use of it, and code given as text."""
+"""A loop's body is followed once, so a call or a look into a variable misses what the body puts there later."""
 
 from __future__ import annotations
 
@@ -35,22 +35,10 @@ def late_use_of_batch(program: Program) -> Look | None:
     """Where training may run code that we have not followed there, or read a rank's own figures."""
     flow = program.derive(unchanged_flow)
     for look, late in program.derive(_missed):
-        held = _figures_in(late) + [look.choice] * look.is_call
+        is_remade = type(late) is Op and Object in map(type, look.seen)  # as by `dataclasses.replace`
+        held = _figures_in(late) + [look.choice] * look.is_call + [late] * is_remade
         flow.settle(held)
         is_code = look.is_call and (type(late) is Function or is_module(late))
         if is_code or any(share.is_local or share.problem for share in map(flow.of, held)):
             return look
     return None
-
-
-def code_from_text(program: Program) -> list[Op]:
-    """Where training runs `exec`, or a method of one of the project's plain objects by a name that we cannot tell."""
-    trace, timeline = program.trace, program.derive(Timeline)
-    methods = {op for op in trace.named("builtins.getattr") if op.is_called and _is_plain_instance(op.argument(0))}
-    calls = [op for op in trace.named("call") if not methods.isdisjoint(options(op.args[0]))] if methods else []
-    found = (*trace.named("builtins.exec"), *calls)
-    return [op for op in found if timeline.in_training_loop(op.place) and wrapper_call(op.place) is None]
-
-
-def _is_plain_instance(value: Value | None) -> bool:
-    return type(value) is Object and value.cls is not None and not value.kind

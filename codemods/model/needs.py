@@ -13,19 +13,20 @@ from itertools import chain
 
 from codemods.index.gradients import has_weights
 from codemods.index.syntax import argument_node
-from codemods.index.values import Op, Place, Value, options, origins
+from codemods.index.values import Object, Op, Place, Value, members, options, origins
 from codemods.model.batch_flow import BatchFlow, Gathering, Reduction, can_be_fixed_in_place, unchanged_flow
 from codemods.model.conditions import WITH_GRAD, condition, when_training
 from codemods.model.data import Data
 from codemods.model.facts import Loader, wrapper_call
 from codemods.model.gathering import gatherings_for, in_every_run
 from codemods.model.hooks import outer_hooks
-from codemods.model.late_values import code_from_text, late_use_of_batch
+from codemods.model.late_values import late_use_of_batch
 from codemods.model.launch import rank_guards
 from codemods.model.one_stream import common_draws
 from codemods.model.own_gradients import unmanaged_gradients
 from codemods.model.program import Program
 from codemods.model.shares import Fix, Kind, Problem, operand_node
+from codemods.model.side_doors import side_doors
 from codemods.model.sinks import Sink, sinks_of
 from codemods.model.timeline import Timeline
 from codemods.model.wholes import is_in_place
@@ -116,8 +117,8 @@ class Needs:
         for optimizer in (each for each in program.optimizers if self.timeline.in_batch_loop(each.init.place)):
             if any(program.derive(unchanged_flow).of(each).is_local for each in optimizer.listed):
                 return WholeBatchReason(optimizer.init.node, optimizer.init.place, "this optimizes the samples")
-        for op in code_from_text(program):
-            return WholeBatchReason(op.node, op.place, "we cannot tell which code this runs")
+        for door in side_doors(program):
+            return WholeBatchReason(*door)
         if look := late_use_of_batch(program):
             return WholeBatchReason(look.place.statement, look.place, "the loop later replaces what this uses")
         return None
@@ -197,6 +198,9 @@ class Needs:
                 if is_plain and (fix is not Fix.WEIGH_CLASSES or argument_node(at.node, 3) is None)
                 else []
             )
+        elif fix in (Fix.SUM, Fix.MEAN) and any(type(each) is Object for each in options(operand)):
+            held = (each for each in members(options(operand), depth=2) if type(each) is Op)
+            sites = [(op.node, op.place) for op in held if can_be_fixed_in_place(op)]  # a list cannot be added up
         elif fix is not Fix.GATHER:
             is_changed = type(at) is Op and is_in_place(at.name) and operand in at.args[:1]
             sites = [] if is_changed else [(problem.node, at.place)]  # a reduction gives a copy

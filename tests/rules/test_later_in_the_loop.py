@@ -6,6 +6,8 @@ from tests.rules.support import assert_refused, assert_rewritten, case
 
 CENTRE = "out.detach().mean(0)"
 ZEROS = "torch.zeros(4).cuda()"
+TO_SUM = "criterion.reduction = 'sum'"
+RECORD = "from collections import namedtuple\nRecord = namedtuple('Record', 'mean')\n"
 HOLDER = "class Holder:\n    def __init__(self, centre=None):\n        self.given = centre\n"
 
 
@@ -19,6 +21,10 @@ def stored(name, first, read, store):
     """By a function that has another name for the container."""
     setup = f"last = {first}\ndef put(holder, key, value):\n    {store}"
     return kept(name, setup, read, f"put(last, 'mean', {CENTRE})")
+
+
+def switched(name, expected, **slots):
+    return case(name, expected, top="criterion = nn.CrossEntropyLoss()", loss="loss = criterion(out, y)", **slots)
 
 
 def counted(name, count):
@@ -51,6 +57,22 @@ def replaced(name, first, second):
         kept("values", "last = {'mean': 0}", "sum(last.values())", f"last['mean'] = {CENTRE}"),
         kept("values-of-new-keys", "last = {}", "sum(last.values())", f"last['mean'] = {CENTRE}"),
         kept("keywords", "last = {'mean': 0}", "(lambda mean: mean)(**last)", f"last['mean'] = {CENTRE}"),
+        kept("instance-in-a-list", f"{HOLDER}last = [Holder(0)]", "last[-1].given", f"last.append(Holder({CENTRE}))"),
+        kept("replaced-field", f"{RECORD}last = Record(0)", "last.mean", f"last = last._replace(mean={CENTRE})"),
+        kept("assignment-expression", "last = 0", "last", f"print(last := {CENTRE})"),
+        kept("vars", "last = argparse.Namespace(mean=0)", "last.mean", f"vars(last).update(mean={CENTRE})"),
+        kept("globals", "last = 0", "last", f"globals()['last'] = {CENTRE}"),
+        kept("reversed-at-times", "last = [0, 1]", "last[0]", "if loss.item() > 1:\n    last.reverse()"),
+        case(
+            "largest-of-a-list",
+            "seen.append(mean_over_ranks(loss.item()))",
+            "max(seen)",
+            setup="seen = [1.0]",
+            loss="loss = F.cross_entropy(out, y) / max(seen)\nseen.append(loss.item())",
+        ),
+        switched("at-the-end-of-an-epoch", "DDP132", after_epoch=TO_SUM),
+        switched("by-an-option", "DDP132", setup=f"if sys.argv[1:]:\n    {TO_SUM}"),
+        switched("for-good", "loss * get_world_size()", setup=TO_SUM),
         stored("appended-elsewhere", "[0]", "last[-1]", "holder.append(value)"),
         stored("assigned-elsewhere", "[0]", "last[0]", "holder[0] = value"),
         stored("key-assigned-elsewhere", "{'mean': 0}", "last['mean']", "holder[key] = value"),
@@ -58,7 +80,8 @@ def replaced(name, first, second):
         stored("attribute-set-elsewhere", "argparse.Namespace(mean=0)", "last.mean", "setattr(holder, key, value)"),
         case(
             "figures-that-are-only-printed",
-            "!DDP13",
+            "!_over_ranks",
+            "!DDP132",
             setup="recent = []",
             loss="loss = F.cross_entropy(out, y)\nprint(*recent[-3:])\nrecent.append(loss.item())",
         ),

@@ -1,0 +1,60 @@
+"""What training changes in ways that the trace does not show. Only the whole-batch loop is then sure to be exact."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from codemods.index.values import Object, Op, Place, Value, is_op, key_of, options
+from codemods.model.facts import wrapper_call
+from codemods.model.program import Program
+from codemods.model.timeline import Timeline
+
+Door = tuple[ast.AST, Place, str]
+
+
+def side_doors(program: Program) -> Iterator[Door]:
+    timeline = program.derive(Timeline)
+    for node, place, text in (*_code_from_text(program), *_namespaces(program)):
+        if timeline.in_training_loop(place) and wrapper_call(place) is None:
+            yield node, place, text
+    yield from _switched_losses(program)
+
+
+def _code_from_text(program: Program) -> Iterator[Door]:
+    """`exec`, and a method of one of the project's plain objects whose name we cannot tell."""
+    trace = program.trace
+    methods = {op for op in trace.named("builtins.getattr") if op.is_called and _is_plain_instance(op.argument(0))}
+    calls = [op for op in trace.named("call") if not methods.isdisjoint(options(op.args[0]))] if methods else []
+    for op in (*trace.named("builtins.exec"), *calls):
+        yield op.node, op.place, "we cannot tell which code this runs"
+
+
+def _is_plain_instance(value: Value | None) -> bool:
+    return type(value) is Object and value.cls is not None and not value.kind
+
+
+def _namespaces(program: Program) -> Iterator[Door]:
+    """Variables and attributes that are assigned through their dict."""
+    trace, text = program.trace, "we cannot tell what reads this"
+    for op in trace.named(".update", "setitem"):
+        yield from [(op.node, op.place, text)] if _is_namespace(op.args[0]) else []
+    for write in trace.writes:
+        if write.node and type(write.key) is tuple and _is_namespace(write.owner):
+            yield write.node, write.place, text
+
+
+def _is_namespace(value: Value) -> bool:
+    if type(value) is Op and key_of(value) == "__dict__":
+        return type(value.args[0]) is not Object  # `hidden_inputs` follows those of the project's own objects
+    return is_op(value, "builtins.vars", "builtins.globals")
+
+
+def _switched_losses(program: Program) -> Iterator[Door]:
+    """The flow knows only the last `reduction` that a criterion is given."""
+    loops = program.derive(Timeline).training_loops
+    for write in program.trace.writes_to("reduction"):
+        if write.node and type(write.owner) is Op and write.owner.name.startswith("torch.nn."):
+            is_optional = any(guard.place.time > write.owner.time for guard in write.place.guards)
+            if is_optional or not loops or write.time > loops[0].start:
+                yield write.node, write.place, "the criterion does not always reduce in one way"
