@@ -12,10 +12,12 @@ from codemods.index.memory import NONE, Memory, Slot
 from codemods.index.names import WRAPPERS
 from codemods.index.values import (
     Arguments,
+    Bound,
     Choice,
     Const,
     Context,
     Frame,
+    Function,
     Guard,
     Lib,
     Loop,
@@ -65,6 +67,7 @@ class Branches(Memory):
     assumptions: Mapping[ast.AST, bool]
     assumed: dict[Value, bool] = field(default_factory=dict)
     last_wrap: int = 0
+    optional: set[Slot] = field(default_factory=set)  # keys and attributes that only some ways assign
     _jumps: list[Changes] = field(default_factory=list)
 
     def branch(
@@ -180,6 +183,7 @@ class Branches(Memory):
             if any(values):
                 if None in values and type(owner) is not Frame:
                     values = [value or self._unassigned(owner, key) for value in values]
+                    self.optional.update([slot] * (None in values))
                 self.write(owner, key, self._join(values, test, start))
         if "jump" in lefts and self._jumps:
             self._note_jumps([arm for arm in arms if arm.left == "jump" and arm not in staying], test)
@@ -195,7 +199,8 @@ class Branches(Memory):
     def _unassigned(self, owner: Value, key: Hashable) -> Value | None:
         """What a slot holds where the program has not assigned it: an option's own value, or the class's."""
         if type(owner) is Object and owner.cls and isinstance(key, str):
-            return owner.cls.member(key)
+            member = owner.cls.member(key)
+            return Bound(member, (owner,)) if type(member) is Function and not member.decorators else member
         if isinstance(owner, (Op, Lib)) or (type(owner) is Object and owner.items):
             name, label = ("item", key[1]) if isinstance(key, tuple) else ("attr", key)
             return self.op(name, (owner, Const(label)), self.place.statement)
@@ -235,6 +240,8 @@ class Branches(Memory):
             now = owner.slots.get(key)
             if now is None or slot in jumped:
                 now = self.either([now, jumped.get(slot)])
+            elif type(now) is Const:
+                now = self.either([now, before[slot]])  # the loop may have no round
             if owner is frame and key in heads:
                 heads[key].options.append(now)
             self.write(owner, key, now)

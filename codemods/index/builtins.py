@@ -165,7 +165,7 @@ class Builtins(Containers):
     @means("copy.deepcopy")
     def _deepcopy(self, op: Op) -> Value | None:
         copied = op.argument(0)
-        return copied if type(copied) is Object and copied.kind == "dict" else None
+        return self.copy_of(copied, op.node, depth=3) if type(copied) is Object and copied.kind == "dict" else None
 
     def _elements_of(self, op: Op, position: int, keyword: str = "") -> tuple[list[Value], bool]:
         given = op.argument(position, keyword) or NONE

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from codemods.index.builtins import means
-from codemods.index.callbacks import Callbacks
 from codemods.index.memory import NONE
-from codemods.index.objects import attributes_like
+from codemods.index.objects import attributes_like, is_module
+from codemods.index.overrides import Overrides
 from codemods.index.syntax import argument_node
 from codemods.index.texts import ANYTHING, matching, patterns
 from codemods.index.values import (
@@ -19,6 +19,7 @@ from codemods.index.values import (
     Class,
     Const,
     Function,
+    Object,
     Op,
     Package,
     Value,
@@ -30,7 +31,7 @@ _Step: TypeAlias = Callable[[Package, str, ast.AST], list[Value]]
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class ByName(Callbacks):
+class ByName(Overrides):
     @abstractmethod
     def submodules_like(self, package: Package, pattern: str, node: ast.AST) -> list[Value]: ...
 
@@ -46,7 +47,8 @@ class ByName(Callbacks):
             return None
         owners, known = options(op.args[0]), self.known(op.args[1])
         if len(op.args) == 3 and known and isinstance(known.value, str):
-            return self.either([self.find(each, known.value, op.node) or op.args[2] for each in owners])
+            found = [self.find(each, known.value, op.node) or op.args[2] for each in owners]
+            return self.either(found + [op.args[2] for each in owners if (each, known.value) in self.optional])
         return self.either([self.member_named(each, op.args[1], op.node) for each in owners])
 
     @means("builtins.setattr")
@@ -65,6 +67,8 @@ class ByName(Callbacks):
             self.write(owner, spelled[0], value, node)
             return
         self.write(owner, f"<{self.time}>", value, node)
+        if spelled == [ANYTHING] and not any(type(each) is Object or is_module(each) for each in options(value)):
+            self.override(owner, value, node)
         for each in attributes_like(owner, spelled):
             self.write(owner, each, self.either([owner.slots.get(each), value], [name]))
 

@@ -289,6 +289,10 @@ class Calls(Repeats):
     def _instantiate(self, cls: Class, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
         if cls.is_tuple and Function not in map(type, cls.slots.values()):
             return self._named_tuple(cls, args, kwargs, node)
+        if type(factory := cls.member("__new__")) is Function:
+            chosen = self.call(factory, (cls, *args), kwargs, node)
+            if all(type(each) is Object or is_module(each) for each in options(chosen)):
+                return chosen
         made = self.container(cls.base, (), node)
         made.cls = cls
         self.trace.objects.append(made)

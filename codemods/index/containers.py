@@ -45,7 +45,30 @@ class Containers(Objects):
             self.extend(owner, (), exact=False)
             self.look_into(owner)
             return self.either(owner.items)
-        return owner if name == "copy" else None
+        return self.copy_of(owner, node) if name == "copy" else None
+
+    def copy_of(self, original: Object, node: ast.AST, depth: int = 0) -> Object:
+        """Of a list or a dict, and of those that it holds down to `depth`."""
+        if original.cls is not None or original.kind not in ("list", "dict"):
+            return original
+
+        def own(part: Value) -> Value:
+            return self.copy_of(part, node, depth - 1) if depth and type(part) is Object else part
+
+        self.look_into(original)
+        made = self.container(original.kind, map(own, original.items), node, original.exact)
+        made.slots = {key: own(self.read(original, key) or NONE) for key in list(original.slots)}
+        self.optional.update([(made, key) for key in made.slots if (original, key) in self.optional])
+        return made
+
+    def remove(self, owner: Object, key: Value) -> None:
+        """The value stays in its slot, for a loop that reads it earlier in its next round."""
+        self.note_removal(owner)
+        if owner.kind in SEQUENCES:
+            owner.exact = False
+        else:
+            known = self.known(key)
+            self.optional.update((owner, each) for each in ([("[]", known.value)] if known else owner.slots))
 
     def _mapping_method(
         self, owner: Object, name: str, args: Arguments, kwargs: Keywords, node: ast.AST
@@ -55,17 +78,20 @@ class Containers(Objects):
             return NONE
         if name in ("get", "pop", "setdefault") and args:
             known = self.known(args[0])
+            slot = "[]", known and known.value
+            fallback = args[1] if len(args) > 1 else NONE if name == "get" else None
+            fallback = fallback if (owner, slot) in self.optional else None
             if name == "pop":
-                self.note_removal(owner)
-            if known is not None and ("[]", known.value) in owner.slots:
-                return self.read(owner, ("[]", known.value))
+                self.remove(owner, args[0])
+            if known is not None and slot in owner.slots:
+                return self.either([self.read(owner, slot), fallback])
             if name == "setdefault" and len(args) == 2:
                 self.store_item(owner, args[0], args[1], node)
             self.look_into(owner)
             default = args[1] if len(args) > 1 else NONE
             return self.either([*(owner.items if known else self.values_in(owner)), default], () if known else args[:1])
         if name not in ("items", "keys", "values"):
-            return owner if name == "copy" else None
+            return self.copy_of(owner, node) if name == "copy" else None
         self.look_into(owner)
         pairs: list[tuple[Value, Value]] = [(Const(key), value) for key, value in self.entries(owner)]
         pairs += [(self.op("unknown", (), node), value) for value in owner.items]

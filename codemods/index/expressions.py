@@ -13,6 +13,7 @@ from codemods.index.expectations import COMPARISONS, truth
 from codemods.index.memory import NO_KEYWORDS, NONE
 from codemods.index.names import KNOWN_LIBRARIES
 from codemods.index.objects import SEQUENCES, is_module
+from codemods.index.overrides import is_setting
 from codemods.index.syntax import holder
 from codemods.index.trace import Exit
 from codemods.index.values import (
@@ -371,10 +372,16 @@ class Expressions(Calls):
                 self.look_into(each)
                 for key, item in self.entries(each):
                     if isinstance(key, str):
-                        kwargs[key] = self.either([kwargs.get(key), item])
+                        kwargs[key] = self.either([kwargs.get(key), item, self._default_of(value, key, item)])
                 if each.items:
                     kwargs["**"] = each
         return args, kwargs
+
+    def _default_of(self, keywords: Value, key: str, given: Value) -> Value | None:
+        """What the callee takes for a setting that `**keywords` may lack."""
+        slot = "[]", key
+        may_lack = any(slot not in each.slots or (each, slot) in self.optional for each in options(keywords))
+        return self.op("unknown", (), self.place.statement) if may_lack and is_setting(given) else None
 
     def assign(self, target: ast.expr, value: Value) -> None:
         if type(target) is ast.Name:
@@ -390,6 +397,8 @@ class Expressions(Calls):
             owner, key = self.evaluate(target.value), self.evaluate(target.slice)
             if method := self.special(owner, "__setitem__"):
                 self.call(method, (key, value), {}, target)
+            for each in self.namespace_of(owner):
+                self.override(each, value, target)
             if not self.store_item(owner, key, value, target):
                 self.change(target.value, self.op("setitem", (owner, key, value), target))
 

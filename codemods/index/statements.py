@@ -16,9 +16,11 @@ from codemods.index.folding import Folded
 from codemods.index.memory import NONE
 from codemods.index.names import WRAPPERS
 from codemods.index.objects import SEQUENCES, decorated_with
-from codemods.index.syntax import assigned_names, captured_names, changed_in_place, search, statement_of
+from codemods.index.syntax import assigned_names, captured_names, changed_in_place, goes_on, search, statement_of
 from codemods.index.trace import Exit
 from codemods.index.values import (
+    Bound,
+    Choice,
     Class,
     Const,
     Frame,
@@ -97,9 +99,10 @@ class Statements(Expressions):
         for target in node.targets:
             if type(target) is ast.Attribute:
                 self.op("builtins.delattr", (self.evaluate(target.value), Const(target.attr)), target)
-            for owner in options(self.evaluate(target.value)) if type(target) is ast.Subscript else ():
-                if type(owner) is Object:
-                    self.note_removal(owner)
+            elif type(target) is ast.Subscript:
+                for owner in options(self.evaluate(target.value)):
+                    if type(owner) is Object:
+                        self.remove(owner, self.evaluate(target.slice))
 
     def _result_of(self, frame: Frame) -> Value:
         if len(self.returned) == 1:
@@ -194,19 +197,31 @@ class Statements(Expressions):
         return self._assigned[loop]
 
     def _For(self, node: ast.For) -> str:
+        place, exits = self.place, len(self.trace.exits)
         self.each_of(node, node.iter, node.target, partial(self.run_block, node.body), self._assigned_in(node))
-        self.run_block(node.orelse)
+        self._run_else(node, place, exits)
         return ""
 
+    def _run_else(self, loop: ast.For | ast.While, place: Place, earlier_exits: int) -> None:
+        """A `break` skips it."""
+        exits = self.trace.exits[earlier_exits:] if loop.orelse else []
+        breaks = [each.place for each in exits if type(each.node) is ast.Break and each.place.frame is place.frame]
+        if not breaks:
+            self.run_block(loop.orelse)
+            return
+        self.place = place
+        tests = [guard.test for each in breaks for guard in each.guards if guard.place.time > place.time]
+        self.branch(loop, self.op("unknown", tests, loop), self.run_block, (loop.orelse, []))
+
     def _While(self, node: ast.While) -> None:
-        loop = Loop(node, self.place, self.tick())
+        loop, exits = Loop(node, self.place, self.tick()), len(self.trace.exits)
 
         def once() -> None:
             loop.over = self.evaluate(node.test)
             self.run_block(node.body)
 
         self.repeat(loop, self.scope, self._assigned_in(node), once)
-        self.run_block(node.orelse)
+        self._run_else(node, loop.place, exits)
 
     def _With(self, node: ast.With) -> str:
         entries = []
@@ -231,9 +246,15 @@ class Statements(Expressions):
     def _Try(self, node: ast.Try) -> str:
         place = self.place
         only_imports = any(isinstance(each, (ast.Import, ast.ImportFrom)) for each in node.body)
+        may_be_cut_short = not only_imports and any(map(goes_on, node.handlers))
+        names = sorted(assigned_names(node.body + node.orelse)) if may_be_cut_short else []
+        before = {name: self.scope.slots.get(name) for name in names}
         with self.inside(Within(node, None, place)):
             left = self.run_block(node.body)
         left = left or self.run_block(node.orelse)
+        for name, value in before.items():
+            if type(now := self.scope.slots.get(name)) is Const:
+                self.write(self.scope, name, self.either([now, value]))
         for handler in node.handlers:
             self.place = place
             raised = self.op("raised", (), handler)
@@ -267,8 +288,8 @@ class Statements(Expressions):
                 self.write(self.scope, f"{node.name}.{written.attr}", function, node)
                 return
             decorator = self.evaluate(written)
-            if type(decorator) is Function and isinstance(
-                result := self.call(decorator, (value,), {}, written), Function
+            if self._is_own_callable(decorator) and self._is_own_callable(
+                result := self.call(decorator, (value,), {}, written)
             ):
                 value = result
             else:
@@ -277,6 +298,16 @@ class Statements(Expressions):
                 self.commands.setdefault(decorator.args[0], []).append(function)
             self._add_variant(decorator, function)
         self.write(self.scope, node.name, value, node)
+
+    def _is_own_callable(self, value: Value) -> bool:
+        """A descriptor is not: it gives something else where it is a method."""
+        if type(value) is Choice:
+            return all(map(self._is_own_callable, options(value)))
+        if type(value) is Bound:
+            return self._is_own_callable(value.callee)
+        if type(value) is Object:
+            return bool(self.special(value, "__call__")) and not self.special(value, "__get__")
+        return type(value) is Function or type(value) is Class
 
     def _add_variant(self, decorator: Value, variant: Function) -> None:
         """After `@general.register`, the name of a `singledispatch` function stands for any of its variants."""
@@ -312,9 +343,10 @@ class Statements(Expressions):
         cls.slots, self.scope, self.place = self.scope.slots, outer, place
         for function in self.trace.functions[defined:]:
             function.owner = function.owner or cls
-        for written in node.decorator_list:
-            if isinstance(decorator := self.evaluate(written), Function):
-                self.call(decorator, (cls,), {}, written)
+        for written in node.decorator_list[::-1]:
+            if self._is_own_callable(decorator := self.evaluate(written)):
+                result = self.call(decorator, (cls,), {}, written)
+                cls = result if type(result) is Class else cls
         self.write(outer, node.name, cls, node)
 
 
