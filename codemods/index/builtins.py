@@ -73,6 +73,7 @@ class Builtins(Containers):
         made.init.result = made
         self.last_wrap = self.time if made.kind in WRAPPERS else self.last_wrap
         first = made.init.argument(0, "module")
+        self.override_by_keywords(made, kwargs, node)
         if made.kind in WRAPPERS and first is not None:
             if type(first) is Object and first.kind in WRAPPERS and contradicts(first.place, self.facts):
                 first = first.slots.get("module", first)  # that wrap was skipped on the way here

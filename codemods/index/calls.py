@@ -17,6 +17,7 @@ from codemods.index.names import MODULE, SAME_VALUE_METHODS, SEQUENTIAL, WRAPPER
 from codemods.index.objects import is_module
 from codemods.index.outline import Outline
 from codemods.index.repeats import Repeats
+from codemods.index.settings import fills_in_settings
 from codemods.index.shortcut import shortcut
 from codemods.index.values import (
     Arguments,
@@ -42,6 +43,7 @@ from codemods.index.values import (
 )
 
 _NAMESPACES = frozenset({Lib, Package, Class})
+_MERGING = ("merge", "update")  # how the methods of yacs, OmegaConf, ml_collections and their kin begin
 _GETTERS = ("operator.attrgetter", "operator.itemgetter")
 _TENSORS = frozenset({Op, Choice})  # as far as we know
 
@@ -200,6 +202,8 @@ class Calls(Repeats):
             self.op("replaces", (owner, self.call(args[0], (owner, seen, seen), {}, node)), node)
         if args and not _TENSORS.isdisjoint(map(type, args)) and op.name not in SAME_VALUE_METHODS:
             _note_call(owner)
+        if name.startswith(_MERGING) and (args or kwargs):
+            self.override_part(owner, op, node)
         if op.name in SAME_VALUE_METHODS:
             op.result = owner
             if name == "apply" and len(args) == 1 and isinstance(args[0], (Function, Bound)):
@@ -299,6 +303,7 @@ class Calls(Repeats):
         if (constructor := cls.member("__init__")) is not None:
             self.call(constructor, (made, *args), kwargs, node)
         elif cls.fields:
+            self.override_by_keywords(made, kwargs, node)
             for name, value in (*zip(cls.fields, args, strict=False), *kwargs.items()):
                 self.write(made, name, value, node)
             if finish := self.special(made, "__post_init__"):
@@ -309,7 +314,8 @@ class Calls(Repeats):
 
     def _named_tuple(self, cls: Class, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
         given = dict(zip(cls.fields, args, strict=False)) | kwargs
-        items = [given.get(name) or cls.member(name) or self.op("unknown", args, node, kwargs) for name in cls.fields]
+        defaults = {} if "**" in given else {name: cls.member(name) for name in cls.fields}
+        items = [given.get(name) or defaults.get(name) or self.op("unknown", args, node, kwargs) for name in cls.fields]
         made = self.container("tuple", items, node)
         made.slots.update(zip(cls.fields, items, strict=True))
         return made
@@ -328,6 +334,8 @@ class Calls(Repeats):
         frame.receiver = args[0] if args and function.owner else None
         if function.node in self._running and self._recurs(function, frame.receiver) and not self._meets_leaf(args):
             return self.op("unknown", args, node, kwargs)
+        if function.decorators and any(map(fills_in_settings, function.decorators)):
+            kwargs = {"**": self.op("unknown", (), node), **kwargs}
         self._bind_arguments(function, frame, args, kwargs, node)
         self.trace.frames.append(frame)
         self._running.append(function.node)

@@ -108,10 +108,15 @@ class Containers(Objects):
                 for key in list(given.slots):
                     self.write(target, key, self.read(given, key), node)
                 self.add_items(target, given.items)
+                if given.items:
+                    self.override(target, self.either(given.items), node)
             else:
                 for pair in self.elements(given, argument_node(node, 0) or node)[0]:
                     self.store_item(target, *self.unpack(pair, 2, node), node)  # type: ignore[call-arg, arg-type]
         for name, value in kwargs.items():
+            if name == "**":
+                self.update(target, [value], {}, node)
+                continue
             self.write(target, ("[]", name), value, node)
             if written := argument_node(node, None, name):
                 target.written.append((value, written))

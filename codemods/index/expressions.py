@@ -13,7 +13,6 @@ from codemods.index.expectations import COMPARISONS, truth
 from codemods.index.memory import NO_KEYWORDS, NONE
 from codemods.index.names import KNOWN_LIBRARIES
 from codemods.index.objects import SEQUENCES, is_module
-from codemods.index.overrides import is_setting
 from codemods.index.syntax import holder
 from codemods.index.trace import Exit
 from codemods.index.values import (
@@ -381,7 +380,8 @@ class Expressions(Calls):
         """What the callee takes for a setting that `**keywords` may lack."""
         slot = "[]", key
         may_lack = any(slot not in each.slots or (each, slot) in self.optional for each in options(keywords))
-        return self.op("unknown", (), self.place.statement) if may_lack and is_setting(given) else None
+        is_setting = all(type(each) is Const for each in options(given))
+        return self.op("unknown", (), self.place.statement) if may_lack and is_setting else None
 
     def assign(self, target: ast.expr, value: Value) -> None:
         if type(target) is ast.Name:
@@ -398,7 +398,7 @@ class Expressions(Calls):
             if method := self.special(owner, "__setitem__"):
                 self.call(method, (key, value), {}, target)
             for each in self.namespace_of(owner):
-                self.override(each, value, target)
+                self.override(each, value, target, key)
             if not self.store_item(owner, key, value, target):
                 self.change(target.value, self.op("setitem", (owner, key, value), target))
 

@@ -7,12 +7,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from codemods.index.branches import Branches
 from codemods.index.expectations import is_parsed_arguments
 from codemods.index.limits import MAX_STEPS, TooComplex
 from codemods.index.memory import NO_KEYWORDS, NONE
 from codemods.index.names import GRADIENT, LOADER, MODULE_DICTS, MODULE_LISTS, WRAPPERS, canonical, is_torch_module
 from codemods.index.outline import assigned_slots
+from codemods.index.settings import Settings
 from codemods.index.syntax import elements_key
 from codemods.index.texts import ANYTHING, matching, patterns
 from codemods.index.trace import Look
@@ -80,7 +80,7 @@ def attributes_like(owner: Value, spelled: list[str]) -> list[str]:
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class Objects(Branches, ABC):
+class Objects(Settings, ABC):
     scope: Frame
     option_defaults: dict[str, Value] = field(default_factory=dict)
     _libraries: dict[str, Lib] = field(default_factory=dict)
@@ -292,6 +292,8 @@ class Objects(Branches, ABC):
                 self.write(each, ("[]", known.value), value, node)
             elif type(each) is Object:
                 self.add_items(each, [value])
+        for each in options(owner) if known is None else ():
+            self.override_part(each, value, node, key)
         return bool(containers)
 
     def is_beside(self, container: Object) -> bool:

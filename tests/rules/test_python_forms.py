@@ -5,7 +5,6 @@ import pytest
 from tests.rules.support import assert_rewritten, case
 
 EACH = "each = F.cross_entropy(out, y, reduction='none')\n"
-GIVEN = "json.loads(sys.argv[1])"
 SETTINGS = "class Settings:\n    how = 'mean'\nsettings = Settings()\n"
 REDUCE = "def reduce(each):\n    return each.mean()"
 SCALED = "lambda each: function(each) * len(each)"
@@ -27,26 +26,8 @@ def decorated(name, top, decorator):
 
 
 @pytest.mark.parametrize(
-    "setup",
-    [
-        f"for key, value in {GIVEN}.items():\n    setattr(settings, key, value)",
-        f"for key, value in {GIVEN}.items():\n    setattr(Settings, key, value)",
-        f"for key, value in {GIVEN}.items():\n    settings.__dict__[key] = value",
-        f"settings.__dict__.update({GIVEN})",
-        f"vars(settings).update(**{GIVEN})",
-        "argparse.ArgumentParser().parse_args(namespace=settings)",
-    ],
-)
-def test_an_attribute_that_a_run_may_replace(setup):
-    loss = "loss = F.cross_entropy(out, y, reduction=settings.how)"
-    assert_rewritten({"setup": SETTINGS + setup, "loss": loss}, ["DDP131"])
-
-
-@pytest.mark.parametrize(
     ("slots", "expected"),
     [
-        either("exec", "how = 'mean'\nexec(open(sys.argv[1]).read())", "reduction=how"),
-        either("globals", f"how = 'mean'\nglobals().update({GIVEN})", "reduction=how"),
         either("loop-with-no-round", "how = 'sum'\nfor _ in sys.argv[1:]:\n    how = 'mean'", "reduction=how"),
         either(
             "try-that-is-cut-short",
@@ -65,12 +46,6 @@ def test_an_attribute_that_a_run_may_replace(setup):
             "optional-attribute",
             f"{SETTINGS}if sys.argv[1:]:\n    settings.other = 'sum'",
             "reduction=getattr(settings, 'other', 'mean')",
-        ),
-        case(
-            "setting-that-stays",
-            "!DDP13",
-            setup=f"{SETTINGS}setattr(settings, 'other', {GIVEN})",
-            loss="loss = F.cross_entropy(out, y, reduction=settings.how)",
         ),
         summed("copy-of-a-list", "", "a = [each.sum()]\nb = a.copy()\nb[0] = each.mean()\nloss = a[0]"),
         summed("copy-of-a-dict", "", "a = {0: each.sum()}\nb = a.copy()\nb[0] = each.mean()\nloss = a[0]"),

@@ -1,0 +1,87 @@
+"""Settings that have a default in the code, and that a run may replace by name: from a file or the command line."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from codemods.index.branches import Branches
+from codemods.index.texts import ANYTHING, matching, patterns
+from codemods.index.values import Class, Const, Keywords, Object, Op, Package, Value, options, reached
+
+_WAYS_IN = ("attr", "item", "each", "builtins.getattr", ".items", ".values", ".get", ".setdefault")
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Settings(Branches):
+    def override(self, owner: Value, given: Value, node: ast.AST, name: Value | None = None) -> None:
+        """Each constant of `owner` that `name` may stand for may now be `given`. So may those of its sections."""
+        spelled = patterns(name) if name else [ANYTHING]
+        named = {key: value for key, value in _entries(owner).items() if _fits(key, spelled)}
+        self._replace(owner, named, given, node)
+        sections = [each for value in named.values() for each in options(value) if _is_section(each)]
+        if sections and any(type(each) is Op for each in options(given)):
+            part = self.op("unknown", (given,), node)
+            for section in reached(sections, _sections_of):
+                self._replace(section, _entries(section), part, node)
+
+    def override_part(self, part: Value, given: Value, node: ast.AST, name: Value | None = None) -> None:
+        """For a library's object, which may have been taken from a larger one by a computed name."""
+        while type(part) is Op and part.name in _WAYS_IN:
+            part, name = part.args[0], None
+        if part.slots and _is_section(part):
+            self.override(part, given, node, name)
+
+    def override_by_keywords(self, made: Object, kwargs: Keywords, node: ast.AST) -> None:
+        """A constructor that we do not follow may keep each of `**kwargs` as an attribute."""
+        if "**" in kwargs and _is_section(made):
+            self.override(made, self.op("unknown", (kwargs["**"],), node), node)
+
+    def _replace(self, owner: Value, entries: dict[Hashable, Value], given: Value, node: ast.AST) -> None:
+        for key, value in entries.items():
+            if any(map(_is_default, options(value))):
+                self.write(_holder(owner), key, self.either([value, given]), node)
+
+
+def fills_in_settings(decorator: Value) -> bool:
+    """gin and sacred replace the defaults of a function's parameters."""
+    if type(decorator) is Op and decorator.name in ("attr", ".capture"):
+        return getattr(decorator.args[0], "name", "").startswith("sacred.")
+    return getattr(decorator, "name", "").startswith("gin.")
+
+
+def _is_default(value: Value) -> bool:
+    """A constant, or a list of them."""
+    if type(value) is Object and value.kind in ("list", "tuple"):
+        return value.exact and all(type(each) is Const for each in value.items)
+    return type(value) is Const
+
+
+def _holder(owner: Value) -> Value:
+    return (owner.frame or owner) if type(owner) is Package else owner
+
+
+def _entries(owner: Value) -> dict[Hashable, Value]:
+    cls = owner.cls if type(owner) is Object else owner if type(owner) is Class else None
+    inherited = {key: value for each in (cls.lineage[::-1] if cls else ()) for key, value in each.slots.items()}
+    return {key: value for key, value in (inherited | _holder(owner).slots).items() if not str(key).startswith("__")}
+
+
+def _fits(key: Hashable, spelled: list[str]) -> bool:
+    return spelled == [ANYTHING] or bool(matching([key[1] if type(key) is tuple else key], spelled))
+
+
+def _is_section(value: Value) -> bool:
+    """A dict, or an object that may be there just to hold settings."""
+    if type(value) is Object and value.cls is None:
+        return value.kind == "dict"
+    if type(value) is Object:
+        return not value.kind.startswith("torch.")
+    if type(value) is Op:
+        return "." in value.name and not value.name.startswith((".", "torch.", "numpy."))
+    return type(value) is Class and not value.base.startswith("torch.")
+
+
+def _sections_of(owner: Value) -> list[Value]:
+    return [each for value in _entries(owner).values() for each in options(value) if _is_section(each)]

@@ -1,0 +1,96 @@
+"""A default that a settings file or the command line may replace is never taken for the value of the run."""
+
+import pytest
+
+from tests.rules.support import assert_rewritten, case
+
+GIVEN = "json.loads(sys.argv[1])"
+PLAIN = "class Settings:\n    how = 'mean'\ncfg = Settings()\n"
+NESTED = "class Loss:\n    how = 'mean'\nclass Settings:\n    def __init__(self):\n        self.loss = Loss()\n"
+NESTED += "cfg = Settings()\n"
+NODE = "from yacs.config import CfgNode\ncfg = CfgNode()\ncfg.loss = CfgNode()\ncfg.loss.how = 'mean'\n"
+EASY = "from easydict import EasyDict\ncfg = EasyDict()\ncfg.loss = EasyDict()\ncfg.loss.how = 'mean'\n"
+OWN_DICT = "class Attributes(dict):\n    __getattr__, __setattr__ = dict.__getitem__, dict.__setitem__\n"
+OWN_DICT += "cfg = Attributes()\ncfg.loss = Attributes()\ncfg.loss.how = 'mean'\n"
+DICT = "cfg = {'how': 'mean'}\n"
+RECORD = "import dataclasses\n@dataclasses.dataclass\nclass Settings:\n    how: str = 'mean'\n"
+EACH = f"for key, value in {GIVEN}.items():\n    "
+IN_SECTIONS = f"{EACH}for inner in value:\n        cfg[key][inner] = value[inner]"
+MERGE = (
+    "def merge(given, into):\n    for key, value in given.items():\n        if isinstance(value, dict):\n"
+    f"            merge(value, into[key])\n        else:\n            into[key] = value\nmerge({GIVEN}, cfg)"
+)
+
+
+def reads(name, setup, setting, expected="DDP131"):
+    return case(name, expected, setup=setup, loss=f"loss = F.cross_entropy(out, y, reduction={setting})")
+
+
+def takes(name, decorator, top):
+    criterion = f"@{decorator}\ndef criterion(out, y, how='mean'):\n    return F.cross_entropy(out, y, reduction=how)"
+    return case(name, "DDP131", top=f"{top}\n{criterion}", loss="loss = criterion(out, y)")
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        reads("setattr", f"{PLAIN}{EACH}setattr(cfg, key, value)", "cfg.how"),
+        reads("setattr-of-the-class", f"{PLAIN}{EACH}setattr(Settings, key, value)", "cfg.how"),
+        reads("setattr-of-a-section", f"{NESTED}{EACH}setattr(getattr(cfg, key), value[0], value[1])", "cfg.loss.how"),
+        reads("item-of-attributes", f"{PLAIN}{EACH}cfg.__dict__[key] = value", "cfg.how"),
+        reads("update-of-attributes", f"{PLAIN}cfg.__dict__.update({GIVEN})", "cfg.how"),
+        reads("vars", f"{PLAIN}vars(cfg).update(**{GIVEN})", "cfg.how"),
+        reads("parsed-into", f"{PLAIN}argparse.ArgumentParser().parse_args(namespace=cfg)", "cfg.how"),
+        reads("exec", "how = 'mean'\nexec(open(sys.argv[1]).read())", "how"),
+        reads("globals", f"how = 'mean'\nglobals().update({GIVEN})", "how"),
+        reads("yacs-file", f"{NODE}cfg.merge_from_file(sys.argv[1])", "cfg.loss.how"),
+        reads("yacs-list", f"{NODE}cfg.merge_from_list(sys.argv[1:])", "cfg.loss.how"),
+        reads("yacs-items", NODE + IN_SECTIONS, "cfg.loss.how"),
+        reads("yacs-merged-by-hand", NODE + MERGE, "cfg.loss.how"),
+        reads("library-update", f"{NODE}cfg.loss.update({GIVEN})", "cfg.loss.how"),
+        reads("easydict-items", EASY + IN_SECTIONS, "cfg.loss.how"),
+        reads("easydict-merged", EASY + MERGE, "cfg.loss.how"),
+        reads("easydict-update", f"{EASY}cfg.update({GIVEN})", "cfg.loss.how"),
+        reads("easydict-setattr", f"{EASY}{EACH}setattr(cfg.loss, key, value)", "cfg.loss.how"),
+        reads("own-dict-merged", OWN_DICT + MERGE, "cfg.loss.how"),
+        reads("dict-items", f"{DICT}{EACH}cfg[key] = value", "cfg['how']"),
+        reads("dict-update", f"{DICT}cfg.update({GIVEN})", "cfg['how']"),
+        reads("dict-keywords", f"{DICT}cfg.update(**{GIVEN})", "cfg['how']"),
+        reads("dict-display", f"{DICT}cfg = {{**cfg, **{GIVEN}}}", "cfg['how']"),
+        reads("dict-call", f"{DICT}cfg = dict(cfg, **{GIVEN})", "cfg['how']"),
+        reads("dict-union", f"{DICT}cfg |= {GIVEN}", "cfg['how']"),
+        reads("dict-filtered", f"{DICT}cfg.update({{k: v for k, v in {GIVEN}.items() if v}})", "cfg['how']"),
+        reads("namespace", f"{DICT}cfg.update({GIVEN})\ncfg = argparse.Namespace(**cfg)", "cfg.how"),
+        reads("dataclass", f"{RECORD}cfg = Settings(**{GIVEN})", "cfg.how"),
+        reads(
+            "named-tuple",
+            f"import typing\nclass Settings(typing.NamedTuple):\n    how: str = 'mean'\ncfg = Settings(**{GIVEN})",
+            "cfg.how",
+        ),
+        reads(
+            "library-base",
+            "import transformers\nclass Settings(transformers.PretrainedConfig):\n    def __init__(self, **given):\n"
+            f"        self.how = 'mean'\n        super().__init__(**given)\ncfg = Settings(**{GIVEN})",
+            "cfg.how",
+        ),
+        reads("list", f"cfg = {{'ways': ['mean']}}\ncfg.update({GIVEN})", "cfg['ways'][0]"),
+        takes("gin", "gin.configurable", "import gin"),
+        takes("sacred", "experiment.capture", "import sacred\nexperiment = sacred.Experiment()"),
+        reads("never-merged", NODE + "cfg.freeze()", "cfg.loss.how", "!DDP13"),
+        reads("another-name", f"{PLAIN}setattr(cfg, 'other', {GIVEN})", "cfg.how", "!DDP13"),
+        reads("another-prefix", f"{DICT}{EACH}cfg['extra_' + key] = value\nhow = cfg['how']", "how", "!DDP13"),
+        reads("another-section", f"{NODE}cfg.log = CfgNode()\ncfg.log.update({GIVEN})", "cfg.loss.how", "!DDP13"),
+    ],
+)
+def test_rewritten(slots, expected):
+    assert_rewritten(slots, expected)
+
+
+def test_a_model_that_only_a_settings_file_chooses():
+    top = (
+        "class Taught(Net):\n    def __init__(self):\n        super().__init__()\n        self.teacher = Net()\n"
+        "    def forward(self, x):\n        with torch.no_grad():\n            hint = self.teacher(x)\n"
+        f"        return self.head(self.body(hint))\n{NODE}cfg.taught = False\ncfg.merge_from_file(sys.argv[1])"
+    )
+    model = "model = nn.DataParallel((Taught() if cfg.taught else Net()).cuda())"
+    assert_rewritten({"top": top, "model": model}, ["find_unused_parameters=True"])
