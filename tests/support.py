@@ -2,6 +2,8 @@
 
 import ast
 import json
+import os
+import re
 import subprocess
 import tempfile
 import textwrap
@@ -15,6 +17,8 @@ from codemods.helpers import recognise
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 CASES = {path.parent.name: path.parent for path in sorted(FIXTURES.glob("*/*/case.json"))}
+DEVICE = os.environ.get("VERIFY_DEVICE", "cpu")  # cuda runs the tests of `verify` on a GPU
+COLLECTIVE = re.compile(r"\b(wait_for_main_process|main_process_first|\w+_rank_zero|\w+_over_ranks|gather_\w+)\(")
 
 
 @dataclass
@@ -77,9 +81,16 @@ def assert_sound(outcome):
     assert bool(changed) == ("migrated" in outcome.statuses.values()) or outcome.options.partial
     for path, data in changed.items():
         compile(data, path, "exec")
+        assert not waits_on_rank_zero(data), f"{path} would hang:\n{data.decode()}"
     if changed:
         assert not new_lint(outcome, "F821,F823")
         assert migrate(outcome.after, **vars(outcome.options)).after == outcome.after, "a second rewrite changes it"
+
+
+def waits_on_rank_zero(source):
+    guards = (each for each in ast.walk(ast.parse(source)) if isinstance(each, ast.If))
+    bodies = (each.body for each in guards if ast.unparse(each.test) == "is_main_process()")
+    return any(COLLECTIVE.search(ast.unparse(body)) for body in bodies)
 
 
 def new_lint(outcome, rules):

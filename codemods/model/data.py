@@ -136,7 +136,7 @@ class Data:
     def unseen_code(self) -> list[str]:
         """The models, losses and datasets that come from code which we know nothing about."""
         path = [each for each in self.program.gradient_path if type(each) is Op]
-        wrapped = [each for wrap in self.program.wraps for each in options(wrap.module)]
+        wrapped = [each for wrap in self.program.wraps for each in (*options(wrap.module), *self.program.hosts[wrap])]
         datasets = [each for loader in self.training_loaders for each in options(loader.argument("dataset"))]
         used = [*(op.args[0] for op in path if op.name == "call"), *wrapped, *datasets]
         used += [op for op in path if _is_unseen(op.name) and any(is_op(each, "output") for each in op.args)]

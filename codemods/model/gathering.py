@@ -38,7 +38,7 @@ def _can_join(share: Share) -> bool:
 
 def _is_closed(program: Program, start: int, end: int) -> bool:
     """Whether code can run on the whole batch in every rank alike: it splits nothing, and draws nothing."""
-    barred = {*program.forwards, *(each.op for each in program.passes)}
+    barred = {*program.forwards, *program.hidden_forwards, *(each.op for each in program.passes)}
     for op in program.trace.between(start, end):
         is_dropout = "ropout" in (getattr(op.args[0], "name", "") if op.name == "call" else op.name)
         if op in barred or random_library(op) or is_dropout:

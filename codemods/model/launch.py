@@ -66,6 +66,13 @@ def _runs_aside(program: Program, block: Value | None) -> bool:
     return is_started or is_op(block, *_RUN_ASIDE)
 
 
+def _is_side_work(program: Program, start: Op) -> bool:
+    is_followed = start.name in SPAWNS and any(
+        frame.caller and frame.caller.is_within(start) for frame in program.trace.frames
+    )
+    return is_followed and not trains_in(program, start)
+
+
 def _is_pending(barrier: Op, barriers: list[Op], run: Place) -> bool:
     """Whether some ranks wait at `barrier` until the others reach its twin, after `run`."""
     before = [op for op in barriers if op.place.frame is barrier.place.frame and op.time < run.time]
@@ -79,14 +86,18 @@ def dormant_branches(program: Program) -> dict[ast.AST, bool]:
     taken as off, and the DataParallel path is migrated.
     """
     is_ours = any(op.name == "helper.init_distributed" for op in program.group_starts)
-    starts = program.trace.named(INIT_GROUP, *SPAWNS, FUNCTIONAL_PARALLEL)
-    if not starts or not (program.data_parallel_wraps or is_ours) or not program.trains:
+    starts = [op for op in program.trace.named(INIT_GROUP, *SPAWNS) if not _is_side_work(program, op)]
+    if (
+        not (starts or program.trace.named(FUNCTIONAL_PARALLEL))
+        or not (program.data_parallel_wraps or is_ours)
+        or not program.trains
+    ):
         return {}
     training = {guard for backward in program.backwards for guard in backward.op.place.guards}
     # Beside `data_parallel` there is usually a plain call for one GPU, which is what it becomes itself.
     functional = [wrap.place for wrap in program.wraps if wrap.kind == FUNCTIONAL_PARALLEL]
     switches = {g.node: g.taken for place in functional for g in place.guards[-1:] if g.place.frame is place.frame}
-    for op in program.trace.named(INIT_GROUP, *SPAWNS):
+    for op in starts:
         own = [g for g in op.place.guards if not g.early and under_torchrun(g.test, {}) is None]
         for guard in own[-1:] if op.name in SPAWNS else [g for g in own if g not in training]:
             is_on = any(map(is_local_rank_option, origins(guard.test)))

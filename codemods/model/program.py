@@ -100,6 +100,22 @@ class Program:
         return [op for op in self.trace.named("call") if is_wrapper(op.args[0]) and wrapper_call(op.place) is None]
 
     @cached_property
+    def hosts(self) -> dict[Wrap, set[Value]]:
+        """For each wrap, the models that we cannot see into, and that were given it as a part."""
+        found: dict[Wrap, set[Value]] = {wrap: set() for wrap in self.wraps}
+        by_value: dict[Value | None, Wrap] = {wrap.value: wrap for wrap in self.wraps}
+        for write in self.trace.writes if found else ():
+            if write.new in by_value and write.node and type(write.owner) is Op:
+                found[by_value[write.new]].add(write.owner)
+        return found
+
+    @property
+    def hidden_forwards(self) -> list[Op]:
+        """Calls of those models."""
+        hosts = {host for each in self.hosts.values() for host in each}
+        return [op for op in self.trace.named("call") if op.args[0] in hosts] if hosts else []
+
+    @cached_property
     def optimizers(self) -> list[Optimizer]:
         found = []
         stepped = {each for op in self.trace.named(".step", ".zero_grad") for each in options(op.args[0])}

@@ -47,8 +47,7 @@ class WrapUse:
     @cached_property
     def is_hidden(self) -> bool:
         """Whether the wrapper is part of a library's model, which calls it where we cannot see."""
-        holders = (write.owner for write in self.program.trace.writes if write.new is self.wrap.value and write.node)
-        return not self.forwards and any(type(each) is Op and each in self.program.trained_weights for each in holders)
+        return not self.forwards and not self.program.trained_weights.isdisjoint(self.program.hosts[self.wrap])
 
     @property
     def is_frozen_early(self) -> bool:

@@ -81,7 +81,7 @@ def writes(program: Program) -> Iterator[Proposal]:
     for each in shared:
         source, statement, call = each.place.source, each.place.statement, each.node
         if statement in guarded:
-            outer = _widest(program, each.place, guarded) if each not in effects.preparations else statement
+            outer = _widest(program, each.place, guarded - preparing)  # a barrier follows those
             edits: list[Edit] = [Enclose(source, outer, outer, _ON_MAIN)]
         elif each in effects.opened and each.written is not None and each.can_be_redirected:
             path = "@scratch_off_main($it)" if each.needs_real_file else "@path_on_main($it)"

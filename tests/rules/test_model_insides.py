@@ -71,3 +71,10 @@ def test_rewritten(slots, expected):
 )
 def test_refused(slots, expected):
     assert_refused(slots, expected)
+
+
+def test_a_wrapper_inside_a_model_that_we_cannot_see_still_splits_the_batch():
+    """Gathering its input would give BatchNorm the whole batch."""
+    model = "model = eval(sys.argv[1])().cuda()\nmodel.encoder = nn.DataParallel(model.encoder)"
+    slots = {"model": model, "loss": "loss = F.cross_entropy(out, torch.arange(8).cuda())"}
+    assert_rewritten(slots, ["WholeBatchReplica(model.encoder", "!gather_", "DDP192"])

@@ -226,3 +226,10 @@ def test_every_rank_computes_a_metric_that_asks_the_others(metric, warning):
         "end": "torch.save(metric.compute(), 'a')",
     }
     assert_rewritten(slots, ["main_only(torch.save)(metric.compute()", warning])
+
+
+def test_a_spawn_that_trains_nothing_is_no_switch_between_two_modes():
+    job = "def job(k):\n    np.save(f'{k}.npy', k)"
+    end = "if sys.argv[1:]:\n    torch.save(model.state_dict(), 'a.pt')\n    torch.multiprocessing.spawn(job)"
+    guarded = ["is_main_process():\n        torch.save(", "        torch.multiprocessing.spawn(job)\n    " + WAIT]
+    assert_rewritten({"top": job, "end": end}, guarded)
