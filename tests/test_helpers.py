@@ -464,3 +464,13 @@ def one_rank_writes_and_goes_first(rank, ranks):
     helpers.main_only(Path("saved").write_text)(str(rank))
     helpers.wait_for_main_process()
     assert (Path("log").read_text(), Path("saved").read_text()) == ("opened by 0, ", "0")
+
+
+@on_ranks
+def a_sampler_is_asked_for_no_more_than_is_used(rank, ranks):
+    indices = iter(range(60))
+    helpers.ShardedBatchSampler.ahead = 1
+    first = next(iter(helpers.shard(DataLoader(torch.arange(60), 6, sampler=indices))))
+    helpers.ShardedBatchSampler.ahead = 1000
+    assert joined([first]) == [list(range(6))]
+    assert next(indices) == 6

@@ -24,6 +24,7 @@ from codemods.index.values import (
     key_of,
     members,
     options,
+    origins,
 )
 
 COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -129,6 +130,12 @@ def is_local_rank_option(value: Value) -> bool:
     if type(value) is not Op or value.name != "attr" or key_of(value) != "local_rank":
         return False
     return any(is_parsed_arguments(owner) or _is_unknown(owner) for owner in options(value.args[0]))
+
+
+def counts_gpus(test: Value) -> bool:
+    """Whether a test depends on the number of GPUs, and on nothing else."""
+    asked = {each.name for each in origins(test) if type(each) is Op} - {*COMPARISONS, "not", "and"}
+    return asked - {"torch.cuda.is_available"} == {"torch.cuda.device_count"}
 
 
 def _is_unknown(value: Value) -> bool:

@@ -27,6 +27,11 @@ from codemods.model.launch import all_ranks_meet, depends_on_rank, rank_guards, 
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
 
+_QUESTIONS = (
+    *("builtins.input", "getpass.getpass", "sys.stdin.readline", "rich.prompt.Confirm.ask", "rich.prompt.Prompt.ask"),
+    *("click.confirm", "click.prompt", "typer.confirm", "typer.prompt"),
+)
+
 
 class Effects:
     def __init__(self, program: Program) -> None:
@@ -110,7 +115,7 @@ class Effects:
 
     @cached_property
     def questions(self) -> list[Op]:
-        return [op for op in self.trace.named("builtins.input") if all_ranks_meet(self.program, op.place)]
+        return [op for op in self.trace.named(*_QUESTIONS) if all_ranks_meet(self.program, op.place)]
 
     @cached_property
     def loads(self) -> list[Access]:

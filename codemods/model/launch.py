@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from codemods.index.expectations import environment_variable, is_local_rank_option, under_torchrun
+from codemods.index.expectations import counts_gpus, environment_variable, is_local_rank_option, under_torchrun
 from codemods.index.names import FUNCTIONAL_PARALLEL, INIT_GROUP, LOADER, POOL_MAPS, SPAWNS, WORKERS
 from codemods.index.values import Guard, Op, Place, Value, all_origins, is_op, origins
 from codemods.model.program import Program
@@ -82,8 +82,8 @@ def _is_pending(barrier: Op, barriers: list[Op], run: Place) -> bool:
 def dormant_branches(program: Program) -> dict[ast.AST, bool]:
     """How to take the tests that switch on a program's own DDP code, beside its DataParallel path.
 
-    A switch that reads what torchrun sets is taken as on, and that code becomes the program. Any other is
-    taken as off, and the DataParallel path is migrated.
+    A switch that reads what torchrun sets, or only counts the GPUs, is taken as on, and that code becomes the program.
+    Any other is taken as off, and the DataParallel path is migrated.
     """
     is_ours = any(op.name == "helper.init_distributed" for op in program.group_starts)
     starts = [op for op in program.trace.named(INIT_GROUP, *SPAWNS) if not _is_side_work(program, op)]
@@ -100,7 +100,7 @@ def dormant_branches(program: Program) -> dict[ast.AST, bool]:
     for op in starts:
         own = [g for g in op.place.guards if not g.early and under_torchrun(g.test, {}) is None]
         for guard in own[-1:] if op.name in SPAWNS else [g for g in own if g not in training]:
-            is_on = any(map(is_local_rank_option, origins(guard.test)))
+            is_on = any(map(is_local_rank_option, origins(guard.test))) or counts_gpus(guard.test)
             switches[guard.node] = guard.taken == is_on
     # A setting that some branch may assign is a new value at each test, but it is the same switch.
     by_text = {ast.unparse(node.test): taken for node, taken in switches.items() if isinstance(node, ast.If)}

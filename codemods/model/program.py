@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from codemods.index.calls import is_optimizer_class
-from codemods.index.expectations import implied
+from codemods.index.expectations import counts_gpus, implied
 from codemods.index.gradients import gradient_path
 from codemods.index.modules import Project
 from codemods.index.names import APEX_DDP, DDP, INIT_GROUP, LOADER, OUR_WRAPPERS
@@ -90,9 +90,17 @@ class Program:
 
     @cached_property
     def data_parallel_wraps(self) -> list[Wrap]:
-        """Dormant ones too, but not those kept for a script with no process group, or a model with no wrapper."""
+        """Dormant ones too, but not those kept for a script with no process group, one GPU or no wrapper."""
         wraps = (wrap for wrap in self.all_wraps if wrap.is_data_parallel)
-        return [wrap for wrap in wraps if not any(map(_is_fallback, wrap.place.guards))]
+        return [wrap for wrap in wraps if not any(map(self._is_fallback, wrap.place.guards))]
+
+    def _is_fallback(self, guard: Guard) -> bool:
+        if not guard.dormant:
+            return False
+        asked = ("torch.distributed.is_initialized", "builtins.isinstance", "builtins.hasattr")
+        switches = {test for op in self.group_starts for g in op.place.guards for test in implied(g.test, g.taken)}
+        tests = implied(guard.test, guard.taken)
+        return any(is_op(each, *asked) or (each in switches and counts_gpus(each)) for each in tests)
 
     @cached_property
     def forwards(self) -> list[Op]:
@@ -303,11 +311,6 @@ class Program:
     def is_within(self, value: Made, outer: Made) -> bool:
         """Whether `value` is made while the statement that makes `outer` is running."""
         return outer.place.time <= value.time <= self.trace.end_of(outer.place)
-
-
-def _is_fallback(guard: Guard) -> bool:
-    asked = ("torch.distributed.is_initialized", "builtins.isinstance", "builtins.hasattr")
-    return guard.dormant and any(is_op(each, *asked) for each in implied(guard.test, guard.taken))
 
 
 def _is_optimizer(name: str) -> bool:

@@ -1,11 +1,11 @@
-"""What makes the order of a later pass depend on more than the first pass's seed."""
+"""What makes the order of a later pass, or of a later batch, depend on more than the first seed."""
 
 from __future__ import annotations
 
 import ast
 
 from codemods.index.trace import Trace
-from codemods.index.values import Choice, Object, Op, Place, Value, is_op, origins
+from codemods.index.values import Choice, Function, Object, Op, Place, Value, is_op, origins
 from codemods.model.facts import Loader
 from codemods.model.program import Program
 from codemods.model.randomness import Randomness
@@ -17,20 +17,62 @@ _METHODS = ("append", "extend", "insert", "remove", "pop", "clear", "sort", "rev
 
 def order_change(program: Program, loader: Loader) -> Place | None:
     """Where the script restores a random state, or seeds or changes the loader's sampler while it trains."""
-    trace, timeline = program.trace, program.derive(Timeline)
+    timeline = program.derive(Timeline)
     for op in program.derive(Randomness).seeds:
         if op.name == "torch.set_rng_state" or timeline.in_training_loop(op.place):
             return op.place
-    given = [each for name in ("sampler", "batch_sampler") if (each := loader.argument(name))]
+    return next(iter(_changes(program, loader)), None)
+
+
+def draws_step_by_step(program: Program, loader: Loader) -> bool:
+    """Whether a sampler of the project's has a state that changes in the middle of a pass."""
+    for sampler in origins(*_samplers(loader)):
+        cls = sampler.cls if type(sampler) is Object else None
+        methods = [each.node for name in ("__iter__", "__next__") if cls and type(each := cls.member(name)) is Function]
+        if cls and (cls.member("__next__") or any(map(_yields, methods))):
+            helpers = [each.node for each in cls.slots.values() if type(each) is Function]
+            called = {node.attr for each in methods for node in ast.walk(each) if type(node) is ast.Attribute}
+            if any(map(_assigns_own, (*methods, *(each for each in helpers if getattr(each, "name", "") in called)))):
+                return True
+            if any(map(program.derive(Timeline).in_batch_loop, _changes(program, loader))):
+                return True
+    return False
+
+
+def _yields(function: ast.AST) -> bool:
+    return any(isinstance(each, (ast.Yield, ast.YieldFrom, ast.GeneratorExp)) for each in ast.walk(function))
+
+
+def _assigns_own(method: ast.AST) -> bool:
+    """Whether it assigns an attribute or an item of one, or takes an element out of one."""
+    for node in ast.walk(method):
+        match node:
+            case ast.Attribute(ctx=ast.Store()):
+                return True
+            case ast.Attribute(changed, "pop" | "popleft") | ast.Subscript(changed, ctx=ast.Store()):
+                while type(changed) is ast.Subscript:
+                    changed = changed.value
+                if type(changed) is ast.Attribute:
+                    return True
+    return False
+
+
+def _samplers(loader: Loader) -> list[Value]:
+    return [each for name in ("sampler", "batch_sampler") if (each := loader.argument(name))]
+
+
+def _changes(program: Program, loader: Loader) -> list[Place]:
+    """Where training changes the loader's sampler, or what that was made from."""
+    trace, timeline, given = program.trace, program.derive(Timeline), _samplers(loader)
     if not given or not timeline.training_loops:
-        return None
+        return []
     holders = {each for each in origins(*given) if isinstance(each, (Op, Object))} | {loader.value}
     start, end = timeline.training_loops[0].start, timeline.training_loops[-1].end
     changes = [(each.owner, each.place) for each in trace.writes_between(start, end) if each.node]
     ops = (op for op in trace.between(start, end) if op.name in _CHANGES or op.name.endswith("_"))
     changes += [(op.args[0], op.place) for op in ops if op.args]
     changes += _list_changes(trace, start, end)
-    return next((place for owner, place in changes if _is_part_of(owner, holders)), None)
+    return [place for owner, place in changes if _is_part_of(owner, holders)]
 
 
 def _list_changes(trace: Trace, start: int, end: int) -> list[tuple[Value, Place]]:

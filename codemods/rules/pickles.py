@@ -5,10 +5,11 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from codemods.edits import Replace
+from codemods.edits import Replace, parts
 from codemods.findings import Code
 from codemods.index.expectations import is_parsed_arguments
 from codemods.index.objects import is_module
+from codemods.index.syntax import statement_of
 from codemods.index.values import Made, Object, Value, is_wrapper, options
 from codemods.model.hidden_inputs import stored_items
 from codemods.model.parameters import parts_of
@@ -57,6 +58,18 @@ def _bare(model: ast.expr) -> str:
     return "getattr($it, 'module', $it)" if isinstance(model, (ast.Name, ast.Attribute)) else "@unwrapped($it)"
 
 
+def _readers(program: Program, record: ast.AST, model: ast.expr) -> Iterator[Replace]:
+    """`state["model"].module`, of the dict that is saved or of one that was loaded."""
+    key = record.keys[record.values.index(model)] if isinstance(record, ast.Dict) and model in record.values else None
+    for module in program.trace.modules.values() if isinstance(key, ast.Constant) else ():
+        source = module.source
+        for node in source.parents if ".module" in source.text else ():
+            match node:
+                case ast.Attribute(ast.Subscript(_, ast.Constant(read)) as entry, "module", ast.Load()):
+                    if read == getattr(key, "value", None) and statement_of(source, node) in program.trace.runs:
+                        yield Replace(source, node, "@unwrapped($entry)", parts=parts(entry=entry))
+
+
 def pickled(program: Program) -> Iterator[Proposal]:
     if not program.leaves_data_parallel:
         return
@@ -66,7 +79,8 @@ def pickled(program: Program) -> Iterator[Proposal]:
             holds_objects = holds_objects or is_module(value) or is_parsed_arguments(value)
             if is_wrapper(value) and isinstance(node, ast.expr):
                 where, edit = At(node, at.place), Replace(at.place.source, node, _bare(node))
-                yield propose(PICKLED_WRAPPER, where, "the wrapper cannot be pickled as it was", edit, group=PARALLEL)
+                edits = edit, *_readers(program, at.place.source.parents[node], node)
+                yield propose(PICKLED_WRAPPER, where, "the wrapper cannot be pickled as it was", *edits, group=PARALLEL)
                 yield propose(PICKLED_WRAPPER, where, "this file now holds the model without its wrapper")
             elif any(map(is_wrapper, parts_of(value) if is_module(value) else stored_items(value))):
                 yield propose(PICKLED_INNER_WRAPPER, op, "this pickles a wrapper that we cannot take off")

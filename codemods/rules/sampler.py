@@ -18,7 +18,7 @@ from codemods.model.epochs import epoch_sites, repeating_loop
 from codemods.model.exactness import Exactness
 from codemods.model.facts import Loader, Pass
 from codemods.model.program import Program
-from codemods.model.redrawing import order_change
+from codemods.model.redrawing import draws_step_by_step, order_change
 from codemods.model.synchrony import Synchrony
 from codemods.model.timeline import Timeline, exclusive
 from codemods.rules.base import PARALLEL, Proposal, propose
@@ -85,6 +85,12 @@ def loaders(program: Program) -> Iterator[Proposal]:
                 group=PARALLEL,
                 exclusive=True,
             )
+            if draws_step_by_step(program, loader):
+                code = "@ShardedBatchSampler.ahead = 1  # the sampler changes from batch to batch"
+                edit = Insert(loader.init.place.source, loader.init.place.statement, code)
+                yield propose(
+                    UNSHARDED, loader.init, "each batch must be drawn when it is needed", edit, group=PARALLEL
+                )
             if not getattr(constant(loader.argument("drop_last")), "value", False):
                 yield propose(
                     LAST_BATCH,

@@ -270,3 +270,8 @@ def test_a_model_of_one_of_two_classes_that_one_arm_moves_and_the_other_wraps():
     chosen = "class Other(Net):\n    pass\nmodel = Net() if sys.argv[1] else Other()\n"
     wrapped = "if sys.argv[2]:\n    model = model.cuda()\nelse:\n    model = nn.DataParallel(model).cuda()"
     assert_rewritten({"model": chosen + wrapped}, ["= DistributedDataParallel(", "!Replica"])
+
+
+def test_a_saved_record_that_loses_its_wrapper_is_still_read():
+    end = "state = {'net': model}\ntorch.save(state, 'a.pt')\ntorch.save(state['net'].module, 'b.pt')"
+    assert_rewritten({"end": end}, ["getattr(model, 'module', model)", "torch.save(unwrapped(state['net']), 'b.pt')"])

@@ -12,6 +12,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, Su
 """
 LOCAL = "local = int(os.environ['LOCAL_RANK'])\n"
 JOIN = "dist.init_process_group('nccl')\n"
+SELECT = f"{LOCAL}torch.cuda.set_device(local)\n"
 WRAP = "model = DDP(net, device_ids=[local])"
 SAMPLED = "sampler = DistributedSampler(data)\nloader = DataLoader(data, batch_size=8, sampler=sampler)"
 PLAIN = "loader = DataLoader(data, batch_size=8, shuffle=True)"
@@ -36,7 +37,7 @@ PLATEAU = "plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(opt)"
 ENDLESS = "def batches():\n    while True:\n        yield from loader"
 
 
-def distributed(start=f"{LOCAL}torch.cuda.set_device(local)\n{JOIN}", epoch="sampler.set_epoch(epoch)", **slots):
+def distributed(start=SELECT + JOIN, epoch="sampler.set_epoch(epoch)", **slots):
     slots = {"loader": SAMPLED, "model": f"net = Net().cuda()\n{WRAP}", **slots}
     text = script(**{**slots, "top": IMPORTS + start + slots.get("top", "")})
     loop = "for epoch in range(3):\n"
@@ -354,3 +355,8 @@ class Stack(nn.Module):
 def test_an_instance_of_a_class_with_no_constructor_after_a_sharded_evaluation():
     source = distributed(top="class Report: pass", end=f"{EVALUATE}print(hits, Report())")
     assert "DDP334" in migrate(source).codes
+
+
+def test_a_data_parallel_for_one_gpu_is_no_reason_to_migrate():
+    source = distributed(start=f"many = torch.cuda.device_count() > 1\nif many:\n    {JOIN}" + SELECT)
+    assert_quiet(source + "if not many:\n    net = torch.nn.DataParallel(net)\n")

@@ -169,3 +169,8 @@ def test_main_only_covers_just_the_write_that_it_is_given():
     first = migrate(script(end="print(torch.save(model(x), 'a.pt'))")).after["train.py"]
     added = first.replace(b"'a.pt'))", b"'a.pt'), np.save('b', 1))")
     assert "main_only(np.save)" in migrate({"train.py": added}).code()
+
+
+def test_a_librarys_prompt_is_asked_once():
+    setup = "import click\nif not click.confirm('Go on?'):\n    sys.exit()"
+    assert_rewritten({"setup": setup}, ["from_rank_zero(click.confirm('Go on?') if is_main_process() else None)"])

@@ -186,3 +186,21 @@ def test_one_function_that_trains_and_evaluates_with_loaders_from_one_line(use, 
     outcome = migrate(f"{start}{step}{run}run(loaders[0], step)\nrun(loaders[1], {evaluation})\n")
     assert outcome.status == "migrated"
     assert expected in outcome.code()
+
+
+@pytest.mark.parametrize(
+    ("draw", "after_step", "is_lazy"),
+    [
+        ("for _ in range(9):\n            self.at += 1\n            yield self.at", "", True),
+        ("for _ in range(9):\n            yield self.scores.argmax()", "own.scores[0] = 0", True),
+        ("for at in range(9):\n            yield at", "", False),
+        ("self.at += 1\n        return iter(range(self.at, 9))", "", False),
+    ],
+)
+def test_a_sampler_that_changes_within_a_pass_is_not_drawn_ahead(draw, after_step, is_lazy):
+    slots = {
+        "top": f"class Own:\n    at, scores = 0, torch.ones(9)\n    def __iter__(self):\n        {draw}",
+        "loader": "own = Own()\nown.scores = torch.ones(9)\nloader = DataLoader(data, 8, sampler=own)",
+        "loss": f"loss = F.cross_entropy(out, y)\n{after_step}",
+    }
+    assert_rewritten(slots, ["!" * (not is_lazy) + "ShardedBatchSampler.ahead = 1"])
