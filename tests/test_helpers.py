@@ -474,3 +474,16 @@ def a_sampler_is_asked_for_no_more_than_is_used(rank, ranks):
     helpers.ShardedBatchSampler.ahead = 1000
     assert joined([first]) == [list(range(6))]
     assert next(indices) == 6
+
+
+@on_ranks
+def an_iterator_of_whole_batches_has_a_length(rank, ranks):
+    batches = iter(helpers.WholeBatches(DataLoader(torch.arange(12), 6)))
+    assert len(batches) == 2
+    assert [batches.next().tolist(), *(each.tolist() for each in batches)] == [[*range(6)], [*range(6, 12)]]
+
+
+def test_an_ordered_set_keeps_its_order_through_every_operation():
+    first, second = helpers.OrderedSet("dcba"), helpers.OrderedSet("eac")
+    combined = first | second, first - second, first.difference("ac"), first.intersection(second), first.union("za")
+    assert ["".join(each) for each in combined] == ["dcbae", "db", "db", "ca", "dcbaz"]

@@ -27,13 +27,19 @@ def kept_attributes(program: Program) -> Iterator[Write]:
     first: dict[Slot, Write] = {}
     for write in inside:
         call = wrapper_call(write.place)
-        if write.node and call and not _is_replaced(write.owner) and write.owner.time < call.time:
+        if (
+            write.node
+            and call
+            and not _is_replaced(write.owner)
+            and (write.owner.time < call.time or _replaces_data(write))
+        ):
             first.setdefault((write.owner, write.key), write)
     tests = [guard.test for guard in trace.guards if wrapper_call(guard.place) in calls] if first else []
     used = all_origins([*tests, *(call.result or call for call in calls)]) if first else set()
     for write in first.values():
         earlier = (each for each in used if type(each) is Choice and each.time < write.time)
-        if not _is_in_place(write.new) and any(write.new in each.options for each in earlier):
+        is_read = any(write.new in each.options for each in earlier)
+        if not _is_in_place(write.new) and (is_read or _replaces_data(write)):
             yield write
 
 
@@ -46,6 +52,15 @@ def kept_items(program: Program) -> Iterator[Op]:
         used = all_origins([call.result or call]) if grown else set()
         readers = (op for op in trace.between(call.time, end) if op in used and wrapper_call(op.place))
         yield from (op for op in (readers if grown else ()) if not grown.isdisjoint(inputs(op)))
+
+
+def _replaces_data(write: Write) -> bool:
+    """Of a weight or a buffer. Under DataParallel a copy of it got the new tensor."""
+    whole = write.owner
+    while type(whole) is Op and whole.name in ("attr", "item", "builtins.getattr"):
+        whole = whole.args[0]
+    is_part = whole is not write.owner and any(map(is_module, options(whole)))
+    return write.key == "data" and (is_part or is_parameter(whole))
 
 
 def _is_replaced(owner: Value) -> bool:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterator
+from itertools import chain
 
-from codemods.index.gradients import is_layer
+from codemods.index.gradients import is_layer, is_parameter
 from codemods.index.syntax import argument_node
-from codemods.index.values import Choice, Const, Object, Op, Value, is_op, options, origins
+from codemods.index.values import Choice, Const, Made, Object, Op, Value, is_op, options, origins
 from codemods.model.facts import module_calls
 from codemods.model.launch import all_ranks_meet
 from codemods.model.program import Program
@@ -19,24 +21,44 @@ _COMBINING = ("-", "|", "&", "^", ".union", ".intersection", ".difference", ".sy
 
 def set_walks(program: Program) -> list[tuple[ast.expr, Op]]:
     """Each with the expression of its set."""
+    return [
+        (node, op)
+        for node, op, sets in program.derive(_walks)
+        if not program.derive(Timeline).is_training(op)
+        and all_ranks_meet(program, op.place)
+        and not _holds_weights(program, sets)
+    ]
+
+
+def weight_sets(program: Program) -> list[Made]:
+    """The sets whose order a list of weights takes. Rank 0 cannot send that: the others would get copies."""
+    walked = (sets for _, _, sets in program.derive(_walks) if _holds_weights(program, sets))
+    return [each for each in _parts(*chain(*walked)) if isinstance(each, Made) and _makes_set(each)]
+
+
+def _walks(program: Program) -> list[tuple[ast.expr, Op, list[Value]]]:
     found = []
     for op in program.trace.named("each", ".join", *LISTS):
         sets = [each for each in options(op.argument(int(op.name == ".join"))) if _is_set(each)]
         node = op.node if op.name == "each" else argument_node(op.node, 0)
-        if not sets or not isinstance(node, ast.expr) or module_calls(op.place):
-            continue
-        is_in_setup = not program.derive(Timeline).is_training(op) and all_ranks_meet(program, op.place)
-        holds_weights = any(is_op(each, *LISTINGS) or is_layer(each) for each in origins(*sets))
-        if is_in_setup and not holds_weights and not _is_sorted(program, op, node):
-            found.append((node, op))
+        if sets and isinstance(node, ast.expr) and not module_calls(op.place) and not _is_sorted(program, op, node):
+            found.append((node, op, sets))
     return found
 
 
-def _is_set(value: Value) -> bool:
-    def is_end(each: Value) -> bool:
-        return type(each) is not Choice and not is_op(each, *_COMBINING)
+def _holds_weights(program: Program, sets: list[Value]) -> bool:
+    parts = set(_parts(*sets))
+    filling = (op for op in program.trace.named(".add", ".update") if not parts.isdisjoint(options(op.args[0])))
+    held = origins(*sets, *filling, ends=("output", "call", "alike"))  # a model's result is no weight
+    return any(is_op(each, *LISTINGS) or is_layer(each) or is_parameter(each) for each in held)
 
-    return any(_makes_set(each) or (each is not value and is_op(each, ".keys")) for each in origins(value, stop=is_end))
+
+def _parts(*sets: Value) -> Iterator[Value]:
+    return origins(*sets, stop=lambda each: type(each) is not Choice and not is_op(each, *_COMBINING))
+
+
+def _is_set(value: Value) -> bool:
+    return any(_makes_set(each) or (each is not value and is_op(each, ".keys")) for each in _parts(value))
 
 
 def _makes_set(value: Value) -> bool:

@@ -175,13 +175,22 @@ def _new_data(program: Program) -> Iterator[Sink]:
 
 
 def _size_checks(program: Program) -> Iterator[Sink]:
-    """An assertion that a batch has the loader's size would fail on a part of it."""
+    """An assertion that a batch has the loader's size, or enough samples of a kind, would fail on a part of it."""
     timeline, flow = program.derive(Timeline), program.derive(unchanged_flow)
     for op in (each for each in program.trace.named("assert") if wrapper_call(each.place) is None):
         tests = origins(op.args[0], stop=lambda each: not is_op(each, "and", "or", "not"))
         for test in (each for each in tests if type(each) is Op and each.name in ("==", "!=", "<", "<=", ">", ">=")):
-            if timeline.is_training(op) and any(flow.of(each).global_size for each in test.args):
+            if not timeline.is_training(op):
+                continue
+            larger = test.args[test.name.startswith("<")]
+            is_count = timeline.in_batch_loop(op.place) and flow.of(larger).kind is Kind.SUM and _counts(larger)
+            if is_count or any(flow.of(each).global_size for each in test.args):
                 yield Sink("exact", op, test, None)
+
+
+def _counts(total: Value) -> bool:
+    """Any part of a batch has a length, but it may lack the samples that a mask counts."""
+    return any(is_op(each, ".sum", "torch.sum") for each in origins(total, stop=lambda each: not is_op(each, ".item")))
 
 
 def _saved(program: Program) -> Iterator[Sink]:

@@ -5,14 +5,15 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from codemods.edits import Edit, Insert, parts
+from codemods.edits import Edit, Insert, Replace, parts
 from codemods.findings import Code
 from codemods.index.names import GRADIENT
 from codemods.index.syntax import enclosing, is_repeatable
-from codemods.index.values import Op, Place, Value, key_of, options, origins
+from codemods.index.values import Made, Op, Place, Value, key_of, options, origins
 from codemods.model.amp_gradients import is_parameter
 from codemods.model.facts import Backward, Optimizer, Step
 from codemods.model.program import Program
+from codemods.model.set_order import weight_sets
 from codemods.model.synchrony import Synchrony
 from codemods.model.timeline import exclusive
 from codemods.rules.base import PARALLEL, Proposal, propose
@@ -29,8 +30,9 @@ CANNOT_AVERAGE = Code(
     "DDP141",
     "cannot-average",
     "blocker",
-    "Some gradients must be averaged before they are clipped or read, and the optimizer is not at hand there.",
-    "Make the optimizer available where the backward pass is.",
+    "Some gradients must be averaged before they are clipped or read. That needs the optimizer to be at hand there, "
+    "with its weights in the same order in every process.",
+    "Make the optimizer available where the backward pass is, and give it its weights from a list, not a set.",
 )
 CODES = (NOT_AVERAGED, CANNOT_AVERAGE)
 
@@ -50,8 +52,16 @@ def unsynchronised(program: Program) -> Iterator[Proposal]:
             yield propose(
                 NOT_AVERAGED, step.op, "DDP does not average every gradient of this optimizer", *edits, group=PARALLEL
             )
+            yield from map(_in_one_order, program.derive(weight_sets))
         elif needy:
             yield propose(CANNOT_AVERAGE, step.op, "this optimizer's gradients are read before we can average them")
+
+
+def _in_one_order(weights: Made) -> Proposal:
+    if type(weights) is not Op or not isinstance(weights.node, ast.Call):
+        return propose(CANNOT_AVERAGE, weights, "each process would list this set's weights in an order of its own")
+    edit = Replace(weights.place.source, weights.node.func, "@OrderedSet")
+    return propose(NOT_AVERAGED, weights, "all processes must list these weights alike", edit, group=PARALLEL)
 
 
 def _is_averaged(program: Program, step: Step) -> bool:

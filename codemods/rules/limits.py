@@ -215,7 +215,7 @@ def forward_effects(program: Program) -> Iterator[Proposal]:
         return
     for write in kept_attributes(program):
         name = write.key[1] if isinstance(write.key, tuple) else write.key
-        fate = "will now last" if is_module(write.owner) else "is no longer shared by the GPUs"
+        fate = "will now last" if is_module(write.owner) or name == "data" else "is no longer shared by the GPUs"
         yield propose(KEPT_STATE, At(write.node or write.place.statement, write.place), f"`{name}` {fate}")
     for op in kept_items(program):
         yield propose(KEPT_STATE, op, "this reads a list that the GPUs no longer fill together")

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.rules.support import assert_rewritten, case, model
+from tests.rules.support import assert_refused, assert_rewritten, case, model
 
 HEAD = {
     "optimizer": "head = nn.Linear(4, 4).cuda()\nopt = torch.optim.SGD([*model.parameters(), *head.parameters()], 1)",
@@ -284,3 +284,25 @@ def test_a_learnt_input_is_averaged(made):
 def test_an_optimizer_of_the_samples_keeps_whole_batches(made):
     attack = f"delta = {made}\ninner = torch.optim.SGD([delta], 1)\nF.cross_entropy(model(x + delta), y).backward()\n"
     assert_rewritten({"forward": attack + "inner.step()\nout = model(x + delta.detach())"}, ["DDP132"])
+
+
+A_HEAD = "head = nn.Linear(4, 4).cuda()\n"
+
+
+@pytest.mark.parametrize(
+    ("before", "weights", "expected"),
+    [
+        ("", "list(set(model.parameters()) | set(head.parameters()))", "| OrderedSet(head.parameters())"),
+        ("", "[*set(head.parameters()).difference([head.bias])]", "OrderedSet(head.parameters()).difference("),
+        ("found = set()\nfound.update(head.parameters())\n", "list(found)", "found = OrderedSet()"),
+        ("", "list(set(model.parameters()))", "!OrderedSet"),  # DDP has an order of its own
+    ],
+)
+def test_weights_from_a_set_are_averaged_in_one_order(before, weights, expected):
+    optimizer = f"{A_HEAD}{before}opt = torch.optim.SGD({weights}, lr=0.1)"
+    assert_rewritten({"forward": "out = head(model(x))", "optimizer": optimizer}, [expected, "!from_rank_zero"])
+
+
+def test_a_set_of_weights_that_we_cannot_order():
+    optimizer = f"{A_HEAD}opt = torch.optim.SGD(list({{each for each in head.parameters()}}), lr=0.1)"
+    assert_refused({"forward": "out = head(model(x))", "optimizer": optimizer}, ["DDP141"])

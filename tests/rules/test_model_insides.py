@@ -78,3 +78,16 @@ def test_a_wrapper_inside_a_model_that_we_cannot_see_still_splits_the_batch():
     model = "model = eval(sys.argv[1])().cuda()\nmodel.encoder = nn.DataParallel(model.encoder)"
     slots = {"model": model, "loss": "loss = F.cross_entropy(out, torch.arange(8).cuda())"}
     assert_rewritten(slots, ["WholeBatchReplica(model.encoder", "!gather_", "DDP192"])
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        model("own", "self.u = nn.Parameter(torch.ones(4))", "self.u.data = F.normalize(self.u, dim=0)", "DDP199"),
+        model("of-a-layer", "", "self.body.weight.data = self.body.weight.data.clamp(-1, 1)", "DDP199"),
+        model("by-name", "", "getattr(self.body, sys.argv[1]).data = torch.ones(4)", "DDP199"),
+        model("of-an-activation", "", "x.data = x.data.sign()", "!DDP199"),
+    ],
+)
+def test_a_weight_that_forward_gives_new_data(slots, expected):
+    assert_rewritten(slots, expected)

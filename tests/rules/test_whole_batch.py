@@ -250,3 +250,9 @@ def test_joined_batches_are_taken_apart_only_if_they_are_equally_long(size, expe
 def test_a_slice_of_a_table_for_each_step_is_as_long_as_the_whole_batch():
     slots = {"setup": "table = torch.ones(32, 4)", "loss": "loss = F.mse_loss(out, table[epoch * 8 : epoch * 8 + 8])"}
     assert_rewritten(slots, ["DDP131"])
+
+
+@pytest.mark.parametrize(("check", "is_shared"), [("y.ne(0).sum() > 0", True), ("len(y) > 0", False)])
+def test_an_assertion_that_a_part_of_the_batch_may_fail(check, is_shared):
+    slots = {"loss": f"assert {check}\nloss = F.cross_entropy(out, y)"}
+    assert_rewritten(slots, ["!" * (not is_shared) + "assert sum_over_ranks("])
