@@ -46,6 +46,10 @@ BY_HAND = {
         opt.step()
     """,
 }
+REORDERED = """
+    weights = [list(net.parameters())[at] for at in (5, 4, 2 + R, 3 - R, 1, 0)]
+    opt = torch.optim.SGD(weights, lr=0.1, momentum=0.9)
+"""
 NOISY = """
     class Noisy(nn.Module):
         def forward(self, x):
@@ -92,6 +96,12 @@ def unseeded(generator):
 @pytest.mark.parametrize(
     ("sources", "wanted"),
     [
+        row("weights in another order on each rank, as from a set", new={"optimizer": REORDERED}),
+        row(
+            "gradients averaged in that order",
+            "drift",
+            new={**BY_HAND, "optimizer": REORDERED, "step": BY_HAND["step"].replace("net.parameters()", "weights")},
+        ),
         row("class weights with the global divisor", before=WEIGHT, loss=WEIGHTED, new={"loss": GLOBAL_WEIGHT}),
         row("class weights ported as they are", "gradients", before=WEIGHT, loss=WEIGHTED),
         row(

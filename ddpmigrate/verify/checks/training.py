@@ -42,8 +42,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
 
 def drift(run: Run) -> Iterator[Finding]:
     for number, steps in enumerate(zip(*(rank["step"] for rank in run.ranks), strict=False), 1):
-        first = steps[0]
-        for other in steps[1:]:
+        first, *others = steps if all(each["names"] == steps[0]["names"] for each in steps) else map(_by_name, steps)
+        for other in others:
             if first["settings"] != other["settings"]:
                 message = f"at step {number} the ranks' optimizer settings differ: {_changed_setting(first, other)}"
                 yield difference("drift", message, first["site"], "A scheduler is fed one rank's own number.")
@@ -60,6 +60,12 @@ def drift(run: Run) -> Iterator[Finding]:
                     )
                     yield difference("drift", message, first["site"], advice)
                     return
+
+
+def _by_name(step: Event) -> Event:
+    """Each process lists a set of weights in an order of its own."""
+    order = sorted(range(len(step["names"])), key=lambda at: [step[key][at] for key in ("names", "shapes", "before")])
+    return {**step, **{key: [step[key][at] for at in order] for key in ("names", "shapes", "gradients", "after")}}
 
 
 def _first_unequal(a: Event, b: Event, kind: str, limit: float) -> str | None:

@@ -6,6 +6,7 @@ the weights, and goes on from NEW's. So rounding never compounds, and any optimi
 
 from __future__ import annotations
 
+import math
 import weakref
 from typing import Any
 
@@ -105,8 +106,9 @@ def _step(real: Hook, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         run.emit_once("step_under_autocast")
     closure = any(map(callable, (*args, *kwargs.values())))
     with quietly():
-        facts = _describe(optimizer, parameters)
         theirs = tape.fetch(f"step-{run.steps}") if tape.following() else None
+        parameters = parameters if theirs is None else _paired(parameters, theirs)
+        facts = _describe(optimizer, parameters)
         if theirs is not None and theirs["shapes"] != facts["shapes"]:
             theirs = None
         gradients = _gradients(optimizer, parameters)
@@ -133,12 +135,32 @@ def _step(real: Hook, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         if theirs is not None:
             facts["update_error"] = adopt_weights(before, weights, theirs["weights"])
         elif tape.recording() and run.rank == 0:
-            tape.store(f"step-{run.steps}", {"shapes": facts["shapes"], "gradients": gradients, "weights": weights})
+            told = {"shapes": facts["shapes"], "before": facts["before"], "labels": list(map(_label, parameters))}
+            tape.store(f"step-{run.steps}", {**told, "gradients": gradients, "weights": weights})
     run.emit("step", losses=list(_losses), **facts)
     _losses.clear()
     run.steps, run.work_at_step = run.steps + 1, run.work
     clock.tick()
     return result
+
+
+def _label(parameter: Any) -> str:
+    return f"{_names.get(id(parameter))} {list(parameter.shape)}"
+
+
+def _paired(parameters: list[Any], theirs: dict[str, Any]) -> list[Any]:
+    """The same weights in NEW's order. That differs from run to run where a script takes them from a set."""
+    labels = list(map(_label, parameters))
+    if labels == theirs["labels"] or sorted(labels) != sorted(theirs["labels"]):
+        return parameters
+    left: dict[str, list[Any]] = {}
+    for label, parameter in zip(labels, parameters):
+        left.setdefault(label, []).append(parameter)
+    paired = []
+    for label, values in zip(theirs["labels"], theirs["before"]):
+        gaps = [math.dist(sketch(each), values) for each in left[label]]
+        paired.append(left[label].pop(gaps.index(min(gaps))))
+    return paired
 
 
 def _describe(optimizer: Any, parameters: list[Any]) -> dict[str, Any]:
