@@ -61,6 +61,8 @@ class UnusedWeights:
                 yield f"{_file(cut)} cuts off the gradient on some conditions"
         for weight in self._behind_optional_outputs():
             yield f"the loss does not always take the output of a layer in {_file(weight)}"
+        for weight in self._only_for_the_next_block():
+            yield f"the last of a list of blocks has a layer in {_file(weight)} that takes no part in the loss"
 
     @cached_property
     def _known(self) -> list[Op]:
@@ -108,6 +110,23 @@ class UnusedWeights:
             if not sure.issuperset(taken):
                 reached = gradient_path(*sure)
                 yield from (w for w in self._known if w not in reached and not _is_built_on_a_condition(w))
+
+    def _only_for_the_next_block(self) -> Iterator[Op]:
+        """As in `for block in blocks: text, image = block(text, image)`, where only `text` is returned."""
+        for backward in self.use.backwards:
+            carried = [each for each in backward.path if type(each) is Choice and each.place.context.wrapper_call]
+            heads = {each for each in carried if _is_loop_head(each)}
+            if len(heads) > len({each.place for each in heads}):
+                reached, starts = set[Value](), [backward.loss]
+                while starts:
+                    reached |= gradient_path(*starts, ends=heads)
+                    starts = [each.options[0] for each in heads & reached if each.options[0] not in reached]
+                    reached.update(starts)
+                yield from (each for each in self._known if each.place.loops and each not in reached)
+
+
+def _is_loop_head(value: Choice) -> bool:
+    return any(each.time > value.time for each in value.options)
 
 
 def _uses(program: Program) -> dict[Value, list[Op]]:

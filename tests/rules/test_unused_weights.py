@@ -94,3 +94,22 @@ def test_not_searched(slots, expected):
 )
 def test_the_search_would_miss_a_weight_that_the_loss_takes_itself(slots, expected):
     assert_rewritten(slots, ["Replica(", "average_gradients(opt)"])
+
+
+@pytest.mark.parametrize(("result", "is_unused"), [("a", True), ("a + b", False)])
+def test_a_stream_that_ends_in_the_last_block(result, is_unused):
+    top = f"""
+class Block(Net):
+    def forward(self, a, b):
+        return self.body(a + b), self.head(a + b)
+class Streams(nn.Module):
+    def __init__(self, depth):
+        super().__init__()
+        self.blocks = nn.ModuleList([Block() for _ in range(depth)])
+    def forward(self, x):
+        a = b = x
+        for block in self.blocks:
+            a, b = block(a, b)
+        return {result}"""
+    model = "model = nn.DataParallel(Streams(int(sys.argv[1])).cuda())"
+    assert_rewritten({"top": top, "model": model}, ["!" * (not is_unused) + "find_unused_parameters=True"])
