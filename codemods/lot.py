@@ -62,7 +62,7 @@ class Lot:
         findings = {finding for plan in plans for finding in findings_of(plan.proposals, self.options)}
         has_edits = any(plan.edits(self.options) for plan in plans)
         changed = _rendered(plans, self.project.files, self.options) if has_edits and will_render else None
-        return Outcome([plan.report() for plan in plans], findings, self.project.followed, has_edits, changed)
+        return Outcome(list(map(_report, plans)), findings, self.project.followed, has_edits, changed)
 
     def render(self, files: Mapping[str, bytes]) -> dict[str, bytes]:
         return _rendered(self._plans(), files, self.options)
@@ -71,6 +71,11 @@ class Lot:
         plans = self._kept or plan_lot(self.project, self.entries, self.options, self.targets)
         self._kept = plans if self.is_kept else None
         return plans
+
+
+def _report(plan: ProgramPlan) -> ProgramReport:
+    with _blaming(plan.program.entry.path):
+        return plan.report()
 
 
 def _rendered(plans: list[ProgramPlan], files: Mapping[str, bytes], options: Options) -> dict[str, bytes]:
@@ -95,14 +100,15 @@ def plan_lot(
     if project.is_large:
         project.turn_to(entries)
         gc.collect()  # the lot before this one, unless that had a process of its own
-    plans = [ProgramPlan(program) for program in _programs(project, entries, options) if _is_of_interest(program)]
-    for plan in plans:
-        with _blaming(plan.program.entry.path):
-            plan.proposals = accepted(_proposals(plan.program), options)
+    plans = []
+    for program in _programs(project, entries, options):
+        with _blaming(program.entry.path):
+            plans += [ProgramPlan(program, accepted(_proposals(program), options))] if _is_of_interest(program) else []
     settle_shared_code(plans)
     for plan in plans:
-        if _trains_nothing(plan.program):
-            plan.proposals = [replace(each, edits=()) for each in plan.proposals]
+        with _blaming(plan.program.entry.path):
+            if _trains_nothing(plan.program):
+                plan.proposals = [replace(each, edits=()) for each in plan.proposals]
     forget_modules()
     return _concerned(plans, targets)
 

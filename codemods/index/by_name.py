@@ -38,9 +38,6 @@ class ByName(Overrides):
     @abstractmethod
     def import_module(self, dotted: str) -> Value: ...
 
-    @abstractmethod
-    def variable(self, name: str) -> Value: ...
-
     @means("builtins.getattr")
     def _getattr(self, op: Op) -> Value | None:
         if len(op.args) < 2:

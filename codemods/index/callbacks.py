@@ -62,7 +62,8 @@ class Callbacks(Builtins):
     def _retry(self, op: Op) -> Value | None:
         return self._call_back(op, 0, "", ()) if len(op.args) == 1 and "fargs" not in op.kwargs else None
 
-    @means("absl.app.run", "fire.Fire", "typer.run")
+    @means("absl.app.run", "fire.Fire", "typer.run", "tyro.cli", "plac.call", "defopt.run", "clize.run")
+    @means("argh.dispatch_command", "jsonargparse.CLI")
     def _run_main(self, op: Op) -> Value | None:
         if not isinstance(main := op.argument(0), (Function, Class)):
             return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -11,7 +11,7 @@ from codemods.index.memory import NONE
 from codemods.index.names import GRADIENT
 from codemods.index.objects import is_module
 from codemods.index.syntax import argument_node
-from codemods.index.values import Object, Op, Place, Value, is_op, key_of, operands, options, origins
+from codemods.index.values import Object, Op, Place, Value, is_op, key_of, operands, options, origins, reached
 from codemods.model.amp_guards import availability
 from codemods.model.amp_setup import FP16_OPTIMIZERS, setups
 from codemods.model.order import Order
@@ -86,19 +86,10 @@ class Gradients:
 
     def optimizers_in(self, value: Value | None) -> Optimizers:
         found: set[Value] = set()
-        for each in options(value):
-            if type(each) is Op and each.name in _WRAPPERS:
-                found |= self.optimizers_in(next(iter((*each.args, *each.kwargs.values())), None))
-            elif type(each) is Op and each.name == ".wrap_optimizer":
-                found |= self.optimizers_in(each.argument(1, "optimizer"))
-            elif type(each) is Op and key_of(each) == "optimizer" and is_kind(each.args[0], *FP16_OPTIMIZERS):
-                found |= self.optimizers_in(each.args[0])
-            elif type(each) is Object and each.kind in ("list", "tuple"):
-                found = found.union(*map(self.optimizers_in, each.items))
-            elif type(each) is Object and each.cls and not each.kind and (held := self._held_by(each)):
-                found |= held
-            elif isinstance(each, Op | Object):
-                found.add(each)
+        for each in reached(options(value), lambda outer: _wrapped_in(outer) or ()):
+            if _wrapped_in(each) is None and isinstance(each, Op | Object):
+                held = self._held_by(each) if type(each) is Object and each.cls and not each.kind else None
+                found |= held or {each}
         return frozenset(found)
 
     def _held_by(self, wrapper: Object) -> set[Value]:
@@ -279,11 +270,26 @@ def holds_exactly(optimizer: Value, module: Value) -> bool:
 
 
 def _unwrapped(module: Value) -> set[Value]:
-    found: set[Value] = set()
-    for each in options(module):
-        is_wrapper = type(each) is Object and each.cls is None and "module" in each.slots
-        found |= _unwrapped(each.slots["module"]) if is_wrapper else {each}
-    return found
+    def inside(each: Value) -> list[Value]:
+        return options(each.slots.get("module")) if type(each) is Object and each.cls is None else []
+
+    return {each for each in reached(options(module), inside) if not inside(each)}
+
+
+def _wrapped_in(value: Value) -> list[Value] | None:
+    """None unless it is a list, or one of apex's wrappers of an optimizer. A loop may wrap that again and again."""
+    inner: Iterable[Value | None]
+    if type(value) is Op and value.name in _WRAPPERS:
+        inner = [*value.args, *value.kwargs.values()][:1]
+    elif type(value) is Op and value.name == ".wrap_optimizer":
+        inner = [value.argument(1, "optimizer")]
+    elif type(value) is Op and key_of(value) == "optimizer" and is_kind(value.args[0], *FP16_OPTIMIZERS):
+        inner = value.args[:1]
+    elif type(value) is Object and value.kind in ("list", "tuple"):
+        inner = value.items
+    else:
+        return None
+    return [option for each in inner for option in options(each)]
 
 
 def is_parameter(value: Value) -> bool:

@@ -28,6 +28,7 @@ from codemods.index.values import (
     members,
     options,
     origins,
+    reached,
 )
 from codemods.model.facts import Backward, Loader, Optimizer, Pass, Step, Wrap, wrapper_call
 from codemods.model.parameters import added_later, is_opaque, weights_listed, weights_of
@@ -157,12 +158,8 @@ class Program:
         return self._optimizers_in(options(value), self.optimizers)
 
     def _optimizers_in(self, values: Iterable[Value], known: list[Optimizer]) -> tuple[Optimizer, ...]:
-        found: list[Optimizer] = []
-        for each in (option for value in values for option in options(value)):
-            if type(each) is Op and each.name.startswith("apex.") and not _is_optimizer(each.name):
-                found += self._optimizers_in([*each.args[:1], *each.kwargs.values()], known)
-            found += [optimizer for optimizer in known if optimizer.value is each]
-        return tuple(dict.fromkeys(found))
+        held = reached((option for value in values for option in options(value)), _wrapped_by_apex)
+        return tuple(optimizer for each in held for optimizer in known if optimizer.value is each)
 
     @cached_property
     def steps(self) -> list[Step]:
@@ -311,6 +308,12 @@ class Program:
     def is_within(self, value: Made, outer: Made) -> bool:
         """Whether `value` is made while the statement that makes `outer` is running."""
         return outer.place.time <= value.time <= self.trace.end_of(outer.place)
+
+
+def _wrapped_by_apex(value: Value) -> list[Value]:
+    if type(value) is not Op or not value.name.startswith("apex.") or _is_optimizer(value.name):
+        return []
+    return [option for each in (*value.args[:1], *value.kwargs.values()) for option in options(each)]
 
 
 def _is_optimizer(name: str) -> bool:

@@ -562,3 +562,17 @@ def test_only_what_is_sure_to_be_floating_point_is_cast_on_its_way_to_the_cpu(ca
         f"shown = {call}\nprint(shown[0].cpu().tolist())\n",
     )
     assert ("shown[0].float().cpu()" in migrate(files)[1]["train.py"].decode()) == is_cast
+
+
+@pytest.mark.parametrize(
+    "again",
+    ["optimizer = fp16_utils.FP16_Optimizer(optimizer)", "model = torch.nn.DataParallel(model)"],
+    ids=["optimizer", "model"],
+)
+def test_a_loop_that_wraps_its_own_variable_is_followed_to_its_end(again):
+    step = "optimizer.backward(loss)" if again.startswith("optimizer") else "BACKWARD"
+    start = SETUP if again.startswith("optimizer") else INITIALIZE
+    body = loop(f"optimizer.zero_grad()\n{step}\nCLIP\noptimizer.step()")
+    migration, _ = migrate(project(start, f"from apex import fp16_utils\nfor _ in sys.argv:\n    {again}\n", body))
+    codes = {each.code for each in migration.findings}
+    assert codes and "GEN004" not in codes

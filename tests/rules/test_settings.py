@@ -1,8 +1,11 @@
 """A default that a settings file or the command line may replace is never taken for the value of the run."""
 
+import textwrap
+
 import pytest
 
-from tests.rules.support import assert_rewritten, case
+from tests.rules.support import assert_rewritten, case, script
+from tests.support import migrate
 
 GIVEN = "json.loads(sys.argv[1])"
 PLAIN = "class Settings:\n    how = 'mean'\ncfg = Settings()\n"
@@ -42,6 +45,7 @@ def takes(name, decorator, top):
         reads("vars", f"{PLAIN}vars(cfg).update(**{GIVEN})", "cfg.how"),
         reads("parsed-into", f"{PLAIN}argparse.ArgumentParser().parse_args(namespace=cfg)", "cfg.how"),
         reads("exec", "how = 'mean'\nexec(open(sys.argv[1]).read())", "how"),
+        reads("exec-in-a-function", f"{PLAIN}def put(key):\n    exec(f'cfg.{{key}} = 1')\nput(sys.argv[1])", "cfg.how"),
         reads("globals", f"how = 'mean'\nglobals().update({GIVEN})", "how"),
         reads("yacs-file", f"{NODE}cfg.merge_from_file(sys.argv[1])", "cfg.loss.how"),
         reads("yacs-list", f"{NODE}cfg.merge_from_list(sys.argv[1:])", "cfg.loss.how"),
@@ -94,3 +98,10 @@ def test_a_model_that_only_a_settings_file_chooses():
     )
     model = "model = nn.DataParallel((Taught() if cfg.taught else Net()).cuda())"
     assert_rewritten({"top": top, "model": model}, ["find_unused_parameters=True"])
+
+
+@pytest.mark.parametrize("runner", ["fire.Fire", "tyro.cli", "plac.call", "jsonargparse.CLI"])
+def test_the_defaults_of_a_command(runner):
+    body = textwrap.indent(script(loss="loss = F.cross_entropy(out, y, reduction=how)"), "    ")
+    outcome = migrate(f"import {runner.partition('.')[0]}\ndef main(how='mean'):\n{body}\n{runner}(main)")
+    assert outcome.status == "migrated" and "DDP131" in outcome.codes
