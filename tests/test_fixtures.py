@@ -10,7 +10,7 @@ from functools import cache
 import pytest
 
 from tests.cli.support import python
-from tests.support import CASES, assert_sound, migrate, new_lint, old_program
+from tests.support import CASES, DEVICE, assert_sound, migrate, new_lint, old_program
 
 STAYS_IN_ONE_PROCESS = {"train-and-evaluate": {"evaluate.py": "unchanged"}}
 VERIFIED_IN_CI = {"token-tagger", "wrapped-trunk", "two-backwards", "plug-in-tasks"}
@@ -77,5 +77,5 @@ def test_trains_the_same(name, tmp_path):
     # Resuming needs a first run's checkpoints, so these programs are verified on that first run.
     arguments = case.get("setup_args", case["args"])
     scripts = [f"{tree}/{case['entry']}" for tree in ("old", "new")]
-    result = python("-m", "ddpmigrate", "verify", *scripts, "--", *arguments, cwd=tmp_path)
+    result = python("-m", "ddpmigrate", "verify", *scripts, "--device", DEVICE, "--", *arguments, cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr

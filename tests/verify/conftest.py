@@ -12,6 +12,7 @@ from ddpmigrate.verify import Settings, project, render, runner
 from ddpmigrate.verify.probe.job import Job, Size
 from ddpmigrate.verify.session import Session
 from ddpmigrate.verify.verdict import Weight
+from tests.support import DEVICE
 
 KEEP_CHECKPOINTS = """
 import os, tempfile, torch
@@ -32,7 +33,7 @@ def python():
 
 @pytest.fixture(scope="session")
 def server(python):
-    with runner.start(python, "cpu", list(project.LIBRARIES)) as started:
+    with runner.start(python, DEVICE, list(project.LIBRARIES)) as started:
         yield started
 
 
@@ -63,7 +64,9 @@ class Trees:
 
     def verify(self, entry="train.py", **settings):
         old, new = project.locate(self.old / entry, self.new / entry, self.folder)
-        return Session(self.server, old, new, Settings(**settings), self.folder, lambda message: None).verdict()
+        return Session(
+            self.server, old, new, Settings(device=DEVICE, **settings), self.folder, lambda message: None
+        ).verdict()
 
     def expect(self, exit_code, *checks, **settings):
         """Asserts the exit code, and that these checks are among those that decided it."""

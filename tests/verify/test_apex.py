@@ -80,6 +80,12 @@ def fused(old, new):
             old={**apex(), "wrap": apex()["wrap"].replace("nn.DataParallel(net)", "net")},
             new={**ALONE, **NATIVE},
         ),
+        row(
+            "a loss that overflows in float16 at the first scale",
+            old={**apex(), "loss": LOSS + " * 30"},
+            new={**NATIVE, "loss": NATIVE["loss"] + " * 30"},
+            optimizer="opt = torch.optim.Adam(net.parameters())",
+        ),
         row("no scaler", "no-scaler", old=apex(), new={"loss": NATIVE["loss"], "evaluate": NATIVE["evaluate"]}),
         row("evaluation outside autocast", "autocast", old=apex(), new={**NATIVE, "evaluate": OLD["evaluate"]}),
         row(

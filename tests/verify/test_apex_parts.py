@@ -5,6 +5,7 @@ import textwrap
 import pytest
 
 from ddpmigrate.verify.probe.job import Job, Size
+from tests.support import DEVICE
 
 START = """
 import copy, math, torch, apex
@@ -14,7 +15,7 @@ from torch import nn
 from torch.testing import assert_close
 
 def trained(make, shape=(3,), steps=3):
-    weight = nn.Parameter(torch.linspace(1, 2, math.prod(shape)).view(shape))
+    weight = nn.Parameter(torch.linspace(1, 2, math.prod(shape)).view(shape).cuda())
     optimizer = make([weight])
     for _ in range(steps):
         optimizer.zero_grad()
@@ -102,7 +103,7 @@ CHECKS = {
 def run(server, folder, code, **options):
     script = folder / "train.py"
     script.write_text(START + textwrap.dedent(code))
-    result = server.run(Job(str(script), str(folder), (), 2, "record", size=Size(99), **options))
+    result = server.run(Job(str(script), str(folder), (), 2, "record", size=Size(99), device=DEVICE, **options))
     assert result.outcome == "finished", result.ranks[result.culprit].log
     return result
 
