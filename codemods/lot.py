@@ -103,7 +103,8 @@ def plan_lot(
     plans = []
     for program in _programs(project, entries, options):
         with _blaming(program.entry.path):
-            plans += [ProgramPlan(program, accepted(_proposals(program), options))] if _is_of_interest(program) else []
+            if _is_of_interest(program):
+                plans.append(ProgramPlan(program, accepted(_proposals(program), options)))
     settle_shared_code(plans)
     for plan in plans:
         with _blaming(plan.program.entry.path):

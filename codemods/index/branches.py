@@ -183,7 +183,8 @@ class Branches(Memory):
             if any(values):
                 if None in values and type(owner) is not Frame:
                     values = [value or self._unassigned(owner, key) for value in values]
-                    self.optional.update([slot] * (None in values))
+                    if None in values:
+                        self.optional.add(slot)
                 self.write(owner, key, self._join(values, test, start))
         if "jump" in lefts and self._jumps:
             self._note_jumps([arm for arm in arms if arm.left == "jump" and arm not in staying], test)

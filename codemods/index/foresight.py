@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from codemods.index.trace import Trace
-from codemods.index.values import Loop, Object, Value
+from codemods.index.values import Loop, Object, Value, slot_name
 
 ELEMENTS = "<elements>"  # in place of a key: all that a list or a dict holds
 
@@ -40,7 +40,7 @@ class Foresight:
         for loop, owner, key in (each for each in self._missed if each[0] in training):
             if key == ELEMENTS and type(owner) is Object:
                 self.containers.add((loop.node, owner.node))
-            elif isinstance(name := key[1] if type(key) is tuple else key, str):
+            elif isinstance(name := slot_name(key), str):
                 self.keys.add(name)
         self.reads, self._missed = {}, []
         return len(self.keys) + len(self.containers) > known

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from codemods.index.branches import Branches
 from codemods.index.texts import ANYTHING, matching, patterns
-from codemods.index.values import Class, Const, Keywords, Object, Op, Package, Value, options, reached
+from codemods.index.values import Class, Const, Keywords, Object, Op, Package, Value, options, reached, slot_name
 
 _WAYS_IN = ("attr", "item", "each", "builtins.getattr", ".items", ".values", ".get", ".setdefault")
 
@@ -69,7 +69,7 @@ def _entries(owner: Value) -> dict[Hashable, Value]:
 
 
 def _fits(key: Hashable, spelled: list[str]) -> bool:
-    return spelled == [ANYTHING] or bool(matching([key[1] if type(key) is tuple else key], spelled))
+    return spelled == [ANYTHING] or bool(matching([slot_name(key)], spelled))
 
 
 def _is_section(value: Value) -> bool:

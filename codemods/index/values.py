@@ -504,6 +504,11 @@ def root_of(value: Value) -> Value:
     return value
 
 
+def slot_name(key: Hashable) -> Hashable:
+    """The `lr` of the slot for `options.lr`, and of that for `options["lr"]`."""
+    return key[1] if type(key) is tuple else key
+
+
 def key_of(op: Op) -> Any:
     """The constant name or key that an `attr` or `item` reads, or None."""
     key = op.args[1] if op.name in ("attr", "item") else None

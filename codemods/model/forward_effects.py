@@ -49,9 +49,11 @@ def kept_items(program: Program) -> Iterator[Op]:
     for call in program.training_forwards:
         end = trace.end_of(call.place)
         grown = {each for each in trace.containers_changed(call.time, end) if each.time < call.time and each.items}
-        used = all_origins([call.result or call]) if grown else set()
+        if not grown:
+            continue
+        used = all_origins([call.result or call])
         readers = (op for op in trace.between(call.time, end) if op in used and wrapper_call(op.place))
-        yield from (op for op in (readers if grown else ()) if not grown.isdisjoint(inputs(op)))
+        yield from (op for op in readers if not grown.isdisjoint(inputs(op)))
 
 
 def _replaces_data(write: Write) -> bool:

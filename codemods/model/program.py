@@ -118,7 +118,7 @@ class Program:
                 found[by_value[write.new]].add(write.owner)
         return found
 
-    @property
+    @cached_property
     def hidden_forwards(self) -> list[Op]:
         """Calls of those models."""
         hosts = {host for each in self.hosts.values() for host in each}

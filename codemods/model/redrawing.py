@@ -5,11 +5,12 @@ from __future__ import annotations
 import ast
 
 from codemods.index.trace import Trace
-from codemods.index.values import Choice, Function, Object, Op, Place, Value, is_op, origins
+from codemods.index.values import Choice, Class, Function, Object, Op, Place, Value, is_op, origins
 from codemods.model.facts import Loader
 from codemods.model.program import Program
 from codemods.model.randomness import Randomness
 from codemods.model.timeline import Timeline
+from codemods.model.unfollowed import classes_of
 
 _CHANGES = ("setitem", ".fill", "random.shuffle", "numpy.random.shuffle")
 _METHODS = ("append", "extend", "insert", "remove", "pop", "clear", "sort", "reverse")
@@ -26,17 +27,26 @@ def order_change(program: Program, loader: Loader) -> Place | None:
 
 def draws_step_by_step(program: Program, loader: Loader) -> bool:
     """Whether a sampler of the project's has a state that changes in the middle of a pass."""
-    for sampler in origins(*_samplers(loader)):
-        cls = sampler.cls if type(sampler) is Object else None
-        methods = [each.node for name in ("__iter__", "__next__") if cls and type(each := cls.member(name)) is Function]
-        if cls and (cls.member("__next__") or any(map(_yields, methods))):
-            helpers = [each.node for each in cls.slots.values() if type(each) is Function]
-            called = {node.attr for each in methods for node in ast.walk(each) if type(node) is ast.Attribute}
-            if any(map(_assigns_own, (*methods, *(each for each in helpers if getattr(each, "name", "") in called)))):
-                return True
-            if any(map(program.derive(Timeline).in_batch_loop, _changes(program, loader))):
-                return True
-    return False
+    lazy = [cls for cls in classes_of(*origins(*_samplers(loader))) if _draws_lazily(cls)]
+    if not lazy:
+        return False
+    timeline = program.derive(Timeline)
+    return any(map(_keeps_its_place, lazy)) or any(map(timeline.in_batch_loop, _changes(program, loader)))
+
+
+def _drawing_methods(cls: Class) -> list[ast.AST]:
+    return [each.node for name in ("__iter__", "__next__") if type(each := cls.member(name)) is Function]
+
+
+def _draws_lazily(cls: Class) -> bool:
+    return bool(cls.member("__next__")) or any(map(_yields, _drawing_methods(cls)))
+
+
+def _keeps_its_place(cls: Class) -> bool:
+    methods = _drawing_methods(cls)
+    named = {node.attr for each in methods for node in ast.walk(each) if type(node) is ast.Attribute}
+    own = (each.node for each in cls.slots.values() if type(each) is Function)
+    return any(map(_assigns_own, (*methods, *(each for each in own if getattr(each, "name", "") in named))))
 
 
 def _yields(function: ast.AST) -> bool:

@@ -38,7 +38,8 @@ def _namespaces(program: Program) -> Iterator[Door]:
     """Variables and attributes that are assigned through their dict."""
     trace, text = program.trace, "we cannot tell what reads this"
     for op in trace.named(".update", "setitem"):
-        yield from [(op.node, op.place, text)] if _is_namespace(op.args[0]) else []
+        if _is_namespace(op.args[0]):
+            yield op.node, op.place, text
     for write in trace.writes:
         if write.node and type(write.key) is tuple and _is_namespace(write.owner):
             yield write.node, write.place, text

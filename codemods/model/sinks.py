@@ -178,10 +178,10 @@ def _size_checks(program: Program) -> Iterator[Sink]:
     """An assertion that a batch has the loader's size, or enough samples of a kind, would fail on a part of it."""
     timeline, flow = program.derive(Timeline), program.derive(unchanged_flow)
     for op in (each for each in program.trace.named("assert") if wrapper_call(each.place) is None):
+        if not timeline.is_training(op):
+            continue
         tests = origins(op.args[0], stop=lambda each: not is_op(each, "and", "or", "not"))
         for test in (each for each in tests if type(each) is Op and each.name in ("==", "!=", "<", "<=", ">", ">=")):
-            if not timeline.is_training(op):
-                continue
             larger = test.args[test.name.startswith("<")]
             is_count = timeline.in_batch_loop(op.place) and flow.of(larger).kind is Kind.SUM and _counts(larger)
             if is_count or any(flow.of(each).global_size for each in test.args):

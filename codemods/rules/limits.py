@@ -10,7 +10,7 @@ from codemods.findings import Code
 from codemods.index.expectations import is_local_rank_option
 from codemods.index.objects import is_module
 from codemods.index.syntax import goes_on
-from codemods.index.values import Bound, Function, Op, all_origins, is_op, operands, origins, without_grad
+from codemods.index.values import Bound, Function, Op, all_origins, is_op, operands, origins, slot_name, without_grad
 from codemods.model.data import Data
 from codemods.model.facts import library_name
 from codemods.model.forward_effects import kept_attributes, kept_items, side_results, weights_set_by_samples
@@ -214,7 +214,7 @@ def forward_effects(program: Program) -> Iterator[Proposal]:
     if not program.leaves_data_parallel:
         return
     for write in kept_attributes(program):
-        name = write.key[1] if isinstance(write.key, tuple) else write.key
+        name = slot_name(write.key)
         fate = "will now last" if is_module(write.owner) or name == "data" else "is no longer shared by the GPUs"
         yield propose(KEPT_STATE, At(write.node or write.place.statement, write.place), f"`{name}` {fate}")
     for op in kept_items(program):

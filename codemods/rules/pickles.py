@@ -61,12 +61,14 @@ def _bare(model: ast.expr) -> str:
 def _readers(program: Program, record: ast.AST, model: ast.expr) -> Iterator[Replace]:
     """`state["model"].module`, of the dict that is saved or of one that was loaded."""
     key = record.keys[record.values.index(model)] if isinstance(record, ast.Dict) and model in record.values else None
-    for module in program.trace.modules.values() if isinstance(key, ast.Constant) else ():
+    if not isinstance(key, ast.Constant):
+        return
+    for module in program.trace.modules.values():
         source = module.source
         for node in source.parents if ".module" in source.text else ():
             match node:
                 case ast.Attribute(ast.Subscript(_, ast.Constant(read)) as entry, "module", ast.Load()):
-                    if read == getattr(key, "value", None) and statement_of(source, node) in program.trace.runs:
+                    if read == key.value and statement_of(source, node) in program.trace.runs:
                         yield Replace(source, node, "@unwrapped($entry)", parts=parts(entry=entry))
 
 
