@@ -5,12 +5,12 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from codemods.index.values import Class
+from codemods.index.values import Class, Function
 from codemods.model import file_calls
 from codemods.model.facts import Loader
 from codemods.model.program import Program
 from codemods.model.tensor_ops import generator_of
-from codemods.model.unfollowed import WrittenCall, calls_in, classes_of, methods_run
+from codemods.model.unfollowed import WrittenCall, calls_in, classes_of, code_run
 
 
 def cache_writes(program: Program) -> Iterator[WrittenCall]:
@@ -32,8 +32,8 @@ def keeps_own_order(loader: Loader) -> bool:
 
 
 def _ignores_index(cls: Class) -> bool:
-    method = next(methods_run(cls, "__getitem__"), None)
-    if method is None or len(method.node.args.args) != 2 or not isinstance(method.node, ast.FunctionDef):
+    method = cls.member("__getitem__")
+    if type(method) is not Function or len(method.node.args.args) != 2 or not isinstance(method.node, ast.FunctionDef):
         return False
     index = method.node.args.args[1].arg
     for statement in method.node.body:
@@ -43,7 +43,7 @@ def _ignores_index(cls: Class) -> bool:
 
 
 def _moves_on(cls: Class) -> bool:
-    nodes = (node for method in methods_run(cls, "__getitem__") for node in ast.walk(method.node))
+    nodes = (node for method in code_run(cls, "__getitem__") for node in ast.walk(method.node))
     counts = any(type(node) is ast.AugAssign and type(node.target) is ast.Attribute for node in nodes)
     return counts or any(
         call.name in ("builtins.next", ".__next__", ".readline") for call in calls_in(cls, "__getitem__")

@@ -5,12 +5,12 @@ from __future__ import annotations
 import ast
 
 from codemods.index.trace import Trace
-from codemods.index.values import Choice, Class, Function, Object, Op, Place, Value, is_op, origins
+from codemods.index.values import Choice, Object, Op, Place, Value, is_op, origins
 from codemods.model.facts import Loader
 from codemods.model.program import Program
 from codemods.model.randomness import Randomness
+from codemods.model.samplers import Drawing
 from codemods.model.timeline import Timeline
-from codemods.model.unfollowed import classes_of
 
 _CHANGES = ("setitem", ".fill", "random.shuffle", "numpy.random.shuffle")
 _METHODS = ("append", "extend", "insert", "remove", "pop", "clear", "sort", "reverse")
@@ -27,44 +27,10 @@ def order_change(program: Program, loader: Loader) -> Place | None:
 
 def draws_step_by_step(program: Program, loader: Loader) -> bool:
     """Whether a sampler of the project's has a state that changes in the middle of a pass."""
-    lazy = [cls for cls in classes_of(*origins(*_samplers(loader))) if _draws_lazily(cls)]
-    if not lazy:
-        return False
-    timeline = program.derive(Timeline)
-    return any(map(_keeps_its_place, lazy)) or any(map(timeline.in_batch_loop, _changes(program, loader)))
-
-
-def _drawing_methods(cls: Class) -> list[ast.AST]:
-    return [each.node for name in ("__iter__", "__next__") if type(each := cls.member(name)) is Function]
-
-
-def _draws_lazily(cls: Class) -> bool:
-    return bool(cls.member("__next__")) or any(map(_yields, _drawing_methods(cls)))
-
-
-def _keeps_its_place(cls: Class) -> bool:
-    methods = _drawing_methods(cls)
-    named = {node.attr for each in methods for node in ast.walk(each) if type(node) is ast.Attribute}
-    own = (each.node for each in cls.slots.values() if type(each) is Function)
-    return any(map(_assigns_own, (*methods, *(each for each in own if getattr(each, "name", "") in named))))
-
-
-def _yields(function: ast.AST) -> bool:
-    return any(isinstance(each, (ast.Yield, ast.YieldFrom, ast.GeneratorExp)) for each in ast.walk(function))
-
-
-def _assigns_own(method: ast.AST) -> bool:
-    """Whether it assigns an attribute or an item of one, or takes an element out of one."""
-    for node in ast.walk(method):
-        match node:
-            case ast.Attribute(ctx=ast.Store()):
-                return True
-            case ast.Attribute(changed, "pop" | "popleft") | ast.Subscript(changed, ctx=ast.Store()):
-                while type(changed) is ast.Subscript:
-                    changed = changed.value
-                if type(changed) is ast.Attribute:
-                    return True
-    return False
+    drawing = Drawing(_samplers(loader))
+    if drawing.goes_on_where_it_stopped:
+        return True
+    return drawing.is_lazy and any(map(program.derive(Timeline).in_batch_loop, _changes(program, loader)))
 
 
 def _samplers(loader: Loader) -> list[Value]:

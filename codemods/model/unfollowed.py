@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from codemods.index.names import canonical
-from codemods.index.values import Class, Frame, Function, Lib, Object, Value, options
+from codemods.index.values import Class, Frame, Function, Lib, Object, Package, Value, options
 from codemods.source import Source
 
 
@@ -24,19 +24,18 @@ def classes_of(*values: Value | None) -> list[Class]:
     return list(dict.fromkeys(each.cls for each in instances if type(each) is Object and each.cls))
 
 
-def methods_run(cls: Class, first: str) -> Iterator[Function]:
-    """A method, and those that it calls on its instance."""
-    names = [first]
-    for name in names:
-        if type(method := cls.member(name)) is Function and method.node.args.args:
-            yield method
-            instance = method.node.args.args[0].arg
-            members = (node for node in ast.walk(method.node) if type(node) is ast.Attribute)
-            names += sorted({node.attr for node in members if getattr(node.value, "id", None) == instance} - {*names})
+def code_run(cls: Class, *first: str) -> list[Function]:
+    """Some methods, then the methods of their instance and the project's functions that they name, to any depth."""
+    found = [each for each in map(cls.member, first) if type(each) is Function]
+    for function in found:
+        for node in ast.walk(function.node):
+            if type(named := _named_by(node, function, cls)) is Function and named not in found:
+                found.append(named)
+    return found
 
 
 def calls_in(cls: Class, first: str) -> Iterator[WrittenCall]:
-    for method in methods_run(cls, first):
+    for method in code_run(cls, first):
         for node in ast.walk(method.node):
             if type(node) is ast.Call:
                 name = _library_name(node.func, method.scope) or f".{getattr(node.func, 'attr', '')}"
@@ -47,14 +46,39 @@ def names_read(node: ast.AST) -> set[str]:
     return {each.id for each in ast.walk(node) if type(each) is ast.Name and type(each.ctx) is ast.Load}
 
 
-def _library_name(node: ast.expr, scope: Frame | None) -> str | None:
+def _named_by(node: ast.AST, function: Function, cls: Class) -> Value | None:
+    """What an expression in `function` stands for, with `cls` in place of its instance."""
+    match node:
+        case ast.Name(name, ast.Load()):
+            is_instance = function.owner in cls.lineage and any(
+                each.arg == name for each in function.node.args.args[:1]
+            )
+            return cls if is_instance else _variable(name, function.scope)
+        case ast.Call(ast.Name("type"), [instance]) | ast.Attribute(instance, "__class__"):
+            return _named_by(instance, function, cls)
+        case ast.Attribute(ast.Call(ast.Name("super")), name) if function.owner in cls.lineage:
+            above = cls.lineage[cls.lineage.index(function.owner) + 1 :]
+            return next((each.slots[name] for each in above if name in each.slots), None)
+        case ast.Attribute(written, name):
+            owner = _named_by(written, function, cls)
+            if type(owner) is Package and owner.frame:
+                return owner.frame.slots.get(name)
+            return owner.member(name) if type(owner) is Class else None
+    return None
+
+
+def _variable(name: str, scope: Frame | None) -> Value | None:
+    while scope is not None and name not in scope.slots:
+        scope = scope.outer
+    return scope and scope.slots[name]
+
+
+def _library_name(node: ast.expr, scope: Frame) -> str | None:
     if type(node) is ast.Attribute:
         owner = _library_name(node.value, scope)
         return owner and canonical(f"{owner}.{node.attr}")
     if type(node) is not ast.Name:
         return None
-    while scope is not None and node.id not in scope.slots:
-        scope = scope.outer
-    if scope is None:
+    if (value := _variable(node.id, scope)) is None:
         return f"builtins.{node.id}" if node.id in ("open", "next") else None
-    return value.name if type(value := scope.slots[node.id]) is Lib else None
+    return value.name if type(value) is Lib else None

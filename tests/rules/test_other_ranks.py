@@ -213,6 +213,15 @@ def test_a_dataset_that_writes_as_it_loads_is_reported(line, is_reported):
     assert_rewritten(slots, ["DDP170" if is_reported else "!DDP170"])
 
 
+@pytest.mark.parametrize("call", ["keep(path)", "super().prepared(path)", "Base.prepared(self, path)"])
+def test_a_dataset_that_writes_through_other_code_is_reported(call):
+    top = (
+        "def keep(path):\n    np.save(path, 0)\nclass Base:\n    def prepared(self, path):\n        np.save(path, 0)\n"
+    )
+    top += CACHED.format(call).replace("Scans(", "Scans(Base, ")
+    assert_rewritten({"top": top, "loader": "loader = DataLoader(Scans(), batch_size=8)"}, ["DDP170"])
+
+
 def test_a_log_that_is_read_back_gets_no_empty_stand_in():
     inside = "f.write('')\n    f.seek(0)\n    count = len(f.read())"
     slots = {"after_epoch": f"with open('log', 'a+') as f:\n    {inside}\nopt.param_groups[0]['lr'] = 1 / count"}

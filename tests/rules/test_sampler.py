@@ -204,3 +204,66 @@ def test_a_sampler_that_changes_within_a_pass_is_not_drawn_ahead(draw, after_ste
         "loss": f"loss = F.cross_entropy(out, y)\n{after_step}",
     }
     assert_rewritten(slots, ["!" * (not is_lazy) + "ShardedBatchSampler.ahead = 1"])
+
+
+KEEPERS = """
+import itertools
+def move(sampler):
+    sampler.at += 1
+    return sampler.at
+def forever():
+    while True:
+        yield from range(32)
+class Base:
+    at = 0
+    def advance(self):
+        self.at += 1
+        return self.at
+    def two_below(self):
+        return self.advance()
+    def look(self):
+        return self.at
+    def __iter__(self):
+        while True:
+            yield self.advance()
+"""
+
+
+@pytest.mark.parametrize(
+    ("kept", "draw", "keeps_its_place"),
+    [
+        ("0", "yield self.advance()", True),
+        ("0", "yield self.two_below()", True),
+        ("0", "yield Base.advance(self)", True),
+        ("0", "yield type(self).advance(self)", True),
+        ("0", "yield from super().__iter__()", True),
+        ("0", "return super().__iter__()", True),
+        ("0", "yield move(self)", True),
+        ("0", "global at; at += 1; yield at", True),
+        ("Base()", "yield self.kept.advance()", True),
+        ("Base()", "return iter(self.kept)", True),
+        ("[Base(), Base()]", "yield from self.kept[0]", True),
+        ("forever()", "return itertools.islice(self.kept, 32)", True),
+        ("itertools.cycle(range(32))", "yield from self.kept", True),
+        ("itertools.count()", "yield next(self.kept)", True),
+        ("list(range(32))", "left = self.kept; yield left.pop()", True),
+        ("list(range(32))", "yield self.kept[0]; del self.kept[0]", True),
+        ("list(range(32))", "left = self.kept[:]; yield left.pop()", False),
+        ("list(range(32))", "left = iter(self.kept); yield next(left)", False),
+        ("0", "yield self.look()", False),
+        ("0", "yield from forever()", False),
+        ("0", "return iter(range(self.advance(), 32))", False),
+    ],
+)
+def test_a_sampler_keeps_its_place_through_other_code(kept, draw, keeps_its_place):
+    own = f"class Own(Base):\n    def __init__(self):\n        self.kept = {kept}\n"
+    own += f"    def __iter__(self):\n        {draw}"
+    slots = {"top": KEEPERS + own, "loader": "loader = DataLoader(data, 8, sampler=Own())"}
+    assert_rewritten(slots, ["!" * (not keeps_its_place) + "ShardedBatchSampler.ahead = 1"])
+
+
+@pytest.mark.parametrize(
+    "given", ["8, sampler=forever()", "batch_sampler=torch.utils.data.BatchSampler(forever(), 8, 0)"]
+)
+def test_a_generator_is_not_drawn_ahead(given):
+    assert_rewritten({"top": KEEPERS, "loader": loader(given)}, ["ShardedBatchSampler.ahead = 1"])
