@@ -44,6 +44,7 @@ OPERATORS: dict[type[ast.AST], str] = {
 OPERATOR_NAMES = frozenset(OPERATORS.values())
 _BUILTINS = frozenset(vars(builtins))
 _MODULES = KNOWN_LIBRARIES | {"os", "sys", "shutil", "random", "time", "json", "pickle", "logging", "copy", "math"}
+_CHANGES_OF_A_BUFFER = 4
 _MAY_BE_LISTS = (Object, Choice)
 _MAX_UNROLLED = 8
 _MAX_UNROLLED_PRODUCT = 32
@@ -425,5 +426,13 @@ class Expressions(Calls):
         # Parameters keep their identity, which is how optimizers and wrappers are matched with them.
         if any(type(each) is not Op or each.name == "torch.nn.Parameter" for each in options(current)):
             return
+        if self.context.wrapper_call and type(target) is ast.Attribute and _has_often_changed(current, result):
+            return
         if not (type(current) is Op and current.name == "attr" and is_module(current.args[0])):
             self.assign(target, result)
+
+
+def _has_often_changed(tensor: Value, change: Value) -> bool:
+    """A layer's buffer gains an option at each call that may change it. Earlier runs of a line stand for later ones."""
+    node = getattr(change, "node", None)
+    return sum(type(each) is Op and each.node is node for each in options(tensor)) >= _CHANGES_OF_A_BUFFER

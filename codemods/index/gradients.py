@@ -23,7 +23,8 @@ _DETACHING = frozenset(
     | {".multinomial", "torch.multinomial", "builtins.float", "builtins.int"}
 )
 _WITH_POSITIONS = frozenset(f"{owner}.{name}" for owner in ("", "torch") for name in ("max", "min", "topk", "sort"))
-_WITHOUT_GRADIENT = ("data", "shape", "running_mean", "running_var")
+DESCRIPTIONS = frozenset({"shape", "ndim", "dtype", "device", "is_cuda"})
+_WITHOUT_GRADIENT = (*DESCRIPTIONS, "data", "running_mean", "running_var")
 
 
 def is_parameter(value: Value) -> bool:

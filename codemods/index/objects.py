@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from codemods.index.expectations import is_parsed_arguments
+from codemods.index.gradients import DESCRIPTIONS
 from codemods.index.limits import MAX_STEPS, TooComplex
 from codemods.index.memory import NO_KEYWORDS, NONE
 from codemods.index.names import GRADIENT, LOADER, MODULE_DICTS, MODULE_LISTS, WRAPPERS, canonical, is_torch_module
@@ -40,6 +41,7 @@ SEQUENCES = frozenset({"list", "tuple", "iterator", *MODULE_LISTS})
 MAPPINGS = frozenset({"dict", *MODULE_DICTS})
 _HOLDS_LAYERS = MODULE_LISTS | MODULE_DICTS
 MAX_OPTIONS = 200
+_FEW = 4
 _MAKE_FIGURES = ("float", "zeros", "ones", "full", "empty", "tensor", "array", "clone", "<", "<=", ">", ">=")
 
 
@@ -61,6 +63,12 @@ def decorated_with(function: Function, *names: str) -> bool:
 
 def _is_open_tensor(owner: Choice, name: str) -> bool:
     return is_tensor_fact(name) and is_unsettled(owner) and Object not in map(type, options(owner))
+
+
+def _describes_many_tensors(owner: Choice, name: str) -> bool:
+    """One op then does for all. The tensors that a variable may hold add up from layer to layer."""
+    tensors = options(owner) if name in DESCRIPTIONS else []
+    return len(tensors) > _FEW and all(type(each) is Op and not is_parsed_arguments(each) for each in tensors)
 
 
 def _is_figure(value: Value) -> bool:
@@ -112,6 +120,8 @@ class Objects(Settings, ABC):
 
     def attribute(self, owner: Value, name: str, node: ast.AST) -> Value:
         if type(owner) is Choice and name not in owner.slots and not _is_open_tensor(owner, name):
+            if _describes_many_tensors(owner, name):
+                return self.op("attr", (owner, Const(name)), node)
             found = [self.find(each, name, node) for each in self.to_follow(owner, node)]
             if any(found):
                 return self.either(found, owner.conditions)

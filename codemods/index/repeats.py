@@ -24,7 +24,7 @@ from codemods.index.values import Object, Value
 _HAS_CONSEQUENCES = re.compile(
     r"(helper|apex|horovod|os|shutil|sys|subprocess|torch\.(distributed|multiprocessing|optim|hub|jit|amp))\."
     r"|torch\.(cuda\.(?!is_available)|utils\.(?!checkpoint\.checkpoint$)|autograd\.grad)"
-    r"|.*(Parallel|parallel$|save|load|seed|open|write|dump|mkdir|exit|backward|requires_grad|zero_grad|\.step$"
+    r"|(?!\.save_for_backward$).*(Parallel|parallel$|save|load|seed|open|write|dump|mkdir|exit|backward|requires_grad|zero_grad|\.step$"
     r"|BCELoss|binary_cross_entropy$)"
 )
 

@@ -245,7 +245,6 @@ class Guard:
     dormant: bool = False
     decided: bool = False  # the other arm is dormant
     early: bool = False
-    parts_ranks: bool | None = None  # kept here by the model, which asks often
 
 
 @final

@@ -73,6 +73,11 @@ class Access:
         names = {_file_name(word) for word in words if len(word) > 2}
         return names | {each for each in found if is_op(each, "attr", "item", *CLOCKS)}
 
+    @cached_property
+    def renamed_paths(self) -> set[Value]:
+        """Those that this one is made from by a change of name or suffix."""
+        return {op.args[0] for op in made_from(self) if type(op) is Op and op.name in (".replace", ".with_suffix")}
+
 
 def _file_name(path: str) -> str:
     """One file has many spellings, and numpy adds its own suffix."""
@@ -101,11 +106,6 @@ def allows_existing(folder: Access) -> bool:
 
 def made_from(access: Access) -> set[Value]:
     return all_origins(options(access.path), ends=("call", "output", "count"))
-
-
-def is_named_after(write: Access, read: Access) -> bool:
-    renamed = (each for each in made_from(write) if type(each) is Op and each.name in (".replace", ".with_suffix"))
-    return any(op.args[0] is read.path for op in renamed)
 
 
 def opens_for_writing(op: Op) -> bool:

@@ -33,7 +33,7 @@ def decisions(program: Program) -> dict[Guard, bool]:
     deciding = {guard: True for place in _common_places(program) for guard in place.guards}
     distinct: dict[object, tuple[Guard, bool]] = {}
     for guard, must_agree in (recording | deciding).items():
-        if not rank_guards(guard.place):
+        if not rank_guards(program, guard.place):
             distinct.setdefault((guard.test, guard.node, must_agree), (guard, must_agree))
     return dict(distinct.values())
 
@@ -78,5 +78,7 @@ def choices_of_items(program: Program, results: Iterable[Value]) -> dict[Guard, 
     for container, items, guards in added:
         is_in_loss = not program.gradient_path.isdisjoint(items) and container.time > loops[0].start
         if is_in_loss or container in needed or any(each in needed and each.time > container.time for each in items):
-            found |= {each: is_in_loss or found.get(each, False) for each in guards if not rank_guards(each.place)}
+            found |= {
+                each: is_in_loss or found.get(each, False) for each in guards if not rank_guards(program, each.place)
+            }
     return found

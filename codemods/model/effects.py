@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+import re
+from functools import cache, cached_property
 
 from codemods.index.names import SPAWNS
 from codemods.index.values import (
@@ -24,9 +25,11 @@ from codemods.model.access import (
 )
 from codemods.model.facts import is_statement
 from codemods.model.launch import all_ranks_meet, depends_on_rank, rank_guards, trains_in
+from codemods.model.parameters import gives_unseen
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
 
+_WRITING_MODE = re.compile(r"[wa][bt]?\+?|x[bt]")
 _QUESTIONS = (
     *("builtins.input", "getpass.getpass", "sys.stdin.readline", "rich.prompt.Confirm.ask", "rich.prompt.Prompt.ask"),
     *("click.confirm", "click.prompt", "typer.confirm", "typer.prompt"),
@@ -42,7 +45,7 @@ class Effects:
         path = (
             access.path.argument(0) if type(access.path) is Op and access.path.name == "pathlib.Path" else access.path
         )
-        if rank_guards(access.place) or is_op(path, "helper.path_on_main", "helper.scratch_off_main"):
+        if rank_guards(self.program, access.place) or is_op(path, "helper.path_on_main", "helper.scratch_off_main"):
             return False
         is_void = getattr(access.path, "name", "") == "os.devnull"
         if is_void or self.is_private(access) or self.program.derive(Ranks).may_differ(access.place, access.path):
@@ -64,6 +67,8 @@ class Effects:
     def writes(self) -> list[Access]:
         found = [access_of(op, *calls.WRITES[op.name]) for op in self.trace.named(*calls.WRITES)]
         found = [each for each in found if each.path is not None and not _is_stream(each.path)]
+        streams = {each.op for each in self._library_streams}
+        found = [each for each in found if streams.isdisjoint(options(each.path))]
         followed = {frame.call for frame in self.trace.frames}
         found = [each for each in found if each.node not in followed]
         found = [each for each in found if each.op.name not in (".rename", ".replace") or _moves_a_file(each.op)]
@@ -89,12 +94,27 @@ class Effects:
         stores = [op for op in self.trace.named(*calls.STORES) if _fills_store(op)]
         stores += self.trace.named("sqlite3.connect") if self.trace.named(".commit") else []
         found += [Access(op, op.argument(0), None) for op in stores if not _is_stream(op.argument(0))]
+        found += self._library_streams
         found = [each for each in found if getattr(each.path, "name", "") not in ("sys.stdout", "sys.stderr")]
         return [
             each
             for each in found
             if (each.path is not None and constant(each.path) is None) or getattr(constant(each.path), "value", None)
         ]
+
+    @cached_property
+    def _library_streams(self) -> list[Access]:
+        """What a library that we do not know opens with a mode that writes: `GFile(path, "wb")`, `fs.open(...)`."""
+        written = {each for op in self.trace.named(".write", ".writelines") for each in options(op.args[0])}
+        found = []
+        for op in self.trace.where(_may_open):
+            at = int(op.name == ".open")
+            mode = constant(op.argument(at + 1, "mode"))
+            if mode and _WRITING_MODE.fullmatch(str(mode.value)) and not (at and opens_for_writing(op)):
+                is_entered = any(item.context_expr is op.node for item in getattr(op.place.statement, "items", ()))
+                is_stream = is_entered or op in written or len(mode.value) > 1
+                found += [Access(op, op.argument(at), None)] * (is_stream and op.result is None)
+        return found
 
     @cached_property
     def folders(self) -> list[Access]:
@@ -129,6 +149,11 @@ class Effects:
     def reads(self) -> list[Access]:
         opens = [op for op in self.trace.named(*calls.OPENS) if not opens_for_writing(op)]
         return [*self.loads, *map(access_of, (*self.trace.named(*calls.READS), *opens))]
+
+
+@cache
+def _may_open(name: str) -> bool:
+    return name == ".open" or ("." in name and gives_unseen(name) and name not in (*calls.OPENS, *calls.STORES))
 
 
 def _hands_on(main_only: Op, access: Access) -> bool:

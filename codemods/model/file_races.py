@@ -25,7 +25,6 @@ from codemods.model import file_calls as calls
 from codemods.model.access import (
     Access,
     access_of,
-    is_named_after,
     is_same_text,
     is_text,
     mode_of,
@@ -98,7 +97,7 @@ class FileRaces:
         first, second = constant(write.path), constant(read.path)
         if first and second and read.op.name not in calls.SHELLS:
             return is_same_text(first.value, second.value)
-        if is_named_after(write, read):
+        if read.path in write.renamed_paths:
             return False  # a converted copy
         is_checkpoint = read.op.name in calls.LOADS and write.op.name in calls.CHECKPOINTS
         return overlap(write, read) or (is_checkpoint and bool(write.place.loops) and write.op.time < read.op.time)

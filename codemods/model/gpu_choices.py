@@ -77,10 +77,11 @@ def _is_worked_out(program: Program, value: Value) -> bool:
         if type(each) is not Op:
             if is_number(each):
                 return True
-        elif not (is_built_text(each) or is_own(each) or key_of(each) == "dtype"):
+        elif not (is_built_text(each) or key_of(each) == "dtype"):
             is_edited = key_of(each) in program.derive(device_options).values()
             behind = origins(each, ends=(".parse_args", ".parse_known_args"))
-            if not is_edited and not any(type(op) is Op and _NO_PLAIN_DATA.match(op.name) for op in behind):
+            is_plain = not any(type(op) is Op and _NO_PLAIN_DATA.match(op.name) for op in behind)
+            if is_plain and not is_edited and not is_own(each):  # for a tensor, that search covers the whole model
                 return True
     return False
 

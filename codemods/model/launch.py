@@ -13,6 +13,7 @@ _RANKS = ("torch.distributed.get_rank", "helper.is_main_process", *SPAWNS)
 # Each rank calls back at a time of its own.
 _RUN_ASIDE = (LOADER, ".submit", *POOL_MAPS, "atexit.register", "signal.signal")
 MAY_BE_RANKS = frozenset({*_RANKS, "attr", "item", "os.environ.get", "os.getenv"})
+_HIDES_RANK = frozenset({"call", "each", "output", "torch.load", "expected"})
 
 
 def is_rank(value: Value) -> bool:
@@ -24,25 +25,37 @@ def is_rank(value: Value) -> bool:
 
 
 def depends_on_rank(value: Value) -> bool:
-    behind = all_origins([value], ends={"call", "each", "output", "torch.load", "expected"})
-    return any(is_rank(each) for each in behind if type(each) is Op and each.name in MAY_BE_RANKS)
+    return _has_rank(all_origins([value], _HIDES_RANK))
 
 
-def rank_guards(place: Place) -> list[Guard]:
+def _has_rank(values: set[Value]) -> bool:
+    return any(is_rank(each) for each in values if type(each) is Op and each.name in MAY_BE_RANKS)
+
+
+def rank_guards(program: Program, place: Place) -> list[Guard]:
     """The tests around `place` that some ranks pass and others do not."""
-    return [guard for guard in place.guards if not guard.decided and _parts_ranks(guard)]
+    parts_ranks = program.derive(_RankTests)
+    return [guard for guard in place.guards if not guard.decided and parts_ranks[guard.test]]
 
 
-def _parts_ranks(guard: Guard) -> bool:
-    if guard.parts_ranks is None:
-        outcomes = under_torchrun(guard.test, {})
-        guard.parts_ranks = len({bool(each) for each in outcomes}) > 1 if outcomes else depends_on_rank(guard.test)
-    return guard.parts_ranks
+class _RankTests(dict[Value, bool]):
+    """Whether the ranks disagree on a test. What has no rank behind it is searched once for all tests."""
+
+    def __init__(self, _: Program) -> None:
+        self._rankless: set[Value] = set()
+
+    def __missing__(self, test: Value) -> bool:
+        if outcomes := under_torchrun(test, {}):
+            return self.setdefault(test, len({bool(each) for each in outcomes}) > 1)
+        behind = all_origins([test], _HIDES_RANK, self._rankless)
+        self[test] = _has_rank(behind)
+        self._rankless.update(() if self[test] else behind)
+        return self[test]
 
 
 def all_ranks_meet(program: Program, place: Place) -> bool:
     """Whether every run of a statement is one that all ranks' main processes make together."""
-    barriers = [op for op in program.trace.named("torch.distributed.barrier") if rank_guards(op.place)]
+    barriers = [op for op in program.trace.named("torch.distributed.barrier") if rank_guards(program, op.place)]
     for run in program.trace.runs.get(place.statement, [place]):
         frames = [step.frame for step in run.stack()]
         takes_turns = any(
@@ -50,7 +63,7 @@ def all_ranks_meet(program: Program, place: Place) -> bool:
         )
         loads = any(getattr(frame.function and frame.function.node, "name", "") == "__getitem__" for frame in frames)
         is_aside = any(_runs_aside(program, entry.value) for entry in run.context.blocks)
-        if rank_guards(run) or takes_turns or loads or is_aside:
+        if rank_guards(program, run) or takes_turns or loads or is_aside:
             return False
     return True
 

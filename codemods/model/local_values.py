@@ -107,7 +107,7 @@ class LocalValues:
         for leaving in self.trace.exits:
             place = leaving.place
             own = [loop for loop in place.loops if loop.place.frame is place.frame]
-            if isinstance(leaving.node, ast.Raise) or place.dormant or not own or rank_guards(place):
+            if isinstance(leaving.node, ast.Raise) or place.dormant or not own or rank_guards(self.program, place):
                 continue
             left = own[0] if isinstance(leaving.node, ast.Return) else own[-1]
             skipped = [op for op in backwards if left in op.place.loops]

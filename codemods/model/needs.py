@@ -211,7 +211,7 @@ class Needs:
                 sites.insert(0 if is_near else 1, (operand.node, operand.place))
             sites += self._terms(operand) if fix in (Fix.SUM, Fix.MEAN) and problem.node is None else []
         for node, place in sites:
-            if isinstance(node, ast.expr) and not rank_guards(place) and wrapper_call(place) is None:
+            if isinstance(node, ast.expr) and not rank_guards(self.program, place) and wrapper_call(place) is None:
                 is_size = fix is Fix.SIZE and self.program.derive(Data).is_uneven
                 yield Reduction(Fix.SUM if is_size else fix, node, place)
 
@@ -233,7 +233,7 @@ class Needs:
             others = [place for place in runs if place.time not in wanted and not place.dormant]
             # One run of a statement may call several functions here, and no test tells those apart.
             others += [use.place for use in uses if not uses[use] and use.place.time in wanted and use.node is node]
-            is_harmless = each.fix in _HARMLESS and not any(map(rank_guards, others))
+            is_harmless = each.fix in _HARMLESS and not any(rank_guards(self.program, other) for other in others)
             only_if = "" if is_harmless or not wanted else condition(self.trace, list(wanted.values()), others)
             # One gather where training calls a shared loss reads better than a test around each of its sums.
             if only_if is None or only_if == WITH_GRAD:
@@ -255,7 +255,7 @@ class Needs:
             if (
                 is_new
                 and only_if is not None
-                and not rank_guards(first.place)
+                and not rank_guards(self.program, first.place)
                 and (found := in_every_run(self.program, flow, first, wanted))
             ):
                 self.gathered_if.update(dict.fromkeys(found, only_if))

@@ -178,7 +178,7 @@ class Ranks:
 
     def side(self, place: Place) -> str:
         """Who gets here: `all`, `first` (rank 0 alone), `others`, or `some` if we cannot tell."""
-        guards = rank_guards(place)
+        guards = rank_guards(self.program, place)
         first, others = (
             not any({bool(each) for each in under_torchrun(g.test, assumed) or ()} == {not g.taken} for g in guards)
             for assumed in self._as_rank

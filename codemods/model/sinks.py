@@ -195,7 +195,7 @@ def _counts(total: Value) -> bool:
 
 def _saved(program: Program) -> Iterator[Sink]:
     for op in program.trace.named("torch.save", "json.dump", "pickle.dump", "numpy.save"):
-        if not rank_guards(op.place):
+        if not rank_guards(program, op.place):
             for position, value in enumerate(op.args[:2]):
                 yield from _leaves(op, value, operand_node(op, position), set())
 
@@ -221,7 +221,7 @@ def _totals(program: Program) -> Iterator[Sink]:
             not timeline.is_training(op)
             or op in program.training_inputs
             or wrapper_call(op.place)
-            or rank_guards(op.place)
+            or rank_guards(program, op.place)
         ):
             continue
         counts_samples = any(

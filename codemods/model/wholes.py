@@ -9,7 +9,7 @@ from functools import cache
 
 from codemods.index.expressions import OPERATOR_NAMES
 from codemods.index.objects import is_loader
-from codemods.index.values import Choice, Op, Value, inputs, is_op, key_of, members, options, reached
+from codemods.index.values import Choice, Op, Value, inputs, key_of, members, options, reached
 
 LISTINGS = (".parameters", ".named_parameters", ".modules", ".named_modules", ".children", ".named_children")
 TENSOR_LISTINGS = (*LISTINGS, ".state_dict", ".buffers", ".named_buffers")
@@ -99,5 +99,6 @@ def _changes_its_first(op: Op) -> bool:
 
 def is_collection(value: Value) -> bool:
     """A list or a dict that a library made. To add to it changes none of its tensors."""
-    terms = value.args if type(value) is Op and value.name == "+" else [value]
-    return any(is_op(each, *_COLLECTING) for each in terms)
+    if type(value) is not Op or value.name != "+":
+        return type(value) is Op and value.name in _COLLECTING
+    return any(type(each) is Op and each.name in _COLLECTING for each in value.args)

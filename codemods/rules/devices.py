@@ -56,7 +56,11 @@ def fixed_devices(program: Program) -> Iterator[Proposal]:
     replaced = {edit.node for _, edit in choices if isinstance(edit, Replace) and "$it" not in edit.code}
     texts = (each for each in _in_texts(program) if each[0].node not in replaced)
     for at, edit in (*texts, *choices, *_in_calls(program), *_in_options(program)):
-        if not at.place.dormant and not rank_guards(at.place) and not program.derive(Ranks).may_differ(at.place):
+        if (
+            not at.place.dormant
+            and not rank_guards(program, at.place)
+            and not program.derive(Ranks).may_differ(at.place)
+        ):
             yield propose(
                 FIXED_DEVICE,
                 at,
@@ -164,7 +168,7 @@ def map_location(program: Program) -> Iterator[Proposal]:
             op.argument(1, "map_location") is None
             and isinstance(call, ast.Call)
             and not has_unpacking(call)
-            and not rank_guards(op.place)
+            and not rank_guards(program, op.place)
             and not program.derive(Ranks).may_differ(op.place)
         ):
             runners = [program, *(each for each in program.others_at(op.place.statement) if each.runs_on_ranks)]

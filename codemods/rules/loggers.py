@@ -26,7 +26,7 @@ def loggers(program: Program) -> Iterator[Proposal]:
     if not program.leaves_data_parallel:
         return
     for op in program.trace.named(*LOGGERS, *PROGRESS_BARS, "wandb.init"):
-        if not isinstance(op.node, ast.Call) or rank_guards(op.place):
+        if not isinstance(op.node, ast.Call) or rank_guards(program, op.place):
             continue
         if op.name in LOGGERS:
             yield propose(EVERY_RANK_WRITES, op, "every process logs here", *_writer(program, op, op.node))

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from codemods.index.follow import follow
 from codemods.index.modules import Project
 from codemods.index.repeats import Repeats
+from codemods.index.values import options
 from tests.rules.support import script
 from tests.support import migrate
 
@@ -33,6 +34,8 @@ BLOCKS = {
     "unseen": ("self.spare = timm.create_model('a')", "x = self.spare(x)"),
     "closure": ("self.spare = nn.Linear(4, 4); self.run = lambda x: self.spare(x)", "x = self.run(x)"),
     "checkpoint": ("self.spare = nn.Linear(4, 4)", "x = torch.utils.checkpoint.checkpoint(self.spare, x)"),
+    "function": ("pass", "x = Scaled.apply(x)"),
+    "on-the-device-of": ("self.spare = nn.Linear(4, 4)", "x = x.to(self.spare(x).device)"),
     "keeps": ("pass", "self.seen = x"),
     "collects": ("pass", "SEEN.append(x)"),
     "across-samples": ("pass", "x = x - x.mean(0)"),
@@ -43,6 +46,12 @@ TOP = """
 import timm, torchvision
 args = argparse.ArgumentParser().parse_args()
 USE_SPARE, SEEN = False, []
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * 2
 
 class Block(nn.Module):
     extra = False
@@ -158,6 +167,7 @@ def test_blocks_in_any_arrangement(examples):
         ("plain", {"body": BODIES[3]}, True),
         ("by-size", {"sizes": (4, 4, 4)}, False),
         ("by-size", {"sizes": (4, 4, 8)}, True),
+        ("on-the-device-of", {}, True),
         ("by-switch", {"on": False}, True),
         ("built-by-global", {}, False),
         ("built-by-global", {"between": BETWEEN[1]}, True),
@@ -168,9 +178,30 @@ def test_a_block_that_differs_from_its_twins_is_seen(block, settings, has_unused
     assert ("find_unused_parameters=True" in migrate(program(block, **settings)).code()) == has_unused
 
 
-def test_twins_are_followed_once():
-    project = Project({"train.py": program("batchnorm", sizes=(4, 8, 16)).encode()})
-    trace = follow(project, project.source("train.py"))
+def traced(text):
+    project = Project({"train.py": text.encode()})
+    return follow(project, project.source("train.py"))
+
+
+@pytest.mark.parametrize("block", ["batchnorm", "function"])
+def test_twins_are_followed_once(block):
+    trace = traced(program(block, sizes=(4, 8, 16)))
     followed = [(frame.function.owner.node.name, frame.function.node.name) for frame in trace.frames]
     assert followed.count(("Block", "__init__")) == followed.count(("Block", "forward")) == 1
-    assert len(trace.named("torch.nn.BatchNorm1d")) == 6
+    assert len(trace.named("torch.nn.BatchNorm1d")) == (6 if block == "batchnorm" else 0)
+
+
+def test_a_long_model_of_optional_layers_takes_steps_in_proportion():
+    def steps(layers):
+        body = "\n        ".join(["if x.shape[1] > x.ndim: x = x.relu()"] * layers + [BODIES[0]])
+        return len(traced(program("plain", body=body)).ops)
+
+    assert steps(200) < 11 * steps(20)
+
+
+def test_a_buffer_that_every_call_may_change_does_not_gain_options_for_ever():
+    body = "\n        ".join(["self.a.count(x)"] * 50 + [BODIES[0]])
+    counting = "self.seen = torch.zeros(1)\n    def count(self, x):\n        if x.any(): self.seen.add_(1)"
+    trace = traced(program("plain", body=body).replace("pass", counting, 1))
+    assert len(trace.named(".add_")) == 50
+    assert max(len(options(each.new)) for each in trace.writes_to("seen")) < 10

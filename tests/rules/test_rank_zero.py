@@ -25,6 +25,23 @@ ON_MAIN = "if is_main_process():\n    "
         case(
             "store", ON_MAIN + "with h5py.File(", top="import h5py", end="with h5py.File('a', 'w') as f:\n    f.flush()"
         ),
+        case(
+            "stream-of-a-library",
+            ON_MAIN + "with blobs.File('a', 'w') as f:\n        np.save(",
+            top="import blobs",
+            end="with blobs.File('a', 'w') as f:\n    np.save(f, 1)",
+        ),
+        case(
+            "stream-of-a-file-system",
+            ON_MAIN + "with fs.open('a', 'wb') as f:\n        torch.save(",
+            top="import fsspec\nfs = fsspec.filesystem('file')",
+            end="with fs.open('a', 'wb') as f:\n    torch.save(1, f)",
+        ),
+        case("stream-kept-open", "DDP170", top="import blobs", setup="log = blobs.File('a', 'w')", end="log.write('')"),
+        case(
+            "stream-that-is-read", "!DDP170", top="import blobs", end="with blobs.File('a', 'rb') as f:\n    f.read()"
+        ),
+        case("letter-that-is-no-mode", "!DDP170", top="import plots", end="plots.line([1], 'w')"),
         case("store-kept-open", "DDP170", "!path_on_main", setup="table = np.memmap('a', 'float32', 'w+', shape=2)"),
         case("store-that-is-read", "!DDP170", top="import h5py", setup="table = h5py.File('a')"),
         case(
