@@ -80,6 +80,9 @@ def built_by(maker, **more):
         ("'zoo.%s_net' % name", {"small_net", "large_net"}),
         ("'zoo.{}'.format(name)", {"small_net", "large_net", "notes"}),
         ("'zoo.small_net' if name else 'zoo.notes'", {"small_net", "notes"}),
+        ("f'.{name}_net', 'zoo'", {"small_net", "large_net"}),
+        ("'.notes', package='zoo'", {"notes"}),
+        ("'.' + name, __name__", set()),
         ("'other.' + name", set()),
         ("name", set()),
     ],
@@ -89,6 +92,17 @@ def test_each_module_that_fits_a_computed_name_is_followed(name, followed):
     assert {path[4:-3] for path in ZOO if "map_location" in outcome.code(path)} == followed
     assert ("DDP192" in outcome.codes) == (not followed)
     assert_sound(outcome)
+
+
+@pytest.mark.parametrize("name", ["'zoo.%s.net' % name", "f'zoo.{name}.net'", "'zoo.' + name + '.net'"])
+def test_a_computed_name_may_have_its_unknown_part_in_the_middle(name):
+    files = {"zoo/a/__init__.py": "", "zoo/a/net.py": LOADING, "zoo/b/net.py": LOADING, "zoo/b/other.py": LOADING}
+    outcome = built_by(f"importlib.import_module({name}).build", **files)
+    assert {path for path in {**ZOO, **files} if "map_location" in outcome.code(path)} == {
+        "zoo/a/net.py",
+        "zoo/b/net.py",
+    }
+    assert "DDP192" not in outcome.codes
 
 
 def test_a_package_that_imports_its_folder_in_a_loop_gives_an_unseen_model():

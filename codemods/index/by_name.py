@@ -88,7 +88,10 @@ class ByName(Overrides):
         # A package that imports all its modules fills registries, whose every combination is too much to follow.
         frame = self.place.frame
         loads_plugins = bool(self._loops) and frame.function is None and frame.source is not self.trace.entry
-        for pattern in patterns(name):
+        package = self.known(op.argument(1, "package"))
+        for written in patterns(name):
+            is_relative = written.startswith(".") and not written.startswith("..")
+            pattern = f"{package.value}{written}" if package and package.value and is_relative else written
             first, *rest = pattern.split(".")
             if ANYTHING not in pattern:
                 modules.append(self.import_module(pattern))
@@ -114,7 +117,7 @@ class ByName(Overrides):
         for pattern in steps:
             reached = (step(each, pattern, op.node) if type(each) is Package else [op] for each in found)
             found = [value for values in reached for value in values]
-        return found
+        return [each for each in found if type(each) is not Package or each.frame]
 
     def _members_like(self, package: Package, pattern: str, node: ast.AST) -> list[Value]:
         slots = package.frame.slots if package.frame else {}

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from codemods.index.folding import Folded
 from codemods.index.foresight import Foresight
-from codemods.index.limits import TooComplex
+from codemods.index.limits import TooComplex, limited_searches
 from codemods.index.locating import Located
 from codemods.index.modules import Project, does_something
 from codemods.index.names import STAR_NAMES
@@ -53,10 +53,11 @@ def _follow_once(
         place=Place(ast.Pass(lineno=1, col_offset=0), outside, Context(), 0),
     )
     try:
-        frame = follower.run_module(entry, "__main__")
-        only_prepares = len(follower.trace.modules) == 1 and not follower.trace.frames and not follower.trace.loops
-        if not does_something(entry.tree) or only_prepares:
-            follower.call_everything(frame)
+        with limited_searches():
+            frame = follower.run_module(entry, "__main__")
+            only_prepares = len(follower.trace.modules) == 1 and not follower.trace.frames and not follower.trace.loops
+            if not does_something(entry.tree) or only_prepares:
+                follower.call_everything(frame)
     except TooComplex as error:
         follower.trace.gave_up = (str(error), follower.place)
     except RecursionError:
@@ -151,9 +152,11 @@ class _Follower(Statements):
         return chain[-1] if chain else self.library(dotted)
 
     def submodules_like(self, package: Package, pattern: str, node: ast.AST) -> list[Value]:
-        files = {} if package.folder is None else self.project.modules_in(package.folder)
+        inside = {} if package.folder is None else self.project.modules_in(package.folder)
+        files = {name: each.file for name, each in inside.items()}
         return [
-            (files[name] in self.readable and self.submodule(package, name)) or self.op("unknown", (), node)
+            ((files[name] is None or files[name] in self.readable) and self.submodule(package, name))
+            or self.op("unknown", (), node)
             for name in matching(files, [pattern])
         ]
 

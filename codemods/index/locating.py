@@ -12,9 +12,19 @@ from dataclasses import dataclass
 
 from codemods.blocks import statements
 from codemods.index.names import KNOWN_LIBRARIES
+from codemods.index.syntax import argument_node
 from codemods.source import Source
 
 _DOTTED_START = re.compile(r"(\w+(?:\.\w+)*)\.(\w*)")
+_DOTTED_END = re.compile(r"(?:^|%s|\})\w*\.(\w+(?:\.\w+)*)$")
+
+
+@dataclass(frozen=True)
+class ComputedImports:
+    """What a file may give to `import_module`: packages, each with how a name in it starts, and what may follow one."""
+
+    starts: list[tuple[str, str]]
+    ends: list[str]
 
 
 @dataclass(frozen=True)
@@ -63,10 +73,17 @@ class Locator:
             return Located(f"{stem}.py", None, root)
         return Located(None, stem, root) if stem in self._folders else None
 
-    def modules_in(self, folder: str) -> dict[str, str]:
-        """The modules and packages in a folder, with their files."""
+    def modules_in(self, folder: str) -> dict[str, Located]:
+        """The modules, packages and folders of modules in a folder."""
         found = ((name, self.inside(folder, name, "")) for name in sorted(self._names_in[folder] - {"__init__"}))
-        return {name: each.file for name, each in found if each and each.file}
+        return {name: each for name, each in found if each}
+
+    def below(self, package: Located, dotted: str) -> Iterator[Located]:
+        """Each step from a package to `dotted`, as far as that leads."""
+        for name in dotted.split("."):
+            if package.folder is None or (inner := self.inside(package.folder, name, package.root)) is None:
+                return
+            yield (package := inner)
 
     def locate(self, dotted: str, level: int, importer: str, home: str) -> list[Located] | None:
         """Each package on the way to a module, and the module. `home` is the entry script's folder."""
@@ -149,11 +166,14 @@ def path_additions(source: Source) -> list[str]:
     return list(filter(None, found))
 
 
-def imports_by_name(source: Source) -> list[tuple[str, str]]:
-    """The packages from which a file may import through `import_module`, each with how a module's name starts."""
+def imports_by_name(source: Source) -> ComputedImports:
     nodes = source.parents if "import_module" in source.text else ()
-    texts = (node.value for node in nodes if type(node) is ast.Constant and isinstance(node.value, str))
-    return [(found[1], found[2]) for found in map(_DOTTED_START.match, texts) if found]
+    texts = [node.value for node in nodes if type(node) is ast.Constant and isinstance(node.value, str)]
+    starts = [(found[1], found[2]) for found in map(_DOTTED_START.match, texts) if found]
+    calls = (node for node in nodes if type(node) is ast.Call and ast.unparse(node.func).endswith("import_module"))
+    packages = (argument_node(call, 1, "package") for call in calls)
+    starts += [(str(each.value), "") for each in packages if type(each) is ast.Constant and each.value]
+    return ComputedImports(starts, [found[1] for found in map(_DOTTED_END.search, texts) if found])
 
 
 def _upwards(folder: str) -> list[str]:

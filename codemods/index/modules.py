@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from typing import TypeAlias
 
 from codemods.index.folding import fold
-from codemods.index.locating import Located, Locator, imports_by_name, path_additions
+from codemods.index.locating import ComputedImports, Located, Locator, imports_by_name, path_additions
 from codemods.index.syntax import mutable_keys
 from codemods.jobs import Runner, batches, in_turn, is_large
 from codemods.source import Source
@@ -33,7 +33,7 @@ _PASSIVE = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, a
 @dataclass(frozen=True)
 class _Summary:
     imports: tuple[_Import, ...]
-    imports_by_name: list[tuple[str, str]]
+    imports_by_name: ComputedImports
     path_additions: list[str]
     has_main_guard: bool
     acts: bool  # it has a loop or a bare call at the top level
@@ -106,10 +106,11 @@ class Project(Locator):
             yield from (chain := self.locate(dotted, level, path, home) or [])
             if chain and (folder := chain[-1].folder) is not None:
                 yield from (self.inside(folder, name, chain[-1].root) for name in names)
-        for dotted, start in summary.imports_by_name:
+        for dotted, start in summary.imports_by_name.starts:
             if (chain := self.locate(dotted, 0, path, home) or []) and (folder := chain[-1].folder) is not None:
-                fitting = [name for name in self.modules_in(folder) if name.startswith(start)]
-                yield from (*chain, *(self.inside(folder, name, "") for name in fitting)) if fitting else ()
+                for each in (each for name, each in self.modules_in(folder).items() if name.startswith(start)):
+                    yield from (*chain, each)
+                    yield from (inner for end in summary.imports_by_name.ends for inner in self.below(each, end))
 
     @cached_property
     def importers(self) -> dict[str, set[str]]:

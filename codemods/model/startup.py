@@ -15,8 +15,7 @@ from codemods.model.file_races import FileRaces
 from codemods.model.program import Program
 from codemods.model.randomness import Randomness
 from codemods.model.set_order import set_walks
-
-_USES_GPU = (".cuda", ".to", "torch.cuda.set_device", "torch.cuda.current_device", "torch.load", "torch.cuda.Stream")
+from codemods.model.visible_gpus import USES_GPU, Choosing, choices_to_advance
 
 
 class Startup:
@@ -35,7 +34,7 @@ class Startup:
             + [each.init for each in program.derive(Data).training_loaders]
             + [each.op for each in program.backwards]
         )
-        on_gpu = self.trace.named_or_given(_USES_GPU, "device")
+        on_gpu = self.trace.named_or_given(USES_GPU, "device")
         self._talking = min(talking, key=lambda op: op.time)
         self._uses = [*talking, *on_gpu, *(op for op, _ in randomness.setup_draws)]
 
@@ -56,6 +55,13 @@ class Startup:
         return Op("sink", (), {}, write.node, write.place, write.time)
 
     @cached_property
+    def advanced(self) -> list[Choosing]:
+        """What makes a choice of GPUs that is `too_late` in time, when it is put before the group's start."""
+        return (
+            choices_to_advance(self.trace, self.place, self._visibility) if self._visibility and self.too_late else []
+        )
+
+    @cached_property
     def place(self) -> Place:
         """The statement of the entry script before which the group starts."""
         after = self._visibility.time if self._visibility and not self.too_late else 0
@@ -63,7 +69,8 @@ class Startup:
         candidates = self._path_to(first.place) or first.place.stack()[:1]
         fit = [place for place in candidates if place.time > after]
         if fit:
-            return self._raised(fit[-1] if self._runs_once(fit[-1]) else fit[0], after)
+            latest = fit[-1] if self._runs_once(fit[-1]) else fit[0]
+            return latest if self.too_late else self._raised(latest, after)
         block = block_of(self.program.entry, candidates[-1].statement)
         later = [
             run

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from codemods.edits import DropArgument, Edit, Insert, Replace, SetArgument, parts
+from codemods.edits import DropArgument, Edit, Insert, Replace, ReplaceStatement, SetArgument, parts
 from codemods.findings import Code
 from codemods.index.expectations import environment_variable, is_local_rank_option, option_name
 from codemods.index.names import APEX_DDP, INIT_GROUP
@@ -13,6 +13,7 @@ from codemods.index.syntax import argument_node, has_unpacking
 from codemods.index.values import constant
 from codemods.model.program import Program
 from codemods.model.startup import Startup
+from codemods.model.visible_gpus import Choosing
 from codemods.rules.base import PARALLEL, At, Proposal, propose
 
 NO_PROCESS_GROUP = Code(
@@ -50,9 +51,11 @@ def start_and_stop(program: Program) -> Iterator[Proposal]:
     if not program.leaves_data_parallel or program.is_distributed:
         return
     startup, source = program.derive(Startup), program.entry
-    if startup.too_late is not None:
+    if startup.too_late is not None and not startup.advanced:
         yield propose(LATE_VISIBLE_DEVICES, startup.too_late, "this is set after the processes must have joined")
     edits: list[Edit] = [Insert(source, startup.place.statement, startup.guarded("@init_distributed()"), order=-9)]
+    for order, choosing in enumerate(startup.advanced, -9 - len(startup.advanced)):
+        edits += _advanced(startup, choosing, order)
     if startup.early is not None:
         code = "if @get_world_size() > 1:\n    @init_distributed()"
         edits.append(Insert(startup.early.source, startup.early.statement, code, after=True))
@@ -65,6 +68,17 @@ def start_and_stop(program: Program) -> Iterator[Proposal]:
         *edits,
         group=PARALLEL,
     )
+
+
+def _advanced(startup: Startup, choosing: Choosing, order: int) -> list[Edit]:
+    """An assignment under a test is repeated, so that its branch stays as it is."""
+    source, (statement, tests) = startup.program.entry, choosing
+    named = parts(variable=statement.targets[0], gpus=statement.value)
+    named += tuple((f"test{at}", test) for at, (test, _) in enumerate(tests))
+    condition = " and ".join(f"{'not ' * (not is_taken)}$test{at}" for at, (_, is_taken) in enumerate(tests))
+    code = f"if {condition}:\n    $variable = $gpus" if tests else "$variable = $gpus"
+    early = Insert(source, startup.place.statement, code, order=order, parts=named)
+    return [early] if tests else [early, ReplaceStatement(source, statement, "")]
 
 
 def local_rank_option(program: Program) -> Iterator[Proposal]:

@@ -205,3 +205,10 @@ def test_a_buffer_that_every_call_may_change_does_not_gain_options_for_ever():
     trace = traced(program("plain", body=body).replace("pass", counting, 1))
     assert len(trace.named(".add_")) == 50
     assert max(len(options(each.new)) for each in trace.writes_to("seen")) < 10
+
+
+def test_the_searches_that_save_following_are_limited_too(monkeypatch):
+    text = program("plain", step=STEPS[4], body=BODIES[2])
+    assert traced(text).gave_up is None
+    monkeypatch.setattr("codemods.index.limits.MAX_SEARCHED", 1)
+    assert "looks at more than" in traced(text).gave_up[0]

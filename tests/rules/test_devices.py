@@ -77,6 +77,48 @@ def test_visible_devices_set_after_the_wrap_are_refused():
     assert_refused({"setup": "os.environ['CUDA_VISIBLE_DEVICES'] = '2,3'"}, ["DDP111"])
 
 
+RUN_FOLDER = "args = argparse.ArgumentParser().parse_args()\nos.makedirs(time.strftime('%H%M'))\n"
+CHOICE = "os.environ['CUDA_VISIBLE_DEVICES'] = "
+
+
+@pytest.mark.parametrize(
+    ("late", "early", "times"),
+    [
+        (f"{CHOICE}args.gpu", f"{CHOICE}args.gpu", 1),
+        (f"args.name = 'a'\nprint(vars(args))\n{CHOICE}','.join([str(g) for g in args.gpus])", "in args.gpus])", 1),
+        (f"os.environ['CUDA_DEVICE_ORDER'] = 'PCI_BUS_ID'\n{CHOICE}'2,3'", f"'PCI_BUS_ID'\n{CHOICE}'2,3'", 1),
+        (f"if args.gpu:\n    print(1)\n    {CHOICE}args.gpu", f"if args.gpu:\n    {CHOICE}args.gpu", 2),
+        (f"if args.a or args.b:\n    pass\nelse:\n    {CHOICE}'1'", f"if not (args.a or args.b):\n    {CHOICE}'1'", 2),
+        (f"def choose():\n    {CHOICE}args.gpu\nchoose()", f"{CHOICE}args.gpu", 1),
+    ],
+)
+def test_visible_devices_set_after_the_run_folder_are_set_before_the_group_starts(late, early, times):
+    slots = {"top": RUN_FOLDER + late}
+    assert_rewritten(slots, [f"{early}\ninit_distributed()"])
+    assert migrate(script(**slots)).code().count(CHOICE) == times
+
+
+@pytest.mark.parametrize(
+    "late",
+    [
+        f"args.gpu = '1'\n{CHOICE}args.gpu",
+        f"args.gpus.append('1')\n{CHOICE}','.join(args.gpus)",
+        f"args.run.gpu = '1'\n{CHOICE}args.run.gpu",
+        f"vars(args).update(json.load(open('a')))\n{CHOICE}args.gpu",
+        f"args.__dict__['gpu'] = '1'\n{CHOICE}args.gpu",
+        f"import settings\nsettings.fill(args)\n{CHOICE}args.gpu",
+        f"args.merge_from_file('a')\n{CHOICE}args.gpu",
+        f"gpu = args.gpu + ',1'\n{CHOICE}gpu",
+        f"{CHOICE}str(random.randrange(4))",
+        f"if os.path.exists('a'):\n    {CHOICE}'1'",
+        f"torch.cuda.is_available()\n{CHOICE}args.gpu",
+        f"def choose(args):\n    {CHOICE}args.gpu\nchoose(args.run)",
+    ],
+)
+def test_visible_devices_that_may_be_others_at_the_start_are_refused(late):
+    assert_refused({"top": RUN_FOLDER + late}, ["DDP111"])
+
+
 def test_all_runs_of_one_load_get_the_same_map_location():
     slots = {
         "top": "def read(name):\n    return torch.load(name)\ncentres = read('centres.pt')",
