@@ -60,10 +60,12 @@ LOG_FILES = ("logging.FileHandler", "logging.basicConfig", *ROTATING_LOGS)
 FOLDERS = ("os.mkdir", "os.makedirs", ".mkdir")
 CHECKPOINTS = ("torch.save", "shutil.copy", "shutil.copyfile")
 LOADS = ("torch.load", "torch.jit.load", ".from_pretrained", "safetensors.torch.load_file")
+REMOVALS = ("os.remove", "os.unlink", ".unlink")
+INSPECTIONS = ("os.stat", ".stat", *(f"os.path.get{what}" for what in ("size", "mtime", "ctime", "atime")))
 READS = (
     *("numpy.load", "numpy.loadtxt", "numpy.genfromtxt", "numpy.fromfile", "joblib.load", "scipy.io.loadmat"),
     *("pandas.read_*", "PIL.Image.open", "cv2.imread", "imageio.imread", ".read_text", ".read_bytes"),
-    *("os.walk", "os.listdir", "os.scandir", "glob.glob", "os.stat", ".stat", "os.path.getsize", "os.path.getmtime"),
+    *("os.walk", "os.listdir", "os.scandir", "glob.glob", *INSPECTIONS),
 )
 # Any other library that is given a file's path may read it.
 ONLY_NAME_A_FILE = (
@@ -72,11 +74,8 @@ ONLY_NAME_A_FILE = (
 )
 READING_METHODS = (".load", ".Load", ".read", ".parse", ".from_", ".restore")
 LAZY_LISTINGS = (".glob", ".rglob", ".iterdir", "glob.iglob")
-PROBES = (
-    *LAZY_LISTINGS,
-    *("os.path.exists", "os.path.isdir", "os.path.isfile", "os.listdir", "glob.glob"),
-    *(".exists", ".is_dir", ".is_file"),
-)
+LISTINGS = (*LAZY_LISTINGS, "os.listdir", "glob.glob")
+PROBES = (*LISTINGS, "os.path.exists", "os.path.isdir", "os.path.isfile", ".exists", ".is_dir", ".is_file")
 LOGGERS = (
     *("torch.utils.tensorboard.SummaryWriter", "tensorboardX.SummaryWriter", "tensorboard_logger.Logger"),
     *("visdom.Visdom", "comet_ml.Experiment", "neptune.init_run"),

@@ -35,6 +35,7 @@ from codemods.model.facts import is_statement, module_calls
 from codemods.model.launch import all_ranks_meet
 from codemods.model.parameters import gives_unseen
 from codemods.model.program import Program
+from codemods.model.pruning import Pruning, prunings
 from codemods.model.tensor_ops import CLOCKS
 from codemods.model.timeline import exclusive
 
@@ -56,6 +57,12 @@ class FileRaces:
             change = next((each for each in changes if self._spoils(each, read)), None)
             found += [(read, change)] if change and all_ranks_meet(self.program, read.place) else []
         return found
+
+    @cached_property
+    def early_removals(self) -> list[Pruning]:
+        """Of files that a slower rank may yet inspect."""
+        waiting = {change for _, change in self.overtaken}
+        return [each for each in self.program.derive(prunings) if each.inspections and each.removal not in waiting]
 
     def _spoils(self, change: Access, read: Access) -> bool:
         is_same = change.path is read.path or (bool(read.pieces) and change.pieces == read.pieces)
@@ -117,6 +124,7 @@ class FileRaces:
         found = [op for op in origins(*needed, ends=ends) if type(op) is Op and (op.name in CLOCKS or op in probes)]
         found += [op for op in self.trace.named("tempfile.mkdtemp") if "dir" in op.kwargs]
         found += [op for op in self.trace.named(".get_logdir") if is_op(_maker(op.args[0]), *calls.LOGGERS)]
+        found += [op for each in self.program.derive(prunings) for op in each.listings]
         later = {op: self._changes_after(probe, changes) for op, probe in probes.items()}
         outdated = Sources({op for op in probes if later[op]}, ends)
         for guard in self.trace.guards:
@@ -165,6 +173,7 @@ class FileRaces:
             *refusing,
             *(read for _, read in self.rereads),
             *(read for read, _ in self.overtaken),
+            *(each.removal for each in self.early_removals),
         )
         asking = [*self.effects.questions, *self.logger_folders, *self.used_results]
         return [*self.unstable_names, *self.effects.downloads, *asking, *(each.op for each in accesses)]

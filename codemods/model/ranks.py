@@ -23,6 +23,7 @@ COLLECTIVES = tuple(
     )
 )
 _RANK_SETTING = re.compile(r"rank|procid|localid|^gpu(_id)?$", re.IGNORECASE)
+_OTHER_RANKS = ("helper.get_local_rank", "mpi4py.MPI.COMM_WORLD.Get_rank", ".Get_rank", "horovod.torch.rank")
 _LAUNCHERS = (*SPAWNS, "torch.multiprocessing.Process", "multiprocessing.Process", "submitit.*")
 
 
@@ -35,7 +36,7 @@ def is_world_size(value: Value) -> bool:
 def may_tell_ranks_apart(value: Value) -> bool:
     """Generous, and so only ever a reason to say nothing: a launcher of the project's own may fill any setting."""
     name = environment_variable(value) or (str(key_of(value)) if type(value) is Op else "")
-    return is_rank(value) or is_op(value, "helper.get_local_rank") or bool(_RANK_SETTING.search(name))
+    return is_rank(value) or is_op(value, *_OTHER_RANKS) or bool(_RANK_SETTING.search(name))
 
 
 def is_local_rank(value: Value | None) -> bool:

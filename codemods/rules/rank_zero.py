@@ -78,10 +78,11 @@ def writes(program: Program) -> Iterator[Proposal]:
     shared = [each for each in shared if is_on_ranks(program, each.op)]
     guarded = {each.place.statement for each in shared if _can_guard(program, each)}
     preparing = guarded.intersection(each.place.statement for each in effects.preparations)
+    with_barrier = preparing | {each.removal.place.statement for each in program.derive(FileRaces).early_removals}
     for each in shared:
         source, statement, call = each.place.source, each.place.statement, each.node
         if statement in guarded:
-            outer = _widest(program, each.place, guarded - preparing)  # a barrier follows those
+            outer = _widest(program, each.place, guarded - with_barrier)
             edits: list[Edit] = [Enclose(source, outer, outer, _ON_MAIN)]
         elif each in effects.opened and each.written is not None and each.can_be_redirected:
             path = "@scratch_off_main($it)" if each.needs_real_file else "@path_on_main($it)"
@@ -210,6 +211,9 @@ def in_turn(program: Program) -> Iterator[Proposal]:
             yield propose(EVERY_RANK_ASKS, op, "every process would ask this", *[asking] * (op.time > started))
     for read, change in program.derive(FileRaces).overtaken:
         yield propose(OVERTAKEN_READ, read, f"{change.place} changes this file", *_barrier_between(read, change))
+    for removal, _, inspections in program.derive(FileRaces).early_removals:
+        wait = Insert(removal.place.source, removal.place.statement, "@wait_for_main_process()", order=-2)
+        yield propose(OVERTAKEN_READ, inspections[0], f"{removal.place} removes one of these files", wait)
     for op in program.derive(FileRaces).unstable_names:
         if isinstance(op.node, ast.expr) and op.time > started:
             edit = _asked_of_rank_zero(program, op, op.node)

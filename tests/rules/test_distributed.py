@@ -360,3 +360,9 @@ def test_an_instance_of_a_class_with_no_constructor_after_a_sharded_evaluation()
 def test_a_data_parallel_for_one_gpu_is_no_reason_to_migrate():
     source = distributed(start=f"many = torch.cuda.device_count() > 1\nif many:\n    {JOIN}" + SELECT)
     assert_quiet(source + "if not many:\n    net = torch.nn.DataParallel(net)\n")
+
+
+@pytest.mark.parametrize(("part", "is_reported"), [("MPI.COMM_WORLD.Get_rank()", False), ("0", True)])
+def test_data_that_is_split_by_the_rank_of_mpi(part, is_reported):
+    loader = f"from mpi4py import MPI\nloader = DataLoader(torch.ones(32, 2)[{part}::2], 8)"
+    assert ("DDP302" in migrate(distributed(loader=loader, epoch="")).codes) == is_reported

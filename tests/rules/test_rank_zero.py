@@ -191,3 +191,30 @@ def test_main_only_covers_just_the_write_that_it_is_given():
 def test_a_librarys_prompt_is_asked_once():
     setup = "import click\nif not click.confirm('Go on?'):\n    sys.exit()"
     assert_rewritten({"setup": setup}, ["from_rank_zero(click.confirm('Go on?') if is_main_process() else None)"])
+
+
+WAIT = "wait_for_main_process()\n        "
+BY_AGE = "sorted(glob.glob('runs/*'), key=os.path.getmtime)"
+
+
+@pytest.mark.parametrize(
+    ("pruning", "expected"),
+    [
+        (f"for f in {BY_AGE}[:-2]:\n    os.remove(f)", ["from_rank_zero(glob.glob(", f"{WAIT}if is_main_process()"]),
+        (
+            "files = os.listdir('runs')\nfiles.sort(key=lambda f: os.stat(f).st_mtime)\nif len(files) > 2:\n"
+            "    os.remove(files[0])",
+            ["from_rank_zero(os.listdir(", "DDP176"],
+        ),
+        (
+            f"files = {BY_AGE}\nif files[2:]:\n    os.remove(files[0])",
+            [f"if files[2:]:\n        {WAIT}if is_main_process()"],
+        ),
+        ("for f in sorted(glob.glob('runs/*'))[:-2]:\n    shutil.rmtree(f)", ["from_rank_zero(glob.glob(", "!DDP176"]),
+        ("files = glob.glob('runs/*')\nif files:\n    os.system('rm ' + files[0])", ["from_rank_zero(glob.glob("]),
+        ("for f in sorted(glob.glob('runs/*'))[:-2]:\n    os.remove(f)", ["!from_rank_zero", "!wait_for"]),
+    ],
+)
+def test_ranks_agree_on_the_old_checkpoints_to_remove(pruning, expected):
+    save = "torch.save(model.state_dict(), f'runs/{epoch}.pt')"
+    assert_rewritten({"top": "import glob", "after_epoch": f"{save}\n{pruning}"}, expected)
