@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from functools import cache, cached_property
 
@@ -123,7 +124,8 @@ class Effects:
     def refuses_reuse(self, folder: Access) -> bool:
         """Whether making the folder is meant to fail if it is there already."""
         tested = origins(*(guard.test for guard in folder.place.guards))
-        return not allows_existing(folder) and {probe.op for probe in self.probes}.isdisjoint(tested)
+        is_fallback = any(isinstance(guard.node, ast.ExceptHandler) for guard in folder.place.guards)
+        return not (allows_existing(folder) or is_fallback) and {probe.op for probe in self.probes}.isdisjoint(tested)
 
     @cached_property
     def downloads(self) -> list[Op]:

@@ -27,14 +27,20 @@ WRITES = {
 }
 # These return a path or a count.
 WRITES_WITH_RESULT = ("shutil.", ".rename", ".replace", ".write_text", ".write_bytes", ".save_vocabulary")
+_FETCHING = ("download_url", "download_and_extract_archive", "download_file_from_google_drive", "extract_archive")
 # Every rank goes on to use what these leave behind.
 PREPARATIONS = {
-    **dict.fromkeys(("shutil.rmtree", "os.rmdir", "os.system"), (0, "path")),
+    **dict.fromkeys(("shutil.rmtree", "os.rmdir", "os.removedirs", ".rmdir", "os.system"), (0, "path")),
+    **dict.fromkeys(("distutils.dir_util.remove_tree", "send2trash.send2trash"), (0, "")),
+    **dict.fromkeys(("distutils.dir_util.copy_tree", "shutil.unpack_archive"), (1, "extract_dir")),
+    "gdown.download": (1, "output"),
+    "wget.download": (1, "out"),
+    **{f"torchvision.datasets.utils.{name}": (1, "root") for name in _FETCHING},
     **dict.fromkeys(("urllib.request.urlretrieve", "torch.hub.download_url_to_file", ".extractall"), (1, "")),
 }
 # One process ran these once. A program that has ranks already may mean each to run them.
-COMMANDS = ("subprocess.run", "subprocess.call", "subprocess.check_call")
-SHELLS = (*COMMANDS, "subprocess.check_output", "subprocess.Popen", "os.system", "os.popen")
+COMMANDS = ("subprocess.run", "subprocess.call", "subprocess.check_call", "subprocess.Popen")
+SHELLS = (*COMMANDS, "subprocess.check_output", "os.system", "os.popen")
 COMPRESSED = ("gzip.open", "bz2.open", "lzma.open")
 OPENS = ("builtins.open", "io.open", "codecs.open", ".open", "os.open", *COMPRESSED)
 # The null device has no contents and no name, and refuses to be synchronised or cut.
@@ -74,8 +80,14 @@ ONLY_NAME_A_FILE = (
 )
 READING_METHODS = (".load", ".Load", ".read", ".parse", ".from_", ".restore")
 LAZY_LISTINGS = (".glob", ".rglob", ".iterdir", "glob.iglob")
-LISTINGS = (*LAZY_LISTINGS, "os.listdir", "glob.glob")
-PROBES = (*LISTINGS, "os.path.exists", "os.path.isdir", "os.path.isfile", ".exists", ".is_dir", ".is_file")
+# What these give cannot be sent to another rank: it does not pickle, or the script may steer it as it goes.
+WALKS = ("os.walk", "os.scandir")
+LISTINGS = (*LAZY_LISTINGS, *WALKS, "os.listdir", "glob.glob")
+PROBES = (
+    *LISTINGS,
+    *("os.path.exists", "os.path.lexists", "os.path.isdir", "os.path.isfile", "os.path.islink", "os.access"),
+    *(".exists", ".is_dir", ".is_file", ".is_symlink", "torchvision.datasets.utils.check_integrity"),
+)
 LOGGERS = (
     *("torch.utils.tensorboard.SummaryWriter", "tensorboardX.SummaryWriter", "tensorboard_logger.Logger"),
     *("visdom.Visdom", "comet_ml.Experiment", "neptune.init_run"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache, cached_property
 
 from codemods.index.names import LOADER, STOPS
@@ -38,6 +38,8 @@ from codemods.model.program import Program
 from codemods.model.pruning import Pruning, prunings
 from codemods.model.tensor_ops import CLOCKS
 from codemods.model.timeline import exclusive
+
+_READINGS_END = frozenset({"call", "output", LOADER, *CLOCKS, *calls.PROBES})
 
 
 class FileRaces:
@@ -113,20 +115,16 @@ class FileRaces:
     def unstable_names(self) -> list[Op]:
         """Readings of the clock or the disk that name or decide what is written, and that ranks may get differently."""
         changes = [*self.effects.folders, *self.effects.writes, *self.effects.opened, *self.effects.preparations]
-        needed = [
-            each.path
-            for each in (*self.effects.folders, *(read for _, read in self.rereads))
-            if each.path and self.effects.on_every_rank(each)
-        ]
         probes = {each.op: each for each in self.effects.probes}
-
-        ends = {"call", "output", LOADER, *CLOCKS, *calls.PROBES}
-        found = [op for op in origins(*needed, ends=ends) if type(op) is Op and (op.name in CLOCKS or op in probes)]
+        found = [op for op in self._naming(self.effects.folders) if op.name in CLOCKS or op in probes]
+        found += self._before_waits(set(probes))
+        probes = {op: each for op, each in probes.items() if op.name not in calls.WALKS}  # the others list a dataset
+        found += [op for op in self._naming(read for _, read in self.rereads) if op.name in CLOCKS or op in probes]
         found += [op for op in self.trace.named("tempfile.mkdtemp") if "dir" in op.kwargs]
         found += [op for op in self.trace.named(".get_logdir") if is_op(_maker(op.args[0]), *calls.LOGGERS)]
         found += [op for each in self.program.derive(prunings) for op in each.listings]
         later = {op: self._changes_after(probe, changes) for op, probe in probes.items()}
-        outdated = Sources({op for op in probes if later[op]}, ends)
+        outdated = Sources({op for op in probes if later[op]}, _READINGS_END)
         for guard in self.trace.guards:
             if isinstance(guard.node, (ast.If, ast.IfExp)) and not module_calls(guard.place):
                 found += [op for op in outdated.behind(guard.test) if self._matters(guard.node, guard.place, later[op])]
@@ -135,10 +133,22 @@ class FileRaces:
             for op in (each for each in outdated.behind(check) if each is not check.args[0]):
                 inside = [each for each in later[op] if each.pieces >= probes[op].pieces]
                 found += [op] * self._comes_first(check.place, inside)
-        searches = Sources(set(probes), ends)  # `while os.path.exists(name)`
+        searches = Sources(set(probes), _READINGS_END)  # `while os.path.exists(name)`
         for loop in self.trace.loops:
             found += searches.behind(loop.over) if loop.over and isinstance(loop.node, ast.While) else []
         return [op for op in dict.fromkeys(found) if all_ranks_meet(self.program, op.place) and not self._is_shared(op)]
+
+    def _naming(self, accesses: Iterable[Access]) -> list[Op]:
+        paths = (each.path for each in accesses if each.path and self.effects.on_every_rank(each))
+        return [op for op in origins(*paths, ends=_READINGS_END) if type(op) is Op]
+
+    def _before_waits(self, probes: set[Op]) -> list[Op]:
+        """Those that decide whether the ranks come to a barrier. Rank 0 may be done before a slow one looks."""
+        shared = [each.op for each in self.effects.preparations if self.effects.on_every_rank(each)]
+        tests = {guard.test for op in (*shared, *self.effects.downloads) for guard in op.place.guards}
+        deciding = all_origins(tests, _READINGS_END)
+        deciding |= all_origins((test for each in deciding for test in getattr(each, "conditions", ())), _READINGS_END)
+        return sorted(probes & deciding, key=lambda op: op.time)
 
     def _changes_after(self, probe: Access, changes: list[Access]) -> list[Access]:
         return [each for each in changes if each.op.time > probe.op.time and overlap(each, probe)]

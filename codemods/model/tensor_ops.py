@@ -92,12 +92,17 @@ RANDOM_INITS = tuple(
 _NOT_DRAWS = _names("seed getstate setstate get_state set_state Random RandomState default_rng Generator SystemRandom")
 GENERATORS = ("random.Random", "numpy.random.RandomState", "numpy.random.default_rng", "torch.Generator")
 # With the clock go all other readings that differ from one process to the next.
+_MEMORY = ("memory_allocated", "memory_reserved", "memory_cached")
+# With all else that each process reads for itself: random names, its own identity, the state of its machine.
 CLOCKS = (
     *("time.time", "time.strftime", "time.localtime", "time.gmtime", "time.ctime", "time.asctime"),
     *("time.perf_counter", "time.monotonic", "timeit.default_timer", "time.process_time"),
     *("time.time_ns", "time.perf_counter_ns", "time.monotonic_ns", "pandas.Timestamp.now", "arrow.now"),
     *("uuid.uuid1", "uuid.uuid4", "os.getpid", "os.urandom", "secrets.token_hex", "secrets.token_urlsafe"),
-    *("socket.gethostname", "platform.node", "wandb.util.generate_id"),
+    *("socket.gethostname", "platform.node", "wandb.util.generate_id", "shortuuid.uuid"),
+    *("coolname.generate_slug", "coolname.generate", "petname.generate", "randomname.get_name"),
+    *(f"torch.cuda.{peak}{figure}" for peak in ("", "max_") for figure in _MEMORY),
+    *("torch.cuda.mem_get_info", "psutil.virtual_memory", "psutil.disk_usage", "shutil.disk_usage"),
     *("datetime.datetime.now", "datetime.datetime.today", "datetime.datetime.utcnow", "datetime.date.today"),
 )
 

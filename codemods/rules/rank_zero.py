@@ -15,7 +15,7 @@ from codemods.model.datasets import cache_writes
 from codemods.model.effects import Effects
 from codemods.model.exactness import Exactness
 from codemods.model.facts import is_statement
-from codemods.model.file_calls import LAZY_LISTINGS, LOG_FILES
+from codemods.model.file_calls import LAZY_LISTINGS, LOG_FILES, WALKS
 from codemods.model.file_races import FileRaces
 from codemods.model.launch import all_ranks_meet
 from codemods.model.program import Program
@@ -216,8 +216,8 @@ def in_turn(program: Program) -> Iterator[Proposal]:
         yield propose(OVERTAKEN_READ, inspections[0], f"{removal.place} removes one of these files", wait)
     for op in program.derive(FileRaces).unstable_names:
         if isinstance(op.node, ast.expr) and op.time > started:
-            edit = _asked_of_rank_zero(program, op, op.node)
-            yield propose(UNSTABLE_NAME, op, "the processes may get different answers", edit)
+            edits = [] if op.name in WALKS else [_asked_of_rank_zero(program, op, op.node)]
+            yield propose(UNSTABLE_NAME, op, "the processes may get different answers", *edits)
     for op in effects.downloads:
         statement = op.place.statement
         if all_ranks_meet(program, op.place):

@@ -218,3 +218,46 @@ BY_AGE = "sorted(glob.glob('runs/*'), key=os.path.getmtime)"
 def test_ranks_agree_on_the_old_checkpoints_to_remove(pruning, expected):
     save = "torch.save(model.state_dict(), f'runs/{epoch}.pt')"
     assert_rewritten({"top": "import glob", "after_epoch": f"{save}\n{pruning}"}, expected)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("if os.path.islink('best'):\n    shutil.rmtree('best')", ["from_rank_zero(os.path.islink("]),
+        ("if not os.access('out', os.F_OK):\n    os.mkdir('out')", ["exist_ok=True", "!wait_for"]),
+        ("try:\n    os.stat('out')\nexcept OSError:\n    os.mkdir('out')", ["exist_ok=True", "!wait_for"]),
+        ("if not os.path.isdir('data'):\n    os.system('sh fetch.sh')", ["from_rank_zero(os.path.isdir("]),
+        (
+            "import torchvision\nif not os.path.isdir('data'):\n    torchvision.datasets.MNIST('.', download=True)",
+            ["from_rank_zero(os.path.isdir("],
+        ),
+        (
+            "from torchvision.datasets import utils\ndef is_there():\n    if not utils.check_integrity('a'):\n"
+            "        return False\n    return True\nif not is_there():\n    utils.download_url(sys.argv[1], '.')",
+            ["from_rank_zero(utils.check_integrity(", "wait_for_main_process()"],
+        ),
+        ("for root, _, _ in os.walk('data'):\n    if root:\n        np.save('data', np.load(root))", ["!DDP173"]),
+        ("shutil.unpack_archive('a.zip', 'data')", [ON_MAIN + "shutil.unpack_archive(", "wait_for_main_process()"]),
+        ("import pathlib\npathlib.Path('out').rmdir()", [ON_MAIN + "pathlib.Path('out').rmdir()"]),
+        ("import gdown\ngdown.download(sys.argv[1], 'a.pt')", [ON_MAIN + "gdown.download("]),
+        ("import subprocess\nsubprocess.Popen(['board'])", [ON_MAIN + "subprocess.Popen("]),
+        ("import coolname\nos.makedirs(coolname.generate_slug())", ["from_rank_zero(coolname.generate_slug())"]),
+    ],
+)
+def test_less_common_ways_to_prepare_a_folder(line, expected):
+    assert_rewritten({"setup": line}, expected)
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["for entry in os.scandir('runs'):\n    shutil.rmtree(entry.path)", "os.mkdir(str(len(next(os.walk('.'))[1])))"],
+)
+def test_a_walk_that_the_ranks_must_agree_on_is_left_to_a_person(line):
+    outcome = migrate(script(setup=line))
+    assert [each.fixed for each in outcome.findings if each.code == "DDP173"] == [False]
+
+
+@pytest.mark.parametrize("figure", ["torch.cuda.max_memory_allocated()", "psutil.virtual_memory().percent"])
+def test_rank_zero_decides_on_the_state_of_the_machine(figure):
+    slots = {"top": "import psutil", "after_epoch": f"if {figure} > 90:\n    break"}
+    assert_rewritten(slots, [f"decided_by_rank_zero({figure} > 90)"])
