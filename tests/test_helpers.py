@@ -3,12 +3,17 @@
 import contextlib
 import copy
 import datetime
+import errno
+import io
 import multiprocessing
 import os
 import random
+import shutil
+import subprocess
 import sys
 import time
 import types
+import urllib.error
 from collections import namedtuple
 from importlib import resources
 from pathlib import Path
@@ -487,3 +492,25 @@ def test_an_ordered_set_keeps_its_order_through_every_operation():
     first, second = helpers.OrderedSet("dcba"), helpers.OrderedSet("eac")
     combined = first | second, first - second, first.difference("ac"), first.intersection(second), first.union("za")
     assert ["".join(each) for each in combined] == ["dcbae", "db", "db", "ca", "dcbaz"]
+
+
+@on_ranks
+def every_rank_gets_the_outcome_of_what_rank_zero_runs(rank, ranks):
+    def refuse():
+        raise urllib.error.HTTPError("address", 404, "gone", None, io.BufferedReader(io.BytesIO()))
+
+    assert helpers.once_for_all(lambda number: number)(rank + 5) == 5
+    with pytest.raises(FileNotFoundError) as missing:
+        helpers.once_for_all(shutil.rmtree)("no such folder")
+    with pytest.raises(subprocess.CalledProcessError) as failed:
+        helpers.once_for_all(subprocess.check_call)([sys.executable, "-c", "exit(3)"])
+    with pytest.raises(urllib.error.HTTPError) as refused:
+        helpers.once_for_all(refuse)()
+    assert (missing.value.errno, failed.value.returncode, refused.value.code) == (errno.ENOENT, 3, 404)
+
+
+@on_ranks
+def a_download_that_fails_leaves_the_ranks_in_step(rank, ranks):
+    with pytest.raises(OSError, match="offline"), helpers.main_process_first():
+        raise OSError("offline")
+    assert helpers.from_rank_zero(rank) == 0

@@ -49,6 +49,7 @@ SAME_VALUE_FUNCTIONS = frozenset(
         "apex.parallel.convert_syncbn_model",
         "apex.fp16_utils.network_to_half",
         "helper.main_only",
+        "helper.once_for_all",
         "helper.native_sync_batchnorm",
     }
 )

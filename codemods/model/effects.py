@@ -51,7 +51,7 @@ class Effects:
         is_void = getattr(access.path, "name", "") == "os.devnull"
         if is_void or self.is_private(access) or self.program.derive(Ranks).may_differ(access.place, access.path):
             return False
-        if any(_hands_on(op, access) for op in self.trace.named("helper.main_only")):
+        if any(_hands_on(op, access) for op in self.trace.named("helper.main_only", "helper.once_for_all")):
             return False
         return access.path is None or not depends_on_rank(access.path)
 
@@ -85,7 +85,15 @@ class Effects:
         if not self.program.is_distributed:
             found += [access_of(op, 0, "args") for op in self.trace.named(*calls.COMMANDS)]
             found += [Access(op, None, None) for op in self.trace.named(*SPAWNS) if not trains_in(self.program, op)]
-        return [each for each in found if is_statement(each.op)]
+        return [each for each in found if is_statement(each.op) or self._is_for_effect(each.op)]
+
+    def _is_for_effect(self, op: Op) -> bool:
+        """Of a call whose result is used. Each rank may run a command that only prints an answer."""
+        if isinstance(op.node, (ast.Name, ast.Attribute)):
+            return True  # a thread runs it
+        captures = not op.kwargs.keys().isdisjoint(("stdout", "capture_output", "**"))
+        is_plain = isinstance(op.node, ast.Call) and op.name not in calls.UNSENDABLE and not captures
+        return is_plain and self.program.leaves_data_parallel and all_ranks_meet(self.program, op.place)
 
     @cached_property
     def opened(self) -> list[Access]:

@@ -1,5 +1,7 @@
 """The library calls that touch files."""
 
+from codemods.index.names import SPAWNS
+
 # The position and keyword of the path, counting a method's receiver.
 WRITES = {
     **dict.fromkeys(("torch.save", "torch.jit.save", "joblib.dump"), (1, "f")),
@@ -20,6 +22,10 @@ WRITES = {
     **dict.fromkeys(("torchvision.io.write_png", "torchvision.io.write_jpeg", ".to_excel", ".to_parquet"), (1, "")),
     **dict.fromkeys(("torchvision.io.write_video", "torchaudio.save", "librosa.output.write_wav"), (0, "filename")),
     **dict.fromkeys(("imageio.mimwrite", "imageio.v2.imwrite", "imageio.v3.imwrite", "tifffile.imwrite"), (0, "uri")),
+    **dict.fromkeys((".to_hdf", ".to_feather", ".write_html", ".write_image", "mmcv.dump", "mmengine.dump"), (1, "")),
+    **dict.fromkeys(("open3d.io.write_point_cloud", "open3d.io.write_triangle_mesh"), (0, "filename")),
+    **dict.fromkeys(("scipy.sparse.save_npz", "scipy.io.mmwrite"), (0, "file")),
+    "safetensors.torch.save_model": (1, "filename"),
     "shutil.make_archive": (0, "base_name"),
     ".replace": (1, "target"),
     **dict.fromkeys(("os.chmod", "os.utime", "os.truncate", ".chmod"), (0, "path")),
@@ -40,6 +46,7 @@ PREPARATIONS = {
 }
 # One process ran these once. A program that has ranks already may mean each to run them.
 COMMANDS = ("subprocess.run", "subprocess.call", "subprocess.check_call", "subprocess.Popen")
+UNSENDABLE = ("subprocess.Popen", *SPAWNS)  # these give a process
 SHELLS = (*COMMANDS, "subprocess.check_output", "os.system", "os.popen")
 COMPRESSED = ("gzip.open", "bz2.open", "lzma.open")
 OPENS = ("builtins.open", "io.open", "codecs.open", ".open", "os.open", *COMPRESSED)

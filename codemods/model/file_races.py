@@ -34,6 +34,7 @@ from codemods.model.effects import Effects
 from codemods.model.facts import is_statement, module_calls
 from codemods.model.launch import all_ranks_meet
 from codemods.model.parameters import gives_unseen
+from codemods.model.preparing import is_awaited, shared_outcomes
 from codemods.model.program import Program
 from codemods.model.pruning import Pruning, prunings
 from codemods.model.tensor_ops import CLOCKS
@@ -142,9 +143,14 @@ class FileRaces:
         paths = (each.path for each in accesses if each.path and self.effects.on_every_rank(each))
         return [op for op in origins(*paths, ends=_READINGS_END) if type(op) is Op]
 
+    @cached_property
+    def _awaited(self) -> list[Access]:
+        preparations = (each for each in self.effects.preparations if is_awaited(self.program, each))
+        return [*preparations, *self.program.derive(shared_outcomes)]
+
     def _before_waits(self, probes: set[Op]) -> list[Op]:
         """Those that decide whether the ranks come to a barrier. Rank 0 may be done before a slow one looks."""
-        shared = [each.op for each in self.effects.preparations if self.effects.on_every_rank(each)]
+        shared = [each.op for each in self._awaited if self.effects.on_every_rank(each)]
         tests = {guard.test for op in (*shared, *self.effects.downloads) for guard in op.place.guards}
         deciding = all_origins(tests, _READINGS_END)
         deciding |= all_origins((test for each in deciding for test in getattr(each, "conditions", ())), _READINGS_END)
@@ -179,7 +185,7 @@ class FileRaces:
         """The operations at which the ranks will have to wait for each other."""
         refusing = [each for each in self.effects.folders if self.effects.refuses_reuse(each)]
         accesses = (
-            *self.effects.preparations,
+            *self._awaited,
             *refusing,
             *(read for _, read in self.rereads),
             *(read for read, _ in self.overtaken),

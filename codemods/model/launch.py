@@ -56,7 +56,7 @@ class _RankTests(dict[Value, bool]):
 def all_ranks_meet(program: Program, place: Place) -> bool:
     """Whether every run of a statement is one that all ranks' main processes make together."""
     barriers = [op for op in program.trace.named("torch.distributed.barrier") if rank_guards(program, op.place)]
-    for run in program.trace.runs.get(place.statement, [place]):
+    for run in dict.fromkeys([place, *program.trace.runs.get(place.statement, ())]):  # a callback has its own place
         frames = [step.frame for step in run.stack()]
         takes_turns = any(
             op.place.frame in frames and op.time < run.time for op in barriers if _is_pending(op, barriers, run)

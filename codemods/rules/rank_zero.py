@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from typing import cast
 
 from codemods.blocks import statements
 from codemods.edits import Edit, Enclose, Insert, KeepBlock, Replace, SetArgument, parts
@@ -18,6 +19,7 @@ from codemods.model.facts import is_statement
 from codemods.model.file_calls import LAZY_LISTINGS, LOG_FILES, WALKS
 from codemods.model.file_races import FileRaces
 from codemods.model.launch import all_ranks_meet
+from codemods.model.preparing import attempt_around, is_awaited, may_undo_its_cause, shared_outcomes
 from codemods.model.program import Program
 from codemods.model.ranks import is_on_ranks
 from codemods.model.skipping import is_skippable
@@ -76,27 +78,45 @@ def writes(program: Program) -> Iterator[Proposal]:
     effects = program.derive(Effects)
     shared = [each for each in (*effects.writes, *effects.preparations, *effects.opened) if effects.on_every_rank(each)]
     shared = [each for each in shared if is_on_ranks(program, each.op)]
+    sent = {each.node for each in program.derive(shared_outcomes)}
     guarded = {each.place.statement for each in shared if _can_guard(program, each)}
-    preparing = guarded.intersection(each.place.statement for each in effects.preparations)
+    guarded -= {each.place.statement for each in shared if each.node in sent}
+    awaited = [each for each in effects.preparations if is_awaited(program, each)]
+    preparing = guarded.intersection(each.place.statement for each in awaited)
     with_barrier = preparing | {each.removal.place.statement for each in program.derive(FileRaces).early_removals}
     for each in shared:
-        source, statement, call = each.place.source, each.place.statement, each.node
-        if statement in guarded:
+        source, statement = each.place.source, each.place.statement
+        if each.node in sent:
+            edits = _once_for_all(each)
+        elif statement in guarded:
             outer = _widest(program, each.place, guarded - with_barrier)
-            edits: list[Edit] = [Enclose(source, outer, outer, _ON_MAIN)]
-        elif each in effects.opened and each.written is not None and each.can_be_redirected:
-            path = "@scratch_off_main($it)" if each.needs_real_file else "@path_on_main($it)"
-            edits = [Replace(source, each.written, f"@pathlib.Path({path})" if each.op.name == ".open" else path)]
-        elif isinstance(call, ast.expr) and each not in effects.opened:
-            edits = [Replace(source, call.func if isinstance(call, ast.Call) else call, "@main_only($it)")]
-            if each.op in program.derive(FileRaces).used_results:
-                edits.append(Replace(source, call, "@from_rank_zero($it)"))
+            edits = [Enclose(source, outer, outer, _ON_MAIN)]
         else:
-            edits = []
-        if each in effects.preparations:
+            edits = _without_a_guard(program, each)
+        if each in awaited and may_undo_its_cause(program, each):
+            edits.append(Insert(source, statement, "@wait_for_main_process()", order=-3))
+        if each in awaited and each.node not in sent:
             last = end_of_run(source, statement, preparing)
             edits.append(Insert(source, last, "@wait_for_main_process()", after=True))
         yield propose(EVERY_RANK_WRITES, each, "every process writes this", *edits)
+
+
+def _once_for_all(access: Access) -> list[Edit]:
+    return [Replace(access.place.source, cast("ast.Call", access.node).func, "@once_for_all($it)")]
+
+
+def _without_a_guard(program: Program, access: Access) -> list[Edit]:
+    source, call = access.place.source, access.node
+    if access in program.derive(Effects).opened:
+        if access.written is None or not access.can_be_redirected:
+            return []
+        path = "@scratch_off_main($it)" if access.needs_real_file else "@path_on_main($it)"
+        return [Replace(source, access.written, f"@pathlib.Path({path})" if access.op.name == ".open" else path)]
+    if not isinstance(call, ast.expr):
+        return []
+    is_used = access.op in program.derive(FileRaces).used_results
+    skipped = Replace(source, call.func if isinstance(call, ast.Call) else call, "@main_only($it)")
+    return [skipped, Replace(source, call, "@from_rank_zero($it)")] if is_used else [skipped]
 
 
 def caches(program: Program) -> Iterator[Proposal]:
@@ -138,9 +158,12 @@ def folders(program: Program) -> Iterator[Proposal]:
         op, call, source = each.op, each.node, each.place.source
         if allows_existing(each) or not effects.on_every_rank(each) or not isinstance(call, ast.Call):
             continue
-        if _is_caught(each.place) and _tries_other_names(each.place):
+        if each in program.derive(shared_outcomes):
+            yield propose(FOLDER_RACE, each, "all processes but one would find this folder made", *_once_for_all(each))
+            continue
+        if attempt_around(each.place) and _tries_other_names(each.place):
             yield propose(FOLDER_RACE, each, "each process would take a folder of its own here")
-        if _is_caught(each.place) or (
+        if attempt_around(each.place) or (
             not program.leaves_data_parallel
             and program.trace.named("torch.multiprocessing.*")
             and not is_on_ranks(program, op)
@@ -184,11 +207,6 @@ def _asks_only(test: ast.If, probes: list[Access], folder: Access) -> bool:
     is_elif = getattr(folder.place.source.parents[test], "orelse", None) == [test]
     paths = {ast.unparse(probe.written) for probe in probes if probe.node is asked and probe.written}
     return not is_elif and folder.written is not None and ast.unparse(folder.written) in paths
-
-
-def _is_caught(place: Place) -> bool:
-    parent = place.source.parents[place.statement]
-    return isinstance(parent, ast.Try) and place.statement in parent.body and bool(parent.handlers)
 
 
 def _tries_other_names(place: Place) -> bool:

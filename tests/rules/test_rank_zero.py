@@ -261,3 +261,43 @@ def test_a_walk_that_the_ranks_must_agree_on_is_left_to_a_person(line):
 def test_rank_zero_decides_on_the_state_of_the_machine(figure):
     slots = {"top": "import psutil", "after_epoch": f"if {figure} > 90:\n    break"}
     assert_rewritten(slots, [f"decided_by_rank_zero({figure} > 90)"])
+
+
+FETCH = "wait_for_main_process()\n    " + ON_MAIN + "    os.system("
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("try:\n    shutil.rmtree('a')\nexcept OSError:\n    pass", ["once_for_all(shutil.rmtree)('a')", "!wait_for"]),
+        ("with contextlib.suppress(OSError):\n    shutil.rmtree('a')", ["once_for_all(shutil.rmtree)('a')"]),
+        ("def clear():\n    os.rmdir('a')\ntry:\n    clear()\nexcept OSError:\n    pass", ["once_for_all(os.rmdir)"]),
+        ("try:\n    shutil.rmtree('a')\nexcept OSError:\n    raise", ["!once_for_all", "wait_for_main_process()"]),
+        ("if os.system('fetch'):\n    sys.exit(1)", ["if once_for_all(os.system)('fetch'):"]),
+        ("path, _ = urllib.request.urlretrieve('a', 'b')", ["once_for_all(urllib.request.urlretrieve)("]),
+        ("commit = subprocess.run(['git', 'log'], capture_output=True)", ["!DDP170"]),
+        ("server = subprocess.Popen(['board'])", ["!once_for_all"]),
+        ("try:\n    np.load('a')\nexcept OSError:\n    os.system('fetch')", [FETCH]),
+        ("if os.path.getsize('a') < 9:\n    os.system('fetch')", [FETCH]),
+        ("if not store.has('a'):\n    os.system('fetch')", [FETCH]),
+        ("if sys.argv[1]:\n    os.system('fetch')", ["!" + FETCH]),
+        (
+            "if store.old():\n    os.system('a')\n    os.system('b')",
+            [FETCH + "'a')\n        os.system('b')"],
+        ),
+        ("with contextlib.suppress(OSError):\n    os.mkdir('a')", ["once_for_all(os.mkdir)('a')", "!wait_for"]),
+        ("try:\n    os.mkdir('a')\nexcept OSError:\n    resume = True", ["once_for_all(os.mkdir)('a')"]),
+        ("try:\n    os.mkdir('a')\nexcept OSError:\n    sys.exit('taken')", ["once_for_all(os.mkdir)('a')"]),
+        ("try:\n    os.mkdir('a')\nexcept OSError as e:\n    if e.errno != 17:\n        raise", ["!DDP171"]),
+        ("try:\n    os.symlink('a', 'b')\nexcept OSError:\n    shutil.rmtree('b')", ["once_for_all(os.symlink)("]),
+        ("try:\n    os.remove('a')\n    fresh = True\nexcept OSError:\n    pass", ["once_for_all(os.remove)("]),
+        ("try:\n    os.remove('a')\nexcept OSError:\n    print('none')", ["!once_for_all", "!wait_for"]),
+        ("try:\n    print(1)\nexcept Exception:\n    os.system('tell')\n    raise", ["DDP170", "!wait_for"]),
+        ("def copy():\n    os.system('rsync')\nthreading.Thread(target=copy).start()", ["DDP170", "!wait_for"]),
+        ("threading.Thread(target=shutil.rmtree, args=('a',)).start()", ["main_only(shutil.rmtree)", "!wait_for"]),
+    ],
+)
+def test_all_ranks_come_out_of_a_preparation_alike(line, expected):
+    assert_rewritten(
+        {"top": "import contextlib, store, subprocess, threading, urllib.request", "setup": line}, expected
+    )
