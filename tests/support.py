@@ -18,7 +18,9 @@ from codemods.helpers import recognise
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 CASES = {path.parent.name: path.parent for path in sorted(FIXTURES.glob("*/*/case.json"))}
 DEVICE = os.environ.get("VERIFY_DEVICE", "cpu")  # cuda runs the tests of `verify` on a GPU
-COLLECTIVE = re.compile(r"\b(wait_for_main_process|main_process_first|\w+_rank_zero|\w+_over_ranks|gather_\w+)\(")
+COLLECTIVE = re.compile(
+    r"\b(wait_for_main_process|main_process_first|once_for_all|\w+_rank_zero|\w+_over_ranks|gather_\w+)\("
+)
 
 
 @dataclass

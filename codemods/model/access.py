@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import posixpath
+import re
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,13 +18,16 @@ from codemods.index.values import (
     all_origins,
     constant,
     is_op,
+    members,
     options,
     origins,
+    reached,
 )
 from codemods.model import file_calls as calls
 from codemods.model.shares import operand_node
 from codemods.model.tensor_ops import CLOCKS
 
+_JOINS = ("os.path.join", "pathlib.Path", "builtins.str", "/", "+", "%", "format", ".format", ".joinpath")
 _EXITS = (ast.Return, ast.Break, ast.Continue)
 
 
@@ -77,6 +81,29 @@ class Access:
     def renamed_paths(self) -> set[Value]:
         """Those that this one is made from by a change of name or suffix."""
         return {op.args[0] for op in made_from(self) if type(op) is Op and op.name in (".replace", ".with_suffix")}
+
+    @cached_property
+    def folders(self) -> set[object]:
+        """The `spelling` of each folder that the path is seen to start with."""
+        starts = reached(options(self.path), _start_of)
+        texts = (each.value for each in starts if type(each) is Const and isinstance(each.value, str))
+        named = {posixpath.dirname(re.split("[{%]", text)[0]) for text in texts}
+        return {*map(spelling, starts), *named} - {spelling(self.path), "", ".", "..", "/"}
+
+
+def _start_of(path: Value) -> list[Value]:
+    if type(path) is not Op or path.name not in _JOINS or not path.args:
+        return []
+    template = constant(path.args[0]) if path.name in ("%", ".format") else None
+    is_open = template is not None and str(template.value).startswith(("%s", "{}", "{0}")) and len(path.args) > 1
+    return members(path.args[1:2], depth=1)[:2] if is_open else options(path.args[0])
+
+
+def spelling(path: Value | None) -> object:
+    """Equal for two mentions of one path."""
+    while type(path) is Op and path.name in ("builtins.str", "pathlib.Path") and len(path.args) == 1:
+        path = path.args[0]
+    return posixpath.normpath(path.value) if type(path) is Const and type(path.value) is str else path
 
 
 def _file_name(path: str) -> str:

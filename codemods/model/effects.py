@@ -51,9 +51,13 @@ class Effects:
         is_void = getattr(access.path, "name", "") == "os.devnull"
         if is_void or self.is_private(access) or self.program.derive(Ranks).may_differ(access.place, access.path):
             return False
-        if any(_hands_on(op, access) for op in self.trace.named("helper.main_only", "helper.once_for_all")):
-            return False
-        return access.path is None or not depends_on_rank(access.path)
+        return not self.is_handed_on(access.op) and (access.path is None or not depends_on_rank(access.path))
+
+    def is_handed_on(self, op: Op) -> bool:
+        """`main_only(save)(...)`, or `Thread(target=main_only(save))`, where the write has no call of its own."""
+        callee = getattr(op.node, "func", None)
+        helpers = self.trace.named("helper.main_only", "helper.once_for_all")
+        return any(each.node is callee if callee else each.place.statement is op.place.statement for each in helpers)
 
     def is_private(self, access: Access) -> bool:
         """Whether the file is a temporary one that each process makes, and reads back, for itself."""
@@ -145,7 +149,8 @@ class Effects:
 
     @cached_property
     def questions(self) -> list[Op]:
-        return [op for op in self.trace.named(*_QUESTIONS) if all_ranks_meet(self.program, op.place)]
+        asked = (op for op in self.trace.named(*_QUESTIONS) if not self.is_handed_on(op))
+        return [op for op in asked if all_ranks_meet(self.program, op.place)]
 
     @cached_property
     def loads(self) -> list[Access]:
@@ -164,12 +169,6 @@ class Effects:
 @cache
 def _may_open(name: str) -> bool:
     return name == ".open" or ("." in name and gives_unseen(name) and name not in (*calls.OPENS, *calls.STORES))
-
-
-def _hands_on(main_only: Op, access: Access) -> bool:
-    """`main_only(save)(...)`, or `Thread(target=main_only(save))`, where the write has no call of its own."""
-    callee = getattr(access.node, "func", None)
-    return main_only.node is callee or (callee is None and main_only.place.statement is access.place.statement)
 
 
 def _moves_a_file(op: Op) -> bool:

@@ -74,6 +74,7 @@ FOLDERS = ("os.mkdir", "os.makedirs", ".mkdir")
 CHECKPOINTS = ("torch.save", "shutil.copy", "shutil.copyfile")
 LOADS = ("torch.load", "torch.jit.load", ".from_pretrained", "safetensors.torch.load_file")
 REMOVALS = ("os.remove", "os.unlink", ".unlink")
+FOLDER_REMOVALS = ("shutil.rmtree", "distutils.dir_util.remove_tree", "send2trash.send2trash")
 INSPECTIONS = ("os.stat", ".stat", *(f"os.path.get{what}" for what in ("size", "mtime", "ctime", "atime")))
 READS = (
     *("numpy.load", "numpy.loadtxt", "numpy.genfromtxt", "numpy.fromfile", "joblib.load", "scipy.io.loadmat"),
@@ -84,6 +85,7 @@ READS = (
 ONLY_NAME_A_FILE = (
     *("pathlib.", "logging.", "loguru.", "shutil.", "warnings.", "tqdm.", "re.", "sys.", "helper.", "termcolor."),
     *("wandb.", "mlflow.", "threading.", "multiprocessing.", "concurrent.", "functools.", "copy.", "undefined."),
+    *("urllib.parse.", "requests.", "pprint.", "json.dumps", "hashlib."),
 )
 READING_METHODS = (".load", ".Load", ".read", ".parse", ".from_", ".restore")
 LAZY_LISTINGS = (".glob", ".rglob", ".iterdir", "glob.iglob")

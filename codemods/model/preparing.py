@@ -24,10 +24,16 @@ def is_awaited(program: Program, preparation: Access) -> bool:
     return all(map(goes_on, handlers)) and all_ranks_meet(program, preparation.place)
 
 
+def awaited(program: Program) -> list[Access]:
+    """All that the other ranks wait for while rank 0 does it."""
+    preparations = (each for each in program.derive(Effects).preparations if is_awaited(program, each))
+    return [*preparations, *program.derive(shared_outcomes)]
+
+
 def shared_outcomes(program: Program) -> list[Access]:
     """The calls whose result, or whose error, decides how every rank goes on."""
     effects = program.derive(Effects)
-    found = [each for each in effects.preparations if not is_statement(each.op) or _survives_errors(each.place)]
+    found = [each for each in effects.preparations if not is_statement(each.op) or survives_errors(each.place)]
     if program.leaves_data_parallel:
         found += [each for each in effects.writes if _error_steers(effects, each)]
         found += [each for each in effects.folders if not allows_existing(each) and _refusal_matters(effects, each)]
@@ -40,7 +46,7 @@ def attempt_around(place: Place) -> ast.Try | None:
     return parent if isinstance(parent, ast.Try) and place.statement in parent.body and parent.handlers else None
 
 
-def _survives_errors(place: Place) -> bool:
+def survives_errors(place: Place) -> bool:
     blocks = place.context.blocks
     handlers = (each for block in blocks if isinstance(block.node, ast.Try) for each in block.node.handlers)
     return any(map(goes_on, handlers)) or any(is_op(block.value, "contextlib.suppress") for block in blocks)
@@ -62,7 +68,7 @@ def _refusal_matters(effects: Effects, folder: Access) -> bool:
     """If every rank made the folder, all but one would be told that it is there."""
     if attempt := attempt_around(folder.place):
         return _error_steers(effects, folder) or not all(map(goes_on, attempt.handlers))
-    return effects.refuses_reuse(folder) and _survives_errors(folder.place)
+    return effects.refuses_reuse(folder) and survives_errors(folder.place)
 
 
 def may_undo_its_cause(program: Program, preparation: Access) -> bool:

@@ -9,6 +9,7 @@ from codemods.rules import (
     data_parallel,
     devices,
     distributed,
+    folders,
     gradients,
     limits,
     loggers,
@@ -52,7 +53,7 @@ RULES: tuple[Rule, ...] = (
     rank_zero.writes,
     rank_zero.caches,
     loggers.loggers,
-    rank_zero.folders,
+    folders.races,
     rereads.races,
     rank_zero.in_turn,
     pickles.pickled,
@@ -63,6 +64,6 @@ RULES: tuple[Rule, ...] = (
 _MODULES = (
     distributed,
     *(project, limits, process_group, data_parallel, wrapper_tests, sampler, batch_size, whole_batch, gradients),
-    *(randomness, devices, rank_zero, rereads, pickles, skipped_wraps, apex_codes),
+    *(randomness, devices, rank_zero, folders, rereads, pickles, skipped_wraps, apex_codes),
 )
 CODES: dict[str, Code] = dict(sorted((code.id, code) for module in _MODULES for code in module.CODES))

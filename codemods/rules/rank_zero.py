@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import cast
 
 from codemods.blocks import statements
-from codemods.edits import Edit, Enclose, Insert, KeepBlock, Replace, SetArgument, parts
+from codemods.edits import Edit, Enclose, Insert, Replace
 from codemods.findings import Code
-from codemods.index.syntax import argument_node, end_of_run
+from codemods.index.syntax import end_of_run
 from codemods.index.values import Op, Place
-from codemods.model.access import Access, allows_existing
+from codemods.model.access import Access
 from codemods.model.datasets import cache_writes
 from codemods.model.effects import Effects
 from codemods.model.exactness import Exactness
@@ -19,7 +19,7 @@ from codemods.model.facts import is_statement
 from codemods.model.file_calls import LAZY_LISTINGS, LOG_FILES, WALKS
 from codemods.model.file_races import FileRaces
 from codemods.model.launch import all_ranks_meet
-from codemods.model.preparing import attempt_around, is_awaited, may_undo_its_cause, shared_outcomes
+from codemods.model.preparing import attempt_around, is_awaited, may_undo_its_cause, shared_outcomes, survives_errors
 from codemods.model.program import Program
 from codemods.model.ranks import is_on_ranks
 from codemods.model.skipping import is_skippable
@@ -31,13 +31,6 @@ EVERY_RANK_WRITES = Code(
     "warning",
     "Processes that write one file at the same time can corrupt it, and a log gets every line once for each of them.",
     "Write on rank 0 only.",
-)
-FOLDER_RACE = Code(
-    "DDP171",
-    "folder-race",
-    "warning",
-    "All processes find the folder missing, and all but one then fail to make it.",
-    "Use `os.makedirs(path, exist_ok=True)`.",
 )
 UNSTABLE_NAME = Code(
     "DDP173",
@@ -68,8 +61,8 @@ OVERTAKEN_READ = Code(
     "Rank 0 may be the first to finish reading, and then changes or removes the file while the others still need it.",
     "Put a barrier after the read.",
 )
-CODES = (EVERY_RANK_WRITES, FOLDER_RACE, UNSTABLE_NAME, DOWNLOAD_RACE, EVERY_RANK_ASKS, OVERTAKEN_READ)
-_ON_MAIN = "if @is_main_process():"
+CODES = (EVERY_RANK_WRITES, UNSTABLE_NAME, DOWNLOAD_RACE, EVERY_RANK_ASKS, OVERTAKEN_READ)
+ON_MAIN = "if @is_main_process():"
 
 
 def writes(program: Program) -> Iterator[Proposal]:
@@ -87,10 +80,10 @@ def writes(program: Program) -> Iterator[Proposal]:
     for each in shared:
         source, statement = each.place.source, each.place.statement
         if each.node in sent:
-            edits = _once_for_all(each)
+            edits = for_all_ranks(each)
         elif statement in guarded:
             outer = _widest(program, each.place, guarded - with_barrier)
-            edits = [Enclose(source, outer, outer, _ON_MAIN)]
+            edits = [Enclose(source, outer, outer, ON_MAIN)]
         else:
             edits = _without_a_guard(program, each)
         if each in awaited and may_undo_its_cause(program, each):
@@ -101,7 +94,7 @@ def writes(program: Program) -> Iterator[Proposal]:
         yield propose(EVERY_RANK_WRITES, each, "every process writes this", *edits)
 
 
-def _once_for_all(access: Access) -> list[Edit]:
+def for_all_ranks(access: Access) -> list[Edit]:
     return [Replace(access.place.source, cast("ast.Call", access.node).func, "@once_for_all($it)")]
 
 
@@ -152,71 +145,6 @@ def _widest(program: Program, place: Place, guarded: set[ast.stmt]) -> ast.stmt:
     return statement
 
 
-def folders(program: Program) -> Iterator[Proposal]:
-    effects = program.derive(Effects)
-    for each in effects.folders if program.runs_on_ranks else ():
-        op, call, source = each.op, each.node, each.place.source
-        if allows_existing(each) or not effects.on_every_rank(each) or not isinstance(call, ast.Call):
-            continue
-        if each in program.derive(shared_outcomes):
-            yield propose(FOLDER_RACE, each, "all processes but one would find this folder made", *_once_for_all(each))
-            continue
-        if attempt_around(each.place) and _tries_other_names(each.place):
-            yield propose(FOLDER_RACE, each, "each process would take a folder of its own here")
-        if attempt_around(each.place) or (
-            not program.leaves_data_parallel
-            and program.trace.named("torch.multiprocessing.*")
-            and not is_on_ranks(program, op)
-        ):
-            continue
-        parent = source.parents[each.place.statement]
-        probes = [
-            probe
-            for probe in effects.probes
-            if probe.place.statement is parent and probe.op not in program.derive(FileRaces).unstable_names
-        ]
-        edits: list[Edit] = []
-        if op.name == "os.mkdir" and (path := argument_node(call, 0, "path")) is not None:
-            named = {"path": path} | ({"mode": mode} if (mode := argument_node(call, 1, "mode")) else {})
-            code = f"@os.makedirs({', '.join(f'${name}' for name in named)}, exist_ok=True)"
-            edits.append(Replace(source, call, code, parts=parts(**named)))
-        else:
-            edits.append(SetArgument(source, call, "exist_ok", "True", 2 if op.name == "os.makedirs" else None))
-        if (
-            isinstance(parent, ast.If)
-            and len(parent.body) == 1
-            and not parent.orelse
-            and _asks_only(parent, probes, each)
-        ):
-            edits.append(KeepBlock(source, parent))
-        elif (
-            effects.refuses_reuse(each) and program.leaves_data_parallel and isinstance(each.place.statement, ast.Expr)
-        ):
-            # It refused to reuse a folder, and must go on doing so.
-            statement = each.place.statement
-            guarded = Enclose(source, statement, statement, _ON_MAIN)
-            edits = [
-                guarded if is_skippable(program, op) else Replace(source, call.func, "@main_only($it)"),
-                Insert(source, statement, "@wait_for_main_process()", after=True),
-            ]
-        yield propose(FOLDER_RACE, each, "the processes race to make this folder", *edits)
-
-
-def _asks_only(test: ast.If, probes: list[Access], folder: Access) -> bool:
-    asked = test.test.operand if isinstance(test.test, ast.UnaryOp) and isinstance(test.test.op, ast.Not) else None
-    is_elif = getattr(folder.place.source.parents[test], "orelse", None) == [test]
-    paths = {ast.unparse(probe.written) for probe in probes if probe.node is asked and probe.written}
-    return not is_elif and folder.written is not None and ast.unparse(folder.written) in paths
-
-
-def _tries_other_names(place: Place) -> bool:
-    """Whether a loop ends as soon as the folder could be made."""
-    attempt = place.source.parents[place.statement]
-    is_looping = any(loop.place.frame is place.frame for loop in place.loops)
-    success = statements([*getattr(attempt, "body", ()), *getattr(attempt, "orelse", ())])
-    return is_looping and any(isinstance(each, (ast.Break, ast.Return)) for each in success)
-
-
 def in_turn(program: Program) -> Iterator[Proposal]:
     """What one process did for itself, and rank 0 must now do for all, or before them."""
     if not program.leaves_data_parallel:
@@ -226,6 +154,8 @@ def in_turn(program: Program) -> Iterator[Proposal]:
     for op in effects.questions:
         if isinstance(op.node, ast.expr):
             asking = Replace(op.place.source, op.node, "@from_rank_zero($it if @is_main_process() else None)")
+            if isinstance(op.node, ast.Call) and attempt_around(op.place):  # the input may be at its end
+                asking = Replace(op.place.source, op.node.func, "@once_for_all($it)")
             yield propose(EVERY_RANK_ASKS, op, "every process would ask this", *[asking] * (op.time > started))
     for read, change in program.derive(FileRaces).overtaken:
         yield propose(OVERTAKEN_READ, read, f"{change.place} changes this file", *_barrier_between(read, change))
@@ -247,6 +177,8 @@ def in_turn(program: Program) -> Iterator[Proposal]:
 
 def _asked_of_rank_zero(program: Program, op: Op, node: ast.expr) -> Edit:
     source = op.place.source
+    if op.name == "os.listdir" and isinstance(node, ast.Call) and survives_errors(op.place):
+        return Replace(source, node.func, "@once_for_all($it)")
     if op.name not in LAZY_LISTINGS:
         return Replace(source, node, "@from_rank_zero($it)")
     outer = source.parents[node]

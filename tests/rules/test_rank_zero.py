@@ -301,3 +301,49 @@ def test_all_ranks_come_out_of_a_preparation_alike(line, expected):
     assert_rewritten(
         {"top": "import contextlib, store, subprocess, threading, urllib.request", "setup": line}, expected
     )
+
+
+WAITS = "wait_for_main_process()\n    "
+PICTURE = "for at in range(5):\n    np.save({}, 1)\n"
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        (PICTURE.format("f'made/{at}'") + "print(scores.fid('made'))", [WAITS + "print(scores.fid("]),
+        (PICTURE.format("'made/%d' % at") + "print(scores.fid(['./made/', 'real']))", [WAITS + "print(scores.fid("]),
+        (PICTURE.format("'{}/{}'.format(out_dir, at)") + "print(scores.fid(path=out_dir))", [WAITS + "print(scores"]),
+        (PICTURE.format("f'made/{at}'") + "print(scores.fid('real'))", ["!wait_for"]),
+        (
+            PICTURE.format("os.path.join(out_dir, str(at))") + "scores.fid(out_dir)\nshutil.rmtree(out_dir)",
+            [f"{WAITS}scores.fid(out_dir)\n    {WAITS}if is_main_process():"],
+        ),
+        (
+            "np.savetxt('guess.txt', [1])\nprint(os.popen('score guess.txt').read())\nos.remove('guess.txt')",
+            [f".read())\n    {WAITS}if is_main_process():"],
+        ),
+        ("own = tempfile.mkdtemp()\nnp.load(own + '/a.npy')\nshutil.rmtree(own)", ["!wait_for"]),
+    ],
+)
+def test_a_tool_that_scores_what_was_written(lines, expected):
+    assert_rewritten({"top": "import scores, tempfile\nout_dir = sys.argv[1]", "after_epoch": lines}, expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "after"), [("os.listdir", "os.makedirs(f'runs/{len(answer)}')"), ("input", "print(answer)")]
+)
+def test_what_rank_zero_finds_out_for_all_may_fail(call, after):
+    attempt = f"try:\n    answer = {call}('runs')\nexcept (OSError, EOFError):\n    answer = ''\n{after}"
+    assert_rewritten({"setup": attempt}, [f"once_for_all({call})('runs')"])
+
+
+@pytest.mark.parametrize("call", ["os.listdir", "input", "shutil.rmtree", "os.mkdir"])
+def test_finishing_a_partial_rewrite_hands_no_call_on_twice(call):
+    attempt = f"try:\n    {call}('runs')\nexcept Exception:\n    failed = True\nos.mkdir(str(len(listed)))"
+    attempt = attempt.replace("os.listdir(", "listed = os.listdir(")
+    first = migrate(script(setup=f"listed = []\n{attempt}"))
+    again = migrate(
+        first.after["train.py"].decode().replace("model = DistributedDataParallel(", "model = nn.DataParallel(")
+    )
+    assert again.status == "migrated"
+    assert again.code().count("once_for_all(") == first.code().count("once_for_all(") > 0
