@@ -514,3 +514,11 @@ def a_download_that_fails_leaves_the_ranks_in_step(rank, ranks):
     with pytest.raises(OSError, match="offline"), helpers.main_process_first():
         raise OSError("offline")
     assert helpers.from_rank_zero(rank) == 0
+
+
+@on_ranks
+def a_silent_logger_takes_items(rank, ranks):
+    run = helpers.Silent()
+    run["settings"] = 1
+    assert run["loss"].append(1) is run
+    assert list(run) == []

@@ -34,6 +34,8 @@ _WRITING_MODE = re.compile(r"[wa][bt]?\+?|x[bt]")
 _QUESTIONS = (
     *("builtins.input", "getpass.getpass", "sys.stdin.readline", "rich.prompt.Confirm.ask", "rich.prompt.Prompt.ask"),
     *("click.confirm", "click.prompt", "typer.confirm", "typer.prompt"),
+    # A tuner gives each caller other settings.
+    *("nni.get_next_parameter", ".suggest_*", ".should_prune"),
 )
 
 

@@ -25,6 +25,7 @@ WRITES = {
     **dict.fromkeys((".to_hdf", ".to_feather", ".write_html", ".write_image", "mmcv.dump", "mmengine.dump"), (1, "")),
     **dict.fromkeys(("open3d.io.write_point_cloud", "open3d.io.write_triangle_mesh"), (0, "filename")),
     **dict.fromkeys(("scipy.sparse.save_npz", "scipy.io.mmwrite"), (0, "file")),
+    **dict.fromkeys((".export_chrome_trace", ".push_to_hub"), (1, "")),
     "safetensors.torch.save_model": (1, "filename"),
     "shutil.make_archive": (0, "base_name"),
     ".replace": (1, "target"),
@@ -99,7 +100,12 @@ PROBES = (
 )
 LOGGERS = (
     *("torch.utils.tensorboard.SummaryWriter", "tensorboardX.SummaryWriter", "tensorboard_logger.Logger"),
-    *("visdom.Visdom", "comet_ml.Experiment", "neptune.init_run"),
+    *("visdom.Visdom", "comet_ml.Experiment", "comet_ml.OfflineExperiment", "comet_ml.ExistingExperiment"),
+    *("neptune.init_run", "neptune.new.init", "neptune.new.init_run", "mlflow.start_run", "aim.Run", "dvclive.Live"),
+    *("tensorflow.summary.FileWriter", "tensorflow.summary.create_file_writer", "visualdl.LogWriter"),
 )
 LOGGER_FOLDERS = ("log_dir", "logdir")  # attributes
-LOGGING_CALLS = ("tensorboard_logger.configure", "tensorboard_logger.log_value", "mlflow.log*", "mlflow.set*")
+LOGGING_CALLS = (
+    *("tensorboard_logger.configure", "tensorboard_logger.log_value", "nni.report*"),
+    *("mlflow.log*", "mlflow.set*", "mlflow.pytorch.log*"),
+)

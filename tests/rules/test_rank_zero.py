@@ -347,3 +347,17 @@ def test_finishing_a_partial_rewrite_hands_no_call_on_twice(call):
     )
     assert again.status == "migrated"
     assert again.code().count("once_for_all(") == first.code().count("once_for_all(") > 0
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("run = aim.Run()", "aim.Run() if is_main_process() else Silent()"),
+        ("with mlflow.start_run():\n    print(1)", "with mlflow.start_run() if is_main_process() else Silent():"),
+        ("nni.report_final_result(1)", ON_MAIN + "nni.report_final_result(1)"),
+        ("rate = nni.get_next_parameter()", "from_rank_zero(nni.get_next_parameter() if is_main_process() else None)"),
+        ("trial = optuna.create_study().ask()\nrate = trial.suggest_float('a', 0, 1)", "from_rank_zero(trial.suggest_"),
+    ],
+)
+def test_rank_zero_alone_talks_to_trackers_and_tuners(line, expected):
+    assert_rewritten({"top": "import aim, mlflow, nni, optuna", "setup": line}, [expected])
