@@ -7,9 +7,9 @@ from functools import cached_property
 from codemods.index.gradients import is_layer, is_parameter
 from codemods.index.memory import NONE
 from codemods.index.names import FUNCTIONAL_PARALLEL, is_torch_module
-from codemods.index.values import Op, all_origins, is_op, options, origins
+from codemods.index.values import Op, Value, all_origins, is_op, members, options, origins, reached
 from codemods.model.data import Data
-from codemods.model.facts import Pass, wrapper_call
+from codemods.model.facts import Pass, module_calls, wrapper_call
 from codemods.model.launch import all_ranks_meet
 from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
@@ -28,6 +28,11 @@ _SEEDS = {
     "random.seed": frozenset({"random"}),
 }
 _UNSEEDED = ("random.Random", "numpy.random.RandomState", "numpy.random.default_rng")
+_UNSEEDABLE = (
+    *("builtins.hash", ".imap_unordered", "concurrent.futures.as_completed"),
+    *("random.SystemRandom", "secrets.choice", "secrets.randbelow"),
+)
+_PARTS_OF_DATA = ("item", "attr", "torch.utils.data.Subset", "torch.utils.data.ConcatDataset")
 _ORDERINGS = ("shuffle", "permutation", "randperm", "choice", "sample", "random_split", "train_test_split")
 
 
@@ -35,6 +40,10 @@ def _may_draw(name: str) -> bool:
     return (
         is_torch_module(name) or name in ("torch.nn.Parameter", "copy.deepcopy", ".clone") or bool(generator_of(name))
     )
+
+
+def _cut_from(dataset: Value) -> list[Value]:
+    return members(dataset.args[:1], depth=1) if type(dataset) is Op and dataset.name in _PARTS_OF_DATA else []
 
 
 class Randomness:
@@ -81,7 +90,7 @@ class Randomness:
         datasets = [
             each
             for loader in self.program.derive(Data).training_loaders
-            for each in options(loader.argument("dataset"))
+            for each in reached(options(loader.argument("dataset")), _cut_from)
         ]
         unseen = [
             each
@@ -146,3 +155,9 @@ class Randomness:
         return [
             op for op in made if not op.kwargs and self.is_unsteady(op) and not self.timeline.in_batch_loop(op.place)
         ]
+
+    @cached_property
+    def unseedable(self) -> list[Op]:
+        """What set-up takes from the hash of a text, from the system, or from the order in which workers finish."""
+        early = (op for op in self.trace.named(*_UNSEEDABLE) if op.time < self.program.backwards[0].op.time)
+        return [op for op in early if not self.timeline.in_batch_loop(op.place) and not module_calls(op.place)]

@@ -92,6 +92,7 @@ RANDOM_INITS = tuple(
 _NOT_DRAWS = _names("seed getstate setstate get_state set_state Random RandomState default_rng Generator SystemRandom")
 GENERATORS = ("random.Random", "numpy.random.RandomState", "numpy.random.default_rng", "torch.Generator")
 # With the clock go all other readings that differ from one process to the next.
+_DRAWS_OF_A_TABLE = (".shuffle", ".train_test_split")  # Hugging Face's datasets take their seed from NumPy
 _MEMORY = ("memory_allocated", "memory_reserved", "memory_cached")
 # With all else that each process reads for itself: random names, its own identity, the state of its machine.
 CLOCKS = (
@@ -145,6 +146,8 @@ def random_library(op: Op) -> str | None:
         return None
     if op.name == "torch.utils.data.random_split" and len(op.args) >= 3:
         return None
+    if op.name in _DRAWS_OF_A_TABLE and ("seed" in op.kwargs or (op.name == ".shuffle" and len(op.args) > 1)):
+        return None  # with an argument, `shuffle` has its seed, or belongs to a generator of the script's
     if op.name in RANDOM_INITS and not any(map(is_array, options(op.argument(0, "tensor")))):
         return None  # a layer's weight, which counts as drawn when the layer is made
     if op.name == ".sample" and getattr(op.args[0], "name", "").startswith("torch.distributions."):
@@ -160,5 +163,7 @@ def generator_of(name: str) -> str | None:
     is_named = name in (*_DRAWING_METHODS, *RANDOM_INITS, "torch.utils.data.random_split")
     if is_named or (package == "torch" and last in _TORCH_DRAWS):
         return "torch"
-    is_numpy = name == ".sample" or name.startswith(("sklearn.model_selection.", "sklearn.utils.shuffle"))
+    is_numpy = name in (".sample", *_DRAWS_OF_A_TABLE) or name.startswith(
+        ("sklearn.model_selection.", "sklearn.utils.shuffle")
+    )
     return "numpy" if is_numpy else None

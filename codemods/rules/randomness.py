@@ -46,6 +46,8 @@ def seeds(program: Program) -> Iterator[Proposal]:
     is_whole = program.derive(Exactness).whole_batch is not None
     shares = list(_sharing(program, randomness, is_whole))
     partings = _parting(program, randomness) if not is_whole and (shares or randomness.seeds) else ()
+    for op in randomness.unseedable:
+        yield propose(UNSHARED_DRAW, op, "no seed makes this the same on all processes: the data must not depend on it")
     yield from (each for each in (*shares, *partings) if not _is_there(program, each.edits[0]))
 
 

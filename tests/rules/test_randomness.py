@@ -145,3 +145,40 @@ def test_a_random_projection_is_the_same_on_all_ranks(where, expected):
 )
 def test_the_weights_of_a_new_model_are_random_where_training_takes_them(code, expected):
     assert_rewritten({"top": "import zoo", "after_epoch": code}, [expected])
+
+
+@pytest.mark.parametrize(
+    ("call", "is_drawn"),
+    [
+        ("train_test_split(0.1)['train']", True),
+        ("shuffle().select(range(9))", True),
+        ("train_test_split(0.1, seed=1)['train']", False),
+        ("shuffle(1).select(range(9))", False),
+    ],
+)
+def test_a_library_table_that_splits_itself_by_chance(call, is_drawn):
+    top = "import datasets\nclass Own:\n    def __init__(self, rows):\n        self.rows = rows"
+    slots = {"top": top, "loader": f"loader = DataLoader(Own(datasets.load_dataset('a').{call}), 8)"}
+    assert_rewritten(slots, ["!" * (not is_drawn) + "share_random_state()"])
+
+
+@pytest.mark.parametrize(
+    "part", ["corpus.split()[0]", "corpus.split().train", "torch.utils.data.Subset(corpus.Rows(), [1])"]
+)
+def test_a_part_of_what_a_library_gives_may_be_drawn(part):
+    assert_rewritten({"top": "import corpus", "loader": f"loader = DataLoader({part}, 8)"}, ["share_random_state()"])
+
+
+@pytest.mark.parametrize(
+    ("picked", "is_reported"),
+    [
+        ("[at for at in range(32) if hash(str(at)) % 2]", True),
+        ("list(multiprocessing.Pool().imap_unordered(abs, range(32)))", True),
+        ("random.SystemRandom().sample(range(32), 9)", True),
+        ("list(multiprocessing.Pool().imap(abs, range(32)))", False),
+    ],
+)
+def test_samples_that_no_seed_makes_the_same_are_left_to_a_person(picked, is_reported):
+    loader = f"loader = DataLoader(torch.utils.data.Subset(data, {picked}), 8)"
+    outcome = migrate(script(top="import multiprocessing", loader=loader))
+    assert any(each.code == "DDP150" and not each.fixed for each in outcome.findings) == is_reported
