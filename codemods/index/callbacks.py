@@ -129,7 +129,8 @@ class Callbacks(Builtins):
     @means("atexit.register", "signal.signal")
     def _register_handler(self, op: Op) -> None:
         """It may run at any later time, or never."""
-        happens, is_signal = self.op("unknown", (), op.node), op.name == "signal.signal"
+        is_signal = op.name == "signal.signal"
+        happens = self.op("signalled" if is_signal else "unknown", (), op.node)
         args = [happens] * 2 if is_signal else op.args[1:]
         self.branch(op.node, happens, lambda _: self._call_back(op, int(is_signal), "", args), (True, False))
 

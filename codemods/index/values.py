@@ -76,8 +76,8 @@ class Op(Made):
     `format`, `expected` (the value under torchrun, and without), `output` (what a wrapper returned,
     and that call), `pick` (some layers, and an unknown key), `part` (layers of unknown number, and a known key or
     None for all), `hook` (the `gradient` that one gets, and what it gives back), `replaces` (a module, and what
-    its forward hook gives), `rate` (a scheduler's step, and what the project computes for it), `unknown`,
-    `helper.<one of ours>`.
+    its forward hook gives), `rate` (a scheduler's step, and what the project computes for it), `signalled` (whether
+    a handler has run), `unknown`, `helper.<one of ours>`.
     `result` is set where the call was followed all the same: on modules and wrappers.
     """
 

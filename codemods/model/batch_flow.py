@@ -36,6 +36,7 @@ from codemods.model.mutations import mutations
 from codemods.model.outputs import is_column, is_flat, is_masked, is_reduced, is_tensor
 from codemods.model.own_gradients import weight_gradients
 from codemods.model.parameters import is_opaque, may_have_batchnorm, parts_of
+from codemods.model.polling import polls
 from codemods.model.program import Program
 from codemods.model.shares import (
     ROUGH,
@@ -99,6 +100,7 @@ class BatchFlow(FixedPoint[Share]):
         self.uneven = self.data.is_uneven
         self._training = set(program.training_forwards)
         self._mutations = program.derive(mutations)
+        self._polls = program.derive(polls)
         self._start = self.timeline.training_loops[0].start if self.timeline.training_loops else 0
         self._unpacking: set[Value] = set()
 
@@ -183,6 +185,8 @@ class BatchFlow(FixedPoint[Share]):
             return self._output(op)
         if op.time > self._start and self._sees_hidden_batch(op):
             return Share(problem=Problem(op, Fix.GATHER))
+        if op in self._polls:
+            return self._operation(op).but(rough=True)
         # Most operations have nothing to do with the batch.
         if op.node not in self._around_fixes and table.is_ordinary(op):
             shares = [self.of(each) for each in inputs(op)]

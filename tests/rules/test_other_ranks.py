@@ -242,3 +242,29 @@ def test_a_spawn_that_trains_nothing_is_no_switch_between_two_modes():
     end = "if sys.argv[1:]:\n    torch.save(model.state_dict(), 'a.pt')\n    torch.multiprocessing.spawn(job)"
     guarded = ["is_main_process():\n        torch.save(", "        torch.multiprocessing.spawn(job)\n    " + WAIT]
     assert_rewritten({"top": job, "end": end}, guarded)
+
+
+HANDLED = """\
+import cluster, cv2, signal, threading
+event, stopped = threading.Event(), False
+def stop(*_):
+    global stopped
+    stopped = True
+signal.signal(signal.SIGTERM, stop)
+"""
+
+
+@pytest.mark.parametrize(
+    ("test", "may_differ"),
+    [
+        ("stopped", True),
+        ("event.is_set()", True),
+        ("cv2.waitKey(1) == 27", True),
+        ("cluster.is_preempted()", True),
+        ("os.path.getmtime('orders') > 5", True),
+        ("cluster.is_last(epoch)", False),
+    ],
+)
+def test_rank_zero_decides_on_what_comes_from_outside(test, may_differ):
+    slots = {"top": HANDLED, "after_epoch": f"if {test}:\n    break"}
+    assert_rewritten(slots, ["!" * (not may_differ) + f"decided_by_rank_zero({test})"])
