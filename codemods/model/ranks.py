@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import cached_property
 
 from codemods.index.expectations import environment_variable, is_local_rank_option, under_torchrun
 from codemods.index.gradients import is_parameter
 from codemods.index.names import APEX_DDP, DDP, DISTRIBUTED_SAMPLER, INIT_GROUP, SPAWNS
-from codemods.index.values import Choice, Op, Place, Value, constant, is_op, key_of, options, origins
+from codemods.index.values import Choice, Op, Place, Sources, Value, constant, is_op, key_of, options, origins
 from codemods.model.data import Data
 from codemods.model.facts import Pass, Wrap, asks_if_training
 from codemods.model.launch import MAY_BE_RANKS, is_rank, rank_guards
@@ -62,13 +62,17 @@ def always_with(place: Place, other: Place) -> bool:
     return all(guard.decided or (guard.test, guard.taken) in passed for guard in place.guards)
 
 
-def numbers_behind(*values: Value) -> Iterator[Value]:
+def numbers_behind(*values: Value, besides: Container[Value] = ()) -> Iterator[Value]:
     """`origins`, short of data and models, and with the tests that chose between values."""
     seen: set[Value] = set()
+
+    def is_known(value: Value) -> bool:
+        return value in seen or value in besides
+
     pending = list(values)
     while pending:
-        found = origins(pending.pop(), stop=seen.__contains__, ends=("call", "output", "torch.load"))
-        for each in [each for each in found if each not in seen]:
+        found = origins(pending.pop(), stop=is_known, ends=("call", "output", "torch.load"))
+        for each in [each for each in found if not is_known(each)]:
             seen.add(each)
             pending += each.conditions if type(each) is Choice else ()
             yield each
@@ -77,6 +81,7 @@ def numbers_behind(*values: Value) -> Iterator[Value]:
 class Ranks:
     def __init__(self, program: Program) -> None:
         self.program, self.trace = program, program.trace
+        self._alike: set[Value] = set()  # nothing behind these tells the ranks apart
 
     @cached_property
     def are_several(self) -> bool:
@@ -107,10 +112,19 @@ class Ranks:
         """Whether a program that runs its own ranks may have left this to one, or given each a `path` of its own."""
         if self.program.leaves_data_parallel:
             return False
-        behind = numbers_behind(*(guard.test for guard in place.guards if not guard.decided), *options(path))
-        batches = {walk.op for walk in self.program.passes if self.is_sharded(walk)}
-        is_per_sample = not batches.isdisjoint(origins(*options(path), ends=("call", "output")))
-        return not self.run(place) or is_per_sample or any(map(may_tell_ranks_apart, behind))
+        tests = (guard.test for guard in place.guards if not guard.decided)
+        is_per_sample = any(map(self._own_batches.behind, options(path)))
+        return not self.run(place) or is_per_sample or any(map(self._may_tell_apart, (*tests, *options(path))))
+
+    @cached_property
+    def _own_batches(self) -> Sources:
+        return Sources({walk.op for walk in self.program.passes if self.is_sharded(walk)}, ("call", "output"))
+
+    def _may_tell_apart(self, value: Value) -> bool:
+        behind = list(numbers_behind(value, besides=self._alike))
+        is_telling = any(map(may_tell_ranks_apart, behind))
+        self._alike.update(() if is_telling else behind)
+        return is_telling
 
     @cached_property
     def wraps(self) -> list[Wrap]:

@@ -366,3 +366,11 @@ def test_a_data_parallel_for_one_gpu_is_no_reason_to_migrate():
 def test_data_that_is_split_by_the_rank_of_mpi(part, is_reported):
     loader = f"from mpi4py import MPI\nloader = DataLoader(torch.ones(32, 2)[{part}::2], 8)"
     assert ("DDP302" in migrate(distributed(loader=loader, epoch="")).codes) == is_reported
+
+
+def test_many_tests_of_one_long_computation_are_searched_once(monkeypatch):
+    monkeypatch.setattr("codemods.index.limits.MAX_SEARCHED", 30_000)
+    chain = "size = int(sys.argv[1])\n" + "size = size + 1\n" * 500
+    writes = "".join(f"if size > {at}:\n    np.save('{at}.npy', 1)\n" for at in range(100))
+    outcome = migrate(distributed(setup=chain + writes))
+    assert ("DDP170" in outcome.codes, outcome.blockers) == (True, set())
