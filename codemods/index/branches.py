@@ -10,6 +10,7 @@ from typing import TypeAlias, TypeVar
 from codemods.index.expectations import expected, implied
 from codemods.index.memory import NONE, Memory, Slot
 from codemods.index.names import WRAPPERS
+from codemods.index.trace import Rival
 from codemods.index.values import (
     Arguments,
     Bound,
@@ -86,6 +87,7 @@ class Branches(Memory):
             return self._merge(results, test, start)
         live = [arm for arm, guard in ((yes, passed), (no, failed)) if not guard.dormant and arm.left != "raise"]
         if expect is not None and not isinstance(node, ast.ExceptHandler):
+            self._note_rivals(results[not expect], results[expect])
             self._blur_constants(results[not expect], results[expect], node)
         merged = self._merge(live or results, test, start)
         if not merged.left and bool(yes.left) != bool(no.left):
@@ -98,6 +100,15 @@ class Branches(Memory):
             # What follows is not reached under torchrun, but still is under plain python.
             self.dormant, merged.left = True, ""
         return merged
+
+    def _note_rivals(self, live: Arm, dormant: Arm) -> None:
+        pairs = [(live.value, dormant.value)]
+        for slot in live.changes | dormant.changes:
+            before = slot[0].slots.get(slot[1])
+            pairs.append((live.changes.get(slot, before), dormant.changes.get(slot, before)))
+        for value, other in pairs if not (self.dormant or dormant.left == "raise") else ():
+            if value is not None and other is not None and other is not value and type(value) is not Const:
+                self.trace.rivals.setdefault(value, []).append(Rival(other, self.tick()))
 
     def _blur_constants(self, live: Arm, dormant: Arm, node: ast.AST) -> None:
         """A constant that holds only under torchrun must not hide the code that it switches off."""

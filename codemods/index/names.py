@@ -85,7 +85,11 @@ STAR_NAMES = {
         *("model_grads_to_master_grads", "master_params_to_model_params", "BN_convert_float", "convert_network"),
     ),
     "torch.nn": ("DataParallel", "Module", "Parameter", "Sequential", "ModuleList"),
-    "torch.utils.data": ("DataLoader", "DistributedSampler", "random_split"),
+    "torch.utils.data": (
+        *("DataLoader", "DistributedSampler", "random_split", "Dataset", "IterableDataset", "TensorDataset", "Subset"),
+        *("Sampler", "RandomSampler", "SequentialSampler", "SubsetRandomSampler", "WeightedRandomSampler"),
+        *("BatchSampler", "ConcatDataset"),
+    ),
 }
 
 

@@ -55,6 +55,13 @@ class Look:
     is_call: bool
 
 
+class Rival(NamedTuple):
+    """From `time` on, a variable that holds some value under torchrun holds this one under plain python."""
+
+    value: Value
+    time: int
+
+
 @dataclass(slots=True)
 class Import:
     """A name imported from outside the project."""
@@ -81,6 +88,7 @@ class Trace:
     optional_items: list[OptionalItems] = field(default_factory=list)
     exits: list[Exit] = field(default_factory=list)
     looks: list[Look] = field(default_factory=list)
+    rivals: dict[Value, list[Rival]] = field(default_factory=dict)
     imports: list[Import] = field(default_factory=list)
     device_texts: list[tuple[ast.Constant, Place]] = field(default_factory=list)  # literals like "cuda:0"
     functions: list[Function] = field(default_factory=list)
@@ -153,6 +161,10 @@ class Trace:
 
     def containers_changed(self, start: int, end: int) -> list[Object]:
         return [container for time, container in self.refills if start <= time <= end]
+
+    def rival(self, value: Value, time: int) -> Rival | None:
+        """What stood in the place of `value`, where it is used at `time`, if the last dormant arm had been taken."""
+        return next((each for each in reversed(self.rivals.get(value, ())) if each.time < time), None)
 
     def end_of(self, place: Place) -> int:
         """The time at which the statement, with all that it contains and calls, is over."""

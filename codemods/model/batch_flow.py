@@ -89,6 +89,12 @@ class Gathering:
     stacks: tuple[int, ...] = ()  # for each argument or name, how many batches it holds one after another, or 0
 
 
+def _added_up(program: Program) -> set[Value]:
+    """The figures that a program's own DDP branch reduces, in place."""
+    sent = program.trace.named("torch.distributed.all_reduce") if program.has_ddp_branch else []
+    return {each for op in sent for each in options(op.argument(0, "tensor")) if each not in program.training_inputs}
+
+
 class BatchFlow(FixedPoint[Share]):
     def __init__(self, program: Program, reductions: Collection[Reduction], gatherings: list[Gathering]) -> None:
         super().__init__(ZERO)
@@ -101,6 +107,7 @@ class BatchFlow(FixedPoint[Share]):
         self._training = set(program.training_forwards)
         self._mutations = program.derive(mutations)
         self._polls = program.derive(polls)
+        self._added_up = program.derive(_added_up)
         self._start = self.timeline.training_loops[0].start if self.timeline.training_loops else 0
         self._unpacking: set[Value] = set()
 
@@ -133,6 +140,8 @@ class BatchFlow(FixedPoint[Share]):
     def _compute(self, value: Value) -> Share:
         if value in self.data.batch_sizes or (type(value) is Const and self.data.is_batch_size(value)):
             share = Share(global_size=Problem(self.program.backwards[0].op, Fix.PER_RANK))
+        elif value in self._added_up:
+            return ROUGH
         elif type(value) is Op:
             share = self._result(value)
         elif type(value) is Const:

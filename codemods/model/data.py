@@ -14,6 +14,7 @@ from codemods.index.values import Const, Function, Object, Op, Value, constant, 
 from codemods.model.collating import Collating
 from codemods.model.datasets import keeps_own_order
 from codemods.model.facts import Loader, Pass
+from codemods.model.powers import Powers
 from codemods.model.program import Program
 from codemods.model.shares import ROUGH, Kind, Share
 from codemods.model.timeline import Timeline
@@ -53,19 +54,26 @@ class Data:
     @cached_property
     def batch_sizes(self) -> set[Value]:
         """The values that were the global batch size, and still are."""
-        if self.program.is_distributed:
-            return set()
-        sizes = [loader.argument("batch_size") for loader in self.training_loaders]
-        return {each for size in sizes if size for each in (size, *options(size)) if type(each) is not Const}
+        return {each for size in self._global_sizes for each in (size, *options(size)) if type(each) is not Const}
+
+    @cached_property
+    def _global_sizes(self) -> list[Value]:
+        program = self.program
+        if program.is_distributed and not program.has_ddp_branch:
+            return []
+        loaders = (each for each in self.training_loaders if not self.is_per_rank(each))
+        return [size for loader in loaders if (size := loader.argument("batch_size"))]
+
+    def is_per_rank(self, loader: Loader) -> bool:
+        """Whether a program's DDP branch gives the loader one GPU's part of what DataParallel's batch was."""
+        size = loader.argument("batch_size")
+        if size is None or not self.program.has_ddp_branch:
+            return False
+        return self.program.derive(Powers).drift(size, loader.init.time) < 0
 
     @cached_property
     def _literal_sizes(self) -> set[object]:
-        sizes = (constant(loader.argument("batch_size")) for loader in self.training_loaders)
-        return (
-            set()
-            if self.program.is_distributed
-            else {size.value for size in sizes if size and size.value not in (None, 1)}
-        )
+        return {size.value for size in map(constant, self._global_sizes) if size and size.value not in (None, 1)}
 
     def is_batch_size(self, value: Const) -> bool:
         return type(value.value) is int and value.value in self._literal_sizes

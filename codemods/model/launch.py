@@ -55,17 +55,25 @@ class _RankTests(dict[Value, bool]):
 
 def all_ranks_meet(program: Program, place: Place) -> bool:
     """Whether every run of a statement is one that all ranks' main processes make together."""
-    barriers = [op for op in program.trace.named("torch.distributed.barrier") if rank_guards(program, op.place)]
-    for run in dict.fromkeys([place, *program.trace.runs.get(place.statement, ())]):  # a callback has its own place
-        frames = [step.frame for step in run.stack()]
-        takes_turns = any(
-            op.place.frame in frames and op.time < run.time for op in barriers if _is_pending(op, barriers, run)
-        )
-        loads = any(getattr(frame.function and frame.function.node, "name", "") == "__getitem__" for frame in frames)
-        is_aside = any(_runs_aside(program, entry.value) for entry in run.context.blocks)
-        if rank_guards(program, run) or takes_turns or loads or is_aside:
-            return False
-    return True
+    runs = dict.fromkeys([place, *program.trace.runs.get(place.statement, ())])  # a callback has its own place
+    return all(is_common_run(program, run) for run in runs)
+
+
+def is_common_run(program: Program, run: Place) -> bool:
+    frames = [step.frame for step in run.stack()]
+    barriers = program.derive(_lone_barriers)
+    takes_turns = any(
+        op.place.frame in frames and op.time < run.time for op in barriers if _is_pending(op, barriers, run)
+    )
+    managers = {block.node for block in run.context.blocks if isinstance(block.node, ast.With)}
+    is_in_turn = any(step.statement in managers for op in barriers for step in op.place.stack())
+    loads = any(getattr(frame.function and frame.function.node, "name", "") == "__getitem__" for frame in frames)
+    is_aside = any(_runs_aside(program, entry.value) for entry in run.context.blocks)
+    return not (rank_guards(program, run) or takes_turns or is_in_turn or loads or is_aside)
+
+
+def _lone_barriers(program: Program) -> list[Op]:
+    return [op for op in program.trace.named("torch.distributed.barrier") if rank_guards(program, op.place)]
 
 
 def trains_in(program: Program, starter: Op) -> bool:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Iterator
 from functools import cached_property
 
+from codemods.index.objects import is_module
 from codemods.index.trace import Exit
 from codemods.index.values import Choice, Guard, Object, Op, Value, inputs, is_op, key_of, options, origins
-from codemods.model.facts import Pass, wrapper_call
+from codemods.model.facts import Pass, module_calls, wrapper_call
 from codemods.model.launch import rank_guards
+from codemods.model.lone_changes import left_loop, skips_training
 from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks, is_world_size
@@ -103,17 +104,11 @@ class LocalValues:
 
     def partings(self) -> Iterator[tuple[Exit, Guard]]:
         """Jumps past a backward pass that one rank may take without the others."""
-        backwards = [each.op for each in self.program.backwards]
         for leaving in self.trace.exits:
-            place = leaving.place
-            own = [loop for loop in place.loops if loop.place.frame is place.frame]
-            if isinstance(leaving.node, ast.Raise) or place.dormant or not own or rank_guards(self.program, place):
+            place, left = leaving.place, left_loop(leaving)
+            if left is None or rank_guards(self.program, place) or not skips_training(self.program, leaving):
                 continue
-            left = own[0] if isinstance(leaving.node, ast.Return) else own[-1]
-            skipped = [op for op in backwards if left in op.place.loops]
-            if isinstance(leaving.node, ast.Continue):
-                skipped = [op for op in skipped if op.time > place.time]
-            tests = [g for g in place.guards if g.place.time > left.start and not g.early] if skipped else []
+            tests = [g for g in place.guards if g.place.time > left.start and not g.early]
             if guard := next((each for each in tests if self.source(each.test)), None):
                 yield leaving, guard
 
@@ -128,9 +123,12 @@ class LocalValues:
         training = {each.loader for each in self.program.training_passes}
         talks = [op for op in self.ranks.collectives if op.name != "torch.distributed.barrier"]
         talks += self.trace.named("helper.sum_over_ranks", "helper.mean_*", "helper.gather_*", "torch.distributed.nn.*")
-        evaluated = {self._feeding(op) for op in self.program.forwards if op not in self.program.training_forwards}
-        for walk in self.shards.values():
-            if walk.loader in training or walk not in evaluated:
+        walks = [walk for walk in self.shards.values() if walk.loader not in training]
+        calls = (op for op in (self.trace.named("call") if walks else ()) if not module_calls(op.place))
+        evaluated = {self._feeding(op) for op in calls if op not in self.program.training_inputs and _runs_model(op)}
+        for walk in (each for each in walks if each in evaluated):
+            if self.ranks.side(walk.op.place) == "first":
+                yield walk, False
                 continue
             steps = [op.time for op in self.program.training_forwards if op.time > walk.op.time]
             later = self.trace.between(walk.op.time, min(steps, default=self.trace.ops[-1].time))
@@ -147,3 +145,7 @@ class LocalValues:
             handed_on = [op for op in later if self._is_handed_on(op)]
             is_unseen = walk.op in origins(*handed_on)
             yield walk, is_unseen or any(op.time > walk.op.time for op in talks)
+
+
+def _runs_model(call: Op) -> bool:
+    return call.place.context.without_grad or any(map(is_module, options(call.args[0])))

@@ -302,6 +302,11 @@ class Program:
         return self.leaves_data_parallel and any(op.name == "helper.init_distributed" for op in self.group_starts)
 
     @property
+    def has_ddp_branch(self) -> bool:
+        """Whether DDP code of its own takes over from DataParallel. Nothing says that the two ever trained alike."""
+        return self.leaves_data_parallel and self.is_distributed and not self.is_resumed
+
+    @property
     def runs_on_ranks(self) -> bool:
         return self.leaves_data_parallel or self.is_distributed
 

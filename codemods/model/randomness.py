@@ -10,7 +10,7 @@ from codemods.index.names import FUNCTIONAL_PARALLEL, is_torch_module
 from codemods.index.values import Op, Value, all_origins, is_op, members, options, origins, reached
 from codemods.model.data import Data
 from codemods.model.facts import Pass, module_calls, wrapper_call
-from codemods.model.launch import all_ranks_meet
+from codemods.model.launch import all_ranks_meet, depends_on_rank
 from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
 from codemods.model.synchrony import Synchrony
@@ -132,10 +132,11 @@ class Randomness:
         return [op for op in ordering if evaluating.isdisjoint(step.frame for step in op.place.stack())]
 
     def is_unsteady(self, seed: Op) -> bool:
-        """Whether a seed is taken from the clock or the system, and so differs between ranks."""
+        """Whether a seed is taken from the clock, the system or the rank, and so differs between ranks."""
         return (
             not seed.args
             or seed.args[0] is NONE
+            or (self.program.has_ddp_branch and depends_on_rank(seed.args[0]))
             or any(is_op(each, *CLOCKS) for each in all_origins(seed.args) if type(each) is Op)
         )
 

@@ -10,6 +10,7 @@ from functools import cached_property
 from codemods.index.names import DISTRIBUTED_SAMPLER
 from codemods.index.objects import is_loader
 from codemods.index.values import Const, Function, Loop, Made, Object, Op, Place, Value, constant, is_op, options
+from codemods.model.branch_samplers import old_orders
 from codemods.model.data import Data
 from codemods.model.epochs import is_counter, is_deferred, repeating_loop
 from codemods.model.facts import Pass, may_be
@@ -170,7 +171,9 @@ def reshuffles(program: Program) -> Iterator[Reshuffle]:
         if loop is None or walk.through or walk.loader.init.place.dormant:
             continue
         for init in program.derive(Data).distributed_samplers(walk.loader):
-            if program.derive(Ranks).run(init.place) and _shuffles_by_epoch(init) and not _is_new_each_time(init, loop):
+            will_shuffle = program.has_ddp_branch and old_orders(program, walk.loader, init) == {True}
+            shuffles = _shuffles_by_epoch(init) or (will_shuffle and init.result is None)
+            if program.derive(Ranks).run(init.place) and shuffles and not _is_new_each_time(init, loop):
                 yield Reshuffle(program, walk, init, loop)
 
 

@@ -16,6 +16,7 @@ from codemods.model.timeline import Timeline
 from codemods.model.wholes import LISTINGS
 
 LISTS = ("builtins.list", "builtins.tuple")
+_ORDERLESS = ("builtins.any", "builtins.all")
 _COMBINING = ("-", "|", "&", "^", ".union", ".intersection", ".difference", ".symmetric_difference", ".copy")
 
 
@@ -41,7 +42,7 @@ def _walks(program: Program) -> list[tuple[ast.expr, Op, list[Value]]]:
     for op in program.trace.named("each", ".join", *LISTS):
         sets = [each for each in options(op.argument(int(op.name == ".join"))) if _is_set(each)]
         node = op.node if op.name == "each" else argument_node(op.node, 0)
-        if sets and isinstance(node, ast.expr) and not module_calls(op.place) and not _is_sorted(program, op, node):
+        if sets and isinstance(node, ast.expr) and not module_calls(op.place) and not _ignores_order(program, op, node):
             found.append((node, op, sets))
     return found
 
@@ -68,10 +69,13 @@ def _makes_set(value: Value) -> bool:
     return isinstance(value.node, ast.SetComp) or (isinstance(value.node, ast.Set) and not is_numbers)
 
 
-def _is_sorted(program: Program, walk: Op, node: ast.AST) -> bool:
-    """As in `sorted(words)` or `sorted(list(words))`. A `key` may leave ties in the set's order."""
-    outer = walk.place.source.parents[node]
+def _ignores_order(program: Program, walk: Op, node: ast.AST) -> bool:
+    """As in `sorted(words)`, `sorted(list(words))` or `any(...)`. A `key` may leave ties in the set's order."""
+    parents = walk.place.source.parents
+    outer = parents[node]
+    if isinstance(outer, ast.comprehension):
+        return any(op.name in _ORDERLESS for op in program.trace.by_node.get(parents[parents[outer]], ()))
     users = program.trace.by_node.get(outer, ())
     if any(op.name == "builtins.sorted" and "key" not in op.kwargs for op in users):
         return True
-    return any(op.name in LISTS for op in users) and _is_sorted(program, walk, outer)
+    return any(op.name in LISTS for op in users) and _ignores_order(program, walk, outer)

@@ -37,6 +37,10 @@ class UnstableNames:
         self.program, self.trace, self.effects = program, program.trace, program.derive(Effects)
 
     def find(self, rereads: list[Access]) -> list[Op]:
+        """The readings that rank 0 can make for all."""
+        return [op for op in self.readings(rereads) if all_ranks_meet(self.program, op.place)]
+
+    def readings(self, rereads: list[Access]) -> list[Op]:
         changes = [*self.effects.folders, *self.effects.writes, *self.effects.opened, *self.effects.preparations]
         probes = {each.op: each for each in self.effects.probes}
         found = [op for op in self._naming(self.effects.folders) if op.name in CLOCKS or op in probes]
@@ -59,7 +63,7 @@ class UnstableNames:
         searches = Sources(set(probes), _READINGS_END)  # `while os.path.exists(name)`
         for loop in self.trace.loops:
             found += searches.behind(loop.over) if loop.over and isinstance(loop.node, ast.While) else []
-        return [op for op in dict.fromkeys(found) if all_ranks_meet(self.program, op.place) and not self._is_shared(op)]
+        return [op for op in dict.fromkeys(found) if not self._is_shared(op)]
 
     def _naming(self, accesses: list[Access]) -> list[Op]:
         paths = (each.path for each in accesses if each.path and self.effects.on_every_rank(each))

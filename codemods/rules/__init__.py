@@ -13,6 +13,7 @@ from codemods.rules import (
     gradients,
     limits,
     loggers,
+    own_branch,
     pickles,
     process_group,
     project,
@@ -45,6 +46,7 @@ RULES: tuple[Rule, ...] = (
     sampler.loaders,
     *distributed.RULES,
     batch_size.batch_sizes,
+    own_branch.same_training,
     whole_batch.same_mathematics,
     gradients.unsynchronised,
     randomness.seeds,
@@ -55,6 +57,7 @@ RULES: tuple[Rule, ...] = (
     loggers.loggers,
     folders.races,
     rereads.races,
+    rereads.in_turns,
     rank_zero.in_turn,
     pickles.pickled,
     apex.leave_apex,
@@ -64,6 +67,6 @@ RULES: tuple[Rule, ...] = (
 _MODULES = (
     distributed,
     *(project, limits, process_group, data_parallel, wrapper_tests, sampler, batch_size, whole_batch, gradients),
-    *(randomness, devices, rank_zero, folders, rereads, pickles, skipped_wraps, apex_codes),
+    *(randomness, devices, rank_zero, folders, rereads, pickles, skipped_wraps, own_branch, apex_codes),
 )
 CODES: dict[str, Code] = dict(sorted((code.id, code) for module in _MODULES for code in module.CODES))

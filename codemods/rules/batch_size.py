@@ -1,17 +1,16 @@
-"""Batch sizes that follow the number of GPUs, and those of a DDP branch that stood beside DataParallel."""
+"""Batch sizes that follow the number of GPUs."""
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Iterator
 
-from codemods.edits import Replace, SetArgument
+from codemods.edits import Replace
 from codemods.findings import Code
-from codemods.index.expectations import environment_variable
 from codemods.index.names import DEVICE_COUNT
 from codemods.index.values import Op, Value, is_op, origins
 from codemods.model.data import Data
 from codemods.model.program import Program
+from codemods.model.ranks import Ranks
 from codemods.model.shares import operand_node
 from codemods.rules.base import PARALLEL, Proposal, propose
 
@@ -23,14 +22,6 @@ GPU_COUNT_FACTOR = Code(
     "That is not the number that train, on several machines or under a scheduler.",
     "Multiply by the number of processes.",
 )
-BRANCH_BATCH = Code(
-    "DDP124",
-    "ddp-branch-batch",
-    "warning",
-    "The script's DataParallel branch took this as the whole batch, and its DDP branch as one process's part. "
-    "The migration keeps the first meaning.",
-    "If you launched the DDP branch before, multiply the batch size that you pass by the number of processes.",
-)
 EVALUATION_BATCH = Code(
     "DDP125",
     "evaluation-on-each-rank",
@@ -39,7 +30,7 @@ EVALUATION_BATCH = Code(
     "fit on one GPU.",
     "Lower the evaluation batch size if it runs out of memory.",
 )
-CODES = (GPU_COUNT_FACTOR, BRANCH_BATCH, EVALUATION_BATCH)
+CODES = (GPU_COUNT_FACTOR, EVALUATION_BATCH)
 
 _COUNT_KEEPING = ("builtins.max", "builtins.int", "builtins.len", "builtins.list", "builtins.range", "expected")
 
@@ -49,19 +40,14 @@ def _is_gpu_count(value: Value) -> bool:
     return any(is_op(each, DEVICE_COUNT) for each in found)
 
 
-def _follows_ranks(value: Value) -> bool:
-    found = origins(value)
-    return any(
-        is_op(each, DEVICE_COUNT, "torch.distributed.get_world_size") or environment_variable(each) for each in found
-    )
-
-
 def batch_sizes(program: Program) -> Iterator[Proposal]:
     if program.leaves_data_parallel and not program.is_resumed:
-        yield from _branch_batches(program) if program.is_distributed else _gpu_factors(program)
+        yield from () if program.is_distributed else _gpu_factors(program)
         training = program.derive(Data).training_loaders
-        if whole := [each for each in program.passes if each.loader not in training]:
-            yield propose(EVALUATION_BATCH, whole[0].op, "every process runs this evaluation in full, on its one GPU")
+        ranks = program.derive(Ranks)
+        if whole := [each.op for each in program.passes if each.loader not in training and not ranks.is_sharded(each)]:
+            who = "rank 0" if ranks.side(whole[0].place) == "first" else "every process"
+            yield propose(EVALUATION_BATCH, whole[0], f"{who} runs this evaluation in full, on its one GPU")
 
 
 def _gpu_factors(program: Program) -> Iterator[Proposal]:
@@ -75,16 +61,3 @@ def _gpu_factors(program: Program) -> Iterator[Proposal]:
                 code += " if @torch.distributed.is_initialized() else $it" * program.must_work_alone(op.place.statement)
                 edit = Replace(op.place.source, written, code)
                 yield propose(GPU_COUNT_FACTOR, op, "this counts the visible GPUs", edit, group=PARALLEL)
-
-
-def _branch_batches(program: Program) -> Iterator[Proposal]:
-    data = program.derive(Data)
-    for loader in data.training_loaders:
-        size, init = loader.argument("batch_size"), loader.init
-        if size is None or not data.distributed_samplers(loader) or _follows_ranks(size):
-            continue
-        if isinstance(init.node, ast.Call) and loader.written("batch_size"):
-            edit = SetArgument(init.place.source, init.node, "batch_size", "@per_rank($it)", 1)
-            message = "the batch size is divided between the processes"
-            yield propose(BRANCH_BATCH, init, message, edit, group=PARALLEL, exclusive=True)
-        yield propose(BRANCH_BATCH, init, "this batch size is the whole batch, as it was for DataParallel")

@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator
 
 from codemods.findings import Code
-from codemods.index.expectations import is_local_rank_option
 from codemods.index.objects import is_module
 from codemods.index.syntax import goes_on
 from codemods.index.values import Bound, Function, Op, all_origins, is_op, operands, origins, slot_name, without_grad
@@ -55,13 +54,6 @@ OTHER_DDP_MODE = Code(
     "The script can also start DDP in a way of its own. We migrate its DataParallel path, "
     "and that mode would now start a second process group.",
     "Start it with torchrun and without that mode's options, and remove that code.",
-)
-ONLY_ALONE = Code(
-    "DDP194",
-    "only-in-one-process",
-    "warning",
-    "This ran beside DataParallel, but the script's DDP branch skips it.",
-    "Run it on rank 0 through `model.module`, or afterwards with plain python.",
 )
 CONSOLE_SCRIPT = Code(
     "DDP195",
@@ -122,7 +114,6 @@ CODES = (
     CAUGHT_STEP,
     UNSEEN_CODE,
     OTHER_DDP_MODE,
-    ONLY_ALONE,
 )
 _COUNTING_METRIC = re.compile(r"torchmetrics\..*(ConfusionMatrix|StatScores|SumMetric|CatMetric)$")
 
@@ -246,14 +237,6 @@ def assumptions(program: Program) -> Iterator[Proposal]:
             yield propose(FORWARD_HOOK, op, "the loss uses what this hook keeps")
     for op in trace.named("torch.distributed.init_process_group", dormant=True) if not program.is_distributed else ():
         yield propose(OTHER_DDP_MODE, op, "this is not how the migrated script starts its processes")
-    for op in trace.named("each", dormant=True) if program.is_distributed else ():
-        skipping = [g for g in op.place.guards if g.dormant and any(map(is_local_rank_option, origins(g.test)))]
-        if skipping and any(loader.value is op.args[0] for loader in program.loaders):
-            yield propose(
-                ONLY_ALONE,
-                At(skipping[0].node, skipping[0].place),
-                "under torchrun, this pass over a loader no longer runs",
-            )
 
 
 def caught_steps(program: Program) -> Iterator[Proposal]:

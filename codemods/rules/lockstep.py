@@ -10,6 +10,7 @@ from codemods.findings import Code
 from codemods.index.values import Const, Op, Value, options, origins, without_grad
 from codemods.model.facts import wrapper_call
 from codemods.model.local_values import LocalValues
+from codemods.model.lone_changes import lone_changes
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
 from codemods.model.reducer import Reducer, reducers
@@ -126,6 +127,8 @@ def local_figures(program: Program) -> Iterator[Proposal]:
         yield propose(SHORT_MEAN, op, "one shard's total is divided by the length of the whole dataset")
     for op in values.plateau_steps():
         yield propose(PARTING, op, "each process gives the scheduler a figure of its own")
+    for change in lone_changes(program):
+        yield propose(PARTING, change, f"rank 0 alone {change.what}")
     for leaving, guard in values.partings():
         what = "skip this step" if isinstance(leaving.node, ast.Continue) else "stop training here"
         yield propose(PARTING, guard, f"one process may {what} while the others go on")
@@ -137,7 +140,7 @@ def evaluations(program: Program) -> Iterator[Proposal]:
     for walk, is_reduced in program.derive(LocalValues).sharded_evaluations():
         if is_reduced:
             yield propose(PADDED, walk.op, "the shards of this evaluation are padded to one length")
-        else:
+        elif not program.has_ddp_branch:  # which gets its old evaluation back
             yield propose(
                 UNREDUCED, walk.op, "each process evaluates a shard, and the results are never brought together"
             )

@@ -86,13 +86,15 @@ def _sharing(program: Program, randomness: Randomness, is_whole: bool) -> Iterat
         if isinstance(op.node, ast.expr):
             edit = Replace(op.place.source, op.node, "@from_rank_zero($it)")
             yield propose(UNSHARED_DRAW, op, "each process would seed this generator for itself", edit, group=PARALLEL)
-    for node, op in program.derive(set_walks) if not program.is_distributed else ():
+    started = program.group_starts[0].time if program.group_starts else 0
+    for node, op in program.derive(set_walks) if not program.is_resumed else ():
         outer = op.place.source.parents[node]
         if isinstance(outer, ast.Call) and any(each.name in LISTS for each in program.trace.by_node.get(outer, ())):
             edit = Replace(op.place.source, outer, "@from_rank_zero($it)")
         else:
             edit = Replace(op.place.source, node, "@from_rank_zero(list($it))")
-        yield propose(UNSHARED_DRAW, op, "each process would get this set in an order of its own", edit, group=PARALLEL)
+        message = "each process would get this set in an order of its own"
+        yield propose(UNSHARED_DRAW, op, message, *[edit] * (op.time > started), group=PARALLEL)
     if is_whole:
         return
     for op in randomness.reorderings:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from codemods.edits import Insert
+from codemods.edits import Enclose, Insert
 from codemods.findings import Code
 from codemods.index.values import Op, Place
 from codemods.model.access import Access
@@ -13,6 +13,7 @@ from codemods.model.file_races import FileRaces
 from codemods.model.launch import all_ranks_meet, depends_on_rank
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks, is_on_ranks
+from codemods.model.turns import turns
 from codemods.rules.base import Proposal, propose
 
 READ_RACE = Code(
@@ -47,6 +48,13 @@ def races(program: Program) -> Iterator[Proposal]:
                 edits.append(Insert(place.source, place.statement, "@wait_for_main_process()", order=-2))
                 planned.append(place)
             yield propose(READ_RACE, read, f"this reads what {write.place} writes", *edits)
+
+
+def in_turns(program: Program) -> Iterator[Proposal]:
+    for op, place in turns(program) if program.has_ddp_branch else ():
+        first = "with @main_process_first():"
+        edits = [Enclose(place.source, place.statement, place.statement, first)] if place else []
+        yield propose(READ_RACE, op, "rank 0 may be writing what this looks for", *edits)
 
 
 def _covers(barrier: Place, read: Place, writes: list[Access]) -> bool:

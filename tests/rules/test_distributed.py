@@ -62,6 +62,12 @@ def assert_quiet(source):
     [
         case("correct"),
         case(
+            "rank-0-schedules-and-tells",
+            setup=PLATEAU,
+            after_epoch="if dist.get_rank() == 0:\n    plateau.step(1)\nrate = [opt.param_groups[0]['lr']]\n"
+            "dist.broadcast_object_list(rate)\nopt.param_groups[0]['lr'] = rate[0]",
+        ),
+        case(
             "collective-in-training-alone",
             top="class Net(Net):\n    def forward(self, x):\n        if self.training:\n            dist.barrier()\n"
             "        return self.head(self.body(x))",
@@ -284,6 +290,9 @@ def test_repaired(slots, expected):
         ),
         case("total-over-all-samples", "DDP333", **COUNTED, after_epoch="print(total / len(loader.dataset))"),
         case("evaluation-of-one-shard", "DDP334", end=f"{EVALUATE}print(hits)"),
+        case("evaluation-without-the-wrapper", "DDP334", end=f"{EVALUATE.replace('model', 'net')}print(hits)"),
+        case("rank-0-stops", "DDP332", after_epoch="if dist.get_rank() == 0 and epoch:\n    break"),
+        case("rank-0-schedules", "DDP332", setup=PLATEAU, after_epoch="if dist.get_rank() == 0:\n    plateau.step(1)"),
     ],
 )
 def test_left_to_a_person(slots, expected):

@@ -109,6 +109,7 @@ def test_the_order_of_any_set_is_rank_zeros(words, expected):
 
 def test_a_set_that_is_listed_and_then_sorted_needs_no_agreement():
     assert_rewritten({"top": "words = sorted(list(set(sys.argv)))"}, ["!from_rank_zero"])
+    assert_rewritten({"top": "asked = any(word in sys.argv for word in {'a', 'b'})"}, ["!from_rank_zero"])
 
 
 def test_neighbouring_seeds_from_the_system_share_one_exchange():

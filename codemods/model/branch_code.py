@@ -1,0 +1,56 @@
+"""Work that only one of a program's two branches does: the one for DataParallel, or the one for DDP."""
+
+from __future__ import annotations
+
+from codemods.index.expectations import is_local_rank_option
+from codemods.index.values import Guard, Op, options, origins
+from codemods.model.exactness import Exactness
+from codemods.model.facts import wrapper_call
+from codemods.model.program import Program
+from codemods.model.shares import Fix
+
+_WORK = {
+    "each": "this pass over a loader",
+    "torch.save": "this save",
+    ".save_pretrained": "this save",
+    ".load_state_dict": "this load",
+    ".backward": "this backward pass",
+    ".step": "this step",
+    "torch.nn.utils.clip_grad_norm_": "this clipping",
+    "torch.nn.utils.clip_grad_value_": "this clipping",
+}
+_EXCHANGES = ("torch.distributed.all_reduce", "torch.distributed.all_gather*", "torch.distributed.nn.*")
+_SYNCHRONISERS = ("torch.nn.SyncBatchNorm*", "apex.parallel.convert_syncbn_model", "apex.parallel.SyncBatchNorm")
+
+
+def only_alone(program: Program) -> dict[Guard, str]:
+    """The tests of `local_rank` that now skip some work, each with the foremost of it."""
+    loaders, found = {loader.value for loader in program.loaders}, {}
+    for name, what in reversed(_WORK.items()):
+        twins = [op for op in program.trace.named(name) if name != "each"]
+        has_twin = any(guard.decided for op in twins for guard in op.place.guards[-1:])
+        for op in program.trace.named(name, dormant=True) if not has_twin else ():
+            skipping = [g for g in op.place.guards if g.dormant and any(map(is_local_rank_option, origins(g.test)))]
+            if skipping and (name != "each" or op.args[0] in loaders):
+                found[skipping[0]] = what
+    return found
+
+
+def only_on_ranks(program: Program) -> list[Op]:
+    """Synchronised BatchNorm, and a model's own exchanges, that a launcher switches on."""
+    exchanges = (op for op in program.trace.named(*_EXCHANGES) if wrapper_call(op.place))
+    found = [*program.trace.named(*_SYNCHRONISERS), *exchanges]
+    return [op for op in found if any(_is_for_ranks(guard) for guard in op.place.guards)]
+
+
+def _is_for_ranks(guard: Guard) -> bool:
+    return guard.decided and not guard.early
+
+
+def exchanged_losses(program: Program) -> list[Op]:
+    """The program's own exchanges of what a loss is made of, where we would exchange it again, or scale it."""
+    exactness = program.derive(Exactness)
+    is_changed = exactness.gatherings or any(each.fix is not Fix.SHARE for each in exactness.reductions)
+    exchanges = [op for op in program.trace.named(*_EXCHANGES) if op.args and wrapper_call(op.place) is None]
+    before = (op for op in exchanges if is_changed and op.time < program.backwards[-1].op.time)
+    return [op for op in before if not program.training_inputs.isdisjoint((op, *options(op.args[0])))]

@@ -1,0 +1,146 @@
+"""Rates, schedules and losses that a program's DDP branch scales otherwise than its DataParallel branch did."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from codemods.index.names import LOADER
+from codemods.index.objects import is_module
+from codemods.index.values import Choice, Object, Op, Place, Value, all_origins, inputs, operands, options, reached
+from codemods.model.data import Data
+from codemods.model.parameters import gives_unseen
+from codemods.model.powers import OF_SAME_SIZE, PRODUCTS, QUOTIENTS, SUMS, Powers, counts_processes
+from codemods.model.program import Program
+from codemods.model.shares import operand_node
+from codemods.model.timeline import Timeline
+
+_SCALING = (*PRODUCTS, *QUOTIENTS, *OF_SAME_SIZE)
+_NO_SETTINGS = frozenset({LOADER, "each", "count", "call", "output", "expected", "builtins.len", ".parameters"})
+
+
+class Use(NamedTuple):
+    value: Value
+    written: ast.expr | None
+    place: Place
+    time: int
+
+
+class Correction(NamedTuple):
+    """`factor` is the argument of `node` that must go. With none, a `small` number must be multiplied by the ranks."""
+
+    node: ast.AST
+    place: Place
+    factor: int | None = None
+    small: bool = False
+
+    @property
+    def is_known(self) -> bool:
+        return self.small or self.factor is not None
+
+
+def corrections(program: Program) -> list[Correction]:
+    """What gives each such number its old value."""
+    numbers = _Numbers(program)
+    return list(dict.fromkeys(each for use in numbers.uses() for each in numbers.corrected(use)))
+
+
+def _uses_in(op: Op) -> list[Use]:
+    given: list[tuple[int | str, Value]] = [*enumerate(op.args), *op.kwargs.items()]
+    return [Use(value, operand_node(op, at), op.place, op.time) for at, value in given]
+
+
+def _held_numbers(value: Value) -> list[Value]:
+    """Those in a group's dict, or in a schedule of the project's own."""
+    if type(value) is not Object or is_module(value):
+        return []
+    return [*value.slots.values(), *value.items]
+
+
+class _Numbers:
+    def __init__(self, program: Program) -> None:
+        self.program, self.trace, self.powers = program, program.trace, program.derive(Powers)
+        data = program.derive(Data)
+        self._unsharded = [each for each in data.training_loaders if not data.distributed_samplers(each)]
+        sizes = (each.argument("batch_size") for each in data.training_loaders if each not in self._unsharded)
+        self._batch_sizes = all_origins(filter(None, sizes), _NO_SETTINGS)  # these are rightly one rank's
+        self._found: dict[Value, list[Correction]] = {}
+
+    def uses(self) -> Iterator[Use]:
+        """Each whole product of numbers that steers the training."""
+        for backward in self.program.backwards:
+            yield Use(backward.loss, None, backward.op.place, backward.op.time)
+        for loader in self._unsharded:
+            if size := loader.argument("batch_size"):
+                yield Use(size, loader.written("batch_size"), loader.init.place, loader.init.time)
+        settings = [*self._rates(), *self._lengths()]
+        yield from settings
+        behind = (op for op in all_origins((each.value for each in settings), _NO_SETTINGS) if type(op) is Op)
+        for op in sorted(behind, key=lambda each: each.time):
+            if op.name not in _SCALING and op.name not in _NO_SETTINGS and op not in self._batch_sizes:
+                yield from _uses_in(op)
+
+    def _rates(self) -> Iterator[Use]:
+        optimizers = {each.value for each in self.program.optimizers}
+        takers = [*self.trace.named("torch.optim.*"), *self.trace.where(gives_unseen)]
+        takers = [op for op in takers if op.name[0] != "." and not optimizers.isdisjoint(operands(op))]
+        for op in (*(each.init for each in self.program.optimizers), *takers, *self.trace.named("rate")):
+            for use in (each for each in _uses_in(op) if each.value not in optimizers):
+                yield use
+                yield from (Use(each, None, op.place, op.time) for each in reached([use.value], _held_numbers)[1:])
+        for write in self.trace.writes_to(("[]", "lr")):
+            if write.new and isinstance(write.place.statement, ast.Assign) and not write.place.dormant and write.node:
+                yield Use(write.new, write.place.statement.value, write.place, write.time + 1)
+
+    def _lengths(self) -> Iterator[Use]:
+        """What ends the training, unless it looks at a batch, which is now smaller."""
+        timeline, batches = self.program.derive(Timeline), {each.op for each in self.program.passes}
+        loops = dict.fromkeys(loop for each in self.program.backwards for loop in each.op.place.loops)
+        ends = [(loop.over, loop.place) for loop in loops if loop.over]
+        for leaving in self.trace.exits:
+            if isinstance(leaving.node, ast.Break) and timeline.in_training_loop(leaving.place):
+                ends += [(guard.test, guard.place) for guard in leaving.place.guards if not leaving.place.dormant]
+        for value, place in ends:
+            if batches.isdisjoint(all_origins([value], ("count",))):
+                yield Use(value, None, place, place.time)
+
+    def corrected(self, use: Use) -> list[Correction]:
+        if not (drift := self.powers.drift(use.value, use.time)):
+            return []
+        at_source = self._at_source(use)
+        is_small = drift == -1 and use.written is not None
+        if at_source is not None and (all(each.is_known for each in at_source) or not is_small):
+            return at_source
+        return [Correction(use.written or use.place.statement, use.place, small=is_small)]
+
+    def _at_source(self, use: Use) -> list[Correction] | None:
+        """Where the number is computed, if it may be changed for all who use it."""
+        value, rival = use.value, self.trace.rival(use.value, use.time)
+        if value in self._batch_sizes:
+            return None
+        if type(value) is Op and (factor := self._world_factor(value)) is not None:
+            kept = _uses_in(value)[1 - factor]
+            is_all = rival is None or rival.value is kept.value
+            return [Correction(value.node, value.place, factor), *self.corrected(kept)] if is_all else None
+        if rival is not None or not (parts := self._parts(use)):
+            return None
+        if value not in self._found:
+            self._found[value] = []  # a loop may compute it from itself
+            self._found[value] = [each for part in parts for each in self.corrected(part)]
+        return self._found[value]
+
+    def _world_factor(self, op: Op) -> int | None:
+        is_operator = isinstance(op.node, (ast.BinOp, ast.AugAssign))
+        if is_operator and op.name in (*PRODUCTS, *QUOTIENTS):
+            for at in (1, 0) if op.name in PRODUCTS and isinstance(op.node, ast.BinOp) else (1,):
+                if all(map(counts_processes, options(op.args[at]))) and self.powers.drift(op.args[at], op.time):
+                    return at
+        return None
+
+    def _parts(self, use: Use) -> list[Use]:
+        value = use.value
+        if type(value) is Choice:
+            return [Use(each, None, use.place, value.time + 1) for each in inputs(value)]
+        is_computed = type(value) is Op and value.name in (*_SCALING, *SUMS) and not counts_processes(value)
+        return _uses_in(value) if type(value) is Op and is_computed else []

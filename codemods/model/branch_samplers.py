@@ -1,0 +1,67 @@
+"""The samplers of a program's DDP branch, beside those that its DataParallel branch had."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from codemods.index.memory import NONE
+from codemods.index.names import DISTRIBUTED_SAMPLER
+from codemods.index.values import Const, Op, Value, is_op, options
+from codemods.model.data import Data
+from codemods.model.facts import Loader, library_name
+from codemods.model.program import Program
+from codemods.model.ranks import Ranks, setting
+
+_SHUFFLING, _IN_ORDER = "torch.utils.data.RandomSampler", "torch.utils.data.SequentialSampler"
+
+
+def plain_samplers(program: Program, loader: Loader) -> list[Op]:
+    """Those of torch's own class, that the loader is given itself."""
+    given = (each for each in options(loader.argument("sampler")) if type(each) is Op and not each.place.dormant)
+    return [op for op in given if op.name == DISTRIBUTED_SAMPLER and op.result is None]
+
+
+def old_orders(program: Program, loader: Loader, sampler: Op) -> set[bool | str]:
+    """Whether the loader shuffled beside DataParallel, or the name of a sampler that did more. Empty if unknown."""
+    trace, time = program.trace, loader.init.time + 1
+    if rival := trace.rival(sampler, time):
+        return {order for each in options(rival.value) for order in _order(loader, each)}
+    twins = [each for rival in trace.rivals.get(loader.value, ()) for each in options(rival.value)]
+    olds = (each for each in program.loaders if each.value in twins)
+    return {order for old in olds for each in options(old.argument("sampler") or NONE) for order in _order(old, each)}
+
+
+def _order(loader: Loader, sampler: Value) -> set[bool | str]:
+    if sampler is NONE:
+        shuffle, written = loader.argument("shuffle"), loader.written("shuffle")
+        if shuffle is None:
+            return set() if "**" in loader.init.kwargs else {False}
+        if is_op(shuffle, "expected") and type(shuffle) is Op:
+            shuffle = shuffle.args[1]
+        elif not isinstance(written, ast.Constant):
+            return set()  # it may depend on the sampler
+        return {bool(shuffle.value)} if type(shuffle) is Const else set()
+    name = library_name(sampler)
+    if name == _IN_ORDER or (name == _SHUFFLING and type(sampler) is Op and len(sampler.args) == 1):
+        draws_more = type(sampler) is Op and not sampler.kwargs.keys().isdisjoint(("replacement", "num_samples"))
+        return {name if draws_more else name == _SHUFFLING}
+    node = getattr(sampler, "node", None)
+    return {ast.unparse(node.func)} if isinstance(node, ast.Call) and name != DISTRIBUTED_SAMPLER else set()
+
+
+def lost_shards(program: Program) -> Iterator[tuple[Loader, Op]]:
+    """Loaders that train nothing, each with a sampler whose shards are never brought together again."""
+    ranks, training = program.derive(Ranks), program.derive(Data).training_loaders
+    talks = [op for op in ranks.collectives if op.name != "torch.distributed.barrier"]
+    talks += program.trace.named("torch.distributed.nn.*")
+    for loader in (each for each in program.loaders if each not in training and not each.init.place.dormant):
+        walks = [each.op for each in program.passes if each.loader is loader] or [loader.init]
+        if not any(ranks.side(walk.place) == "all" and _talks_after(program, walk, talks) for walk in walks):
+            samplers = plain_samplers(program, loader)
+            yield from ((loader, op) for op in samplers if setting(op, "num_replicas", 1) != 1)
+
+
+def _talks_after(program: Program, walk: Op, talks: list[Op]) -> bool:
+    steps = [each.op.time for each in program.backwards if each.op.time > walk.time]
+    return any(walk.time < op.time < min(steps, default=op.time + 1) for op in talks)

@@ -1,0 +1,44 @@
+"""Races in a function that all ranks run together at one time, and rank 0 alone at another.
+
+No barrier can stand in such a function, so the ranks take turns at the call that all of them make.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from codemods.index.values import Op, Place
+from codemods.model.access import overlap
+from codemods.model.effects import Effects
+from codemods.model.exactness import Exactness
+from codemods.model.file_races import FileRaces
+from codemods.model.launch import all_ranks_meet, is_common_run
+from codemods.model.program import Program
+from codemods.model.unstable_names import UnstableNames
+
+
+def turns(program: Program) -> Iterator[tuple[Op, Place | None]]:
+    """Each racing op, with the statement at which rank 0 can go first, if there is one."""
+    effects, on_disk = program.derive(Effects), program.derive(FileRaces)
+
+    def is_contested(op: Op) -> bool:
+        return is_common_run(program, op.place) and not all_ranks_meet(program, op.place)
+
+    racing = [read.op for read in effects.reads if is_contested(read.op) and on_disk.feeding(read)]
+    racing += filter(is_contested, effects.downloads)
+    if probes := [probe for probe in effects.probes if is_contested(probe.op)]:
+        unstable = UnstableNames(program).readings([])
+        caches = (each for each in probes if any(overlap(read, each) for read in effects.reads))
+        racing += (each.op for each in caches if each.op in unstable)
+    for op in racing:
+        yield op, _common_call(program, op)
+
+
+def _common_call(program: Program, op: Op) -> Place | None:
+    place = next((each for each in reversed(op.place.stack()) if all_ranks_meet(program, each)), None)
+    if place is None or not isinstance(place.statement, (ast.Assign, ast.Expr, ast.Return)):
+        return None
+    end = program.trace.end_of(place)
+    waits = any(place.time <= each.time <= end for each in program.derive(FileRaces).meetings)
+    return None if waits or program.derive(Exactness).has_collective(place) else place

@@ -1,0 +1,176 @@
+"""A DDP branch that stood beside DataParallel takes over, and must train as DataParallel did."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from codemods.edits import Edit, KeepBlock, Replace, ReplaceStatement, SetArgument, parts
+from codemods.findings import Code
+from codemods.index.syntax import is_repeatable
+from codemods.index.values import Op, options
+from codemods.model.branch_code import exchanged_losses, only_alone, only_on_ranks
+from codemods.model.branch_numbers import Correction, corrections
+from codemods.model.branch_samplers import lost_shards, old_orders, plain_samplers
+from codemods.model.data import Data
+from codemods.model.launch import rank_guards
+from codemods.model.local_values import LocalValues
+from codemods.model.lone_changes import lone_changes
+from codemods.model.program import Program
+from codemods.model.ranks import setting
+from codemods.rules.base import PARALLEL, At, Proposal, Rule, propose
+from codemods.rules.lockstep import SHORT_MEAN, UNREDUCED
+from codemods.rules.whole_batch import NEEDS_WHOLE_BATCH
+
+BRANCH_BATCH = Code(
+    "DDP124",
+    "ddp-branch-batch",
+    "warning",
+    "The script's DataParallel branch took this as the whole batch, and its DDP branch as one process's part. "
+    "The migration keeps the first meaning.",
+    "If you launched the DDP branch before, multiply the batch size that you pass by the number of processes.",
+)
+BRANCH_FACTOR = Code(
+    "DDP126",
+    "ddp-branch-factor",
+    "warning",
+    "The script's two branches count the GPUs differently in a rate, a schedule's length or a loss. A schedule that "
+    "is divided by the number of processes, for instance, now reaches zero long before the end.",
+    "Give the number the value that it had beside DataParallel.",
+)
+BRANCH_SAMPLER = Code(
+    "DDP127",
+    "ddp-branch-sampler",
+    "warning",
+    "The script's DDP branch puts a `DistributedSampler` where DataParallel had another. That shuffles unless it is "
+    "told not to. In an evaluation whose shards nothing joins, scores and predictions cover only a part of the data.",
+    "Evaluate without the `DistributedSampler`, and train in the order that DataParallel had.",
+)
+LONE_CHANGE = Code(
+    "DDP139",
+    "rank-zero-steers",
+    "blocker",
+    "Beside DataParallel this test of the rank always passed. Now only rank 0 stops, lowers its rate or loads the "
+    "weights: the job hangs, or the models drift apart.",
+    "Move this out of the test of the rank. The next rewrite makes the processes agree on what decides it.",
+)
+ONLY_ALONE = Code(
+    "DDP194",
+    "only-in-one-process",
+    "warning",
+    "This ran beside DataParallel, but the script's DDP branch skips it.",
+    "Run it on rank 0 through `model.module`, or afterwards with plain python.",
+)
+ONLY_ON_RANKS = Code(
+    "DDP128",
+    "only-in-ddp-branch",
+    "warning",
+    "The script's DDP branch lets a model see the samples of all processes. Under DataParallel each GPU saw its own, "
+    "so the training is not the same.",
+    "Keep it if that is what you want. Remove it to train as before.",
+)
+CODES = (BRANCH_BATCH, BRANCH_FACTOR, BRANCH_SAMPLER, ONLY_ON_RANKS, LONE_CHANGE, ONLY_ALONE)
+
+
+def _batches(program: Program) -> Iterator[Proposal]:
+    data = program.derive(Data)
+    for loader in data.training_loaders:
+        init = loader.init
+        if loader.argument("batch_size") is None or not data.distributed_samplers(loader) or data.is_per_rank(loader):
+            continue
+        if isinstance(init.node, ast.Call) and loader.written("batch_size"):
+            edit = SetArgument(init.place.source, init.node, "batch_size", "@per_rank($it)", 1)
+            message = "the batch size is divided between the processes"
+            yield propose(BRANCH_BATCH, init, message, edit, group=PARALLEL, exclusive=True)
+        yield propose(BRANCH_BATCH, init, "this batch size is the whole batch, as it was for DataParallel")
+
+
+def _factors(program: Program) -> Iterator[Proposal]:
+    message = "this depends on the number of GPUs otherwise than it did beside DataParallel"
+    for each in corrections(program):
+        if edit := _corrected(each):
+            yield propose(BRANCH_FACTOR, each, message, edit, group=PARALLEL, exclusive=True)
+        else:
+            yield propose(NEEDS_WHOLE_BATCH, each, message)
+
+
+def _corrected(each: Correction) -> Edit | None:
+    source, node = each.place.source, each.node
+    if each.small and isinstance(node, ast.expr):
+        return Replace(source, node, "$it * @get_world_size()")
+    if each.factor is None:
+        return None
+    statement = each.place.statement
+    if isinstance(node, ast.BinOp):
+        kept = node.left if each.factor else node.right
+        targets = statement.targets if isinstance(statement, ast.Assign) and statement.value is node else []
+        if list(map(ast.unparse, targets)) != [ast.unparse(kept)]:
+            return Replace(source, node, "$kept", parts=parts(kept=kept))
+    test = source.parents[statement]
+    is_all_it_does = isinstance(test, ast.If) and [statement] == test.body + test.orelse and is_repeatable(test.test)
+    return (
+        KeepBlock(source, test, "orelse")
+        if isinstance(test, ast.If) and is_all_it_does
+        else ReplaceStatement(source, statement, "")
+    )
+
+
+def _training_orders(program: Program) -> Iterator[Proposal]:
+    for loader in program.derive(Data).training_loaders:
+        for op in plain_samplers(program, loader):
+            orders, shuffles = old_orders(program, loader, op), setting(op, "shuffle", 3) is not False
+            if lost := sorted(each for each in orders if isinstance(each, str)):
+                yield propose(NEEDS_WHOLE_BATCH, op, f"beside DataParallel, `{lost[0]}` chose the samples")
+            elif orders == {not shuffles} and isinstance(op.node, ast.Call):
+                edit = SetArgument(op.place.source, op.node, "shuffle", str(not shuffles), 3)
+                message = f"beside DataParallel these samples were {'not ' * shuffles}shuffled"
+                edits = [edit] * _is_only_use(program, op, [op])
+                yield propose(BRANCH_SAMPLER, op, message, *edits, group=PARALLEL, exclusive=True)
+
+
+def _evaluations(program: Program) -> Iterator[Proposal]:
+    lost = list(lost_shards(program))
+    for loader, op in lost:
+        if isinstance(op.node, ast.Call) and _is_only_use(program, op, [each for _, each in lost]):
+            edits = _unsharded(program, op, op.node, shuffles=old_orders(program, loader, op) == {True})
+            message = "this would leave each process a part of the evaluation"
+            yield propose(BRANCH_SAMPLER, op, message, *edits, group=PARALLEL, exclusive=True)
+        else:
+            yield propose(UNREDUCED, op, "this shards an evaluation too, whose results are never brought together")
+
+
+def _is_only_use(program: Program, sampler: Op, alike: list[Op]) -> bool:
+    """Whether the same call makes no sampler that needs to stay as it is."""
+    return all(op in alike for op in program.trace.named(sampler.name) if op.node is sampler.node)
+
+
+def _unsharded(program: Program, sampler: Op, call: ast.Call, shuffles: bool) -> list[Edit]:
+    source = sampler.place.source
+    choice, guards = source.parents[call], sampler.place.guards
+    is_told = any(sampler in options(op.args[0]) for op in program.trace.named(".set_epoch"))
+    if isinstance(choice, ast.IfExp) and guards and guards[-1].node is choice and guards[-1].decided and not is_told:
+        return [Replace(source, choice, "$old", parts=parts(old=choice.orelse if guards[-1].taken else choice.body))]
+    settings = {"num_replicas": "1", "rank": "0", "shuffle": str(shuffles)}
+    return [SetArgument(source, call, name, code, at) for at, (name, code) in enumerate(settings.items(), 1)]
+
+
+def _other_code(program: Program) -> Iterator[Proposal]:
+    for each in lone_changes(program):
+        yield propose(LONE_CHANGE, each, f"rank 0 alone {each.what}")
+    values = program.derive(LocalValues)
+    for op in values.short_means():
+        # Elsewhere the total is added up, or the evaluation is made whole.
+        if rank_guards(program, op.place) and values.source(op.args[0]) in program.training_passes:
+            yield propose(SHORT_MEAN, op, "rank 0's total is divided by the length of the whole dataset")
+    for op in exchanged_losses(program):
+        yield propose(NEEDS_WHOLE_BATCH, op, "we cannot tell whether this exchange gives DataParallel's loss")
+    for guard, what in only_alone(program).items():
+        yield propose(ONLY_ALONE, At(guard.node, guard.place), f"under torchrun, {what} no longer runs")
+    for op in only_on_ranks(program):
+        yield propose(ONLY_ON_RANKS, op, "this did not run beside DataParallel")
+
+
+def same_training(program: Program) -> Iterator[Proposal]:
+    rules: tuple[Rule, ...] = (_batches, _factors, _training_orders, _evaluations, _other_code)
+    for rule in rules if program.has_ddp_branch else ():
+        yield from rule(program)

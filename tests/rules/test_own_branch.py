@@ -1,0 +1,140 @@
+"""What is said of a DDP branch beside DataParallel. tests/verify has the rewrites that must train the same."""
+
+import pytest
+
+from tests.rules.support import case
+from tests.support import assert_sound, migrate
+from tests.two_branches import ON_FIRST, ON_RANKS, SCORE, loader, two_branches
+
+PLATEAU = "plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(opt)"
+DECAY = "schedule = torch.optim.lr_scheduler.CosineAnnealingLR(opt, total)"
+SHARDED = "val_loader = DataLoader(val_set, sampler=DistributedSampler(val_set) if args.local_rank != -1 else None)"
+GATHERED = f"""
+z = model(x)
+{ON_RANKS}parts = [torch.zeros_like(z) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, z)
+    parts[dist.get_rank()] = z
+    z = torch.cat(parts)
+loss = (z @ z.t()).exp().mean()
+"""
+FIRST_IN_TURN = """
+import contextlib
+@contextlib.contextmanager
+def in_turn():
+    if args.local_rank not in (-1, 0):
+        dist.barrier()
+    yield
+    if args.local_rank == 0:
+        dist.barrier()
+with in_turn():
+    if not os.path.exists('rows.pt'):
+        torch.save(X, 'rows.pt')
+    X = torch.load('rows.pt')
+"""
+FACTORY = """
+def batches(rows):
+    return DataLoader(rows, 4, sampler=DistributedSampler(rows) if args.local_rank != -1 else RandomSampler(rows))
+loader = batches(train_set)
+"""
+
+
+@pytest.mark.parametrize(
+    ("parts", "expected"),
+    [
+        case("early-stop", "DDP139", evaluate=f"{ON_FIRST}if {SCORE} < 1:\n        break"),
+        case("exit", "DDP139", save=f"{ON_FIRST}if epoch:\n        sys.exit()"),
+        case("plateau", "DDP139", before=PLATEAU, evaluate=f"{ON_FIRST}plateau.step({SCORE})"),
+        case("rate-by-hand", "DDP139", save=f"{ON_FIRST}opt.param_groups[0]['lr'] *= 0.5"),
+        case("best-weights-again", "DDP139", save=f"{ON_FIRST}net.load_state_dict(torch.load('best.pt'))"),
+        case("weighted-sampler", "DDP134", loader=loader(alone="WeightedRandomSampler(Y[:24] + 1.0, 24)")),
+        case("fewer-draws", "DDP134", loader=loader(alone="RandomSampler(train_set, num_samples=8)")),
+        case("gather-of-its-own", "DDP134", loss=GATHERED),
+        case(
+            "length-of-no-simple-form", "DDP134", before=f"total = 8\n{ON_RANKS}total = dist.get_world_size()\n{DECAY}"
+        ),
+    ],
+)
+def test_needs_a_person(parts, expected):
+    outcome = migrate(two_branches(**parts))
+    assert (outcome.status, outcome.blockers) == ("needs-person", set(expected))
+
+
+@pytest.mark.parametrize(
+    ("parts", "expected"),
+    [
+        case("plain"),
+        case("save-without-ranks", "DDP194", after="if args.local_rank == -1:\n    torch.save(net.state_dict(), 'a')"),
+        case("synchronised-norm", "DDP128", net=f"{ON_RANKS}net = nn.SyncBatchNorm.convert_sync_batchnorm(net)"),
+        case(
+            "rank-0-divides-its-total",
+            "DDP333",
+            before="seen = 0",
+            step="opt.step()\nseen += loss.item() * len(x)",
+            save=f"{ON_FIRST}print(seen / len(train_set))",
+        ),
+        case(
+            "one-factory-for-both",
+            "DDP334",
+            loader=FACTORY,
+            val_loader="val_loader = batches(val_set)",
+            evaluate=f"print({SCORE})",
+        ),
+        case("error-exit", save=f"{ON_FIRST}if epoch > 5:\n        sys.exit(1)"),
+        case("loaded-before-the-wrap", net=f"{ON_FIRST}net.load_state_dict(torch.load('a', map_location='cpu'))"),
+        case(
+            "average-swapped-in-and-out",
+            before="kept = copy.deepcopy(net.state_dict())",
+            save=f"{ON_FIRST}own = copy.deepcopy(net.state_dict())\n    net.load_state_dict(kept)\n"
+            "    net.load_state_dict(own)",
+        ),
+    ],
+)
+def test_warnings_that_are_left(parts, expected):
+    outcome = migrate(two_branches(**parts))
+    assert outcome.status == "migrated"
+    assert_sound(outcome)
+    left = {each.code for each in outcome.findings if each.severity != "note" and not each.fixed}
+    assert left - {"DDP124"} == set(expected)
+
+
+@pytest.mark.parametrize(
+    ("parts", "expected"),
+    [
+        case(
+            "length-that-was-right",
+            "DDP126",
+            loader="size = 6 * gpus\n" + loader("size"),
+            before=f"total = 96 // size\n{ON_RANKS}total //= dist.get_world_size()\n{DECAY}",
+        ),
+        case(
+            "rate-that-was-right",
+            "DDP126",
+            optimizer="opt = torch.optim.SGD(net.parameters(), "
+            "lr=0.1 * (gpus if args.local_rank == -1 else dist.get_world_size()))",
+        ),
+        case(
+            "short-batch-left-out",
+            "DDP126",
+            loader="size = 6 * gpus\n" + loader("size"),
+            loss="if len(x) < size:\n    break\nloss = F.cross_entropy(model(x), y)",
+        ),
+        case(
+            "evaluation-that-is-joined",
+            "DDP127",
+            val_loader=SHARDED,
+            evaluate=f"val = torch.tensor({SCORE}).cuda()\n{ON_RANKS}dist.all_reduce(val)\nprint(val)",
+        ),
+        case("ranks-that-take-turns", "DDP172", "DDP173", data=FIRST_IN_TURN),
+    ],
+)
+def test_what_the_branch_got_right_stays(parts, expected):
+    assert migrate(two_branches(**parts)).codes.isdisjoint(expected)
+
+
+def test_a_factor_goes_with_the_test_that_held_it():
+    outcome = migrate(two_branches(before=f"total = 8\n{ON_RANKS}total = total // dist.get_world_size()\n{DECAY}"))
+    assert "total = 8\nschedule =" in outcome.code()
+
+
+def test_the_order_of_a_set_is_shared():
+    assert "from_rank_zero(list(set(sys.argv)))" in migrate(two_branches(data="words = list(set(sys.argv))")).code()

@@ -1,0 +1,81 @@
+"""A DDP branch that stood beside DataParallel trains as DataParallel did, once it is rewritten."""
+
+import pytest
+
+from tests.support import assert_sound, migrate
+from tests.two_branches import ON_FIRST, ON_RANKS, SCORE, loader, two_branches
+
+WORLD = "dist.get_world_size()"
+PER_GPU = loader("args.size // 2 * max(1, gpus)")
+RATE = "opt = torch.optim.SGD(net.parameters(), lr={})"
+SHARDED = (
+    "order = SequentialSampler(val_set) if args.local_rank == -1 else DistributedSampler(val_set)\n"
+    "val_loader = DataLoader(val_set, 3, sampler=order)"
+)
+CACHED = f"""
+def rows(name):
+    if os.path.exists(name):
+        return torch.load(name)
+    time.sleep(0.1)
+    {ON_FIRST}    torch.save(X, name)
+    return X
+train_set = TensorDataset(rows('train.pt')[:24], Y[:24])
+"""
+PLATEAU = {"before": "plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(opt)", "new_epoch": "seen = 0"}
+
+
+def decay(length, **parts):
+    schedule = f"{length}\nschedule = torch.optim.lr_scheduler.LambdaLR(opt, lambda step: 1 - step / total)"
+    return {"before": schedule, "step": "opt.step()\nschedule.step()", **parts}
+
+
+SCRIPTS = {
+    "length-over-the-ranks": decay(f"total = 96 // args.size\n{ON_RANKS}total = total // {WORLD}"),
+    "length-by-a-batch-for-each-gpu": decay("total = 96 // size", loader="size = 6 * gpus\n" + loader("size")),
+    "length-of-the-sampler": decay("total = len(sampler) * 4 // args.size"),
+    "length-by-the-environment": decay("total = 16 // int(os.environ.get('WORLD_SIZE', 1))"),
+    "rate-times-the-ranks": {"optimizer": f"{ON_RANKS}args.rate *= {WORLD}\n" + RATE.format("args.rate")},
+    "rate-times-the-gpus": {"loader": PER_GPU, "optimizer": RATE.format("args.rate * gpus")},
+    "rate-for-data-parallel-alone": {"optimizer": "if gpus > 1:\n    args.rate *= gpus\n" + RATE.format("args.rate")},
+    "loss-times-the-ranks": {"backward": f"{ON_RANKS}loss = loss * {WORLD}\nloss.backward()"},
+    "samples-counted-by-the-batch": {
+        "loader": "size = 6 * gpus\n" + loader("size"),
+        "before": "seen = 0",
+        "step": "opt.step()\nseen += size",
+        "save": "if seen >= 24:\n    break",
+    },
+    "batch-times-all-gpus": {"loader": loader("6 * torch.cuda.device_count()")},
+    "batch-size-in-a-shape": {"loss": "loss = F.cross_entropy(model(x.view(args.size, 6)), y)"},
+    "no-sampler": {"loader": "loader = DataLoader(train_set, 6 * gpus, shuffle=True)"},
+    "unshuffled": {"loader": loader(alone="SequentialSampler(train_set)"), "net": "net[1] = nn.Tanh()"},
+    "shuffled": {"loader": loader(ranks="DistributedSampler(train_set, shuffle=False)")},
+    "evaluation-on-rank-0": {"val_loader": SHARDED, "evaluate": f"{ON_FIRST}print('val %.4f' % ({SCORE}))"},
+    "evaluation-never-joined": {"val_loader": SHARDED, "evaluate": f"print('val %.4f' % ({SCORE}))"},
+    "evaluation-sampler-in-a-block": {
+        "val_loader": f"order = None\n{ON_RANKS}order = DistributedSampler(val_set)\n"
+        "val_loader = DataLoader(val_set, 3, sampler=order)",
+        "evaluate": f"print('val %.4f' % ({SCORE}))",
+    },
+    "total-that-the-branch-reduces": {
+        **PLATEAU,
+        "step": "opt.step()\nseen += loss.item() * len(x)",
+        "save": f"total = torch.tensor(seen).cuda()\n{ON_RANKS}dist.all_reduce(total)\n"
+        "plateau.step(total.item() / len(train_set))",
+    },
+    "cache-that-rank-0-also-fills-alone": {"data": CACHED, "after": f"{ON_FIRST}rows('test.pt')"},
+    "head-seeded-by-rank": {
+        "data": "torch.manual_seed(args.local_rank + 1)",
+        "optimizer": "head = nn.Linear(3, 3).cuda()\n"
+        "opt = torch.optim.SGD([*net.parameters(), *head.parameters()], 0.1)",
+        "loss": "loss = F.cross_entropy(head(model(x)), y)",
+    },
+}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_the_rewrite_is_equivalent(trees, name):
+    old = two_branches(**SCRIPTS[name])
+    outcome = migrate(old)
+    assert outcome.status == "migrated", outcome.findings
+    assert_sound(outcome)
+    trees.write(old, outcome.after["train.py"].decode()).expect(0)
