@@ -2,7 +2,7 @@
 
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +17,9 @@ from ddpmigrate.verify.verdict import Verdict, obstacle
 
 SCOUT_SEED = 77  # what changes with the seed is random in OLD too
 OVERFLOW_STEPS = 3
-TOO_FEW_BATCHES = ("StopIteration", "ZeroDivisionError", "UnboundLocalError")  # from scripts that count on more
+MOST_RETRIES = 2
+# From scripts that count on more batches, or look up a result for every sample.
+TOO_FEW_BATCHES = ("StopIteration", "ZeroDivisionError", "UnboundLocalError", "KeyError")
 Progress = Callable[[str], None]
 
 
@@ -88,8 +90,10 @@ class Session:
         size = sizing.choose(scout)
         self.base = replace(self.base, work_limit=sizing.patience(scout))
         evidence = self._compare(scout, size)
-        if gentler := _gentler(size, evidence):
-            evidence = self._compare(scout, gentler)
+        for _ in range(MOST_RETRIES):
+            if (gentler := _gentler(size, evidence)) is None:
+                break
+            size, evidence = gentler, self._compare(scout, gentler)
         return checks.judge(evidence, self.runner.facts)
 
     def _scout(self) -> Run:
@@ -146,19 +150,22 @@ def _trains_in_group(run: Run) -> bool:
 
 def _gentler(size: Size, evidence: Evidence) -> Size | None:
     """A size to try instead, where the shrinking itself may be what went wrong."""
-    old, new = evidence.old, evidence.new
-    if old.crash and any(name in old.crash["error"] + old.crash["message"] for name in TOO_FEW_BATCHES):
-        return replace(size, batches=None, skip_after=None)
+    return next((each for each in _remedies(size, evidence.old, evidence.new) if each != size), None)
+
+
+def _remedies(size: Size, old: Run, new: Run) -> Iterator[Size]:
+    whole_passes = replace(size, batches=None, skip_after=None)
+    is_cut = any(size.batches and len(each["order"]) > size.batches for each in old["pass"])
+    if old.crash and is_cut and any(name in old.crash["error"] + old.crash["message"] for name in TOO_FEW_BATCHES):
+        yield whole_passes
     if old.crash and old["skip"]:  # it may keep a record of every round
-        return replace(size, skip_after=None)
+        yield replace(size, skip_after=None)
     if old.crash and size.image_side:
-        return replace(size, image_side=None, narrow=True)
+        yield replace(size, image_side=None, narrow=True)
     if (old.crash or new.crash) and sizing.was_thinned(old) and not (new.crash and "Import" in new.crash["error"]):
-        return replace(size, samples=None, narrow=True)
-    if (
-        old.ran
-        and new.ran
-        and [skip["step"] for skip in old.ranks[0]["skip"]] != [skip["step"] for skip in new.ranks[0]["skip"]]
-    ):
-        return replace(size, skip_after=None)
-    return None
+        yield replace(size, samples=None, narrow=True)
+    if old.crash and is_cut:
+        yield whole_passes
+    skips = [[skip["step"] for skip in run.ranks[0]["skip"]] for run in (old, new)]
+    if old.ran and new.ran and skips[0] != skips[1]:
+        yield replace(size, skip_after=None)

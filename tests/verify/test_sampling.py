@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.verify.scripts import JOIN, OLD, row
+from tests.verify.scripts import JOIN, NEW, OLD, programs, row
 
 GROUPS = """
     class Groups:
@@ -190,3 +190,22 @@ REWEIGH = "if epoch == 1: loader.sampler.weights = loader.sampler.weights.flip(0
 )
 def test_verdict(trees, sources, wanted):
     trees.write(*sources).expect(*wanted)
+
+
+PADDED = """
+    def pad(rows):
+        return nn.utils.rnn.pad_sequence([x for x, _ in rows], batch_first=True), torch.stack([y for _, y in rows])
+    class Pool(nn.Module):
+        def forward(self, x):
+            return F.dropout(x, 0.5, self.training).sum(1)
+    train_set = [(X[: row + 1], Y[row]) for row in range(24)]
+"""
+
+
+@pytest.mark.parametrize(("factor", "exit_code"), [(1, 0), (2, 3)])
+def test_dropout_on_batches_that_each_rank_pads_for_itself(trees, factor, exit_code):
+    """A difference may come from where the padding is, so it is not held against NEW."""
+    old, new = (each["loader"].removesuffix(")") + ", collate_fn=pad)" for each in (OLD, NEW))
+    both = {"data": PADDED, "net": "net = nn.Sequential(Pool(), nn.Linear(6, 3))", "evaluate": "val = loss"}
+    changed = {"loader": new, "backward": f"(loss * {factor}).backward()"}
+    trees.write(*programs({"loader": old}, changed, report="", **both)).expect(exit_code)

@@ -45,6 +45,12 @@ def test_a_script_that_counts_its_own_batches_gets_them_all(trees):
     assert not said(trees.write(*programs(**LONG, batches=counted)).expect(0).replaced, "each pass")
 
 
+def test_a_script_that_looks_up_every_sample_gets_them_all(trees):
+    ledger = {"new_epoch": "seen = {}", "step": "opt.step(); seen[len(seen)] = x", "report": "seen[len(loader) - 1]"}
+    sources = programs(**{**LONG, **ledger}, new={"new_epoch": f"{NEW['new_epoch']}\nseen = {{}}"})
+    assert not said(trees.write(*sources).expect(0).replaced, "each pass")
+
+
 def test_a_heavy_model_gets_few_small_pictures_and_a_wrong_batch_size_still_shows(trees, monkeypatch):
     monkeypatch.setattr(sizing, "FORWARD_WORK", 2e7)
     monkeypatch.setattr(sizing, "WHOLE_BATCH_WORK", 1e6)

@@ -229,7 +229,24 @@ def _for_replica(request: Request, shape: tuple[int, ...]) -> Any:
             and any(each.state == match.state for each in _recorded(0)[run.steps])
         ):
             _same_noise(request, match)
-    return match
+    return match or _for_longer_padding(request, shape, own)
+
+
+def _for_longer_padding(request: Request, shape: tuple[int, ...], own: list[Draw]) -> Any:
+    """A rank pads to its own longest sample, and a replica got the whole batch's. The rank's mask fills the corner.
+
+    That holds only if the padding is at the end, so a difference that follows is not held against NEW.
+    """
+    draw = own[0] if own and request.remake else None
+    if draw is None or len(draw.shape) != len(shape) or draw.shape[:1] != shape[:1]:
+        return None
+    if any(part > whole for part, whole in zip(draw.shape, shape)):
+        return None
+    draw.taken = True
+    _unaligned(request)
+    mask = request.call()
+    mask[tuple(map(slice, draw.shape))] = _value(request, draw)
+    return mask
 
 
 def enter_replica() -> None:
