@@ -13,7 +13,7 @@ from codemods.index.follow import follow
 from codemods.index.limits import TooComplex, limited_searches
 from codemods.index.modules import Project
 from codemods.model.amp_names import apex_names
-from codemods.model.launch import dormant_branches
+from codemods.model.launch import dormant_branches, in_our_group
 from codemods.model.parameters import forget_modules
 from codemods.model.program import Program
 from codemods.model.unreached import foreign_wraps, unreached_wraps
@@ -132,8 +132,11 @@ def _programs(project: Project, entries: list[str], options: Options) -> list[Pr
     for source in filter(None, map(project.source, entries)):
         with _blaming(source.path):
             program = Program(follow(project, source), options, runners, project, programs)
-            if assumptions := dormant_branches(program):
-                program = Program(follow(project, source, assumptions), options, runners, project, programs)
+            assumptions: dict[ast.AST, bool] = {}
+            for find in (dormant_branches, in_our_group):
+                if found := find(program):
+                    assumptions |= found
+                    program = Program(follow(project, source, assumptions), options, runners, project, programs)
         if project.is_folded and _is_bystander(program):
             program = Program(program.trace.footprint(), options, runners, project, programs)
             gc.collect(0)  # with the collector off, as the command has it, this generation holds just that trace

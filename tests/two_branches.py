@@ -36,3 +36,9 @@ def loader(size="args.size", alone="RandomSampler(train_set)", ranks="Distribute
 def two_branches(**parts):
     own = {"start": START, "wrap": WRAP, "loader": loader(), "save": "", "evaluate": "pass", "report": ""}
     return fill({**OLD, **own, **parts})
+
+
+def one_branch(**parts):
+    """No process group is ever started, but the options for one are there."""
+    start = START.partition("if args.local_rank")[0].replace("default=-1", "default=0")
+    return two_branches(**{"start": start, "wrap": OLD["wrap"], "loader": OLD["loader"], **parts})

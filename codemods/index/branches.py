@@ -76,7 +76,7 @@ class Branches(Memory):
     ) -> Arm:
         """Follow the true and the false arm of an undecided test from the same state, and merge what they leave."""
         if node in self.assumptions:
-            self.assumed[test] = self.assumptions[node]
+            self.assumed |= implied(test, self.assumptions[node])
         expect = expected(test, self.assumed) if expect is None else expect
         start, place = self.time, self.place
         passed = Guard(node, test, True, place, dormant=expect is False, decided=expect is True)

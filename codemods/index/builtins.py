@@ -107,7 +107,7 @@ class Builtins(Containers):
     @means("torch.distributed.is_initialized")
     def _ask_for_group(self, op: Op) -> None:
         if not self.trace.is_open:
-            self.assumed[op] = self.has_group
+            self.assumed[op] = self.has_group or op.node in self.assumptions
 
     @means(*SAME_VALUE_FUNCTIONS)
     def _same(self, op: Op) -> Value | None:

@@ -39,6 +39,7 @@ COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "in": lambda a, b: a in b,
     "not in": lambda a, b: a not in b,
 }
+NO_LAUNCHER = "<no launcher>"  # marks parsed arguments whose `local_rank` keeps its default on every rank
 _CONTAINER = re.compile(r"builtins\.(list|tuple|dict|set)$|(collections|typing)\.")
 _RANKS, _WORLD_SIZES = (0, 1), (2, 8)
 _ENVIRONMENT = {"LOCAL_RANK": _RANKS, "RANK": _RANKS, "WORLD_SIZE": _WORLD_SIZES, "LOCAL_WORLD_SIZE": _WORLD_SIZES}
@@ -129,7 +130,12 @@ def is_local_rank_option(value: Value) -> bool:
     """The launchers fix this option's name."""
     if type(value) is not Op or value.name != "attr" or key_of(value) != "local_rank":
         return False
-    return any(is_parsed_arguments(owner) or _is_unknown(owner) for owner in options(value.args[0]))
+    return any(_is_from_launcher(owner) or _is_unknown(owner) for owner in options(value.args[0]))
+
+
+def _is_from_launcher(arguments: Value) -> bool:
+    parsed = arguments.args[0] if type(arguments) is Op and arguments.name == "item" else arguments
+    return is_parsed_arguments(arguments) and NO_LAUNCHER not in parsed.slots
 
 
 def counts_gpus(test: Value) -> bool:

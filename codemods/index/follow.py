@@ -21,7 +21,7 @@ from codemods.source import Source
 
 
 def follow(project: Project, entry: Source, assumptions: Mapping[ast.AST, bool] | None = None) -> Trace:
-    """`assumptions` say how some `if` statements go. Their other arm is followed as dormant."""
+    """`assumptions` say how some `if` statements go, whose other arm is dormant, and what our own group changes."""
     foresight = Foresight()
     while True:
         follower = _follow_once(project, entry, assumptions or {}, foresight)

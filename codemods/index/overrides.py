@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from codemods.index.builtins import means
 from codemods.index.callbacks import Callbacks
+from codemods.index.expectations import NO_LAUNCHER
 from codemods.index.memory import NONE
 from codemods.index.texts import patterns
 from codemods.index.values import Choice, Const, Op, Value, key_of, options
@@ -38,6 +39,8 @@ class Overrides(Callbacks):
 
     @means(".parse_args", ".parse_known_args")
     def _parse_into(self, op: Op) -> None:
+        if op.node in self.assumptions:
+            op.slots[NO_LAUNCHER] = NONE
         for owner in options(op.argument(2, "namespace")):
             if type(owner) is not Const:
                 self.override(owner, self.op("unknown", (), op.node), op.node)

@@ -56,6 +56,7 @@ from codemods.model.shares import (
 )
 from codemods.model.timeline import Timeline
 from codemods.model.transfer.operation import Operation
+from codemods.model.waking import woken
 from codemods.model.wholes import is_in_place
 
 _IF_ANY = ("widened", "column", "positions", "scaled")
@@ -91,7 +92,8 @@ class Gathering:
 
 def _added_up(program: Program) -> set[Value]:
     """The figures that a program's own DDP branch reduces, in place."""
-    sent = program.trace.named("torch.distributed.all_reduce") if program.has_ddp_branch else []
+    name = "torch.distributed.all_reduce"
+    sent = program.trace.named(name) if program.has_ddp_branch else woken(program, name)
     return {each for op in sent for each in options(op.argument(0, "tensor")) if each not in program.training_inputs}
 
 

@@ -8,6 +8,7 @@ from codemods.model.exactness import Exactness
 from codemods.model.facts import wrapper_call
 from codemods.model.program import Program
 from codemods.model.shares import Fix
+from codemods.model.waking import woken
 
 _WORK = {
     "each": "this pass over a loader",
@@ -37,9 +38,11 @@ def only_alone(program: Program) -> dict[Guard, str]:
 
 
 def only_on_ranks(program: Program) -> list[Op]:
-    """Synchronised BatchNorm, and a model's own exchanges, that a launcher switches on."""
+    """Synchronised BatchNorm, and exchanges, that a launcher switches on. A DDP branch may exchange its figures."""
     exchanges = (op for op in program.trace.named(*_EXCHANGES) if wrapper_call(op.place))
     found = [*program.trace.named(*_SYNCHRONISERS), *exchanges]
+    if not program.is_distributed:
+        return woken(program, *_SYNCHRONISERS, *_EXCHANGES)
     return [op for op in found if any(_is_for_ranks(guard) for guard in op.place.guards)]
 
 
@@ -50,7 +53,9 @@ def _is_for_ranks(guard: Guard) -> bool:
 def exchanged_losses(program: Program) -> list[Op]:
     """The program's own exchanges of what a loss is made of, where we would exchange it again, or scale it."""
     exactness = program.derive(Exactness)
-    is_changed = exactness.gatherings or any(each.fix is not Fix.SHARE for each in exactness.reductions)
-    exchanges = [op for op in program.trace.named(*_EXCHANGES) if op.args and wrapper_call(op.place) is None]
+    is_reduced = any(each.fix is not Fix.SHARE for each in exactness.reductions)
+    is_changed = is_reduced or exactness.gatherings or not program.is_distributed
+    exchanges = program.trace.named(*_EXCHANGES) if program.is_distributed else woken(program, *_EXCHANGES)
+    exchanges = [op for op in exchanges if op.args and wrapper_call(op.place) is None]
     before = (op for op in exchanges if is_changed and op.time < program.backwards[-1].op.time)
     return [op for op in before if not program.training_inputs.isdisjoint((op, *options(op.args[0])))]

@@ -42,6 +42,9 @@ class Correction(NamedTuple):
 
 def corrections(program: Program) -> list[Correction]:
     """What gives each such number its old value."""
+    counts = program.trace.named("torch.distributed.get_world_size", "item", "os.environ.get", "os.getenv")
+    if not program.is_distributed and not any(map(counts_processes, counts)):
+        return []
     numbers = _Numbers(program)
     return list(dict.fromkeys(each for use in numbers.uses() for each in numbers.corrected(use)))
 

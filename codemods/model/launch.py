@@ -129,3 +129,18 @@ def dormant_branches(program: Program) -> dict[ast.AST, bool]:
         if (text := ast.unparse(node.test)) in by_text:
             switches.setdefault(node, by_text[text])
     return switches
+
+
+def in_our_group(program: Program) -> dict[ast.AST, bool]:
+    """What changes where the process group is ours to start: questions about it, and the `--local_rank` option."""
+    trace, is_ours = program.trace, program.leaves_data_parallel and not program.is_distributed
+    found: dict[ast.AST, bool] = {}
+    if is_ours and len(program.all_wraps) == len(program.wraps) and not trace.named(INIT_GROUP, dormant=True):
+        found |= {op.node: True for op in trace.named("torch.distributed.is_initialized")}
+    is_migrated = {op.name for op in program.group_starts} == {"helper.init_distributed"}
+    if (is_ours or is_migrated) and any(map(is_local_rank_option, trace.named("attr", dormant=True))):
+        # torchrun passes none, so it is an option like any other, unless the script fills it in.
+        reads = trace.named("item", "os.environ.get", "os.getenv")
+        is_filled = any(environment_variable(op) == "LOCAL_RANK" for op in reads)
+        found |= {op.node: False for op in trace.named(".parse_args", ".parse_known_args") if not is_filled}
+    return found

@@ -36,6 +36,13 @@ def lone_changes(program: Program) -> Iterator[LoneChange]:
             yield each
 
 
+def lone_evaluations(program: Program) -> list[Op]:
+    """Calls of a `DataParallel` on rank 0 alone, where the wrapper that takes its place talks to the other ranks."""
+    wraps = {wrap.value: wrap for wrap in program.wraps if wrap.is_data_parallel}
+    calls = [op for op in program.forwards if op.args[0] in wraps and rank_guards(program, op.place)]
+    return [op for op in calls if op not in program.training_forwards and program.derive(Ranks).side(op.place) != "all"]
+
+
 def left_loop(leaving: Exit) -> Loop | None:
     own = [loop for loop in leaving.place.loops if loop.place.frame is leaving.place.frame]
     if isinstance(leaving.node, ast.Raise) or leaving.place.dormant or not own:

@@ -189,7 +189,8 @@ class Ranks:
     @cached_property
     def _as_rank(self) -> list[dict[Value, bool]]:
         ranks = list(filter(is_rank, self.trace.named(*MAY_BE_RANKS, dormant=True)))
-        return [{op: is_later != is_op(op, "helper.is_main_process") for op in ranks} for is_later in (False, True)]
+        grouped: dict[Value, bool] = dict.fromkeys(self.trace.named("torch.distributed.is_initialized"), True)
+        return [grouped | {op: later != is_op(op, "helper.is_main_process") for op in ranks} for later in (False, True)]
 
     def side(self, place: Place) -> str:
         """Who gets here: `all`, `first` (rank 0 alone), `others`, or `some` if we cannot tell."""

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from typing import cast
 
 from codemods.edits import Edit, Replace
 from codemods.findings import Code
-from codemods.index.values import Const, Op, Value, options, origins, without_grad
+from codemods.index.values import Const, Object, Op, Value, inputs, options, origins, without_grad
 from codemods.model.facts import wrapper_call
 from codemods.model.local_values import LocalValues
 from codemods.model.lone_changes import lone_changes
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
-from codemods.model.reducer import Reducer, reducers
+from codemods.model.reducer import reducers
 from codemods.rules.base import Proposal, propose
 
 LONE_COLLECTIVE = Code(
@@ -90,22 +91,22 @@ def lone_forwards(program: Program) -> Iterator[Proposal]:
         broadcasts = True  # only the first pass after one with gradients does
         for op, side in sides.items():
             if side == "first" and broadcasts and op not in program.training_forwards:
-                yield propose(LONE_FORWARD, op, _WHO[side], *_unwrap(program, reducer, op))
+                edits = unwrapping(program, op, moves_inputs=bool(reducer.wrap.init.argument(1, "device_ids")))
+                yield propose(LONE_FORWARD, op, _WHO[side], *edits)
             elif side == "all":
                 broadcasts = not without_grad(op.place)
 
 
-def _unwrap(program: Program, reducer: Reducer, op: Op) -> list[Edit]:
-    ranks, statement, wrap = program.derive(Ranks), op.place.statement, reducer.wrap
+def unwrapping(program: Program, op: Op, moves_inputs: bool) -> list[Edit]:
+    """Calls the model itself where `op` calls its wrapper, if no run of that call needs the wrapper."""
+    statement, wrapper = op.place.statement, cast("Object", op.args[0])
     runs = [each for each in program.trace.by_node[op.node] if each.name == "call" and wrapper_call(each.place) is None]
-    if not isinstance(op.node, ast.Call) or any(ranks.side(each.place) != "first" for each in runs):
+    if not isinstance(op.node, ast.Call) or any(each in program.training_forwards for each in runs):
         return []
-    # With `device_ids` the wrapper also moves the inputs.
-    given = [*op.args[1:], *op.kwargs.values()]
-    if wrap.init.argument(1, "device_ids") and not all(_is_on_gpu(program, each) for each in given):
+    if moves_inputs and not all(_is_on_gpu(program, each) for run in runs for each in list(inputs(run))[1:]):
         return []
-    is_always_wrapped = all(each.args[0] is wrap.value for each in runs) and not program.is_shared(statement)
-    is_sure = is_always_wrapped and set(wrap.place.guards) <= set(op.place.guards)
+    is_always_wrapped = all(each.args[0] is wrapper for each in runs) and not program.is_shared(statement)
+    is_sure = is_always_wrapped and set(wrapper.place.guards) <= set(op.place.guards)
     callee = op.node.func
     callee = callee.value if isinstance(callee, ast.Attribute) and callee.attr == "forward" else callee
     return [Replace(op.place.source, callee, "$it.module" if is_sure else "getattr($it, 'module', $it)")]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from codemods.edits import Edit, KeepBlock, Replace, ReplaceStatement, SetArgument, parts
 from codemods.findings import Code
+from codemods.index.names import DISTRIBUTED_SAMPLER
 from codemods.index.syntax import is_repeatable
 from codemods.index.values import Op, options
 from codemods.model.branch_code import exchanged_losses, only_alone, only_on_ranks
@@ -15,11 +16,12 @@ from codemods.model.branch_samplers import lost_shards, old_orders, plain_sample
 from codemods.model.data import Data
 from codemods.model.launch import rank_guards
 from codemods.model.local_values import LocalValues
-from codemods.model.lone_changes import lone_changes
+from codemods.model.lone_changes import lone_changes, lone_evaluations
 from codemods.model.program import Program
 from codemods.model.ranks import setting
+from codemods.model.waking import woken
 from codemods.rules.base import PARALLEL, At, Proposal, Rule, propose
-from codemods.rules.lockstep import SHORT_MEAN, UNREDUCED
+from codemods.rules.lockstep import LONE_FORWARD, SHORT_MEAN, UNREDUCED, unwrapping
 from codemods.rules.whole_batch import NEEDS_WHOLE_BATCH
 
 BRANCH_BATCH = Code(
@@ -63,11 +65,11 @@ ONLY_ALONE = Code(
 )
 ONLY_ON_RANKS = Code(
     "DDP128",
-    "only-in-ddp-branch",
+    "only-with-ranks",
     "warning",
-    "The script's DDP branch lets a model see the samples of all processes. Under DataParallel each GPU saw its own, "
-    "so the training is not the same.",
-    "Keep it if that is what you want. Remove it to train as before.",
+    "This runs only in a process group. Synchronised BatchNorm, or an exchange in a model, changes the training. In an "
+    "evaluation that every process runs in full, an exchange counts each sample once for each process.",
+    "Keep it if that is what you want. Remove it to get the old results.",
 )
 CODES = (BRANCH_BATCH, BRANCH_FACTOR, BRANCH_SAMPLER, ONLY_ON_RANKS, LONE_CHANGE, ONLY_ALONE)
 
@@ -154,23 +156,42 @@ def _unsharded(program: Program, sampler: Op, call: ast.Call, shuffles: bool) ->
     return [SetArgument(source, call, name, code, at) for at, (name, code) in enumerate(settings.items(), 1)]
 
 
-def _other_code(program: Program) -> Iterator[Proposal]:
-    for each in lone_changes(program):
-        yield propose(LONE_CHANGE, each, f"rank 0 alone {each.what}")
+def _short_means(program: Program) -> Iterator[Proposal]:
     values = program.derive(LocalValues)
     for op in values.short_means():
         # Elsewhere the total is added up, or the evaluation is made whole.
         if rank_guards(program, op.place) and values.source(op.args[0]) in program.training_passes:
             yield propose(SHORT_MEAN, op, "rank 0's total is divided by the length of the whole dataset")
-    for op in exchanged_losses(program):
-        yield propose(NEEDS_WHOLE_BATCH, op, "we cannot tell whether this exchange gives DataParallel's loss")
+
+
+def _skipped(program: Program) -> Iterator[Proposal]:
     for guard, what in only_alone(program).items():
         yield propose(ONLY_ALONE, At(guard.node, guard.place), f"under torchrun, {what} no longer runs")
+
+
+def _woken(program: Program) -> Iterator[Proposal]:
+    for op in exchanged_losses(program):
+        yield propose(NEEDS_WHOLE_BATCH, op, "we cannot tell whether this exchange gives DataParallel's loss")
+    for op in woken(program, DISTRIBUTED_SAMPLER):
+        yield propose(NEEDS_WHOLE_BATCH, op, "the process group would switch this sampler on, but not the DDP branch")
     for op in only_on_ranks(program):
         yield propose(ONLY_ON_RANKS, op, "this did not run beside DataParallel")
 
 
+def _on_rank_zero(program: Program) -> Iterator[Proposal]:
+    for each in lone_changes(program):
+        yield propose(LONE_CHANGE, each, f"rank 0 alone {each.what}")
+    for op in lone_evaluations(program):
+        if edits := unwrapping(program, op, moves_inputs=True):
+            yield propose(LONE_FORWARD, op, "not all ranks get here", *edits, group=PARALLEL)
+        else:
+            yield propose(LONE_CHANGE, op, "not all ranks call the wrapper here")
+
+
 def same_training(program: Program) -> Iterator[Proposal]:
-    rules: tuple[Rule, ...] = (_batches, _factors, _training_orders, _evaluations, _other_code)
-    for rule in rules if program.has_ddp_branch else ():
+    """Without a DDP branch, a script may still ask for its rank, or for the size of a group."""
+    rules: list[Rule] = [_batches, _training_orders, _evaluations, _short_means, _skipped] * program.has_ddp_branch
+    for rule in (
+        (*rules, _factors, _woken, _on_rank_zero) if program.leaves_data_parallel and not program.is_resumed else ()
+    ):
         yield from rule(program)

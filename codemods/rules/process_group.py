@@ -87,7 +87,7 @@ def local_rank_option(program: Program) -> Iterator[Proposal]:
         return
     reads = trace.named("item", "os.environ.get", "os.getenv", dormant=True)
     if any(environment_variable(op) == "LOCAL_RANK" for op in reads) or not any(
-        map(is_local_rank_option, trace.named("attr"))
+        map(is_local_rank_option, trace.named("attr", dormant=True))
     ):
         return
     for op in trace.named(".add_argument"):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.rules.support import case
 from tests.support import assert_sound, migrate
-from tests.two_branches import ON_FIRST, ON_RANKS, SCORE, loader, two_branches
+from tests.two_branches import ON_FIRST, ON_RANKS, SCORE, loader, one_branch, two_branches
 
 PLATEAU = "plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(opt)"
 DECAY = "schedule = torch.optim.lr_scheduler.CosineAnnealingLR(opt, total)"
@@ -138,3 +138,15 @@ def test_a_factor_goes_with_the_test_that_held_it():
 
 def test_the_order_of_a_set_is_shared():
     assert "from_rank_zero(list(set(sys.argv)))" in migrate(two_branches(data="words = list(set(sys.argv))")).code()
+
+
+@pytest.mark.parametrize(
+    ("parts", "expected"),
+    [
+        case("sampler", "DDP134", loader=loader().replace("args.local_rank == -1", "not dist.is_initialized()")),
+        case("early-stop", "DDP139", save="if not dist.is_initialized() or dist.get_rank() == 0:\n    break"),
+        case("sum-of-scores", "DDP128", evaluate="if dist.is_initialized():\n    dist.all_reduce(loss.detach())"),
+    ],
+)
+def test_code_that_our_process_group_wakes(parts, expected):
+    assert migrate(one_branch(**parts)).codes >= set(expected)

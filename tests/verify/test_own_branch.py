@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import assert_sound, migrate
-from tests.two_branches import ON_FIRST, ON_RANKS, SCORE, loader, two_branches
+from tests.two_branches import ON_FIRST, ON_RANKS, SCORE, loader, one_branch, two_branches
 
 WORLD = "dist.get_world_size()"
 PER_GPU = loader("args.size // 2 * max(1, gpus)")
@@ -72,9 +72,43 @@ SCRIPTS = {
 }
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
-def test_the_rewrite_is_equivalent(trees, name):
-    old = two_branches(**SCRIPTS[name])
+SAVE = "torch.save(net.state_dict(), 'net.pt')"
+SIZE = f"world = {WORLD} if dist.is_initialized() else 1\n"
+WITHOUT_A_BRANCH = {
+    "rank-option-that-stays-0": {"save": f"if args.local_rank == 0:\n    {SAVE}"},
+    "rank-option-as-a-gpu": {"data": "torch.cuda.set_device(args.local_rank)"},
+    "rank-option-among-unknown-ones": {
+        "data": "args, _ = parser.parse_known_args()",
+        "save": f"if args.local_rank == 0:\n    {SAVE}",
+    },
+    "rate-by-a-group": {"optimizer": SIZE + RATE.format("0.1 * world")},
+    "batch-by-a-group": {"loader": SIZE + "loader = DataLoader(train_set, 12 // world, shuffle=True)"},
+    "evaluation-by-the-environment": {
+        "evaluate": "if int(os.environ.get('RANK', 0)) == 0:\n    "
+        f"print('val %.4f' % ({SCORE.replace('net', 'model')}))"
+    },
+    "total-by-a-group": {
+        **SCRIPTS["total-that-the-branch-reduces"],
+        "save": SCRIPTS["total-that-the-branch-reduces"]["save"].replace(
+            "args.local_rank != -1", "dist.is_initialized()"
+        ),
+    },
+}
+BY_A_FLAG = two_branches(save=f"{ON_FIRST}{SAVE}").replace("args.local_rank == -1", "not args.ddp")
+BY_A_FLAG = BY_A_FLAG.replace("args.local_rank != -1", "args.ddp").replace(
+    "args = parser", "parser.add_argument('--ddp', action='store_true')\nargs = parser"
+)
+
+
+@pytest.mark.parametrize(
+    "old",
+    [
+        *(pytest.param(two_branches(**parts), id=name) for name, parts in SCRIPTS.items()),
+        *(pytest.param(one_branch(**parts), id=name) for name, parts in WITHOUT_A_BRANCH.items()),
+        pytest.param(BY_A_FLAG, id="branch-behind-a-negated-flag"),
+    ],
+)
+def test_the_rewrite_is_equivalent(trees, old):
     outcome = migrate(old)
     assert outcome.status == "migrated", outcome.findings
     assert_sound(outcome)
