@@ -42,11 +42,26 @@ ARGUMENTS = {
     "CMC": "--data_folder data --model_path models_out --tb_path board --batch_size 8 --nce_k 16 --view YCbCr",
     "distributed-pytorch": "data -a resnet18 -b 4 --opt-level O1",
     "DeepLabV3Plus-Pytorch": "--gpu_id 0,1 --crop_size 65 --batch_size 4 --crop_val --val_interval 4 --total_itrs 8",
-    "open-reid": "-d viper -a resnet18 -b 8 --num-instances 2 --height 64 --width 32",
+    "open-reid": "-d viper -a resnet18 -b 8 --num-instances 2 --height 64 --width 32 --data-dir data --logs-dir logs",
     "pix2pixHD": "--gpu_ids 0,1 --batchSize 2 --loadSize 64 --ngf 4 --ndf 4 --no_vgg_loss --no_html",
     "SRFBN_CVPR19": "-opt small.json",
     "style-based-gan-pytorch": "faces --max_size 8",
-    "human-pose-estimation.pytorch": "--cfg experiments/mpii/resnet50/256x256_d256x3_adam_lr1e-3.yaml --gpus 0,1",
+    "human-pose-estimation.pytorch": "--cfg small.yaml --gpus 0,1",
+    "ssd.pytorch": "--batch_size 4",
+    "GPT2-Chinese": "--device 0,1 --model_config small.json --raw --raw_data_path texts.json --num_pieces 2 --stride 8"
+    " --min_length 1 --epochs 2 --batch_size 4 --warmup_steps 2",
+    "BERT-NER-Pytorch": "--task_name cner --data_dir texts --model_type bert --model_name_or_path bert --output_dir out"
+    " --do_train --do_eval --do_predict --overwrite_output_dir --per_gpu_train_batch_size 2 --num_train_epochs 2"
+    " --logging_steps 4 --save_steps 4 --fp16",
+    "deep-text-recognition-benchmark": "--train_data words --valid_data words --batch_size 4 --num_iter 8"
+    " --valInterval 4 --Transformation None --FeatureExtraction VGG --SequenceModeling BiLSTM --Prediction Attn"
+    " --output_channel 32 --hidden_size 16",
+    "BERT-pytorch": "-c pairs.txt -t pairs.txt -v words.pickle -o model -hs 16 -l 1 -a 2 -b 8 -e 2",
+    "stylegan2-pytorch": "--image_size 16 --network_capacity 2 --batch_size 4 --gradient_accumulate_every 2"
+    " --num_train_steps 5 --num_image_tiles 2 --fp16",
+    "glow-tts": "-c small.json -m run",
+    "tacotron2": "-o out -l logs",
+    "FastSpeech2": "-p config/LJSpeech/preprocess.yaml -m config/LJSpeech/model.yaml -t config/LJSpeech/train.yaml",
 }
 
 

@@ -146,6 +146,13 @@ def _autocast(program: Program, setup: Setup) -> Iterator[Proposal]:
             )
         else:
             yield propose(codes.CHECK, op, "this cannot be put under autocast, and now runs in float32")
+    for op in found.forwards:
+        if (lazy := _stored_lazily(program, op)) is None:
+            continue
+        if any(each.op.node in ast.walk(lazy) for each in program.passes):  # it would hold all the results at once
+            yield propose(codes.CHECK, op, "this runs when it is iterated, after autocast has ended")
+        else:
+            edits.append(Replace(op.place.source, lazy, "iter(list($it))"))
     edits += [*_upcasts(program), *_inner_gradients(program, enclosed)]
     if found.blocks or found.stranded:
         yield say(codes.INITIALIZE, setup, "forward passes and losses need autocast", *edits)
@@ -161,6 +168,14 @@ def _autocast(program: Program, setup: Setup) -> Iterator[Proposal]:
         if op.time > setup.runs[0].time:
             running = program.derive(Gradients).order.running(op.time)
             yield from in_float32(program, op, any(place.statement in enclosed for place in running))
+
+
+def _stored_lazily(program: Program, forward: Op) -> ast.expr | None:
+    """The `map` or generator that holds a forward pass, if nothing in its statement iterates it."""
+    statement = statement_of(forward.place.source, forward.node)
+    stored = statement.value if isinstance(statement, (ast.Assign, ast.Return)) else None
+    is_map = any(op.name == "builtins.map" for op in program.trace.by_node.get(stored, ())) if stored else False
+    return stored if is_map or isinstance(stored, ast.GeneratorExp) else None
 
 
 def _enclosure(program: Program, region: Region) -> Edit:

@@ -11,6 +11,7 @@ from codemods.edits import Edit, Enclose, Insert, KeepBlock, Replace, ReplaceSta
 from codemods.findings import Code
 from codemods.index.syntax import enclosing, is_repeatable, statement_of
 from codemods.index.values import Made, Op, Place, options
+from codemods.model.amp_accumulation import unsynchronised_stashes
 from codemods.model.amp_gradients import SCALE_LOSS, Backward, Gradients, Step, holds_exactly, is_inside, is_parameter
 from codemods.model.amp_regions import regions
 from codemods.model.amp_schedule import Schedule, Unscaling, schedule
@@ -271,6 +272,9 @@ def _doubts(program: Program, plan: Schedule) -> Iterator[Proposal]:
             step,
             "when the loss scale changes between another step and this one, this one is off by a factor of 2",
         )
+    for op in unsynchronised_stashes(program):
+        message = "apex kept what this accumulates out of the exchange, so the ranks drifted apart; now it is averaged"
+        yield propose(codes.CHECK, op, message)
     for read in gradients.reads:
         if read.is_clip and is_inside(read.place, *SCALE_LOSS):
             yield propose(

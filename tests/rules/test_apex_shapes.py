@@ -1,5 +1,6 @@
 """Shapes of apex code beyond the fixtures: those that must train the same, and those that need a person."""
 
+import ast
 import textwrap
 
 import pytest
@@ -354,6 +355,20 @@ LEFT = [
         ),
     ),
     ("AMP214", "holds for both", fused("normalization.FusedLayerNorm(4)\nisinstance(thing, torch.nn.LayerNorm)")),
+    (
+        "AMP214",
+        "drifted apart",
+        project(
+            INITIALIZE,
+            "model = torch.nn.parallel.DistributedDataParallel(model)\n",
+            loop("with model.no_sync():\n    BACKWARD\noptimizer.step()\noptimizer.zero_grad()"),
+        ),
+    ),
+    (
+        "AMP214",
+        "after autocast has ended",
+        project(INITIALIZE, PLAIN, "later = (model(x) for x in torch.utils.data.DataLoader([]))\n"),
+    ),
     ("AMP214", "stepped on scaled", project(INITIALIZE, loop("model.zero_grad()\nBACKWARD; optimizer.step()"))),
     ("AMP210", "prep_param_lists", fused("fp16_utils.prep_param_lists(model)")),
     ("AMP210", "DynamicLossScaler", fused("fp16_utils.DynamicLossScaler()")),
@@ -576,3 +591,9 @@ def test_a_loop_that_wraps_its_own_variable_is_followed_to_its_end(again):
     migration, _ = migrate(project(start, f"from apex import fp16_utils\nfor _ in sys.argv:\n    {again}\n", body))
     codes = {each.code for each in migration.findings}
     assert codes and "GEN004" not in codes
+
+
+@pytest.mark.parametrize("lazy", ["map(lambda x: model(x), rows)", "map(model, rows)", "(model(x) for x in rows)"])
+def test_a_lazy_forward_pass_runs_while_autocast_is_on(lazy):
+    _, after = migrate(project(INITIALIZE, PLAIN, f"rows = [torch.ones(4)]\nlater = {lazy}\nprint(next(later))\n"))
+    assert "autocast():\n    later = iter(list(" in ast.unparse(ast.parse(after["train.py"]))

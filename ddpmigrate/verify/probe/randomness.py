@@ -219,6 +219,8 @@ def _for_replica(request: Request, shape: tuple[int, ...]) -> Any:
                     _take(_with_peers(draw))
                 return value[start : draw.rows_taken]
     own = _waiting(number, request.name) if number < len(ranks) else []
+    if own and request.remake and _is_padded_less(own[0].shape, shape):
+        return _in_corner(request, own[0])
     match = next((draw for draw in own if draw.shape == shape), None)
     if match is not None:
         match.taken = True
@@ -229,19 +231,19 @@ def _for_replica(request: Request, shape: tuple[int, ...]) -> Any:
             and any(each.state == match.state for each in _recorded(0)[run.steps])
         ):
             _same_noise(request, match)
-    return match or _for_longer_padding(request, shape, own)
+    return match
 
 
-def _for_longer_padding(request: Request, shape: tuple[int, ...], own: list[Draw]) -> Any:
+def _is_padded_less(part: tuple[int, ...], whole: tuple[int, ...]) -> bool:
+    is_alike = len(part) == len(whole) and part[:1] == whole[:1]
+    return is_alike and part != whole and all(mine <= theirs for mine, theirs in zip(part, whole))
+
+
+def _in_corner(request: Request, draw: Draw) -> Any:
     """A rank pads to its own longest sample, and a replica got the whole batch's. The rank's mask fills the corner.
 
     That holds only if the padding is at the end, so a difference that follows is not held against NEW.
     """
-    draw = own[0] if own and request.remake else None
-    if draw is None or len(draw.shape) != len(shape) or draw.shape[:1] != shape[:1]:
-        return None
-    if any(part > whole for part, whole in zip(draw.shape, shape)):
-        return None
     draw.taken = True
     _unaligned(request)
     mask = request.call()
