@@ -52,7 +52,7 @@ ARGUMENTS = {
     " --min_length 1 --epochs 2 --batch_size 4 --warmup_steps 2",
     "BERT-NER-Pytorch": "--task_name cner --data_dir texts --model_type bert --model_name_or_path bert --output_dir out"
     " --do_train --do_eval --do_predict --overwrite_output_dir --per_gpu_train_batch_size 2 --num_train_epochs 2"
-    " --logging_steps 4 --save_steps 4 --fp16",
+    " --logging_steps 0 --save_steps 4 --fp16",
     "deep-text-recognition-benchmark": "--train_data words --valid_data words --batch_size 4 --num_iter 8"
     " --valInterval 4 --Transformation None --FeatureExtraction VGG --SequenceModeling BiLSTM --Prediction Attn"
     " --output_channel 32 --hidden_size 16",

@@ -19,7 +19,7 @@ from codemods.model.unstable_names import UnstableNames
 
 
 def turns(program: Program) -> Iterator[tuple[Op, Place | None]]:
-    """Each racing op, with the statement at which rank 0 can go first, if there is one."""
+    """One racing op for each common call, with that call if rank 0 can go first there."""
     effects, on_disk = program.derive(Effects), program.derive(FileRaces)
 
     def is_contested(op: Op) -> bool:
@@ -31,14 +31,15 @@ def turns(program: Program) -> Iterator[tuple[Op, Place | None]]:
         unstable = UnstableNames(program).readings([])
         caches = (each for each in probes if any(overlap(read, each) for read in effects.reads))
         racing += (each.op for each in caches if each.op in unstable)
-    for op in racing:
-        yield op, _common_call(program, op)
+    calls = {
+        next((each for each in op.place.stack()[::-1] if all_ranks_meet(program, each)), None): op for op in racing
+    }
+    for place, op in calls.items():
+        yield op, place if place and _can_take_turns(program, place) else None
 
 
-def _common_call(program: Program, op: Op) -> Place | None:
-    place = next((each for each in reversed(op.place.stack()) if all_ranks_meet(program, each)), None)
-    if place is None or not isinstance(place.statement, (ast.Assign, ast.Expr, ast.Return)):
-        return None
+def _can_take_turns(program: Program, place: Place) -> bool:
     end = program.trace.end_of(place)
     waits = any(place.time <= each.time <= end for each in program.derive(FileRaces).meetings)
-    return None if waits or program.derive(Exactness).has_collective(place) else place
+    is_simple = isinstance(place.statement, (ast.Assign, ast.Expr, ast.Return))
+    return is_simple and not waits and not program.derive(Exactness).has_collective(place)

@@ -150,3 +150,13 @@ def test_the_order_of_a_set_is_shared():
 )
 def test_code_that_our_process_group_wakes(parts, expected):
     assert migrate(one_branch(**parts)).codes >= set(expected)
+
+
+def test_code_under_the_switch_of_a_branch_that_stays_off_is_not_woken():
+    switch = "if args.url:\n    args.world = int(os.environ['WORLD_SIZE'])\nargs.ddp = args.world > 1\n"
+    start = "def start():\n    if args.ddp:\n        dist.init_process_group()\nstart()"
+    evaluate = "if args.ddp:\n    dist.all_reduce(loss.detach())"
+    outcome = migrate(
+        one_branch(data=switch + start, new_epoch="if epoch:\n    args.ddp = args.ddp or args.many", evaluate=evaluate)
+    )
+    assert outcome.codes & {"DDP128", "DDP193"} == {"DDP193"}
