@@ -1,4 +1,4 @@
-"""A DDP branch that stood beside DataParallel takes over, and must train as DataParallel did."""
+"""A script's own code for ranks begins to run, and must leave the training as DataParallel had it."""
 
 from __future__ import annotations
 
@@ -109,12 +109,9 @@ def _corrected(each: Correction) -> Edit | None:
         if list(map(ast.unparse, targets)) != [ast.unparse(kept)]:
             return Replace(source, node, "$kept", parts=parts(kept=kept))
     test = source.parents[statement]
-    is_all_it_does = isinstance(test, ast.If) and [statement] == test.body + test.orelse and is_repeatable(test.test)
-    return (
-        KeepBlock(source, test, "orelse")
-        if isinstance(test, ast.If) and is_all_it_does
-        else ReplaceStatement(source, statement, "")
-    )
+    if isinstance(test, ast.If) and [statement] == test.body + test.orelse and is_repeatable(test.test):
+        return KeepBlock(source, test, "orelse")  # nothing is left of it
+    return ReplaceStatement(source, statement, "")
 
 
 def _training_orders(program: Program) -> Iterator[Proposal]:
@@ -190,8 +187,10 @@ def _on_rank_zero(program: Program) -> Iterator[Proposal]:
 
 def same_training(program: Program) -> Iterator[Proposal]:
     """Without a DDP branch, a script may still ask for its rank, or for the size of a group."""
-    rules: list[Rule] = [_batches, _training_orders, _evaluations, _short_means, _skipped] * program.has_ddp_branch
-    for rule in (
-        (*rules, _factors, _woken, _on_rank_zero) if program.leaves_data_parallel and not program.is_resumed else ()
-    ):
+    if not program.leaves_data_parallel or program.is_resumed:
+        return
+    rules: list[Rule] = [_factors, _woken, _on_rank_zero]
+    if program.has_ddp_branch:
+        rules += [_batches, _training_orders, _evaluations, _short_means, _skipped]
+    for rule in rules:
         yield from rule(program)
