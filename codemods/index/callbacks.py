@@ -49,9 +49,10 @@ class Callbacks(Builtins):
 
     @means("builtins.sorted", ".sort")
     def _sort(self, op: Op) -> Value | None:
-        """The key may draw random numbers."""
+        """The key may draw random numbers, or look at the samples."""
         if op.args and type(op.kwargs.get("key")) is Function:
-            self._call_back(op, None, "key", [self.op("unknown", op.args[:1], op.node)])
+            order = self._call_back(op, None, "key", [self.op("unknown", op.args[:1], op.node)])
+            op.kwargs = {**op.kwargs, "computed": order}
         return None if op.name == ".sort" else self._same_elements(op)
 
     @means("torch.utils.checkpoint.checkpoint")

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from codemods.index.gradients import is_layer
+from codemods.index.objects import is_loader
 from codemods.index.syntax import changed_in_place, enclosing
 from codemods.index.values import (
     Choice,
@@ -351,7 +352,7 @@ class BatchFlow(FixedPoint[Share]):
     def _operation(self, op: Op) -> Share:
         shares = self._operands(op)
         counted = options(op.argument(0)) if op.name == "builtins.len" else []
-        if counted and all(type(each) is Object for each in counted):
+        if counted and all(type(each) is Object or is_loader(each) for each in counted):
             return Share(problem=Problem(op, Fix.GATHER)) if any(map(self._grows_with_batch, counted)) else SAME
         if problem := first_problem(shares.values()):
             return SAME if table.is_structural(op) else Share(problem=problem)

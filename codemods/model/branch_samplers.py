@@ -52,16 +52,26 @@ def _order(loader: Loader, sampler: Value) -> set[bool | str]:
 
 def lost_shards(program: Program) -> Iterator[tuple[Loader, Op]]:
     """Loaders that train nothing, each with a sampler whose shards are never brought together again."""
-    ranks, training = program.derive(Ranks), program.derive(Data).training_loaders
-    talks = [op for op in ranks.collectives if op.name != "torch.distributed.barrier"]
-    talks += program.trace.named("torch.distributed.nn.*")
+    training = program.derive(Data).training_loaders
     for loader in (each for each in program.loaders if each not in training and not each.init.place.dormant):
         walks = [each.op for each in program.passes if each.loader is loader] or [loader.init]
-        if not any(ranks.side(walk.place) == "all" and _talks_after(program, walk, talks) for walk in walks):
+        if not any(_is_joined(program, walk) for walk in walks):
             samplers = plain_samplers(program, loader)
             yield from ((loader, op) for op in samplers if setting(op, "num_replicas", 1) != 1)
 
 
-def _talks_after(program: Program, walk: Op, talks: list[Op]) -> bool:
+def surveyed_shards(program: Program) -> Iterator[Op]:
+    """Other passes over a training loader, which has to stay sharded, whose results are never joined."""
+    ranks, training = program.derive(Ranks), program.derive(Data).training_loaders
+    for walk in (each for each in program.passes if each.loader in training and each not in program.training_passes):
+        if ranks.is_sharded(walk) and not _is_joined(program, walk.op):
+            yield walk.op
+
+
+def _is_joined(program: Program, walk: Op) -> bool:
+    ranks = program.derive(Ranks)
+    talks = [op for op in ranks.collectives if op.name != "torch.distributed.barrier"]
+    talks += program.trace.named("torch.distributed.nn.*")
     steps = [each.op.time for each in program.backwards if each.op.time > walk.time]
-    return any(walk.time < op.time < min(steps, default=op.time + 1) for op in talks)
+    is_followed = any(walk.time < op.time < min(steps, default=op.time + 1) for op in talks)
+    return is_followed and ranks.side(walk.place) == "all"

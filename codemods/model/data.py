@@ -14,6 +14,7 @@ from codemods.index.values import Const, Function, Object, Op, Value, constant, 
 from codemods.model.collating import Collating
 from codemods.model.datasets import keeps_own_order
 from codemods.model.facts import Loader, Pass
+from codemods.model.launch import rank_guards
 from codemods.model.powers import Powers
 from codemods.model.program import Program
 from codemods.model.shares import ROUGH, Kind, Share
@@ -111,7 +112,17 @@ class Data:
         made = [each for each in program.loaders if each.init.node is loader.init.node]
         walks = [walk for walk in program.passes if walk.loader in made]
         is_lost = {*made} - {walk.loader for walk in walks} or any(each.value in self._handed_on for each in made)
-        return bool(is_lost) or any(walk not in program.training_passes for walk in walks)
+        return bool(is_lost) or any(walk not in self.common_passes for walk in walks)
+
+    @cached_property
+    def common_passes(self) -> list[Pass]:
+        """The training passes, but for a look that rank 0 alone takes: `shard` needs all ranks to begin a pass."""
+        program = self.program
+        return [
+            each
+            for each in program.training_passes
+            if each.op in program.training_inputs or not rank_guards(program, each.op.place)
+        ]
 
     @cached_property
     def _handed_on(self) -> set[Value]:

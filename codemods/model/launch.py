@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterable
 
 from codemods.index.expectations import counts_gpus, environment_variable, is_local_rank_option, under_torchrun
 from codemods.index.names import FUNCTIONAL_PARALLEL, INIT_GROUP, LOADER, POOL_MAPS, SPAWNS, WORKERS
@@ -34,8 +35,12 @@ def _has_rank(values: set[Value]) -> bool:
 
 def rank_guards(program: Program, place: Place) -> list[Guard]:
     """The tests around `place` that some ranks pass and others do not."""
+    return among_ranks(program, place.guards)
+
+
+def among_ranks(program: Program, guards: Iterable[Guard]) -> list[Guard]:
     parts_ranks = program.derive(_RankTests)
-    return [guard for guard in place.guards if not guard.decided and parts_ranks[guard.test]]
+    return [guard for guard in guards if not guard.decided and parts_ranks[guard.test]]
 
 
 class _RankTests(dict[Value, bool]):

@@ -4,29 +4,25 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from codemods.index.names import STOPS
 from codemods.index.trace import Exit
-from codemods.index.values import Loop, Op, Place, is_op, options
-from codemods.model.launch import rank_guards
-from codemods.model.parameters import weights_of
+from codemods.index.values import Loop, Op
+from codemods.model.launch import among_ranks, rank_guards
+from codemods.model.lone_figures import LoneFigures
+from codemods.model.lone_state import LoneChange, LoneState
+from codemods.model.needs import Needs
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
 from codemods.model.timeline import Timeline
 
 
-class LoneChange(NamedTuple):
-    node: ast.AST
-    place: Place
-    what: str
-
-
 def lone_changes(program: Program) -> Iterator[LoneChange]:
     ranks, loops = program.derive(Ranks), program.derive(Timeline).training_loops
-    if not loops:
+    if not loops or not among_ranks(program, program.trace.guards):
         return
-    found = [*_exits(program), *_rates(program), *_loads(program)]
+    yield from _stale_figures(program)
+    found = [*_exits(program), *LoneState(program).changes()]
     found = [each for each in found if each.place.time < loops[-1].end and rank_guards(program, each.place)]
     sent = [op for op in ranks.collectives if op.name.startswith("torch.distributed.broadcast")]
     for each in found:
@@ -34,6 +30,21 @@ def lone_changes(program: Program) -> Iterator[LoneChange]:
         is_sent = any(op.time > each.place.time for op in sent) and not isinstance(each.node, ast.stmt)
         if ranks.side(each.place) == "first" and not (has_partner or is_sent or each.place.dormant):
             yield each
+
+
+def _stale_figures(program: Program) -> Iterator[LoneChange]:
+    """Where we migrate, rank 0 gets to decide what a test does with them."""
+    figures = program.derive(LoneFigures)
+    used = [(each.loss, each.op.place, "the loss") for each in program.backwards]
+    if program.leaves_data_parallel:
+        sinks = (each for each in program.derive(Needs).sinks if each.must_agree or each.role in ("state", "loop"))
+        used += [(each.value, each.user.place, "the training") for each in sinks if not (each.must_agree and each.node)]
+    else:
+        exits = (each for each in _exits(program) if not rank_guards(program, each.place))
+        used += [(guard.test, each.place, "the loop's end") for each in exits for guard in each.place.guards]
+    for value, place, what in used:
+        if not rank_guards(program, place) and (guard := figures.behind(value)):
+            yield LoneChange(guard.node, guard.place, f"updates something here that {what} depends on ({place})")
 
 
 def lone_evaluations(program: Program) -> list[Op]:
@@ -69,32 +80,3 @@ def _exits(program: Program) -> Iterator[LoneChange]:
 def _is_failure(stop: Op) -> bool:
     """torchrun ends all ranks when one fails."""
     return bool(stop.args) and bool(getattr(stop.args[0], "value", True))
-
-
-def _rates(program: Program) -> Iterator[LoneChange]:
-    optimizers = {each.value for each in program.optimizers if each.weights}
-    schedulers = program.trace.named("torch.optim.lr_scheduler.*")
-    steering = optimizers | {op.result or op for op in schedulers if not optimizers.isdisjoint(options(op.argument(0)))}
-    for op in program.trace.named(".step", ".load_state_dict"):
-        if not steering.isdisjoint(options(op.args[0])):
-            yield LoneChange(op.node, op.place, "changes an optimizer or its schedule")
-    for write in program.trace.writes_to(("[]", "lr")):
-        group = write.owner
-        if write.node and type(group) is Op and is_op(group, "each", "item") and _lists_groups(group.args[0]):
-            yield LoneChange(write.node, write.place, "changes an optimizer or its schedule")
-
-
-def _lists_groups(value: object) -> bool:
-    return type(value) is Op and value.name == "attr" and getattr(value.args[1], "value", "") == "param_groups"
-
-
-def _loads(program: Program) -> Iterator[LoneChange]:
-    """DDP copies what rank 0 loads before the wrap. Of two loads under one test, the second puts the weights back."""
-    wrapped = min((wrap.value.time for wrap in program.wraps), default=0)
-    loads = [op for op in program.trace.named(".load_state_dict") if op.time > wrapped]
-    loads = [op for op in loads if rank_guards(program, op.place)]
-    loads = [op for op in loads if not program.trained_weights.isdisjoint(weights_of(op.args[0]))]
-    guards = [rank_guards(program, op.place)[0] for op in loads]
-    for op, guard in zip(loads, guards, strict=True):
-        if guards.count(guard) == 1:
-            yield LoneChange(op.node, op.place, "loads weights into the model")

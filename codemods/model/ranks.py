@@ -9,7 +9,7 @@ from functools import cached_property
 from codemods.index.expectations import environment_variable, is_local_rank_option, under_torchrun
 from codemods.index.gradients import is_parameter
 from codemods.index.names import APEX_DDP, DDP, DISTRIBUTED_SAMPLER, INIT_GROUP, SPAWNS
-from codemods.index.values import Choice, Op, Place, Sources, Value, constant, is_op, key_of, options, origins
+from codemods.index.values import Choice, Guard, Op, Place, Sources, Value, constant, is_op, key_of, options, origins
 from codemods.model.data import Data
 from codemods.model.facts import Pass, Wrap, asks_if_training
 from codemods.model.launch import MAY_BE_RANKS, is_rank, rank_guards
@@ -194,7 +194,9 @@ class Ranks:
 
     def side(self, place: Place) -> str:
         """Who gets here: `all`, `first` (rank 0 alone), `others`, or `some` if we cannot tell."""
-        guards = rank_guards(self.program, place)
+        return self.side_of(rank_guards(self.program, place))
+
+    def side_of(self, guards: list[Guard]) -> str:
         first, others = (
             not any({bool(each) for each in under_torchrun(g.test, assumed) or ()} == {not g.taken} for g in guards)
             for assumed in self._as_rank

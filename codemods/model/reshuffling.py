@@ -13,7 +13,8 @@ from codemods.index.values import Const, Function, Loop, Made, Object, Op, Place
 from codemods.model.branch_samplers import old_orders
 from codemods.model.data import Data
 from codemods.model.epochs import is_counter, is_deferred, repeating_loop
-from codemods.model.facts import Pass, may_be
+from codemods.model.facts import Loader, Pass, may_be
+from codemods.model.launch import rank_guards
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
 
@@ -102,7 +103,10 @@ class Reshuffle:
 
     def site(self) -> Site | None:
         """The outermost statement in the loop that leads to the pass and sees the sampler."""
-        places = [place for place in self.walk.op.place.stack() if self.loop in place.loops]
+        # Rank 0 alone may have a progress bar, but all must be told.
+        tests = [each for each in rank_guards(self.program, self.walk.op.place) if self.loop in each.place.loops][:1]
+        common = [each for each in self.walk.op.place.stack() if set(tests).isdisjoint(each.guards)]
+        places = [place for place in (*common, *(each.place for each in tests)) if self.loop in place.loops]
         fit = (p for p in places if not isinstance(p.statement, ast.While) and not is_deferred(p, self.walk.op))
         return next(filter(None, map(self.site_at, fit)), None)
 
@@ -140,7 +144,7 @@ class Reshuffle:
         return []
 
     def _counter(self, place: Place) -> str | None:
-        passes = [each for each in self.program.derive(Ranks).training_passes if each.loader is self.walk.loader]
+        passes = [each for each in _distinct_passes(self.program) if each.loader is self.walk.loader]
         if len({each.op.node for each in passes if self.loop in each.op.place.loops}) > 1:
             return None  # two passes with one number would have one order
         spelled = dict(self.program.trace.spellings(place))
@@ -165,8 +169,21 @@ def _follow(value: Value, path: list[str]) -> list[Value]:
     return found
 
 
-def reshuffles(program: Program) -> Iterator[Reshuffle]:
+def _distinct_passes(program: Program) -> Iterator[Pass]:
+    """Where a test of the rank starts a pass, the next one is what the other ranks do instead."""
+    lone: set[tuple[Loader, Loop | None]] = set()
     for walk in program.derive(Ranks).training_passes:
+        key = walk.loader, repeating_loop(walk)
+        if key in lone:
+            lone.remove(key)
+            continue
+        if any(key[1] in guard.place.loops for guard in rank_guards(program, walk.op.place)):
+            lone.add(key)
+        yield walk
+
+
+def reshuffles(program: Program) -> Iterator[Reshuffle]:
+    for walk in _distinct_passes(program):
         loop = repeating_loop(walk)
         if loop is None or walk.through or walk.loader.init.place.dormant:
             continue

@@ -6,7 +6,8 @@ import ast
 from collections.abc import Iterator
 
 from codemods.index.values import Object, Op, Place, Value, is_op, key_of, options
-from codemods.model.facts import wrapper_call
+from codemods.model.batch_flow import unchanged_flow
+from codemods.model.facts import module_calls, wrapper_call
 from codemods.model.program import Program
 from codemods.model.timeline import Timeline
 
@@ -15,7 +16,7 @@ Door = tuple[ast.AST, Place, str]
 
 def side_doors(program: Program) -> Iterator[Door]:
     timeline = program.derive(Timeline)
-    for node, place, text in (*_code_from_text(program), *_namespaces(program)):
+    for node, place, text in (*_code_from_text(program), *_namespaces(program), *_hidden_figures(program)):
         if timeline.in_training_loop(place) and wrapper_call(place) is None:
             yield node, place, text
     yield from _switched_losses(program)
@@ -49,6 +50,24 @@ def _is_namespace(value: Value) -> bool:
     if type(value) is Op and key_of(value) == "__dict__":
         return type(value.args[0]) is not Object  # `hidden_inputs` follows those of the project's own objects
     return is_op(value, "builtins.vars", "builtins.globals")
+
+
+def _hidden_figures(program: Program) -> Iterator[Door]:
+    """Figures of the batch that order a list, or go to an object's own `__setattr__`."""
+    trace, timeline, flow = program.trace, program.derive(Timeline), program.derive(unchanged_flow)
+
+    def is_local(value: Value | None, place: Place) -> bool:
+        if value is None or not timeline.in_training_loop(place) or module_calls(place):
+            return False
+        return flow.of(value).is_local or flow.of(value).problem is not None
+
+    for op in trace.named("builtins.sorted", ".sort"):
+        if is_local(op.kwargs.get("computed"), op.place):
+            yield op.node, op.place, "a figure of the batch decides this order"
+    watching = {each for each in trace.objects if each.cls and not each.kind and each.cls.member("__setattr__")}
+    for write in trace.writes if watching else ():
+        if write.node and write.owner in watching and is_local(write.new, write.place):
+            yield write.node, write.place, "we cannot tell what reads this"
 
 
 def _switched_losses(program: Program) -> Iterator[Door]:

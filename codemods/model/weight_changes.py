@@ -50,9 +50,7 @@ def changes_of_weights(program: Program) -> list[Op]:
     trace, wrapped = program.trace, min((wrap.value.time for wrap in program.wraps), default=0)
     weights = program.trained_weights.union(*(weights_of(wrap.module) for wrap in program.wraps))
     ops = sorted({*trace.where(_may_write_in_place), *trace.named_or_given((), "out")}, key=lambda op: op.time)
-    targets = {
-        op: found for op in ops if op.time > wrapped and not op.place.dormant and (found := _tensors_changed(op))
-    }
+    targets = {op: found for op in ops if op.time > wrapped and not op.place.dormant and (found := tensors_changed(op))}
     parts = fed_by(lambda each: each in weights or _lists_state(each), chain(*targets.values()), taken_from)
     return [op for op, found in targets.items() if not parts.isdisjoint(found)]
 
@@ -78,7 +76,7 @@ def _may_write_in_place(name: str) -> bool:
     return (may_write(name) and name != ".requires_grad_") or _initialises(name)
 
 
-def _tensors_changed(op: Op) -> list[Value]:
+def tensors_changed(op: Op) -> list[Value]:
     written = op.args[:1] if _initialises(op.name) else written_by(op)
     is_listed = op.name == "torch.nn.utils.vector_to_parameters" or op.name.startswith("torch._foreach_")
     return [each for each in written if is_listed or not any(map(is_collection, options(each)))]

@@ -38,7 +38,7 @@ PARTING = Code(
     "ranks-decide-apart",
     "warning",
     "Each process has its own loss and its own scores. When one stops or skips a step and the others go on, they wait "
-    "for it for ever. When one lowers its rate, the models drift apart.",
+    "for it for ever. When one changes its rate, its model or its loss, the models drift apart.",
     "Reduce the figure over the ranks first, or broadcast rank 0's decision.",
 )
 SHORT_MEAN = Code(

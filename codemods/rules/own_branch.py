@@ -12,7 +12,7 @@ from codemods.index.syntax import is_repeatable
 from codemods.index.values import Op, options
 from codemods.model.branch_code import exchanged_losses, only_alone, only_on_ranks
 from codemods.model.branch_numbers import Correction, corrections
-from codemods.model.branch_samplers import lost_shards, old_orders, plain_samplers
+from codemods.model.branch_samplers import lost_shards, old_orders, plain_samplers, surveyed_shards
 from codemods.model.data import Data
 from codemods.model.launch import rank_guards
 from codemods.model.local_values import LocalValues
@@ -52,8 +52,8 @@ LONE_CHANGE = Code(
     "DDP139",
     "rank-zero-steers",
     "blocker",
-    "Beside DataParallel this test of the rank always passed. Now only rank 0 stops, lowers its rate or loads the "
-    "weights: the job hangs, or the models drift apart.",
+    "Beside DataParallel this test of the rank always passed. Now only rank 0 stops, or changes the rate, the model or "
+    "the loss: the job hangs, or the models drift apart.",
     "Move this out of the test of the rank. The next rewrite makes the processes agree on what decides it.",
 )
 ONLY_ALONE = Code(
@@ -136,6 +136,8 @@ def _evaluations(program: Program) -> Iterator[Proposal]:
             yield propose(BRANCH_SAMPLER, op, message, *edits, group=PARALLEL, exclusive=True)
         else:
             yield propose(UNREDUCED, op, "this shards an evaluation too, whose results are never brought together")
+    for op in surveyed_shards(program):
+        yield propose(UNREDUCED, op, "this now sees one process's part of the training data, and nothing joins them")
 
 
 def _is_only_use(program: Program, sampler: Op, alike: list[Op]) -> bool:

@@ -10,7 +10,7 @@ from codemods.findings import Code
 from codemods.index.expectations import environment_variable, is_local_rank_option, option_name
 from codemods.index.names import APEX_DDP, INIT_GROUP
 from codemods.index.syntax import argument_node, has_unpacking
-from codemods.index.values import constant
+from codemods.index.values import constant, key_of
 from codemods.model.program import Program
 from codemods.model.startup import Startup
 from codemods.model.visible_gpus import Choosing
@@ -107,7 +107,14 @@ def local_rank_option(program: Program) -> Iterator[Proposal]:
                 "torchrun does not pass this option",
                 *edits,
                 group=PARALLEL * program.leaves_data_parallel,
+                exclusive=any(map(_keeps_default_rank, program.others_at(op.place.statement))),
             )
+
+
+def _keeps_default_rank(program: Program) -> bool:
+    """Whether it reads the option, but has no group of its own: we migrate it as if every rank got the default."""
+    reads = (op for op in program.trace.named("attr") if key_of(op) == "local_rank")
+    return not program.trace.named(INIT_GROUP) and any(reads)
 
 
 def plain_python(program: Program) -> Iterator[Proposal]:

@@ -71,7 +71,8 @@ def assert_quiet(source):
             "collective-in-training-alone",
             top="class Net(Net):\n    def forward(self, x):\n        if self.training:\n            dist.barrier()\n"
             "        return self.head(self.body(x))",
-            after_epoch="if dist.get_rank() == 0:\n    with torch.no_grad():\n        print(net.eval()(x))",
+            after_epoch="if dist.get_rank() == 0:\n    with torch.no_grad():\n        print(net.eval()(x))\n"
+            "    net.train()",
         ),
         case("epoch-through-the-loader", epoch="loader.sampler.set_epoch(epoch)"),
         case("epoch-under-an-option", top=OPTIONS, epoch="if args.distributed:\n    sampler.set_epoch(epoch)"),
@@ -292,6 +293,13 @@ def test_repaired(slots, expected):
         case("evaluation-of-one-shard", "DDP334", end=f"{EVALUATE}print(hits)"),
         case("evaluation-without-the-wrapper", "DDP334", end=f"{EVALUATE.replace('model', 'net')}print(hits)"),
         case("rank-0-stops", "DDP332", after_epoch="if dist.get_rank() == 0 and epoch:\n    break"),
+        case(
+            "rank-0-counts-and-all-look",
+            "DDP332",
+            setup="waited = 0",
+            after_epoch="if dist.get_rank() == 0:\n    waited += 1\nif waited > 1:\n    break",
+        ),
+        case("rank-0-stays-evaluating", "DDP332", after_epoch="if dist.get_rank() == 0:\n    net.eval()"),
         case("rank-0-schedules", "DDP332", setup=PLATEAU, after_epoch="if dist.get_rank() == 0:\n    plateau.step(1)"),
     ],
 )

@@ -57,6 +57,20 @@ def centred(name, setup, change):
             "seen.total",
             "DDP132",
         ),
+        weighed(
+            "own-setattr",
+            "class Seen:\n    def __setattr__(self, name, new):\n        self.__dict__['last'] = new\nseen = Seen()",
+            "seen.total = loss.item()",
+            "seen.last",
+            "DDP132",
+        ),
+        weighed(
+            "sort-key",
+            "seen, factors = {}, [1, 2]",
+            "seen[factors[0]] = loss.item()\nfactors.sort(key=lambda each: seen.get(each, 0))",
+            "factors[0]",
+            "DDP132",
+        ),
         weighed("exec", "factor = 1", "exec('factor = loss.item()')", "factor", "DDP132"),
         weighed("match", "factor = 1", "match loss.item():\n    case float(factor):\n        pass", "factor", "DDP13"),
         case(

@@ -4,7 +4,7 @@ import pytest
 
 from tests.rules.support import case
 from tests.support import assert_sound, migrate
-from tests.two_branches import ON_FIRST, ON_RANKS, SCORE, loader, one_branch, two_branches
+from tests.two_branches import ON_FIRST, ON_RANKS, SCORE, START, loader, one_branch, two_branches
 
 PLATEAU = "plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(opt)"
 DECAY = "schedule = torch.optim.lr_scheduler.CosineAnnealingLR(opt, total)"
@@ -31,6 +31,29 @@ with in_turn():
         torch.save(X, 'rows.pt')
     X = torch.load('rows.pt')
 """
+TEMPERED = """
+class Tempered(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 3)
+        self.heat = 1.0
+    def forward(self, x):
+        return super().forward(x) / self.heat
+net = Tempered()
+"""
+AVERAGE = "average = copy.deepcopy(net)"
+WEIGHED = {"before": "factor = 1.0", "loss": "loss = factor * F.cross_entropy(model(x), y)"}
+SWAPPED = f"""
+{ON_FIRST}kept = copy.deepcopy(net.state_dict())
+    net.load_state_dict(average.state_dict())
+    print({SCORE})
+    net.load_state_dict(kept)
+"""
+AVERAGING = f"""
+opt.step()
+{ON_FIRST}for mean, weight in zip(average.parameters(), net.parameters()):
+        mean.data.lerp_(weight.data, 0.1)
+"""
+SENT = f"{ON_FIRST}factor *= 0.5\nbox = [factor]\n{ON_RANKS}dist.broadcast_object_list(box)\nfactor = box[0]"
 FACTORY = """
 def batches(rows):
     return DataLoader(rows, 4, sampler=DistributedSampler(rows) if args.local_rank != -1 else RandomSampler(rows))
@@ -46,6 +69,23 @@ loader = batches(train_set)
         case("plateau", "DDP139", before=PLATEAU, evaluate=f"{ON_FIRST}plateau.step({SCORE})"),
         case("rate-by-hand", "DDP139", save=f"{ON_FIRST}opt.param_groups[0]['lr'] *= 0.5"),
         case("best-weights-again", "DDP139", save=f"{ON_FIRST}net.load_state_dict(torch.load('best.pt'))"),
+        case("momentum", "DDP139", save=f"{ON_FIRST}opt.param_groups[0]['momentum'] = 0.5"),
+        case("new-optimizer", "DDP139", save=f"{ON_FIRST}opt = torch.optim.SGD(net.parameters(), lr=0.01)"),
+        case("freezing", "DDP139", save=f"{ON_FIRST}net[0].weight.requires_grad = False"),
+        case("clipping", "DDP139", step=f"{ON_FIRST}nn.utils.clip_grad_norm_(net.parameters(), 0.1)\nopt.step()"),
+        case("clamping", "DDP139", step=f"opt.step()\n{ON_FIRST}net[0].weight.data.clamp_(-1, 1)"),
+        case("initialising", "DDP139", before=f"{ON_FIRST}nn.init.zeros_(net[3].weight)"),
+        case("setting-of-a-layer", "DDP139", save=f"{ON_FIRST}net[1].eps = 0.5"),
+        case("setting-of-the-model", "DDP139", net=TEMPERED, save=f"{ON_FIRST}net.heat *= 2"),
+        case("factor-of-the-loss", "DDP139", **WEIGHED, save=f"{ON_FIRST}factor *= 0.5"),
+        case("term-of-the-loss", "DDP139", backward=f"{ON_FIRST}loss = loss + net[0].weight.sum()\nloss.backward()"),
+        case(
+            "teacher",
+            "DDP139",
+            before=AVERAGE,
+            loss="loss = F.mse_loss(model(x), average(x).detach())",
+            save=f"{ON_FIRST}average.load_state_dict(net.state_dict())",
+        ),
         case("weighted-sampler", "DDP134", loader=loader(alone="WeightedRandomSampler(Y[:24] + 1.0, 24)")),
         case("fewer-draws", "DDP134", loader=loader(alone="RandomSampler(train_set, num_samples=8)")),
         case("gather-of-its-own", "DDP134", loss=GATHERED),
@@ -64,6 +104,7 @@ def test_needs_a_person(parts, expected):
     [
         case("plain"),
         case("save-without-ranks", "DDP194", after="if args.local_rank == -1:\n    torch.save(net.state_dict(), 'a')"),
+        case("score-on-the-training-data", "DDP334", evaluate=f"print({SCORE.replace('val_loader', 'loader')})"),
         case("synchronised-norm", "DDP128", net=f"{ON_RANKS}net = nn.SyncBatchNorm.convert_sync_batchnorm(net)"),
         case(
             "rank-0-divides-its-total",
@@ -124,11 +165,41 @@ def test_warnings_that_are_left(parts, expected):
             val_loader=SHARDED,
             evaluate=f"val = torch.tensor({SCORE}).cuda()\n{ON_RANKS}dist.all_reduce(val)\nprint(val)",
         ),
+        case("weights-that-are-put-back", "DDP139", before=AVERAGE, evaluate=SWAPPED),
+        case("average-of-rank-0", "DDP139", before=AVERAGE, step=AVERAGING, save=f"{ON_FIRST}average.eval()"),
+        case("record-on-the-model", "DDP139", save=f"{ON_FIRST}net.best = {SCORE}"),
+        case("factor-that-is-sent", "DDP139", **WEIGHED, save=SENT),
+        case(
+            "setting-that-is-put-back",
+            "DDP139",
+            net=TEMPERED,
+            evaluate=f"{ON_FIRST}net.heat = 2.0\n    print({SCORE})\n    net.heat = 1.0",
+        ),
         case("ranks-that-take-turns", "DDP172", "DDP173", data=FIRST_IN_TURN),
     ],
 )
 def test_what_the_branch_got_right_stays(parts, expected):
     assert migrate(two_branches(**parts)).codes.isdisjoint(expected)
+
+
+@pytest.mark.parametrize(("afterwards", "blockers"), [("", {"DDP139"}), ("net.train()", set())])
+def test_rank_0_must_not_stay_in_evaluation_mode(afterwards, blockers):
+    old = two_branches(evaluate=f"{ON_FIRST}net.eval()\n    print({SCORE})\n    {afterwards}")
+    assert migrate(old.replace("model.train()", "pass").replace("model.eval()", "pass")).blockers == blockers
+
+
+def test_a_shared_rank_option_keeps_its_default_for_a_script_without_a_group():
+    options, _, start = START.partition("if args.local_rank")
+    shared = "from options import args\n"
+    outcome = migrate(
+        {
+            "options.py": options,
+            "alone.py": one_branch(start=shared, save="if args.local_rank == -1:\n    torch.save(net, 'net.pt')"),
+            "ranks.py": two_branches(start=f"{shared}if args.local_rank{start}"),
+        }
+    )
+    assert outcome.statuses["ranks.py"] == "needs-person"
+    assert outcome.after["options.py"] == outcome.before["options.py"]
 
 
 def test_a_factor_goes_with_the_test_that_held_it():

@@ -267,3 +267,10 @@ def test_a_sampler_keeps_its_place_through_other_code(kept, draw, keeps_its_plac
 )
 def test_a_generator_is_not_drawn_ahead(given):
     assert_rewritten({"top": KEEPERS, "loader": loader(given)}, ["ShardedBatchSampler.ahead = 1"])
+
+
+def test_the_length_of_an_optional_progress_bar_counts_batches():
+    bar = "bar = tqdm(loader) if len(sys.argv) > 1 else loader\nopt.param_groups[0]['lr'] = 1 / len(bar)"
+    outcome = migrate(script(top="from tqdm import tqdm", after_epoch=bar))
+    assert "['lr'] = 1 / len(bar)\n" in outcome.code() + "\n"
+    assert "DDP132" not in outcome.codes

@@ -22,6 +22,9 @@ def rows(name):
 train_set = TensorDataset(rows('train.pt')[:24], Y[:24])
 """
 PLATEAU = {"before": "plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(opt)", "new_epoch": "seen = 0"}
+COUNTER = "class Patience:\n    waited = 0\n    def look(self):\n        if args.local_rank > 0:\n            return\n"
+COUNTER += "        self.waited += 1\npatience = Patience()"
+PEEK = "if int(os.environ.get('RANK', 0)) == 0:\n    print(next(iter(loader))[0].shape)"
 
 
 def decay(length, **parts):
@@ -63,6 +66,17 @@ SCRIPTS = {
         "plateau.step(total.item() / len(train_set))",
     },
     "cache-that-rank-0-also-fills-alone": {"data": CACHED, "after": f"{ON_FIRST}rows('test.pt')"},
+    "steps-that-rank-0-counts": {
+        "before": "steps = 0",
+        "step": f"opt.step()\n{ON_FIRST}steps += 1\nopt.param_groups[0]['lr'] = 0.1 / steps if steps else 0.1",
+        "save": "if steps > 1:\n    break",
+    },
+    "patience-that-rank-0-counts": {"before": COUNTER, "save": "patience.look()\nif patience.waited:\n    break"},
+    "pass-that-rank-0-starts-elsewhere": {
+        "new_epoch": f"{ON_FIRST}batches = iter(loader)\nelse:\n    batches = iter(loader)",
+        "batches": "batches",
+    },
+    "look-of-rank-0": {"new_epoch": PEEK},
     "head-seeded-by-rank": {
         "data": "torch.manual_seed(args.local_rank + 1)",
         "optimizer": "head = nn.Linear(3, 3).cuda()\n"
@@ -81,6 +95,7 @@ WITHOUT_A_BRANCH = {
         "data": "args, _ = parser.parse_known_args()",
         "save": f"if args.local_rank == 0:\n    {SAVE}",
     },
+    "look-of-rank-0-alone": {"new_epoch": PEEK},
     "rate-by-a-group": {"optimizer": SIZE + RATE.format("0.1 * world")},
     "batch-by-a-group": {"loader": SIZE + "loader = DataLoader(train_set, 12 // world, shuffle=True)"},
     "evaluation-by-the-environment": {

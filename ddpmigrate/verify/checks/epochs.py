@@ -80,5 +80,8 @@ def line_up(evidence: Evidence) -> list[Epoch]:
 
     training = [training_passes(rank) for rank in old.ranks]
     epochs = [epoch(list(passes), True) for passes in zip(*training, strict=False)]
+    shared = {(each.old[0]["step"], each.old[0]["loader"]) for each in epochs if len(each.new) > 1}
+    for look in (each for each in epochs if len(each.new) == 1):  # rank 0 alone takes one, before all ranks start
+        look.trains = (look.old[0]["step"], look.old[0]["loader"]) not in shared
     numbers = {each["number"] for each in training[0]}
     return epochs + [epoch([each], False) for each in old.ranks[0]["pass"] if each["number"] not in numbers]

@@ -66,11 +66,19 @@ def partners(own: Pass) -> list[Pass]:
     first = min(waiting(ranks[0]), key=misfit, default=None)
     if first is None or all(misfit(first)):
         return []
-    peers = (next((each for each in waiting(rank) if each.site == first.site), None) for rank in ranks[1:])
+    sites = {each.site for each in tape.read("pass", ranks[0]) if each.step == own.step}
+    peers = (_peer(first, waiting(rank), sites) for rank in ranks[1:])
     found = [first, *(peer for peer in peers if peer is not None)]
     for each in found:
         each.taken = True
     return found
+
+
+def _peer(first: Pass, passes: list[Pass], sites: set[str]) -> Pass | None:
+    """If rank 0 alone has a progress bar, it may start at a line that is none of rank 0's `sites`."""
+    elsewhere = (each for each in passes if each.site not in sites)
+    alike = (each for each in elsewhere if each.dataset == first.dataset and trains(each) and trains(first))
+    return next(itertools.chain((each for each in passes if each.site == first.site), alike), None)
 
 
 def is_whole(own: Pass, others: list[Pass]) -> bool:

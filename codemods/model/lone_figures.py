@@ -1,0 +1,96 @@
+"""Numbers and switches that only some ranks keep up to date, as a count of epochs without progress on rank 0."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from functools import cached_property
+
+from codemods.index.objects import is_module
+from codemods.index.values import (
+    Choice,
+    Const,
+    Guard,
+    Made,
+    Op,
+    Value,
+    constant,
+    inputs,
+    is_op,
+    options,
+    reached,
+)
+from codemods.model.facts import module_calls
+from codemods.model.launch import among_ranks
+from codemods.model.program import Program
+from codemods.model.ranks import Ranks
+from codemods.model.timeline import Timeline
+
+_WALKS = ("each", "count")
+
+
+class LoneFigures:
+    def __init__(self, program: Program) -> None:
+        self.program, self.ranks = program, program.derive(Ranks)
+        self._batches = {each.op for each in program.passes}
+
+    @cached_property
+    def _tests(self) -> dict[Value, Guard]:
+        """Those in the training loop that are sure to part the ranks."""
+        program, timeline = self.program, self.program.derive(Timeline)
+        inside = (guard for guard in program.trace.guards if timeline.in_training_loop(guard.place))
+        outside_models = (guard for guard in inside if not module_calls(guard.place) and not guard.dormant)
+        parting = among_ranks(program, outside_models)
+        return {guard.test: guard for guard in parting if self.ranks.side_of([guard]) != "some"}
+
+    def behind(self, value: Value) -> Guard | None:
+        """The test of the rank under which something changes that `value` depends on."""
+        sources = reached([value], self._sources) if self._tests else ()
+        return next(filter(None, (self._changed_under(each) for each in sources if each not in self._sent)), None)
+
+    def _sources(self, value: Value) -> Iterable[Value]:
+        is_shared = value in self._sent or (type(value) is Op and value.name.startswith("helper."))
+        if is_shared or value in self._batches or is_module(value) or self._is_alike(value):
+            return ()
+        return (*value.options, *value.conditions) if type(value) is Choice else inputs(value)
+
+    @cached_property
+    def _sent(self) -> set[Value]:
+        """Collectives work in place, on a tensor or a list."""
+        given = [each for op in self.ranks.collectives for each in inputs(op)]
+        return {*given, *(part for each in given for option in options(each) for part in (option, *inputs(option)))}
+
+    def _is_alike(self, value: Value) -> bool:
+        """A progress bar around the loader, a switch that is put back, or what a model keeps of an evaluation."""
+        if type(value) is Op:
+            return self._is_lone(value) and (value.name in _WALKS or self._is_made_by_all(value))
+        if type(value) is not Choice or self._tests.keys().isdisjoint(value.conditions):
+            return False
+        start = min(self._tests[test].place.time for test in value.conditions if test in self._tests)
+        made = [each for each in value.options if isinstance(each, Made) and each.time > start]
+        is_bar = any(is_op(each, *_WALKS) or getattr(each, "kind", "") == "iterator" for each in made)
+        is_kept = any(module_calls(each.place) or self._is_made_by_all(each) for each in made)
+        return is_bar or is_kept or not self._put_back.isdisjoint(value.options)
+
+    def _is_lone(self, made: Made) -> bool:
+        return any(each.test in self._tests for each in made.place.guards)
+
+    def _is_made_by_all(self, made: Made) -> bool:
+        """As what a function caches, when all ranks call it too."""
+        return not all(map(self._is_lone, self.program.trace.by_node.get(made.node, ())))
+
+    @cached_property
+    def _put_back(self) -> set[Value | None]:
+        """The second of two constants that one block assigns to an attribute."""
+        writes = [each for each in self.program.trace.writes if each.node and type(each.new) is Const]
+        slots = [(each.owner, each.key, each.place.guards) for each in writes]
+        counts = Counter(slots)
+        return {write.new for write, slot in zip(writes, slots, strict=True) if counts[slot] > 1}
+
+    def _changed_under(self, value: Value) -> Guard | None:
+        if type(value) is Choice:
+            tests = () if constant(value) else value.conditions
+        else:  # after an early return, what is computed is all that shows
+            tests = [guard.test for guard in value.place.guards] if type(value) is Op else ()
+        guard = next((self._tests[test] for test in tests if test in self._tests), None)
+        return guard if guard and not self._is_alike(value) else None

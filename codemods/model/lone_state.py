@@ -1,0 +1,121 @@
+"""What rank 0 alone changes in the optimizers and the models that all ranks train with."""
+
+from __future__ import annotations
+
+import ast
+from bisect import bisect
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from codemods.index.objects import is_module
+from codemods.index.trace import Write
+from codemods.index.values import Object, Op, Place, Value, all_origins, key_of, options
+from codemods.model.facts import module_calls
+from codemods.model.launch import rank_guards
+from codemods.model.parameters import parts_of, weights_of
+from codemods.model.program import Program
+from codemods.model.ranks import setting
+from codemods.model.timeline import Timeline
+from codemods.model.weight_changes import changes_of_weights, tensors_changed
+from codemods.model.wholes import wholes_of
+
+_REPLACING = (".load_state_dict", ".copy_", "setitem", ".requires_grad_", "torch.nn.utils.vector_to_parameters")
+_READ_BY_TORCH = ("grad", "requires_grad", "training", "weight", "bias", "p", "eps", "momentum", "track_running_stats")
+
+
+class LoneChange(NamedTuple):
+    node: ast.AST
+    place: Place
+    what: str
+
+
+class LoneState:
+    """Changes under a test of the rank. The caller asks which ranks pass it."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, self.trace, self.timeline = program, program.trace, program.derive(Timeline)
+        self._wrapped = min((wrap.value.time for wrap in program.wraps), default=0)  # DDP copies what came before
+
+    def changes(self) -> Iterator[LoneChange]:
+        for each in self._of_optimizers():
+            yield LoneChange(each.node or each.place.statement, each.place, "changes an optimizer or its schedule")
+        for each in self._of_models():
+            yield LoneChange(each.node or each.place.statement, each.place, "changes a model that all ranks use")
+        for op in self._left_evaluating():
+            yield LoneChange(op.node, op.place, "leaves the model in evaluation mode")
+
+    def _is_lone(self, place: Place) -> bool:
+        return bool(rank_guards(self.program, place))
+
+    def _ops(self, *names: str) -> list[Op]:
+        return [op for op in self.trace.named(*names) if op.args and self._is_lone(op.place)]
+
+    @cached_property
+    def _writes(self) -> list[Write]:
+        writes = self.trace.writes_between(self._wrapped, self.timeline.training_loops[-1].end)
+        return [each for each in writes if each.node and type(each.owner) is Op and self._is_lone(each.place)]
+
+    @cached_property
+    def _models(self) -> set[Value]:
+        """With all their parts. An average of the weights that only rank 0 evaluates is none of them."""
+        common = (each for each in self.program.backwards if not self._is_lone(each.op.place))
+        used = all_origins([each.loss for each in common], last={each.op for each in self.program.passes})
+        calls = (op for op in self.trace.named("call") if op in used and not module_calls(op.place))
+        roots = {*(wrap.value for wrap in self.program.wraps), *(op.args[0] for op in calls)}
+        stepped = (each for step in self.program.steps if not self._is_lone(step.op.place) for each in step.optimizers)
+        return roots.union(*map(parts_of, roots), *(each.weights for each in stepped))
+
+    def _is_common(self, values: Iterable[Value]) -> bool:
+        wholes = [whole for value in values for whole in wholes_of(value)]
+        owners = (each for each in wholes if type(each) is Object and is_module(each))  # which may hold a common one
+        return not self._models.isdisjoint([*wholes, *(each for owner in owners for each in weights_of(owner))])
+
+    def _of_optimizers(self) -> Iterator[Op | Write]:
+        optimizers = {each.value for each in self.program.optimizers if not self._models.isdisjoint(each.weights)}
+        schedulers = self.trace.named("torch.optim.lr_scheduler.*")
+        own = {op.result or op for op in schedulers if not optimizers.isdisjoint(options(op.argument(0)))}
+        steering = optimizers | own
+        calls = self._ops(".step", ".load_state_dict", ".add_param_group")
+        yield from (op for op in calls if not steering.isdisjoint(options(op.args[0])))
+        made = (each.init for each in self.program.optimizers if each.value in optimizers)
+        yield from (op for op in made if self._is_lone(op.place))
+        probes = {each.value for each in self.program.optimizers if each.weights} - optimizers
+        for write in self._writes:
+            wholes = wholes_of(write.owner)
+            is_group = any(type(each) is Op and key_of(each) == "param_groups" for each in wholes)
+            if is_group and probes.isdisjoint(wholes):
+                yield write
+
+    def _of_models(self) -> Iterator[Op | Write]:
+        calls = self._ops(".load_state_dict", ".requires_grad_", "torch.nn.utils.clip_grad*")
+        found = [op for op in calls if op.time > self._wrapped and self._is_common(op.args[:1])]
+        in_place = (op for op in self.program.derive(changes_of_weights) if self._is_lone(op.place))
+        found += [op for op in in_place if not module_calls(op.place) and self._is_common(tensors_changed(op))]
+        settings = [each for each in self._writes if each.key in _READ_BY_TORCH]
+        settings = [each for each in settings if not module_calls(each.place) and self._is_common([each.owner])]
+        yield from (op for op in found if op.name not in _REPLACING)
+        yield from self._not_put_back([op for op in found if op.name in _REPLACING])
+        yield from self._not_put_back(settings)
+
+    def _not_put_back(self, changes: Sequence[Op | Write]) -> Iterator[Op | Write]:
+        """Of two changes with no training between them, the second is taken to undo the first."""
+        steps = [each.op.time for each in self.program.backwards]
+        for each in changes:
+            others = (other for other in changes if other.place.time != each.place.time)
+            if not any(bisect(steps, other.time) == bisect(steps, each.time) for other in others):
+                yield each
+
+    def _left_evaluating(self) -> Iterator[Op]:
+        switches = [op for op in self.trace.named(".eval", ".train") if self._is_common(op.args[:1])]
+        back = [op for op in switches if op.name == ".train" and setting(op, "mode", 1) is not False]
+        loops = {loop for each in self.program.backwards for loop in each.op.place.loops}
+        if not back and not all(self._is_lone(op.place) for op in switches):
+            return  # all ranks keep it so
+        for op in (each for each in switches if each not in back and self._is_lone(each.place)):
+            around = [loop for loop in op.place.loops if loop in loops][-1:]
+            is_undone = any(around[0] in each.place.loops if around else each.time > op.time for each in back)
+            receivers = (each for run in self.trace.by_node[op.node] for each in options(run.argument(0)))
+            is_sure = all(self._is_common([each]) for each in receivers)  # or it may be an average of the weights
+            if not is_undone and (is_sure or self.program.leaves_data_parallel):
+                yield op
