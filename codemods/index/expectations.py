@@ -158,6 +158,10 @@ def under_torchrun(value: Value, assumed: Mapping[Value, bool], depth: int = 0) 
         return None
     if type(value) is Op:
         return _computed(value, assumed, depth + 1)
+    if type(value) is Choice and value.test and is_switch(value):
+        arms = [each.value if type(each) is Const else _Something() for each in value.options]
+        outcomes = under_torchrun(value.test, assumed, depth + 1)
+        return outcomes and tuple(arms[not each] for each in outcomes)
     if type(value) is Choice:
         only = options(value)
         return under_torchrun(only[0], assumed, depth + 1) if len(only) == 1 and not is_unsettled(value) else None
@@ -165,6 +169,23 @@ def under_torchrun(value: Value, assumed: Mapping[Value, bool], depth: int = 0) 
         constants = [item.value for item in value.items if type(item) is Const]
         return (constants,) if len(constants) == len(value.items) else None
     return None
+
+
+def is_switch(value: Value) -> bool:
+    """Whether a test leaves either `None` or `False`, or something: a flag, or a writer that only rank 0 has."""
+    if type(value) is not Choice or value.test is None or len(value.options) != 2:
+        return False
+    is_off = [type(each) is Const and (each.value is None or each.value is False) for each in value.options]
+    return any(is_off) and Choice not in map(type, value.options)
+
+
+class _Something:
+    """All that we know of it is that it is not None."""
+
+    def __eq__(self, other: object) -> bool:
+        if other is not None:
+            raise TypeError
+        return False
 
 
 def _computed(op: Op, assumed: Mapping[Value, bool], depth: int) -> tuple[Any, ...] | None:

@@ -8,7 +8,7 @@ from itertools import permutations
 
 from codemods.index.values import Made, Op, Place, is_op, is_wrapper, options
 from codemods.model.batch_flow import Reduction, unchanged_flow
-from codemods.model.launch import all_ranks_meet
+from codemods.model.launch import all_ranks_meet, asks_for_rank
 from codemods.model.lone_figures import LoneFigures
 from codemods.model.needs import Needs, WholeBatchReason
 from codemods.model.own_gradients import weight_gradients
@@ -56,9 +56,13 @@ class Exactness:
             if sink.must_agree and sink.node is not None and all_ranks_meet(self.program, sink.user.place):
                 share = flow.of(sink.value)
                 is_rough = share.rough if self.flow else self._is_rough_anyway(sink)
-                is_rough = is_rough or self.program.derive(LoneFigures).behind(sink.value) is not None
-                if is_rough and not is_op(sink.value, "helper.from_rank_zero"):
+                if (is_rough or self._is_rank_zeros(sink)) and not is_op(sink.value, "helper.from_rank_zero"):
                     yield Reduction(Fix.SHARE, sink.node, sink.user.place)
+
+    def _is_rank_zeros(self, sink: Sink) -> bool:
+        """Whether it looks at a figure that only rank 0 keeps, and is not meant to tell the ranks apart."""
+        is_lone = self.program.derive(LoneFigures).behind(sink.value) is not None
+        return is_lone and not asks_for_rank(self.program, sink.value)
 
     def _gradients(self) -> Iterator[Reduction]:
         program = self.program

@@ -5,9 +5,15 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable
 
-from codemods.index.expectations import counts_gpus, environment_variable, is_local_rank_option, under_torchrun
+from codemods.index.expectations import (
+    counts_gpus,
+    environment_variable,
+    is_local_rank_option,
+    is_switch,
+    under_torchrun,
+)
 from codemods.index.names import FUNCTIONAL_PARALLEL, INIT_GROUP, LOADER, POOL_MAPS, SPAWNS, WORKERS
-from codemods.index.values import Guard, Op, Place, Value, all_origins, is_op, origins
+from codemods.index.values import Choice, Guard, Op, Place, Value, all_origins, is_op, origins
 from codemods.model.program import Program
 
 _RANKS = ("torch.distributed.get_rank", "helper.is_main_process", *SPAWNS)
@@ -43,6 +49,10 @@ def among_ranks(program: Program, guards: Iterable[Guard]) -> list[Guard]:
     return [guard for guard in guards if not guard.decided and parts_ranks[guard.test]]
 
 
+def asks_for_rank(program: Program, test: Value) -> bool:
+    return program.derive(_RankTests)[test]
+
+
 class _RankTests(dict[Value, bool]):
     """Whether the ranks disagree on a test. What has no rank behind it is searched once for all tests."""
 
@@ -52,6 +62,9 @@ class _RankTests(dict[Value, bool]):
     def __missing__(self, test: Value) -> bool:
         if outcomes := under_torchrun(test, {}):
             return self.setdefault(test, len({bool(each) for each in outcomes}) > 1)
+        parts = origins(test, stop=lambda each: not is_op(each, "not", "and", "or", "is", "is not"))
+        if any(self[each.test] for each in parts if type(each) is Choice and each.test and is_switch(each)):
+            return self.setdefault(test, True)
         behind = all_origins([test], _HIDES_RANK, self._rankless)
         self[test] = _has_rank(behind)
         self._rankless.update(() if self[test] else behind)

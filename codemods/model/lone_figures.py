@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
+from typing import cast
 
-from codemods.index.objects import is_module
+from codemods.index.memory import NONE
+from codemods.index.objects import is_loader, is_module
 from codemods.index.values import (
     Choice,
     Const,
@@ -22,6 +24,7 @@ from codemods.index.values import (
 )
 from codemods.model.facts import module_calls
 from codemods.model.launch import among_ranks
+from codemods.model.parameters import parts_of
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
 from codemods.model.timeline import Timeline
@@ -32,13 +35,14 @@ _WALKS = ("each", "count")
 class LoneFigures:
     def __init__(self, program: Program) -> None:
         self.program, self.ranks = program, program.derive(Ranks)
+        self._timeline = program.derive(Timeline)
         self._batches = {each.op for each in program.passes}
 
     @cached_property
     def _tests(self) -> dict[Value, Guard]:
-        """Those in the training loop that are sure to part the ranks."""
-        program, timeline = self.program, self.program.derive(Timeline)
-        inside = (guard for guard in program.trace.guards if timeline.in_training_loop(guard.place))
+        """Those before the end of training that are sure to part the ranks."""
+        program, end = self.program, max((loop.end for loop in self._timeline.training_loops), default=0)
+        inside = (guard for guard in program.trace.guards if guard.place.time < end)
         outside_models = (guard for guard in inside if not module_calls(guard.place) and not guard.dormant)
         parting = among_ranks(program, outside_models)
         return {guard.test: guard for guard in parting if self.ranks.side_of([guard]) != "some"}
@@ -46,13 +50,19 @@ class LoneFigures:
     def behind(self, value: Value) -> Guard | None:
         """The test of the rank under which something changes that `value` depends on."""
         sources = reached([value], self._sources) if self._tests else ()
-        return next(filter(None, (self._changed_under(each) for each in sources if each not in self._sent)), None)
+        return next(filter(None, (self.changed_under(each) for each in sources if each not in self._sent)), None)
 
     def _sources(self, value: Value) -> Iterable[Value]:
         is_shared = value in self._sent or (type(value) is Op and value.name.startswith("helper."))
-        if is_shared or value in self._batches or is_module(value) or self._is_alike(value):
+        is_built = is_module(value) or is_loader(value) or value in self._wrapped or is_op(value, "builtins.len")
+        if is_shared or is_built or value in self._batches or self._is_alike(value):
             return ()
         return (*value.options, *value.conditions) if type(value) is Choice else inputs(value)
+
+    @cached_property
+    def _wrapped(self) -> set[Value]:
+        """However rank 0 made these, the wrapper copies them."""
+        return {part for wrap in self.program.wraps for part in parts_of(wrap.module)}
 
     @cached_property
     def _sent(self) -> set[Value]:
@@ -70,7 +80,13 @@ class LoneFigures:
         made = [each for each in value.options if isinstance(each, Made) and each.time > start]
         is_bar = any(is_op(each, *_WALKS) or getattr(each, "kind", "") == "iterator" for each in made)
         is_kept = any(module_calls(each.place) or self._is_made_by_all(each) for each in made)
-        return is_bar or is_kept or not self._put_back.isdisjoint(value.options)
+        return is_bar or is_kept or self._is_made_in_turns(value) or not self._put_back.isdisjoint(value.options)
+
+    def _is_made_in_turns(self, choice: Choice) -> bool:
+        """As when rank 0 builds a cache, and the other ranks then read it."""
+        given = [each for each in options(choice) if each is not NONE]
+        sides = {self.ranks.side(each.place) if isinstance(each, Made) else "all" for each in given}
+        return sides == {"first", "others"} and not self._timeline.in_training_loop(choice.place)
 
     def _is_lone(self, made: Made) -> bool:
         return any(each.test in self._tests for each in made.place.guards)
@@ -87,10 +103,11 @@ class LoneFigures:
         counts = Counter(slots)
         return {write.new for write, slot in zip(writes, slots, strict=True) if counts[slot] > 1}
 
-    def _changed_under(self, value: Value) -> Guard | None:
+    def changed_under(self, value: Value) -> Guard | None:
         if type(value) is Choice:
             tests = () if constant(value) else value.conditions
         else:  # after an early return, what is computed is all that shows
-            tests = [guard.test for guard in value.place.guards] if type(value) is Op else ()
+            is_updated = type(value) is Op and self._timeline.in_training_loop(value.place)
+            tests = [guard.test for guard in cast("Op", value).place.guards] if is_updated else ()
         guard = next((self._tests[test] for test in tests if test in self._tests), None)
         return guard if guard and not self._is_alike(value) else None

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from codemods.index.objects import is_module
 from codemods.index.trace import Write
-from codemods.index.values import Object, Op, Place, Value, all_origins, key_of, options
+from codemods.index.values import Frame, Object, Op, Place, Value, all_origins, key_of, options
+from codemods.model.data import Data
 from codemods.model.facts import module_calls
 from codemods.model.launch import rank_guards
 from codemods.model.parameters import parts_of, weights_of
@@ -35,13 +36,14 @@ class LoneState:
 
     def __init__(self, program: Program) -> None:
         self.program, self.trace, self.timeline = program, program.trace, program.derive(Timeline)
-        self._wrapped = min((wrap.value.time for wrap in program.wraps), default=0)  # DDP copies what came before
 
     def changes(self) -> Iterator[LoneChange]:
         for each in self._of_optimizers():
             yield LoneChange(each.node or each.place.statement, each.place, "changes an optimizer or its schedule")
         for each in self._of_models():
             yield LoneChange(each.node or each.place.statement, each.place, "changes a model that all ranks use")
+        for each in self._of_data():
+            yield LoneChange(each.node or each.place.statement, each.place, "changes the training data")
         for op in self._left_evaluating():
             yield LoneChange(op.node, op.place, "leaves the model in evaluation mode")
 
@@ -53,8 +55,8 @@ class LoneState:
 
     @cached_property
     def _writes(self) -> list[Write]:
-        writes = self.trace.writes_between(self._wrapped, self.timeline.training_loops[-1].end)
-        return [each for each in writes if each.node and type(each.owner) is Op and self._is_lone(each.place)]
+        writes = self.trace.writes_between(0, self.timeline.training_loops[-1].end)
+        return [each for each in writes if each.node and type(each.owner) is not Frame and self._is_lone(each.place)]
 
     @cached_property
     def _models(self) -> set[Value]:
@@ -88,15 +90,32 @@ class LoneState:
                 yield write
 
     def _of_models(self) -> Iterator[Op | Write]:
-        calls = self._ops(".load_state_dict", ".requires_grad_", "torch.nn.utils.clip_grad*")
-        found = [op for op in calls if op.time > self._wrapped and self._is_common(op.args[:1])]
+        calls = self._ops(".load_state_dict", ".requires_grad_", "torch.nn.utils.clip_grad*", "torch.nn.init.*")
+        found = [op for op in calls if self._is_common(op.args[:1]) and not self._is_copied(op, op.args[0])]
         in_place = (op for op in self.program.derive(changes_of_weights) if self._is_lone(op.place))
         found += [op for op in in_place if not module_calls(op.place) and self._is_common(tensors_changed(op))]
-        settings = [each for each in self._writes if each.key in _READ_BY_TORCH]
+        settings = [each for each in self._writes if type(each.owner) is Op and each.key in _READ_BY_TORCH]
         settings = [each for each in settings if not module_calls(each.place) and self._is_common([each.owner])]
+        settings = [
+            each for each in settings if each.key not in ("weight", "bias") or not self._is_copied(each, each.owner)
+        ]
         yield from (op for op in found if op.name not in _REPLACING)
         yield from self._not_put_back([op for op in found if op.name in _REPLACING])
         yield from self._not_put_back(settings)
+
+    def _of_data(self) -> Iterator[Write]:
+        """Between passes. Before them, rank 0 may be filling a cache that the others then read."""
+        given = (each.argument("dataset") for each in self.program.derive(Data).training_loaders)
+        datasets = {option for each in given for option in options(each)}
+        writes = (each for each in self._writes if each.owner in datasets)
+        return (each for each in writes if self.timeline.in_training_loop(each.place))
+
+    def _is_copied(self, change: Op | Write, target: Value) -> bool:
+        """A wrapper starts by giving all ranks rank 0's weights, but not which of them are frozen."""
+        later = (wrap for wrap in self.program.wraps if wrap.value.time > change.time)
+        parts = {part for wrap in later for part in parts_of(wrap.module)}
+        is_freezing = type(change) is Op and change.name == ".requires_grad_"
+        return not is_freezing and not parts.isdisjoint(wholes_of(target))
 
     def _not_put_back(self, changes: Sequence[Op | Write]) -> Iterator[Op | Write]:
         """Of two changes with no training between them, the second is taken to undo the first."""

@@ -7,10 +7,10 @@ from functools import cached_property
 from codemods.index.gradients import is_layer, is_parameter
 from codemods.index.memory import NONE
 from codemods.index.names import FUNCTIONAL_PARALLEL, is_torch_module
-from codemods.index.values import Op, Value, all_origins, is_op, members, options, origins, reached
+from codemods.index.values import Guard, Op, Value, all_origins, is_op, members, options, origins, reached
 from codemods.model.data import Data
 from codemods.model.facts import Pass, module_calls, wrapper_call
-from codemods.model.launch import all_ranks_meet, depends_on_rank
+from codemods.model.launch import all_ranks_meet, depends_on_rank, rank_guards
 from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
 from codemods.model.synchrony import Synchrony
@@ -32,14 +32,13 @@ _UNSEEDABLE = (
     *("builtins.hash", ".imap_unordered", "concurrent.futures.as_completed"),
     *("random.SystemRandom", "secrets.choice", "secrets.randbelow"),
 )
+_COPIES = ("copy.deepcopy", ".clone")
 _PARTS_OF_DATA = ("item", "attr", "torch.utils.data.Subset", "torch.utils.data.ConcatDataset")
 _ORDERINGS = ("shuffle", "permutation", "randperm", "choice", "sample", "random_split", "train_test_split")
 
 
 def _may_draw(name: str) -> bool:
-    return (
-        is_torch_module(name) or name in ("torch.nn.Parameter", "copy.deepcopy", ".clone") or bool(generator_of(name))
-    )
+    return is_torch_module(name) or name in ("torch.nn.Parameter", *_COPIES) or bool(generator_of(name))
 
 
 def _cut_from(dataset: Value) -> list[Value]:
@@ -68,7 +67,7 @@ class Randomness:
             if op.place.dormant or op in wrapped or op in initial:
                 continue
             is_weight = is_layer(op) or is_parameter(op) or (op in self.program.trained_weights and is_opaque(op))
-            is_early_copy = op.name in ("copy.deepcopy", ".clone") and op.time < last_wrap
+            is_early_copy = op.name in _COPIES and op.time < last_wrap
             library = "torch" if is_weight or is_early_copy else random_library(op)
             fills_weight = (
                 op.name.startswith(".") and not wrapped.isdisjoint(origins(op.args[0], stop=wrapped.__contains__))
@@ -103,6 +102,16 @@ class Randomness:
             is_between = not (self.timeline.in_training_loop(op.place) or self._is_after_training(op))
             unseen += [op] if not self.timeline.is_training(op) or (is_between and is_random(self.program, op)) else []
         return found + [(op, library) for op in unseen for library in ALL]
+
+    def lone_draws(self, is_whole: bool) -> dict[Guard, Op]:
+        """Tests of the rank that put rank 0's generators out of step while all must still draw alike."""
+        program = self.program
+        shared = [op.time for op, _ in self.setup_draws if not rank_guards(program, op.place)]
+        end = max([*shared, *(loop.end for loop in self.timeline.training_loops if is_whole)], default=0)
+        draws = (op for op, _ in self.draws if op.name not in _COPIES)
+        looks = (each.op for each in program.passes if each.op not in program.training_inputs)
+        early = (op for op in (*self.seeds, *draws, *looks) if op.time < end)
+        return {guard: op for op in early for guard in rank_guards(program, op.place)[:1]}
 
     def _prepares(self, survey: Pass) -> bool:
         """A look at the training data may leave its counts in place, where we do not see who reads them."""

@@ -48,7 +48,7 @@ def seeds(program: Program) -> Iterator[Proposal]:
     partings = _parting(program, randomness) if not is_whole and (shares or randomness.seeds) else ()
     for op in randomness.unseedable:
         yield propose(UNSHARED_DRAW, op, "no seed makes this the same on all processes: the data must not depend on it")
-    yield from (each for each in (*shares, *partings) if not _is_there(program, each.edits[0]))
+    yield from (each for each in (*shares, *partings) if not any(_is_there(program, edit) for edit in each.edits))
 
 
 def _is_there(program: Program, edit: Edit) -> bool:
@@ -69,13 +69,9 @@ def _sharing(program: Program, randomness: Randomness, is_whole: bool) -> Iterat
     loops, first = program.derive(Timeline).training_loops, program.backwards[0].op
     draws = randomness.setup_draws + [(first, library) for library in sorted(ALL) if is_whole]
     unseeded = [op for op, library in draws if not randomness.is_seeded(library, op.time)]
-    if unseeded and program.group_starts:
-        start = program.group_starts[0]
-        late = [op for op in unseeded if op.time > start.time]
-        yield from [_share(late[0], start.place, after=True)] if late else []
-    elif unseeded:
-        startup = program.derive(Startup)
-        yield _share(unseeded[0], startup.place, code=startup.guarded(_SHARE))
+    started = program.group_starts[0].time if program.group_starts else 0
+    if late := [op for op in unseeded if op.time > started]:
+        yield _at_start(program, late[0])
     unsteady = [op for op in randomness.seeds if randomness.is_unsteady(op)] if draws else []
     reseeding = {op.place.statement for op in unsteady if all_ranks_meet(program, op.place)}
     for op in unsteady:
@@ -86,7 +82,6 @@ def _sharing(program: Program, randomness: Randomness, is_whole: bool) -> Iterat
         if isinstance(op.node, ast.expr):
             edit = Replace(op.place.source, op.node, "@from_rank_zero($it)")
             yield propose(UNSHARED_DRAW, op, "each process would seed this generator for itself", edit, group=PARALLEL)
-    started = program.group_starts[0].time if program.group_starts else 0
     for node, op in program.derive(set_walks) if not program.is_resumed else ():
         outer = op.place.source.parents[node]
         if isinstance(outer, ast.Call) and any(each.name in LISTS for each in program.trace.by_node.get(outer, ())):
@@ -95,6 +90,7 @@ def _sharing(program: Program, randomness: Randomness, is_whole: bool) -> Iterat
             edit = Replace(op.place.source, node, "@from_rank_zero(list($it))")
         message = "each process would get this set in an order of its own"
         yield propose(UNSHARED_DRAW, op, message, *[edit] * (op.time > started), group=PARALLEL)
+    yield from _after_lone_draws(program, randomness, is_whole)
     if is_whole:
         return
     for op in randomness.reorderings:
@@ -106,6 +102,24 @@ def _sharing(program: Program, randomness: Randomness, is_whole: bool) -> Iterat
         ]
         if later:
             yield _share(later[0], loop.place, after=True)
+
+
+def _at_start(program: Program, at: Op) -> Proposal:
+    if program.group_starts:
+        return _share(at, program.group_starts[0].place, after=True)
+    startup = program.derive(Startup)
+    return _share(at, startup.place, code=startup.guarded(_SHARE))
+
+
+def _after_lone_draws(program: Program, randomness: Randomness, is_whole: bool) -> Iterator[Proposal]:
+    for guard, op in randomness.lone_draws(is_whole).items():
+        start = program.group_starts[0] if program.group_starts else program.derive(Startup)
+        if op.time < start.place.time:
+            yield _at_start(program, op)
+        elif isinstance(guard.node, ast.If) and not guard.early and all_ranks_meet(program, guard.place):
+            yield _share(op, guard.place, after=True)
+        else:
+            yield propose(UNSHARED_DRAW, op, "not all processes get here, so their later draws differ")
 
 
 def _parting(program: Program, randomness: Randomness) -> Iterator[Proposal]:

@@ -53,6 +53,14 @@ opt.step()
 {ON_FIRST}for mean, weight in zip(average.parameters(), net.parameters()):
         mean.data.lerp_(weight.data, 0.1)
 """
+LOG = f"log = None\n{ON_FIRST}log = open('log.txt', 'w')"
+IN_TURNS = f"""
+train_set = None
+{ON_FIRST}train_set = TensorDataset(X, Y)
+{ON_RANKS}dist.barrier()
+if args.local_rank > 0:
+    train_set = TensorDataset(X, Y)
+"""
 SENT = f"{ON_FIRST}factor *= 0.5\nbox = [factor]\n{ON_RANKS}dist.broadcast_object_list(box)\nfactor = box[0]"
 FACTORY = """
 def batches(rows):
@@ -86,6 +94,23 @@ loader = batches(train_set)
             loss="loss = F.mse_loss(model(x), average(x).detach())",
             save=f"{ON_FIRST}average.load_state_dict(net.state_dict())",
         ),
+        case("resumed-epoch", "DDP139", before=f"first = 0\n{ON_FIRST}first = torch.load('at.pt')", epochs="first, 3"),
+        case(
+            "first-rate",
+            "DDP139",
+            optimizer=f"{ON_FIRST}args.rate /= 2\nopt = torch.optim.SGD(net.parameters(), args.rate)",
+        ),
+        case("freezing-before-the-wrap", "DDP139", net=f"{ON_FIRST}net[0].requires_grad_(False)"),
+        case(
+            "teacher-before-the-wrap",
+            "DDP139",
+            net=f"teacher = nn.Linear(6, 3).cuda()\n{ON_FIRST}teacher.load_state_dict(torch.load('teacher.pt'))",
+            loss="loss = F.mse_loss(model(x), teacher(x).detach())",
+        ),
+        case("other-samples", "DDP139", data=f"{ON_FIRST}train_set = Subset(train_set, range(12))"),
+        case("setting-of-the-dataset", "DDP139", new_epoch=f"{ON_FIRST}train_set.size = epoch"),
+        case("through-a-flag", "DDP139", before=f"main = False\n{ON_FIRST}main = True", save="if main:\n    break"),
+        case("through-a-log", "DDP139", before=LOG, save="if log is not None and epoch:\n    break"),
         case("weighted-sampler", "DDP134", loader=loader(alone="WeightedRandomSampler(Y[:24] + 1.0, 24)")),
         case("fewer-draws", "DDP134", loader=loader(alone="RandomSampler(train_set, num_samples=8)")),
         case("gather-of-its-own", "DDP134", loss=GATHERED),
@@ -175,6 +200,9 @@ def test_warnings_that_are_left(parts, expected):
             net=TEMPERED,
             evaluate=f"{ON_FIRST}net.heat = 2.0\n    print({SCORE})\n    net.heat = 1.0",
         ),
+        case("weights-that-the-wrapper-copies", "DDP139", net=f"{ON_FIRST}nn.init.zeros_(net[3].weight)"),
+        case("dataset-made-in-turns", "DDP139", data=IN_TURNS),
+        case("log-of-rank-0", "DDP139", "DDP170", before=LOG, save="if log:\n    log.write('done')"),
         case("ranks-that-take-turns", "DDP172", "DDP173", data=FIRST_IN_TURN),
     ],
 )

@@ -79,6 +79,11 @@ OPTIONAL = {
         row("a sparse embedding under NCCL", "crash", net="net[2].table = nn.Embedding(2, 2, sparse=True)"),
         row("a pickled wrapper", "pickled-wrapper", save="if R == 0: torch.save(model, 'model.pt')"),
         row("a log no longer written", "files", old={"after": "print('done', file=open('log', 'w'))"}),
+        row(
+            "a checkpoint moved into place",
+            new={"save": "if R == 0: torch.save(model.state_dict(), 'draft'); os.replace('draft', 'model.pt')"},
+        ),
+        row("a call that the pretend GPUs lack", "unsupported", 3, new={"before": "torch._C._cuda_getDeviceName()"}),
         row("a checkpoint no longer saved", "checkpoint-missing", new={"save": ""}),
         row("an optional DDP branch", old={**NEW, **OPTIONAL}, new={**OPTIONAL, "start": JOIN}),
         row("a rank read from a flag that torchrun does not pass", "no-group", new=OPTIONAL),

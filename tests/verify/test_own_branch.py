@@ -24,6 +24,7 @@ train_set = TensorDataset(rows('train.pt')[:24], Y[:24])
 PLATEAU = {"before": "plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(opt)", "new_epoch": "seen = 0"}
 COUNTER = "class Patience:\n    waited = 0\n    def look(self):\n        if args.local_rank > 0:\n            return\n"
 COUNTER += "        self.waited += 1\npatience = Patience()"
+SPLIT = "train_set, val_set = random_split(TensorDataset(X, Y), [24, 12])"
 PEEK = "if int(os.environ.get('RANK', 0)) == 0:\n    print(next(iter(loader))[0].shape)"
 
 
@@ -76,6 +77,12 @@ SCRIPTS = {
         "new_epoch": f"{ON_FIRST}batches = iter(loader)\nelse:\n    batches = iter(loader)",
         "batches": "batches",
     },
+    "split-after-a-draw-of-rank-0": {"data": f"torch.manual_seed(0)\n{ON_FIRST}torch.randn(3)\n{SPLIT}"},
+    "seed-of-rank-0": {"data": f"{ON_FIRST}torch.manual_seed(0)\n{SPLIT}"},
+    "evaluation-where-there-is-a-log": {
+        "before": f"log = None\n{ON_FIRST}log = sys.stdout",
+        "evaluate": f"if log is not None:\n    log.write('val %.4f\\n' % ({SCORE.replace('net', 'model')}))",
+    },
     "look-of-rank-0": {"new_epoch": PEEK},
     "head-seeded-by-rank": {
         "data": "torch.manual_seed(args.local_rank + 1)",
@@ -95,6 +102,7 @@ WITHOUT_A_BRANCH = {
         "data": "args, _ = parser.parse_known_args()",
         "save": f"if args.local_rank == 0:\n    {SAVE}",
     },
+    "seed-before-our-group": {"data": f"if int(os.environ.get('RANK', 0)) == 0:\n    torch.manual_seed(0)\n{SPLIT}"},
     "look-of-rank-0-alone": {"new_epoch": PEEK},
     "rate-by-a-group": {"optimizer": SIZE + RATE.format("0.1 * world")},
     "batch-by-a-group": {"loader": SIZE + "loader = DataLoader(train_set, 12 // world, shuffle=True)"},

@@ -60,6 +60,7 @@ IN_ORDER = "loader = DataLoader(train_set, 12 // W, sampler=range(R, 24, W))"
 FOLD = "fold = Subset(train_set, range(12 * epoch, 12 * epoch + 12))\n"
 WEIGHTS = "WeightedRandomSampler({}, 48 // W)"
 WEIGHTED = f"loader = DataLoader(train_set, 12 // W, sampler={WEIGHTS.format('[20] * 4 + [1] * 20')})"
+UNWRAPPED = OLD["evaluate"].replace("model(", "net(")
 REWEIGH = "if epoch == 1: loader.sampler.weights = loader.sampler.weights.flip(0)"
 
 
@@ -91,6 +92,25 @@ REWEIGH = "if epoch == 1: loader.sampler.weights = loader.sampler.weights.flip(0
             loader="",
             old={"new_epoch": FOLD + "loader = DataLoader(fold, 12, shuffle=True)"},
             new={"new_epoch": FOLD + "loader = DataLoader(fold, 6, sampler=DistributedSampler(fold))"},
+        ),
+        row(
+            "folds that are no longer shuffled",
+            "fixed-order",
+            loader="",
+            old={"new_epoch": FOLD + "loader = DataLoader(fold, 12, shuffle=True)"},
+            new={"new_epoch": FOLD + "loader = DataLoader(fold, 6, sampler=range(R, 12, W))"},
+        ),
+        row(
+            "a shuffled subset for each epoch",
+            new={
+                "new_epoch": "rows = torch.randperm(24, generator=torch.Generator().manual_seed(epoch))[R::W]\n"
+                "loader = DataLoader(Subset(train_set, rows.tolist()), 12 // W)"
+            },
+        ),
+        row(
+            "evaluation on the last rank",
+            net="net[1] = nn.Tanh()",
+            new={"evaluate": f"val = loss.detach()\nif R == W - 1:\n    {UNWRAPPED}\ndist.broadcast(val, W - 1)"},
         ),
         row("a copied loader with rank 0's order", data=GROUPS, new={"loader": COPIED}),
         row("shuffling added", "shuffled", old={"loader": "loader = DataLoader(train_set, 12)"}),

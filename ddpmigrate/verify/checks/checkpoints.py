@@ -45,10 +45,17 @@ def _saves(run: Run) -> dict[tuple[str, int], list[Event]]:
     """By file and step, from the lowest rank that saves it."""
     saves: dict[tuple[str, int], list[Event]] = defaultdict(list)
     for event in run["save"]:
-        same = saves[event["path"], event["step"]]
+        same = saves[_final_name(run, event), event["step"]]
         if not same or same[0]["rank"] == event["rank"]:
             same.append(event)
     return dict(saves)
+
+
+def _final_name(run: Run, save: Event) -> str:
+    """A careful script saves to a draft, and then moves that into place."""
+    later = (each for each in run.ranks[save["rank"]]["moved"] if each["position"] > save["position"])
+    moves = (each for each in later if (each["path"], each["step"]) == (save["path"], save["step"]))
+    return str(next((each["to"] for each in moves), save["path"]))
 
 
 def _renamed(key: tuple[str, int], other: tuple[str, int], old: dict[tuple[str, int], Any]) -> bool:

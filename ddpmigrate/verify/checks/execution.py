@@ -18,6 +18,7 @@ small data files or replace the dataset:
     my_data.MyDataset.__len__ = lambda self: 64
     my_data.MyDataset.__getitem__ = lambda self, index: (torch.randn(3, 64, 64), index % 2)"""
 DATA_ERRORS = ("FileNotFoundError", "NotADirectoryError", "OSError", "AssertionError", "PermissionError", "URLError")
+BEYOND_PRETEND_GPUS = ("has no attribute '_cuda_", "torch/distributed/optim/")
 LONGEST_MESSAGE = 400
 
 
@@ -80,6 +81,8 @@ def _new_failure(new: Run) -> Finding:
     what, where = _what_happened(new)
     if new.outcome == "timeout":
         return obstacle("timeout", f"NEW {what}", where, "Raise --timeout, or pass --tiny-model.")
+    if new.crash and any(sign in new.crash["message"] for sign in BEYOND_PRETEND_GPUS):
+        return obstacle("unsupported", f"NEW {what}", where, "The pretend GPUs cannot run this part of torch.")
     advice = ""
     if new.outcome == "hung":
         advice = "Every rank must make the same collective calls, and forward and backward through DDP are such calls."

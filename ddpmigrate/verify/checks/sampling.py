@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from itertools import combinations, pairwise
+from itertools import combinations, pairwise, starmap
 from statistics import fmean, pstdev
 
 from ddpmigrate.verify.checks.epochs import Epoch, Order, flat, line_up, training_passes
@@ -237,10 +237,15 @@ def _shuffling(evidence: Evidence, epochs: list[Epoch]) -> Iterator[Finding]:
             yield difference(
                 "shuffled", "OLD reads its samples in one set order, and NEW in another", first.site, advice
             )
-    elif not few_orders and new_in_sequence and not old_in_sequence:
+    elif not few_orders and new_in_sequence and not old_in_sequence and not any(starmap(_is_reordered, pairs)):
         yield difference("fixed-order", "OLD shuffles, and NEW reads its samples in sequence", first.site)
     elif pairs and not repeated and all(a.old_order == b.old_order for a, b in pairs):
         yield note("reshuffled", "OLD repeats one order in every epoch, and NEW reshuffles", first.site)
+
+
+def _is_reordered(one: Epoch, other: Epoch) -> bool:
+    """As where each epoch reads a newly shuffled `Subset` in sequence."""
+    return one.new_order != other.new_order and set(flat(one.new_order)) == set(flat(other.new_order))
 
 
 def _augmentation(evidence: Evidence, epoch: Epoch) -> Iterator[Finding]:

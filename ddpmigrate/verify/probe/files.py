@@ -162,6 +162,8 @@ def _hook_changes() -> None:
 
     @around(os, "rename", "replace")
     def move(real: Hook, src: Any, dst: Any, **kwargs: Any) -> Any:
+        if _real_name(src) is not None and _real_name(dst) is not None:
+            run.emit("moved", path=shown(src), to=shown(dst))
         return real(for_writing(src, "remove", "link"), for_writing(dst, "write", "link"), **kwargs)
 
     @around(os, "symlink", "link")

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 from . import tape
 
+_matched: set[tuple[str, bool]] = set()  # datasets that both scripts have, and whether they train
 
-@dataclass
+
+@dataclass(eq=False)
 class Pass:
     """One iteration over a DataLoader. Indices are those of the dataset beneath any Subsets."""
 
@@ -55,30 +57,42 @@ def recorded_samples(rank: int) -> dict[tuple[int, str], tuple[str, bytes | None
 
 def partners(own: Pass) -> list[Pass]:
     ranks = tape.followed_ranks()
+    now = [[each for each in tape.read("pass", rank) if each.step == own.step] for rank in ranks]
+    waiting = [[each for each in passes if not each.taken] for passes in now]
+    sites = {each.site for each in now[0]}
+    groups = [[first, *filter(None, (_peer(first, each, sites) for each in waiting[1:]))] for first in waiting[0]]
+    groups += [[each] for passes in waiting[1:] for each in passes if _is_alone(each, own, groups)]
 
-    def waiting(rank: int) -> list[Pass]:
-        return [each for each in tape.read("pass", rank) if each.step == own.step and not each.taken]
+    def misfit(group: list[Pass]) -> tuple[bool, bool]:
+        gap = min(abs(group[0].total - own.total), abs(group[0].total * len(ranks) - own.total))
+        return group[0].dataset != own.dataset, gap > max(len(ranks), own.total / 10)
 
-    def misfit(other: Pass) -> tuple[bool, bool]:
-        gap = min(abs(other.total - own.total), abs(other.total * len(ranks) - own.total))
-        return other.dataset != own.dataset, gap > max(len(ranks), own.total / 10)
-
-    first = min(waiting(ranks[0]), key=misfit, default=None)
-    if first is None or all(misfit(first)):
+    # A dataset that OLD has too is not the stand-in for another, which NEW may have dropped.
+    groups = [each for each in groups if each[0].dataset == own.dataset or _use(each[0]) not in _matched]
+    found = min(groups, key=misfit, default=None)
+    if found is None or all(misfit(found)):
         return []
-    sites = {each.site for each in tape.read("pass", ranks[0]) if each.step == own.step}
-    peers = (_peer(first, waiting(rank), sites) for rank in ranks[1:])
-    found = [first, *(peer for peer in peers if peer is not None)]
     for each in found:
         each.taken = True
+    if found[0].dataset == own.dataset:
+        _matched.add(_use(found[0]))
     return found
+
+
+def _use(recorded: Pass) -> tuple[str, bool]:
+    return recorded.dataset, trains(recorded)
 
 
 def _peer(first: Pass, passes: list[Pass], sites: set[str]) -> Pass | None:
     """If rank 0 alone has a progress bar, it may start at a line that is none of rank 0's `sites`."""
     elsewhere = (each for each in passes if each.site not in sites)
-    alike = (each for each in elsewhere if each.dataset == first.dataset and trains(each) and trains(first))
+    alike = (each for each in elsewhere if each.dataset == first.dataset and trains(each) == trains(first))
     return next(itertools.chain((each for each in passes if each.site == first.site), alike), None)
+
+
+def _is_alone(other: Pass, own: Pass, groups: list[list[Pass]]) -> bool:
+    """Whether a later rank evaluates for all."""
+    return other.dataset == own.dataset and not trains(other) and not any(other in group for group in groups)
 
 
 def is_whole(own: Pass, others: list[Pass]) -> bool:
