@@ -26,11 +26,9 @@ def lone_changes(program: Program) -> Iterator[LoneChange]:
     yield from _stale_figures(program)
     found = [*_exits(program), *LoneState(program).changes()]
     found = [each for each in found if each.place.time < loops[-1].end and rank_guards(program, each.place)]
-    sent = [op for op in ranks.collectives if op.name.startswith("torch.distributed.broadcast")]
     for each in found:
         has_partner = any(other.what == each.what and ranks.side(other.place) != "first" for other in found)
-        is_sent = any(op.time > each.place.time for op in sent) and not isinstance(each.node, ast.stmt)
-        if ranks.side(each.place) == "first" and not (has_partner or is_sent or each.place.dormant):
+        if ranks.side(each.place) == "first" and not (has_partner or each.place.dormant):
             yield each
 
 

@@ -5,23 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
-from typing import cast
 
 from codemods.index.memory import NONE
 from codemods.index.objects import is_loader, is_module
-from codemods.index.values import (
-    Choice,
-    Const,
-    Guard,
-    Made,
-    Op,
-    Value,
-    constant,
-    inputs,
-    is_op,
-    options,
-    reached,
-)
+from codemods.index.values import Choice, Const, Guard, Made, Op, Value, constant, inputs, is_op, options, reached
 from codemods.model.facts import module_calls
 from codemods.model.launch import among_ranks
 from codemods.model.parameters import parts_of
@@ -104,10 +91,10 @@ class LoneFigures:
         return {write.new for write, slot in zip(writes, slots, strict=True) if counts[slot] > 1}
 
     def changed_under(self, value: Value) -> Guard | None:
-        if type(value) is Choice:
-            tests = () if constant(value) else value.conditions
-        else:  # after an early return, what is computed is all that shows
-            is_updated = type(value) is Op and self._timeline.in_training_loop(value.place)
-            tests = [guard.test for guard in cast("Op", value).place.guards] if is_updated else ()
+        tests: Iterable[Value] = ()
+        if type(value) is Choice and not constant(value):
+            tests = value.conditions
+        elif type(value) is Op and self._timeline.in_training_loop(value.place):
+            tests = [guard.test for guard in value.place.guards]  # after an early return, no choice shows
         guard = next((self._tests[test] for test in tests if test in self._tests), None)
         return guard if guard and not self._is_alike(value) else None

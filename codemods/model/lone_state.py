@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from codemods.index.objects import is_module
 from codemods.index.trace import Write
-from codemods.index.values import Frame, Object, Op, Place, Value, all_origins, key_of, options
+from codemods.index.values import Frame, Object, Op, Place, Value, all_origins, key_of, options, origins
 from codemods.model.data import Data
 from codemods.model.facts import module_calls
 from codemods.model.launch import rank_guards
@@ -38,14 +38,17 @@ class LoneState:
         self.program, self.trace, self.timeline = program, program.trace, program.derive(Timeline)
 
     def changes(self) -> Iterator[LoneChange]:
-        for each in self._of_optimizers():
-            yield LoneChange(each.node or each.place.statement, each.place, "changes an optimizer or its schedule")
-        for each in self._of_models():
-            yield LoneChange(each.node or each.place.statement, each.place, "changes a model that all ranks use")
-        for each in self._of_data():
-            yield LoneChange(each.node or each.place.statement, each.place, "changes the training data")
-        for op in self._left_evaluating():
-            yield LoneChange(op.node, op.place, "leaves the model in evaluation mode")
+        """Not those that a later broadcast may pass on."""
+        sent = self.trace.named("torch.distributed.broadcast*")
+        weights = [op for op in sent if self._is_common(origins(*op.args[:1], ends=("call", "output")))]
+        for what, found, broadcasts in (
+            ("changes an optimizer or its schedule", self._of_optimizers(), sent),
+            ("changes a model that all ranks use", self._of_models(), weights),
+            ("changes the training data", self._of_data(), sent),
+            ("leaves the model in evaluation mode", self._left_evaluating(), []),
+        ):
+            kept = (each for each in found if all(op.time < each.time for op in broadcasts))
+            yield from (LoneChange(each.node or each.place.statement, each.place, what) for each in kept)
 
     def _is_lone(self, place: Place) -> bool:
         return bool(rank_guards(self.program, place))
@@ -69,9 +72,12 @@ class LoneState:
         return roots.union(*map(parts_of, roots), *(each.weights for each in stepped))
 
     def _is_common(self, values: Iterable[Value]) -> bool:
+        return bool(self._common_parts(values))
+
+    def _common_parts(self, values: Iterable[Value]) -> set[Value]:
         wholes = [whole for value in values for whole in wholes_of(value)]
         owners = (each for each in wholes if type(each) is Object and is_module(each))  # which may hold a common one
-        return not self._models.isdisjoint([*wholes, *(each for owner in owners for each in weights_of(owner))])
+        return self._models.intersection([*wholes, *(each for owner in owners for each in weights_of(owner))])
 
     def _of_optimizers(self) -> Iterator[Op | Write]:
         optimizers = {each.value for each in self.program.optimizers if not self._models.isdisjoint(each.weights)}
@@ -96,9 +102,7 @@ class LoneState:
         found += [op for op in in_place if not module_calls(op.place) and self._is_common(tensors_changed(op))]
         settings = [each for each in self._writes if type(each.owner) is Op and each.key in _READ_BY_TORCH]
         settings = [each for each in settings if not module_calls(each.place) and self._is_common([each.owner])]
-        settings = [
-            each for each in settings if each.key not in ("weight", "bias") or not self._is_copied(each, each.owner)
-        ]
+        settings = [each for each in settings if not self._is_copied(each, each.owner)]
         yield from (op for op in found if op.name not in _REPLACING)
         yield from self._not_put_back([op for op in found if op.name in _REPLACING])
         yield from self._not_put_back(settings)
@@ -114,16 +118,21 @@ class LoneState:
         """A wrapper starts by giving all ranks rank 0's weights, but not which of them are frozen."""
         later = (wrap for wrap in self.program.wraps if wrap.value.time > change.time)
         parts = {part for wrap in later for part in parts_of(wrap.module)}
-        is_freezing = type(change) is Op and change.name == ".requires_grad_"
-        return not is_freezing and not parts.isdisjoint(wholes_of(target))
+        is_value = change.key in ("weight", "bias") if isinstance(change, Write) else change.name != ".requires_grad_"
+        return is_value and not parts.isdisjoint(wholes_of(target))
 
     def _not_put_back(self, changes: Sequence[Op | Write]) -> Iterator[Op | Write]:
-        """Of two changes with no training between them, the second is taken to undo the first."""
-        steps = [each.op.time for each in self.program.backwards]
-        for each in changes:
-            others = (other for other in changes if other.place.time != each.place.time)
-            if not any(bisect(steps, other.time) == bisect(steps, each.time) for other in others):
+        """Of two changes to one thing with no training between them, the second is taken to undo the first."""
+        steps, targets = [each.op.time for each in self.program.backwards], list(map(self._touched, changes))
+        for each, target in zip(changes, targets, strict=True):
+            others = (other for other, theirs in zip(changes, targets, strict=True) if target & theirs)
+            apart = (other.time for other in others if other.place.time != each.place.time)
+            if bisect(steps, each.time) not in (bisect(steps, time) for time in apart):
                 yield each
+
+    def _touched(self, change: Op | Write) -> set[Value]:
+        targets = [change.owner] if isinstance(change, Write) else tensors_changed(change) or change.args[:1]
+        return self._common_parts(targets)
 
     def _left_evaluating(self) -> Iterator[Op]:
         switches = [op for op in self.trace.named(".eval", ".train") if self._is_common(op.args[:1])]

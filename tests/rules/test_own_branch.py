@@ -53,6 +53,8 @@ opt.step()
 {ON_FIRST}for mean, weight in zip(average.parameters(), net.parameters()):
         mean.data.lerp_(weight.data, 0.1)
 """
+FREEZE = "net[{}].requires_grad_(False)"
+CLAMP = f"{ON_FIRST}net[0].weight.data.clamp_(-1, 1)"
 LOG = f"log = None\n{ON_FIRST}log = open('log.txt', 'w')"
 IN_TURNS = f"""
 train_set = None
@@ -81,7 +83,7 @@ loader = batches(train_set)
         case("new-optimizer", "DDP139", save=f"{ON_FIRST}opt = torch.optim.SGD(net.parameters(), lr=0.01)"),
         case("freezing", "DDP139", save=f"{ON_FIRST}net[0].weight.requires_grad = False"),
         case("clipping", "DDP139", step=f"{ON_FIRST}nn.utils.clip_grad_norm_(net.parameters(), 0.1)\nopt.step()"),
-        case("clamping", "DDP139", step=f"opt.step()\n{ON_FIRST}net[0].weight.data.clamp_(-1, 1)"),
+        case("clamping", "DDP139", step=f"opt.step()\n{CLAMP}"),
         case("initialising", "DDP139", before=f"{ON_FIRST}nn.init.zeros_(net[3].weight)"),
         case("setting-of-a-layer", "DDP139", save=f"{ON_FIRST}net[1].eps = 0.5"),
         case("setting-of-the-model", "DDP139", net=TEMPERED, save=f"{ON_FIRST}net.heat *= 2"),
@@ -100,13 +102,15 @@ loader = batches(train_set)
             "DDP139",
             optimizer=f"{ON_FIRST}args.rate /= 2\nopt = torch.optim.SGD(net.parameters(), args.rate)",
         ),
-        case("freezing-before-the-wrap", "DDP139", net=f"{ON_FIRST}net[0].requires_grad_(False)"),
+        case("freezing-before-the-wrap", "DDP139", net=ON_FIRST + FREEZE.format(0)),
         case(
             "teacher-before-the-wrap",
             "DDP139",
             net=f"teacher = nn.Linear(6, 3).cuda()\n{ON_FIRST}teacher.load_state_dict(torch.load('teacher.pt'))",
             loss="loss = F.mse_loss(model(x), teacher(x).detach())",
         ),
+        case("freezing-two-layers", "DDP139", save=f"{ON_FIRST}{FREEZE.format(0)}\n    {FREEZE.format(3)}"),
+        case("beside-another-broadcast", "DDP139", save=f"{CLAMP}\n{ON_RANKS}dist.broadcast(torch.ones(1), 0)"),
         case("other-samples", "DDP139", data=f"{ON_FIRST}train_set = Subset(train_set, range(12))"),
         case("setting-of-the-dataset", "DDP139", new_epoch=f"{ON_FIRST}train_set.size = epoch"),
         case("through-a-flag", "DDP139", before=f"main = False\n{ON_FIRST}main = True", save="if main:\n    break"),
@@ -201,6 +205,7 @@ def test_warnings_that_are_left(parts, expected):
             evaluate=f"{ON_FIRST}net.heat = 2.0\n    print({SCORE})\n    net.heat = 1.0",
         ),
         case("weights-that-the-wrapper-copies", "DDP139", net=f"{ON_FIRST}nn.init.zeros_(net[3].weight)"),
+        case("weights-that-are-sent", "DDP139", save=f"{CLAMP}\n{ON_RANKS}dist.broadcast(net[0].weight.data, 0)"),
         case("dataset-made-in-turns", "DDP139", data=IN_TURNS),
         case("log-of-rank-0", "DDP139", "DDP170", before=LOG, save="if log:\n    log.write('done')"),
         case("ranks-that-take-turns", "DDP172", "DDP173", data=FIRST_IN_TURN),
