@@ -122,7 +122,7 @@ class Session:
         can_group = self.new.mentions("init_process_group")
         new = self.runner.run(job if can_group or scout.gpus > 1 else replace(job, launcher="python"))
         never_grouped = new.outcome == "alone" or (len(new.ranks) > 1 and scout.gpus == 1 and not new["group"])
-        if new.outcome == "spawns" or never_grouped:
+        if never_grouped or self._spawns(new):
             new = self.runner.run(replace(job, launcher="python"))
         if len(new.ranks) > 1 and scout.gpus == 1 and not scout["wrapper"] and self.old.mentions("init_process_group"):
             launched = self._scout_launched()  # OLD can train both ways: take the one that NEW takes
@@ -133,6 +133,13 @@ class Session:
         follow = replace(scout.job, purpose="replay", seed=job.seed, work_limit=job.work_limit, leader=new.job.folder)
         old = self.runner.run(replace(follow, size=size if new.ran else replace(size, steps=reached + 1)))
         return Evidence(scout, old, new, never_grouped and can_group, self._again)
+
+    def _spawns(self, new: Run) -> bool:
+        """Whether NEW starts its own ranks. If so, the launcher's processes may have raced on their way there."""
+        may_have_raced = new.crash and len(new.ranks) > 1 and not new["group"]
+        if may_have_raced and any(map(self.new.mentions, ("spawn", "start_processes"))):
+            new = self.runner.run(replace(new.job, first_only=True))
+        return new.outcome == "spawns"
 
     def _again(self, run: Run, purpose: str) -> Run:
         job = replace(run.job, purpose=purpose)

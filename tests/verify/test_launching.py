@@ -111,22 +111,38 @@ def test_a_hang_names_the_line_of_each_rank(trees):
     assert f"rank 1 is at train.py:{lines[1]}" in message
 
 
-@pytest.mark.parametrize("side", ["old", "new"])
-def test_a_script_that_spawns_its_ranks(trees, side):
+def write_spawning(trees, side, before):
     start = (
         "torch.cuda.set_device(R); W = 2; dist.init_process_group('nccl', 'tcp://127.0.0.1:1', rank=R, world_size=W)"
     )
     spawning = f"""
-import torch
+import os, time, torch
 def main(rank):
     exec(compile(open('worker.py').read(), __file__, 'exec'), {{'R': rank}})
 if __name__ == '__main__':
+    {before}
     torch.multiprocessing.spawn(main, nprocs=torch.cuda.device_count())
 # {start}
 """
     trees.write(*((spawning, fill(NEW)) if side == "old" else (fill(OLD), spawning)))
     (getattr(trees, side) / "worker.py").write_text(fill({**NEW, "start": start}))
+
+
+@pytest.mark.parametrize("side", ["old", "new"])
+def test_a_script_that_spawns_its_ranks(trees, side):
+    write_spawning(trees, side, "pass")
     assert f"{side.upper()} {'ran ' * (side == 'old')}as 2 processes" in trees.expect(0).ran
+
+
+def test_what_comes_before_a_spawn_races_with_nothing(trees):
+    write_spawning(trees, "new", "os.mkdir('run'); time.sleep(0.5)")
+    trees.expect(0)
+
+
+def test_a_race_under_torchrun_counts_in_a_script_that_spawns_only_without_it(trees):
+    under_torchrun = "int(os.environ.get('WORLD_SIZE', 1)) > 1 and exit(main(int(os.environ['RANK'])))"
+    write_spawning(trees, "new", f"os.mkdir('run'); {under_torchrun}")
+    assert "FileExistsError" in trees.expect(1, "crash").findings[0].message
 
 
 def test_each_script_starts_from_the_top_of_its_tree(trees):

@@ -38,3 +38,4 @@ class Job:
     leader: str | None = None  # the folder of the recorded run that this one follows
     timeout: float = 600.0
     folder: str = ""
+    first_only: bool = False  # of the launcher's processes

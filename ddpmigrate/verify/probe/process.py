@@ -66,7 +66,7 @@ def main(job: Job, root: str, rank: int, ranks: int) -> NoReturn:
     containment.refuse_connections()
     torch.set_num_threads(1)
     os.chdir(root + job.top)
-    launchers.imitate(job.launcher, rank, ranks)
+    launchers.imitate(job.launcher, rank, job.gpus)
     script = root + job.script
     sys.argv = [script, *job.args]
     inherited = [root + entry if (entry + os.sep).startswith(job.top + os.sep) else entry for entry in sys.path]

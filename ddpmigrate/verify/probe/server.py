@@ -48,7 +48,7 @@ def serve(scratch: str, device: str, libraries: list[str]) -> None:
 def _run(job: Job, process: Any, replies: int) -> dict[str, Any]:
     root = os.path.join(job.folder, "root")
     shadow.build(root, job.top, job.script)
-    ranks = 1 if job.launcher == "python" else job.gpus
+    ranks = 1 if job.launcher == "python" or job.first_only else job.gpus
     children = []
     try:
         for rank in range(ranks):
