@@ -210,7 +210,7 @@ class BatchFlow(FixedPoint[Share]):
         hidden = hidden_inputs(self.program.trace, op)
         if not hidden or table.is_structural(op):
             return False
-        return any(share.is_local or share.problem for share in map(self.of, hidden))
+        return any(share.may_differ for share in map(self.of, hidden))
 
     def _alike(self, op: Op) -> Share:
         """A module that was followed in an earlier call gives the same share for the same inputs."""
@@ -223,7 +223,7 @@ class BatchFlow(FixedPoint[Share]):
         if given == list(self._operands(earlier).values()):
             return self.seen_from(earlier, op.result)
         given += [self.seen_from(op, part) for part in parts_of(call.args[0])]
-        if any(share.is_local or share.problem for share in given):
+        if any(share.may_differ for share in given):
             return Share(problem=Problem(call, Fix.GATHER))
         return same_as(ROUGH, *given)
 
@@ -242,7 +242,7 @@ class BatchFlow(FixedPoint[Share]):
 
     def _choice(self, choice: Choice) -> Share:
         share = self._join(choice, [(each, self.seen_from(choice, each)) for each in choice.options])
-        counts = (each for each in choice.rounds if (seen := self.seen_from(choice, each)).is_local or seen.problem)
+        counts = (each for each in choice.rounds if self.seen_from(choice, each).may_differ)
         for test in dict.fromkeys((*choice.conditions, *counts)):
             decided = self.seen_from(choice, test)
             if decided in (SAME, ZERO) and not share.zero:

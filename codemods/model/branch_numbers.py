@@ -99,8 +99,7 @@ class _Numbers:
     def _lengths(self) -> Iterator[Use]:
         """What ends the training, unless it looks at a batch, which is now smaller."""
         timeline, batches = self.program.derive(Timeline), {each.op for each in self.program.passes}
-        loops = dict.fromkeys(loop for each in self.program.backwards for loop in each.op.place.loops)
-        ends = [(loop.over, loop.place) for loop in loops if loop.over]
+        ends = [(loop.over, loop.place) for loop in self.program.backward_loops if loop.over]
         for leaving in self.trace.exits:
             if isinstance(leaving.node, ast.Break) and timeline.in_training_loop(leaving.place):
                 ends += [(guard.test, guard.place) for guard in leaving.place.guards if not leaving.place.dormant]

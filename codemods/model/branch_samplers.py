@@ -70,8 +70,6 @@ def surveyed_shards(program: Program) -> Iterator[Op]:
 
 def _is_joined(program: Program, walk: Op) -> bool:
     ranks = program.derive(Ranks)
-    talks = [op for op in ranks.collectives if op.name != "torch.distributed.barrier"]
-    talks += program.trace.named("torch.distributed.nn.*")
     steps = [each.op.time for each in program.backwards if each.op.time > walk.time]
-    is_followed = any(walk.time < op.time < min(steps, default=op.time + 1) for op in talks)
+    is_followed = any(walk.time < op.time < min(steps, default=op.time + 1) for op in ranks.exchanges)
     return is_followed and ranks.side(walk.place) == "all"

@@ -115,6 +115,10 @@ class Data:
         return bool(is_lost) or any(walk not in self.common_passes for walk in walks)
 
     @cached_property
+    def training_datasets(self) -> list[Value]:
+        return [each for loader in self.training_loaders for each in options(loader.argument("dataset"))]
+
+    @cached_property
     def common_passes(self) -> list[Pass]:
         """The training passes, but for a look that rank 0 alone takes: `shard` needs all ranks to begin a pass."""
         program = self.program
@@ -156,8 +160,7 @@ class Data:
         """The models, losses and datasets that come from code which we know nothing about."""
         path = [each for each in self.program.gradient_path if type(each) is Op]
         wrapped = [each for wrap in self.program.wraps for each in (*options(wrap.module), *self.program.hosts[wrap])]
-        datasets = [each for loader in self.training_loaders for each in options(loader.argument("dataset"))]
-        used = [*(op.args[0] for op in path if op.name == "call"), *wrapped, *datasets]
+        used = [*(op.args[0] for op in path if op.name == "call"), *wrapped, *self.training_datasets]
         used += [op for op in path if _is_unseen(op.name) and any(is_op(each, "output") for each in op.args)]
         names = {each.name for each in used if type(each) is Op and _is_unseen(each.name)}
         chosen = (each for each in wrapped if type(each) is Op and _is_chosen_at_run_time(each))

@@ -86,7 +86,7 @@ class Exactness:
             "builtins.print", ".info", ".write", ".add_scalar", ".set_description", "logging.info"
         )
         for op in filter(self.timeline.is_training, reports) if flow else ():
-            if flow and any(share.is_local or share.problem for share in map(flow.of, op.args)):
+            if flow and any(share.may_differ for share in map(flow.of, op.args)):
                 return op
         return None
 

@@ -90,7 +90,7 @@ def _at_call(program: Program, flow: BatchFlow, call: _Call) -> Gathering | None
     given = [*zip(args, written, strict=True), *((value, keywords.get(name)) for name, value in kwargs.items())]
     user = Op("sink", (), {}, node, place, start + 1)
     shares = [(value, at_node, flow.seen_from(user, value)) for value, at_node in given]
-    local = [(value, at_node, share) for value, at_node, share in shares if share.is_local or share.problem]
+    local = [(value, at_node, share) for value, at_node, share in shares if share.may_differ]
     has_step = any(start <= op.time <= end for op in program.trace.named(".backward", ".step"))
     is_fit = all(at_node is not None and _can_join(share) for _, at_node, share in local)
     if not local or not is_fit or has_step or not _is_closed(program, start, end):

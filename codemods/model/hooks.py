@@ -44,7 +44,7 @@ def outer_hooks(program: Program) -> Iterator[tuple[Op, str]]:
             yield op, "this hook changes a module's input or output"
     for op in (each for each in program.trace.named("hook") if wrapper_call(each.place) is None):
         share = program.derive(unchanged_flow).of(op.args[1])
-        if share.is_local or share.problem:
+        if share.may_differ:
             yield op, "this hook scales a gradient by a figure of the batch"
     for op in program.trace.named(".register_step_pre_hook", ".register_step_post_hook"):
         yield op, "this hook runs at each step"

@@ -39,6 +39,6 @@ def late_use_of_batch(program: Program) -> Look | None:
         held = _figures_in(late) + [look.choice] * look.is_call + [late] * is_remade
         flow.settle(held)
         is_code = look.is_call and (type(late) is Function or is_module(late))
-        if is_code or any(share.is_local or share.problem for share in map(flow.of, held)):
+        if is_code or any(share.may_differ for share in map(flow.of, held)):
             return look
     return None

@@ -121,8 +121,7 @@ class LocalValues:
     def sharded_evaluations(self) -> Iterator[tuple[Pass, bool]]:
         """Each with whether anything may bring the ranks' results together."""
         training = {each.loader for each in self.program.training_passes}
-        talks = [op for op in self.ranks.collectives if op.name != "torch.distributed.barrier"]
-        talks += self.trace.named("helper.sum_over_ranks", "helper.mean_*", "helper.gather_*", "torch.distributed.nn.*")
+        talks = self.ranks.exchanges + self.trace.named("helper.sum_over_ranks", "helper.mean_*", "helper.gather_*")
         walks = [walk for walk in self.shards.values() if walk.loader not in training]
         calls = (op for op in (self.trace.named("call") if walks else ()) if not module_calls(op.place))
         evaluated = {self._feeding(op) for op in calls if op not in self.program.training_inputs and _runs_model(op)}

@@ -36,18 +36,18 @@ def _stale_figures(program: Program) -> Iterator[LoneChange]:
     """Where we migrate, rank 0 gets to decide what a test does with them."""
     figures = program.derive(LoneFigures)
     used: list[tuple[Value | None, Place, str]] = [(each.loss, each.op.place, "the loss") for each in program.backwards]
-    loops = dict.fromkeys(loop for each in program.backwards for loop in each.op.place.loops)
-    used += [(loop.over, loop.place, "the loop's length") for loop in loops if is_op(loop.over, "builtins.range")]
+    counted = (loop for loop in program.backward_loops if is_op(loop.over, "builtins.range"))
+    used += [(loop.over, loop.place, "the loop's length") for loop in counted]
     used += [(each.init.argument(1, "lr"), each.init.place, "the rate") for each in program.optimizers]
     if program.leaves_data_parallel:
         sinks = (each for each in program.derive(Needs).sinks if each.must_agree or each.role in ("state", "loop"))
         used += [(each.value, each.user.place, "the training") for each in sinks if not (each.must_agree and each.node)]
+        for loader in program.derive(Data).training_loaders:
+            if guard := figures.changed_under(loader.argument("dataset") or NONE):
+                yield LoneChange(guard.node, guard.place, "replaces the training data here")
     else:
         exits = (each for each in _exits(program) if not rank_guards(program, each.place))
         used += [(guard.test, each.place, "the loop's end") for each in exits for guard in each.place.guards]
-    for loader in program.derive(Data).training_loaders if program.leaves_data_parallel else ():
-        if guard := figures.changed_under(loader.argument("dataset") or NONE):
-            yield LoneChange(guard.node, guard.place, "replaces the training data here")
     for value, place, what in used:
         if value and not rank_guards(program, place) and (guard := figures.behind(value)):
             yield LoneChange(guard.node, guard.place, f"sets something here that {what} depends on ({place})")

@@ -109,8 +109,7 @@ class LoneState:
 
     def _of_data(self) -> Iterator[Write]:
         """Between passes. Before them, rank 0 may be filling a cache that the others then read."""
-        given = (each.argument("dataset") for each in self.program.derive(Data).training_loaders)
-        datasets = {option for each in given for option in options(each)}
+        datasets = set(self.program.derive(Data).training_datasets)
         writes = (each for each in self._writes if each.owner in datasets)
         return (each for each in writes if self.timeline.in_training_loop(each.place))
 
@@ -137,11 +136,10 @@ class LoneState:
     def _left_evaluating(self) -> Iterator[Op]:
         switches = [op for op in self.trace.named(".eval", ".train") if self._is_common(op.args[:1])]
         back = [op for op in switches if op.name == ".train" and setting(op, "mode", 1) is not False]
-        loops = {loop for each in self.program.backwards for loop in each.op.place.loops}
         if not back and not all(self._is_lone(op.place) for op in switches):
             return  # all ranks keep it so
         for op in (each for each in switches if each not in back and self._is_lone(each.place)):
-            around = [loop for loop in op.place.loops if loop in loops][-1:]
+            around = [loop for loop in op.place.loops if loop in self.program.backward_loops][-1:]
             is_undone = any(around[0] in each.place.loops if around else each.time > op.time for each in back)
             receivers = (each for run in self.trace.by_node[op.node] for each in options(run.argument(0)))
             is_sure = all(self._is_common([each]) for each in receivers)  # or it may be an average of the weights

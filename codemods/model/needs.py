@@ -268,4 +268,4 @@ class Needs:
             for op in self.trace.between(place.time, self.trace.end_of(place))
             if wrapper_call(op.place) is None
         ]
-        return any(share.is_local or share.problem for share in shares)
+        return any(share.may_differ for share in shares)

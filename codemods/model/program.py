@@ -246,6 +246,11 @@ class Program:
         loaders = {each.loader for each in feeding}
         return [each for each in self.passes if each in feeding or (each.loader in loaders and not self._walks(each))]
 
+    @cached_property
+    def backward_loops(self) -> list[Loop]:
+        """Every loop around a backward pass."""
+        return list(dict.fromkeys(loop for each in self.backwards for loop in each.op.place.loops))
+
     def _walks(self, each: Pass) -> list[Loop]:
         """The loops that take their batches from this pass."""
         return [loop for loop, drawn in self._drawn.items() if each.op in drawn]
@@ -263,9 +268,8 @@ class Program:
     def _is_survey(self, each: Pass) -> bool:
         """Whether a loop walks the loader to its end without training, say to count its classes."""
         walking = self._walks(each)
-        training = {loop for backward in self.backwards for loop in backward.op.place.loops}
         yields = (suspends(loop.place.source, loop.node) for loop in walking)
-        return bool(walking) and training.isdisjoint(walking) and not any(yields)
+        return bool(walking) and set(walking).isdisjoint(self.backward_loops) and not any(yields)
 
     @property
     def lockstep(self) -> list[Op]:

@@ -157,6 +157,12 @@ class Ranks:
         return [op for op in self.trace.named(*COLLECTIVES) if self.run(op.place) and not _is_for_training_alone(op)]
 
     @cached_property
+    def exchanges(self) -> list[Op]:
+        """The collectives that carry values, torch's differentiable ones among them."""
+        plain = (op for op in self.collectives if op.name != "torch.distributed.barrier")
+        return [*plain, *self.trace.named("torch.distributed.nn.*")]
+
+    @cached_property
     def average_by_hand(self) -> bool:
         """Whether anything but DDP may keep weights or gradients alike."""
         if self.trace.named("helper.average_gradients", "apex.parallel.Reducer", "horovod.*", ".register_hook"):

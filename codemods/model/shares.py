@@ -76,6 +76,11 @@ class Share(NamedTuple):
     def is_local(self) -> bool:
         return self.kind not in _SHARED
 
+    @property
+    def may_differ(self) -> bool:
+        """It belongs to this rank's samples, or comes of them in a way that needs a fix."""
+        return self.is_local or self.problem is not None
+
     def but(self, **changes: object) -> Share:
         return self._replace(**changes)  # type: ignore[arg-type]
 

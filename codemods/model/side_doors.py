@@ -59,7 +59,7 @@ def _hidden_figures(program: Program) -> Iterator[Door]:
     def is_local(value: Value | None, place: Place) -> bool:
         if value is None or not timeline.in_training_loop(place) or module_calls(place):
             return False
-        return flow.of(value).is_local or flow.of(value).problem is not None
+        return flow.of(value).may_differ
 
     for op in trace.named("builtins.sorted", ".sort"):
         if is_local(op.kwargs.get("computed"), op.place):

@@ -58,6 +58,7 @@ SHARDED_VAL = "val_loader = DataLoader(val_set, 6 // W, sampler=DistributedSampl
 SPLIT = "train_set, val_set = random_split(TensorDataset(X, Y), [24, 12])"
 IN_ORDER = "loader = DataLoader(train_set, 12 // W, sampler=range(R, 24, W))"
 FOLD = "fold = Subset(train_set, range(12 * epoch, 12 * epoch + 12))\n"
+SHUFFLED_FOLD = {"new_epoch": FOLD + "loader = DataLoader(fold, 12, shuffle=True)"}
 WEIGHTS = "WeightedRandomSampler({}, 48 // W)"
 WEIGHTED = f"loader = DataLoader(train_set, 12 // W, sampler={WEIGHTS.format('[20] * 4 + [1] * 20')})"
 UNWRAPPED = OLD["evaluate"].replace("model(", "net(")
@@ -90,14 +91,14 @@ REWEIGH = "if epoch == 1: loader.sampler.weights = loader.sampler.weights.flip(0
         row(
             "a new loader for each fold",
             loader="",
-            old={"new_epoch": FOLD + "loader = DataLoader(fold, 12, shuffle=True)"},
+            old=SHUFFLED_FOLD,
             new={"new_epoch": FOLD + "loader = DataLoader(fold, 6, sampler=DistributedSampler(fold))"},
         ),
         row(
             "folds that are no longer shuffled",
             "fixed-order",
             loader="",
-            old={"new_epoch": FOLD + "loader = DataLoader(fold, 12, shuffle=True)"},
+            old=SHUFFLED_FOLD,
             new={"new_epoch": FOLD + "loader = DataLoader(fold, 6, sampler=range(R, 12, W))"},
         ),
         row(
