@@ -10,7 +10,7 @@ from typing import TypeAlias, cast
 from codemods.index.foresight import ELEMENTS, Foresight
 from codemods.index.limits import MAX_STEPS, TooComplex
 from codemods.index.names import WRAPPERS
-from codemods.index.trace import OptionalItems, Trace, Write
+from codemods.index.trace import OptionalItems, Refill, Trace, Write
 from codemods.index.values import (
     Arguments,
     Choice,
@@ -161,12 +161,12 @@ class Memory:
     def add_items(self, target: Object, items: Arguments) -> None:
         target.items += items
         self.foresight.note_store(self._loops, target, ELEMENTS)
-        self.trace.refills.append((self.time, target))
+        self.trace.refills.append(Refill(target, self.time))
         self.oldest_change = min(self.oldest_change, target.time)
         self.note_optional(target, items)
 
     def note_removal(self, target: Object) -> None:
-        self.trace.refills.append((self.time, target))
+        self.trace.refills.append(Refill(target, self.time))
         self.note_optional(target, target.contents())
 
     def note_optional(self, target: Value, items: Arguments, *filters: Guard) -> None:

@@ -29,6 +29,14 @@ class Write(NamedTuple):
     node: ast.AST | None
 
 
+@dataclass(slots=True)
+class Refill:
+    """A container gains or loses elements."""
+
+    container: Object
+    time: int
+
+
 class OptionalItems(NamedTuple):
     """What a loop puts into a container only under some tests. The container's items do not show those."""
 
@@ -84,7 +92,7 @@ class Trace:
     guards: list[Guard] = field(default_factory=list)
     loops: list[Loop] = field(default_factory=list)
     writes: list[Write] = field(default_factory=list)  # all but those to local variables
-    refills: list[tuple[int, Object]] = field(default_factory=list)  # when a container gained or lost elements
+    refills: list[Refill] = field(default_factory=list)
     optional_items: list[OptionalItems] = field(default_factory=list)
     exits: list[Exit] = field(default_factory=list)
     looks: list[Look] = field(default_factory=list)
@@ -154,13 +162,13 @@ class Trace:
         return _grouped(self.places, "statement")
 
     def between(self, start: int, end: int) -> list[Op]:
-        return _between(self.ops, start, end)
+        return between(self.ops, start, end)
 
     def writes_between(self, start: int, end: int) -> list[Write]:
-        return _between(self.writes, start, end)
+        return between(self.writes, start, end)
 
     def containers_changed(self, start: int, end: int) -> list[Object]:
-        return [container for time, container in self.refills if start <= time <= end]
+        return [each.container for each in between(self.refills, start - 1, end)]
 
     def rival(self, value: Value, time: int) -> Rival | None:
         """What stood in the place of `value`, where it is used at `time`, if the last dormant arm had been taken."""
@@ -223,5 +231,6 @@ def _grouped(items: list[T], attribute: str) -> dict[Any, list[T]]:
     return found
 
 
-def _between(items: list[T], start: int, end: int) -> list[T]:
+def between(items: list[T], start: int, end: int) -> list[T]:
+    """Of things in the order of their `time`, those after `start` and up to `end`."""
     return items[bisect_right(items, start, key=_TIME) : bisect_right(items, end, key=_TIME)]

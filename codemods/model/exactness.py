@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import permutations
 
+from codemods.index.trace import between
 from codemods.index.values import Made, Op, Place, is_op, is_wrapper, options
 from codemods.model.batch_flow import Reduction, unchanged_flow
 from codemods.model.launch import all_ranks_meet, asks_for_rank
@@ -93,7 +95,10 @@ class Exactness:
     def has_collective(self, made: Made | Place) -> bool:
         """Whether the ranks talk to each other while a statement runs."""
         place = made if isinstance(made, Place) else made.place
-        start, end = place.time, self.trace.end_of(place)
+        return bool(between(self._collectives, place.time - 1, self.trace.end_of(place)))
+
+    @cached_property
+    def _collectives(self) -> list[Op | Place]:
         statements = {each.place.statement for each in self.reductions} | {
             each.place.statement for each in self.gatherings
         }
@@ -108,7 +113,6 @@ class Exactness:
         }
         calls += [op for op in self.trace.named("call") if op.args[0] in copies] if copies else []
         quiet = ("torch.distributed.get_", "torch.distributed.is_", "helper.is_", "helper.get_", "helper.unwrapped")
-        runs = (run for statement in statements for run in self.trace.runs[statement])
-        return any(start <= op.time <= end and not op.name.startswith(quiet) for op in calls) or any(
-            start <= run.time <= end for run in runs
-        )
+        found: list[Op | Place] = [op for op in calls if not op.name.startswith(quiet)]
+        found += (run for statement in statements for run in self.trace.runs[statement])
+        return sorted(found, key=lambda each: each.time)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import cache, cached_property
 
+from codemods.index.trace import between
 from codemods.index.values import (
     Object,
     Op,
@@ -134,6 +135,13 @@ class FileRaces:
         )
         asking = [*self.effects.questions, *self.logger_folders, *self.used_results]
         return [*self.unstable_names, *self.effects.downloads, *asking, *(each.op for each in accesses)]
+
+    def meetings_in(self, start: int, end: int) -> list[Op]:
+        return between(self._meetings_in_order, start - 1, end)
+
+    @cached_property
+    def _meetings_in_order(self) -> list[Op]:
+        return sorted(self.meetings, key=lambda op: op.time)
 
     @cached_property
     def logger_folders(self) -> dict[Op, list[str]]:

@@ -23,30 +23,42 @@ _REPORTS = (".write", ".flush", ".debug", ".info", ".warning", ".error")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
 
 
-def is_skippable(program: Program, write: Op) -> bool:
-    """Whether the statement that makes a write leaves nothing behind but the file."""
-    trace, statement = program.trace, write.place.statement
-    spans = [(run, trace.end_of(run)) for run in trace.runs[statement]]
-    is_shared_work = any(program.derive(Exactness).has_collective(run) for run, _ in spans)
-    leaves_a_mark = any(_leaves_a_mark(program, run, end, write) for run, end in spans)
-    return not (is_shared_work or leaves_a_mark or _binds_for_later(write.place.source, statement))
+class Skipping:
+    """What the other ranks would miss in any run of a statement, if rank 0 alone made the write in it."""
 
+    def __init__(self, program: Program) -> None:
+        self.program, self.trace = program, program.trace
+        self._skippable: dict[tuple[ast.stmt, ast.AST], bool] = {}
 
-def has_skippable_arguments(program: Program, call: Op) -> bool:
-    """Whether all that a statement does before a call is to compute."""
-    runs = (op for op in program.trace.by_node[call.node] if op.name == call.name)
-    return not any(_leaves_a_mark(program, op.place, op.time - 1, op) for op in runs)
+    def is_skippable(self, write: Op) -> bool:
+        """Whether the statement leaves nothing behind but the file."""
+        key = write.place.statement, write.node
+        if key not in self._skippable:
+            self._skippable[key] = not self._is_missed(write)
+        return self._skippable[key]
 
+    def has_skippable_arguments(self, call: Op) -> bool:
+        """Whether all that a statement does before a call is to compute."""
+        runs = (op for op in self.trace.by_node[call.node] if op.name == call.name)
+        return not any(self._leaves_a_mark(op.place, op.time - 1, op) for op in runs)
 
-def _leaves_a_mark(program: Program, run: Place, end: int, write: Op) -> bool:
-    trace, start = program.trace, run.time
-    assigned = (each for each in trace.writes_between(start, end) if each.node and _is_older(each.owner, start))
-    return (
-        any(start <= op.time <= end and op.node is not write.node for op in program.derive(FileRaces).meetings)
-        or any(each.place.frame is not run.frame or type(each.owner) is not Frame for each in assigned)
-        or any(each.time < start for each in trace.containers_changed(start, end))
-        or any(_changes_state(op, start) for op in trace.between(start, end) if op.node is not write.node)
-    )
+    def _is_missed(self, write: Op) -> bool:
+        runs = self.trace.runs[write.place.statement]
+        return (
+            any(map(self.program.derive(Exactness).has_collective, runs))
+            or any(self._leaves_a_mark(run, self.trace.end_of(run), write) for run in runs)
+            or _binds_for_later(write.place.source, write.place.statement)
+        )
+
+    def _leaves_a_mark(self, run: Place, end: int, write: Op) -> bool:
+        trace, start = self.trace, run.time
+        assigned = (each for each in trace.writes_between(start, end) if each.node and _is_older(each.owner, start))
+        return (
+            any(op.node is not write.node for op in self.program.derive(FileRaces).meetings_in(start, end))
+            or any(each.place.frame is not run.frame or type(each.owner) is not Frame for each in assigned)
+            or any(each.time < start for each in trace.containers_changed(start, end))
+            or any(_changes_state(op, start) for op in trace.between(start, end) if op.node is not write.node)
+        )
 
 
 def _changes_state(op: Op, start: int) -> bool:

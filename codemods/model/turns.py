@@ -40,6 +40,6 @@ def turns(program: Program) -> Iterator[tuple[Op, Place | None]]:
 
 def _can_take_turns(program: Program, place: Place) -> bool:
     end = program.trace.end_of(place)
-    waits = any(place.time <= each.time <= end for each in program.derive(FileRaces).meetings)
+    waits = program.derive(FileRaces).meetings_in(place.time, end)
     is_simple = isinstance(place.statement, (ast.Assign, ast.Expr, ast.Return))
     return is_simple and not waits and not program.derive(Exactness).has_collective(place)

@@ -16,7 +16,7 @@ from codemods.model.file_races import FileRaces
 from codemods.model.preparing import attempt_around, shared_outcomes
 from codemods.model.program import Program
 from codemods.model.ranks import is_on_ranks
-from codemods.model.skipping import is_skippable
+from codemods.model.skipping import Skipping
 from codemods.rules.base import Proposal, propose
 from codemods.rules.rank_zero import ON_MAIN, for_all_ranks
 
@@ -73,8 +73,9 @@ def races(program: Program) -> Iterator[Proposal]:
             # It refused to reuse a folder, and must go on doing so.
             statement = each.place.statement
             guarded = Enclose(source, statement, statement, ON_MAIN)
+            is_skippable = program.derive(Skipping).is_skippable(op)
             edits = [
-                guarded if is_skippable(program, op) else Replace(source, call.func, "@main_only($it)"),
+                guarded if is_skippable else Replace(source, call.func, "@main_only($it)"),
                 Insert(source, statement, "@wait_for_main_process()", after=True),
             ]
         yield propose(FOLDER_RACE, each, "the processes race to make this folder", *edits)

@@ -14,7 +14,7 @@ from codemods.model.file_races import FileRaces
 from codemods.model.launch import rank_guards
 from codemods.model.program import Program
 from codemods.model.shares import operand_node
-from codemods.model.skipping import has_skippable_arguments
+from codemods.model.skipping import Skipping
 from codemods.rules.base import Proposal, propose
 from codemods.rules.rank_zero import EVERY_RANK_WRITES
 
@@ -51,7 +51,7 @@ def _writer(program: Program, op: Op, call: ast.Call) -> Iterator[Edit]:
         is_plain = op.name.endswith("SummaryWriter") and not keys and len(op.args) == len(call.args)
         yield from [Replace(source, folder, "@scratch_off_main($it)")] if folder and is_plain else ()
         return
-    if has_skippable_arguments(program, op):
+    if program.derive(Skipping).has_skippable_arguments(op):
         yield Replace(source, call, "$it if @is_main_process() else @Silent()")
     else:
         yield Replace(source, call.func, "($it if @is_main_process() else @Silent())")

@@ -22,7 +22,7 @@ from codemods.model.launch import all_ranks_meet
 from codemods.model.preparing import attempt_around, is_awaited, may_undo_its_cause, shared_outcomes, survives_errors
 from codemods.model.program import Program
 from codemods.model.ranks import is_on_ranks
-from codemods.model.skipping import is_skippable
+from codemods.model.skipping import Skipping
 from codemods.rules.base import Proposal, propose
 
 EVERY_RANK_WRITES = Code(
@@ -128,7 +128,7 @@ def _can_guard(program: Program, access: Access) -> bool:
     else:
         # Logging is set up on every rank, so that all have the same levels and handlers.
         is_plain = is_statement(access.op) and not (access.op.name in LOG_FILES and access.written)
-    return is_plain and is_skippable(program, access.op)
+    return is_plain and program.derive(Skipping).is_skippable(access.op)
 
 
 def _widest(program: Program, place: Place, guarded: set[ast.stmt]) -> ast.stmt:
