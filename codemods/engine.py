@@ -12,9 +12,11 @@ from codemods.findings import Finding, ProgramReport
 from codemods.index.modules import Project
 from codemods.jobs import Runner, in_turn
 from codemods.lot import Lot, RenderError
-from codemods.model.unreached import written_wraps
+from codemods.model.unreached import apex_imports, may_wrap, written_wraps
 from codemods.options import Options
 from codemods.plan import accepted, findings_of
+from codemods.rules.apex_imports import unreached_import
+from codemods.rules.base import Proposal
 from codemods.rules.limits import unreached
 from codemods.rules.project import UNREADABLE
 from codemods.source import Source
@@ -65,7 +67,8 @@ def plan_in_lots(
     programs = sorted((each for outcome in outcomes for each in outcome.programs), key=lambda each: each.entry)
     findings = set(_unreadable(project, options, targets)).union(*(outcome.findings for outcome in outcomes))
     project.followed.update(*(outcome.followed for outcome in outcomes))
-    findings.update(_stray_wraps(project, options, targets))
+    for stray in _strays(project, programs, targets):  # one at a time, as each holds its file's tree
+        findings.update(findings_of(accepted([stray], options), options))
     edited = [(lot, outcome.changed) for lot, outcome in zip(lots, outcomes, strict=True) if outcome.has_edits]
     return Migration(programs, sorted(findings), files, edited)
 
@@ -78,15 +81,16 @@ def _unreadable(project: Project, options: Options, targets: Collection[str] | N
             yield Finding(path, error.lineno or 1, 1, UNREADABLE.id, severity, message, UNREADABLE.remedy)
 
 
-def _stray_wraps(project: Project, options: Options, targets: Collection[str] | None) -> Iterator[Finding]:
-    """In files that no program imports, unless by a name that it works out as it runs."""
-    asked = project.relevant if targets is None else project.relevant.intersection(targets)
-    for path in asked.difference(project.errors, project.followed):
-        if b"DataParallel(" in project.files[path]:
+def _strays(project: Project, programs: list[ProgramReport], targets: Collection[str] | None) -> Iterator[Proposal]:
+    """In code that no program runs, unless in a way that we do not follow."""
+    asked = (project.files.keys() if targets is None else project.files.keys() & targets) - project.errors.keys()
+    for path in (each for each in asked - project.followed if may_wrap(project, each)):
+        source = Source(path, project.files[path])
+        yield from (unreached(source, each) for each in written_wraps(project, source))
+    for path in asked.difference(*(program.files for program in programs)):
+        if b"apex" in project.files[path] and "apex" not in path.split("/"):  # a project may carry a copy of it
             source = Source(path, project.files[path])
-            yield from findings_of(
-                accepted([unreached(source, each) for each in written_wraps(source)], options), options
-            )
+            yield from (unreached_import(source, each) for each in apex_imports(source))
 
 
 @contextmanager

@@ -7,9 +7,11 @@ import gc
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from codemods.findings import Finding, ProgramReport
 from codemods.index.follow import follow
+from codemods.index.foresight import Foresight
 from codemods.index.limits import TooComplex, limited_searches
 from codemods.index.modules import Project
 from codemods.model.amp_names import apex_names
@@ -131,12 +133,13 @@ def _programs(project: Project, entries: list[str], options: Options) -> list[Pr
     programs: list[Program] = []
     for source in filter(None, map(project.source, entries)):
         with _blaming(source.path):
-            program = Program(follow(project, source), options, runners, project, programs)
             assumptions: dict[ast.AST, bool] = {}
+            trace_of = partial(follow, project, source, assumptions, Foresight())
+            program = Program(trace_of(), options, runners, project, programs)
             for find in (dormant_branches, in_our_group):
                 if found := find(program):
                     assumptions |= found
-                    program = Program(follow(project, source, assumptions), options, runners, project, programs)
+                    program = Program(trace_of(), options, runners, project, programs)
         if project.is_folded and _is_bystander(program):
             program = Program(program.trace.footprint(), options, runners, project, programs)
             gc.collect(0)  # with the collector off, as the command has it, this generation holds just that trace

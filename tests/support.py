@@ -108,3 +108,9 @@ def new_lint(outcome, rules):
         side, *path = Path(each["filename"]).relative_to(root).parts
         found[side].add(("/".join(path), each["message"]))
     return found["after"] - found["before"]
+
+
+def example_project(block):
+    """A comment line such as `# common.py` starts a file."""
+    first, *named = re.split(r"(?m)^# ([\w/]+\.py)\n", block.removeprefix("```python\n").removesuffix("```"))
+    return dict(zip(named[::2], named[1::2], strict=True)) or {"train.py": first}

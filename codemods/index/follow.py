@@ -11,7 +11,7 @@ from codemods.index.folding import Folded
 from codemods.index.foresight import Foresight
 from codemods.index.limits import TooComplex, limited_searches
 from codemods.index.locating import Located
-from codemods.index.modules import Project, does_something
+from codemods.index.modules import Project, does_something, names_data_parallel
 from codemods.index.names import STAR_NAMES
 from codemods.index.statements import Statements
 from codemods.index.texts import matching
@@ -20,13 +20,23 @@ from codemods.index.values import Class, Const, Context, Frame, Function, Packag
 from codemods.source import Source
 
 
-def follow(project: Project, entry: Source, assumptions: Mapping[ast.AST, bool] | None = None) -> Trace:
-    """`assumptions` say how some `if` statements go, whose other arm is dormant, and what our own group changes."""
-    foresight = Foresight()
+def follow(
+    project: Project,
+    entry: Source,
+    assumptions: Mapping[ast.AST, bool] | None = None,
+    foresight: Foresight | None = None,
+) -> Trace:
+    """`assumptions` say how some `if` statements go, whose other arm is dormant, and what our own group changes.
+
+    `foresight` keeps what this run learns, and saves a later one of the same entry from learning it again.
+    """
+    foresight = foresight or Foresight()
     while True:
         follower = _follow_once(project, entry, assumptions or {}, foresight)
         # Stale figures matter only where we split the batch.
-        if not follower.splits_batches or follower.trace.gave_up or not foresight.learn(follower.trace):
+        has_learnt = follower.splits_batches and not follower.trace.gave_up and foresight.learn(follower.trace)
+        foresight.end_run()
+        if not has_learnt:
             return follower.trace
 
 
@@ -47,7 +57,7 @@ def _follow_once(
         mutable=foresight.keys.copy(),
         may_use_apex=may_use_apex,
         skips_models=not may_use_apex and not any(b".backward(" in data for data in files),
-        splits_batches=any(map(_names_data_parallel, files)),
+        splits_batches=any(map(names_data_parallel, files)),
         frame=outside,
         scope=outside,
         place=Place(ast.Pass(lineno=1, col_offset=0), outside, Context(), 0),
@@ -63,10 +73,6 @@ def _follow_once(
     except RecursionError:
         follower.trace.gave_up = ("it is nested too deeply", follower.place)
     return follower
-
-
-def _names_data_parallel(data: bytes) -> bool:
-    return b"data_parallel" in data or data.count(b"DataParallel") > data.count(b"DistributedDataParallel")
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

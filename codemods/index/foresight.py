@@ -42,5 +42,7 @@ class Foresight:
                 self.containers.add((loop.node, owner.node))
             elif isinstance(name := slot_name(key), str):
                 self.keys.add(name)
-        self.reads, self._missed = {}, []
         return len(self.keys) + len(self.containers) > known
+
+    def end_run(self) -> None:
+        self.reads, self._missed = {}, []

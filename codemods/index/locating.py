@@ -13,10 +13,12 @@ from dataclasses import dataclass
 from codemods.blocks import statements
 from codemods.index.names import KNOWN_LIBRARIES
 from codemods.index.syntax import argument_node
+from codemods.index.texts import ANYTHING
 from codemods.source import Source
 
 _DOTTED_START = re.compile(r"(\w+(?:\.\w+)*)\.(\w*)")
 _DOTTED_END = re.compile(r"(?:^|%s|\})\w*\.(\w+(?:\.\w+)*)$")
+_TWO_NAMES = re.compile(r"""\}\.\{|%s\.%s|\+\s*["']\.["']\s*\+""")  # both computed, as in "jobs.{}.{}"
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,9 @@ class Locator:
         return {name: each for name, each in found if each}
 
     def below(self, package: Located, dotted: str) -> Iterator[Located]:
-        """Each step from a package to `dotted`, as far as that leads."""
+        """Each step from a package to `dotted`, as far as that leads. `*` leads to all that the package holds."""
+        if dotted == ANYTHING and package.folder is not None:
+            yield from self.modules_in(package.folder).values()
         for name in dotted.split("."):
             if package.folder is None or (inner := self.inside(package.folder, name, package.root)) is None:
                 return
@@ -173,7 +177,8 @@ def imports_by_name(source: Source) -> ComputedImports:
     calls = (node for node in nodes if type(node) is ast.Call and ast.unparse(node.func).endswith("import_module"))
     packages = (argument_node(call, 1, "package") for call in calls)
     starts += [(str(each.value), "") for each in packages if type(each) is ast.Constant and each.value]
-    return ComputedImports(starts, [found[1] for found in map(_DOTTED_END.search, texts) if found])
+    ends = [found[1] for found in map(_DOTTED_END.search, texts) if found]
+    return ComputedImports(starts, [*ends, ANYTHING] if nodes and _TWO_NAMES.search(source.text) else ends)
 
 
 def _upwards(folder: str) -> list[str]:

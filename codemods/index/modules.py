@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TypeAlias
 
+from codemods.blocks import statements
 from codemods.index.folding import fold
 from codemods.index.locating import ComputedImports, Located, Locator, imports_by_name, path_additions
-from codemods.index.syntax import mutable_keys
+from codemods.index.syntax import last_name, mutable_keys
 from codemods.jobs import Runner, batches, in_turn, is_large
 from codemods.source import Source
 
@@ -35,6 +36,7 @@ class _Summary:
     imports: tuple[_Import, ...]
     imports_by_name: ComputedImports
     path_additions: list[str]
+    bases: list[tuple[str, str]]  # each class, with the name of a class that it derives from
     has_main_guard: bool
     acts: bool  # it has a loop or a bare call at the top level
 
@@ -44,6 +46,10 @@ def is_main_guard(statement: ast.AST) -> bool:
     return isinstance(test, ast.Compare) and any(
         isinstance(side, ast.Name) and side.id == "__name__" for side in (test.left, *test.comparators)
     )
+
+
+def names_data_parallel(data: bytes) -> bool:
+    return b"data_parallel" in data or data.count(b"DataParallel") > data.count(b"DistributedDataParallel")
 
 
 class Project(Locator):
@@ -124,6 +130,19 @@ class Project(Locator):
         """These files, and all that import them, directly or not."""
         return _reached(paths, self.importers.__getitem__)
 
+    @cached_property
+    def wrapper_classes(self) -> dict[str, set[str]]:
+        """For each file, the names of the project's subclasses of DataParallel that it could import."""
+        found: dict[str, set[str]] = defaultdict(set)
+        pending = [(set(self._summaries), "DataParallel")]
+        for paths, wrapper in pending:
+            for path in paths & self._summaries.keys():
+                for name in {name for name, base in self._summaries[path].bases if base == wrapper} - found[path]:
+                    pending.append((users := self.dependants([path]), name))
+                    for user in users:
+                        found[user].add(name)
+        return found
+
     def closure(self, entry: str) -> set[str]:
         """The entry script and every project file that it may import."""
         return _reached([entry], partial(self.imports_of, home=posixpath.dirname(entry)))
@@ -191,6 +210,12 @@ def _acts(statement: ast.stmt) -> bool:
     return is_call or isinstance(statement, (ast.For, ast.While, ast.With))
 
 
+def _bases(source: Source) -> list[tuple[str, str]]:
+    originals = {alias.asname: alias.name for each in source.imports for alias in each.names if alias.asname}
+    classes = (each for each in statements(source.tree.body, into_scopes=False) if type(each) is ast.ClassDef)
+    return [(each.name, originals.get(name := last_name(base), name)) for each in classes for base in each.bases]
+
+
 def _summarise(source: Source) -> _Summary:
     tree = source.tree
     imports: list[_Import] = []
@@ -204,6 +229,7 @@ def _summarise(source: Source) -> _Summary:
         tuple(dict.fromkeys(imports)),
         imports_by_name(source),
         path_additions(source),
+        _bases(source),
         any(map(is_main_guard, tree.body)),
         any(map(_acts, tree.body)),
     )

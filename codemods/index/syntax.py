@@ -106,17 +106,21 @@ def _extended(call: ast.expr) -> ast.expr | None:
 
 
 def _keys_set_by(call: ast.Call) -> list[str]:
-    name = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
-    if name not in ("update", "setattr", "register_buffer"):
+    if last_name(call.func) not in ("update", "setattr", "register_buffer"):
         return []
     keys = [key for each in call.args for key in (each.keys if type(each) is ast.Dict else [each])]
     texts = [key.value for key in keys if type(key) is ast.Constant and isinstance(key.value, str)]
     return texts + [each.arg for each in call.keywords if each.arg]
 
 
+def last_name(node: ast.AST) -> str:
+    """The `b` of `a.b`, or a variable's own name, or ''."""
+    return str(getattr(node, "attr", None) or getattr(node, "id", ""))
+
+
 def elements_key(sequence: ast.AST) -> str:
     """Stands among the mutable keys for the elements of a container that is known by this name."""
-    return f"{getattr(sequence, 'id', None) or getattr(sequence, 'attr', '')}[]"
+    return f"{last_name(sequence)}[]"
 
 
 def search(source: Source, node: ast.stmt, *words: str) -> Iterable[ast.AST]:

@@ -13,7 +13,7 @@ from itertools import pairwise
 
 from codemods.blocks import blocks, statements
 from codemods.index.modules import is_main_guard
-from codemods.index.syntax import enclosing, targets
+from codemods.index.syntax import enclosing, last_name, targets
 from codemods.index.values import Const, Frame, Op, Place, Value, key_of
 from codemods.model.amp_guards import availability
 from codemods.model.amp_setup import Setup, setups
@@ -290,7 +290,7 @@ class _Router:
             if source.path not in self._trace.modules and own.path not in self._program.project.closure(source.path):
                 continue
             for node, parent in source.parents.items():
-                if getattr(node, "id", getattr(node, "attr", None)) != function.name:
+                if last_name(node) != function.name:
                     continue
                 call = parent if isinstance(parent, ast.Call) and parent.func is node else node
                 is_method = isinstance(own.parents[function], ast.ClassDef)

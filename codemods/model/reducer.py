@@ -13,7 +13,7 @@ from itertools import pairwise
 
 from codemods.index.gradients import is_layer
 from codemods.index.names import DDP, MODULE
-from codemods.index.syntax import search
+from codemods.index.syntax import last_name, search
 from codemods.index.values import Made, Object, Op, Place, Value, is_op, origins, without_grad
 from codemods.model.facts import Backward, may_be, wrapper_call
 from codemods.model.freezing import grad_settings
@@ -236,7 +236,7 @@ def _has_buffers(layer: Op) -> bool:
 def _walks_layers(holder: Object) -> bool:
     classes = holder.cls.lineage if holder.cls else ()
     nodes = (node for cls in classes for node in search(cls.source, cls.node, *_WALKS_LAYERS))
-    return any(getattr(node, "attr", getattr(node, "id", "")) in _WALKS_LAYERS for node in nodes)
+    return any(last_name(node) in _WALKS_LAYERS for node in nodes)
 
 
 def weights_outside(program: Program) -> Iterator[Op]:

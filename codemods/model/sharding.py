@@ -9,6 +9,7 @@ from functools import cached_property
 from codemods.index.expectations import is_parsed_arguments
 from codemods.index.memory import NONE
 from codemods.index.names import DEVICE_COUNT
+from codemods.index.syntax import last_name
 from codemods.index.values import Const, Object, Op, Value, all_origins, is_op, options, origins
 from codemods.model.facts import Loader, wrapper_call
 from codemods.model.launch import depends_on_rank
@@ -98,7 +99,7 @@ class Sharding:
 
     def _may_shard(self, value: Value) -> bool:
         if isinstance(value, Object) and value.cls is not None:
-            words = (getattr(n, "attr", getattr(n, "id", "")) for cls in value.cls.lineage for n in ast.walk(cls.node))
+            words = (last_name(n) for cls in value.cls.lineage for n in ast.walk(cls.node))
             during = self.trace.between(value.time, self.trace.end_of(value.place))
             made_with = numbers_behind(*during, *value.slots.values())
             is_told = any(may_tell_ranks_apart(each) for each in made_with)

@@ -1,17 +1,21 @@
-"""Wraps that we cannot migrate, as no program gets to them or they are not torch's."""
+"""What we cannot migrate, as no program gets to it or it is not torch's."""
 
 from __future__ import annotations
 
 import ast
 import re
 
-from codemods.index.syntax import statement_of
+from codemods.blocks import statements
+from codemods.helpers import imported_names
+from codemods.index.modules import Project, names_data_parallel
+from codemods.index.names import FUNCTIONAL_PARALLEL, canonical
+from codemods.index.syntax import last_name, statement_of
 from codemods.index.values import Op
 from codemods.model.facts import wrapper_call
 from codemods.model.program import Program
 from codemods.source import Source
 
-_WRAP = re.compile(r"DataParallel\((?<!\wDataParallel\()")
+_ONLY_LOOK = ("isinstance", "issubclass", "super", "cast", "assertIsInstance")
 
 
 def foreign_wraps(program: Program) -> list[Op]:
@@ -27,14 +31,53 @@ def _may_split_a_model(name: str) -> bool:
     return is_unseen or (name.startswith("torch.nn.parallel.") and last == "parallel_apply")
 
 
-def unreached_wraps(program: Program) -> list[tuple[Source, ast.Call]]:
+def unreached_wraps(program: Program) -> list[tuple[Source, ast.expr]]:
     """Only for a program in which we found no wrap at all: it may call the code in a way that we do not follow."""
     sources = [frame.source for frame in program.trace.modules.values()] if not program.all_wraps else []
-    written = ((source, call) for source in sources for call in written_wraps(source))
-    return [(source, call) for source, call in written if statement_of(source, call) not in program.runners]
+    written = ((source, node) for source in sources for node in written_wraps(program.project, source))
+    return [(source, node) for source, node in written if statement_of(source, node) not in program.runners]
 
 
-def written_wraps(source: Source) -> list[ast.Call]:
-    nodes = source.parents if _WRAP.search(source.text) else {}
-    calls = (node for node in nodes if type(node) is ast.Call)
-    return [call for call in calls if getattr(call.func, "attr", getattr(call.func, "id", "")) == "DataParallel"]
+def may_wrap(project: Project, path: str) -> bool:
+    """Much quicker than a look at the tree."""
+    data = project.files[path]
+    return names_data_parallel(data) or any(name.encode() in data for name in project.wrapper_classes[path])
+
+
+def written_wraps(project: Project, source: Source) -> list[ast.expr]:
+    """Where a file calls DataParallel, under any name, or hands it to something that will."""
+    if not may_wrap(project, source.path):
+        return []
+    names = _wrapper_names(project, source)
+    found: list[ast.expr] = []
+    for call in (node for node in source.parents if type(node) is ast.Call):
+        if _is_wrapper(call.func, names):
+            found.append(call)
+        elif last_name(call.func) not in _ONLY_LOOK:
+            given = (*call.args, *(keyword.value for keyword in call.keywords))
+            found += (each for each in given if _is_wrapper(each, names))
+    return found
+
+
+def _wrapper_names(project: Project, source: Source) -> set[str]:
+    names = {"DataParallel", *project.wrapper_classes[source.path]}
+    for alias, name, dotted in (each for statement in source.imports for each in imported_names(statement)):
+        if alias.name in names or canonical(dotted) == FUNCTIONAL_PARALLEL:
+            names.add(name)
+    for statement in statements(source.tree.body):
+        if type(statement) is ast.Assign and _is_wrapper(statement.value, names):
+            names.update(filter(None, map(last_name, statement.targets)))
+    return names
+
+
+def _is_wrapper(node: ast.expr, names: set[str]) -> bool:
+    if type(node) is ast.IfExp:
+        return _is_wrapper(node.body, names) or _is_wrapper(node.orelse, names)
+    if type(node) is ast.Attribute and node.attr == "data_parallel":
+        return last_name(node.value) == "parallel"
+    return last_name(node) in names
+
+
+def apex_imports(source: Source) -> list[ast.stmt]:
+    imports = ((each, dotted) for each in source.imports for _, _, dotted in imported_names(each))
+    return list(dict.fromkeys(each for each, dotted in imports if dotted.partition(".")[0] == "apex"))

@@ -6,6 +6,7 @@ import ast
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from codemods.index.syntax import last_name
 from codemods.index.trace import Trace, Write
 from codemods.index.values import Const, Guard, Lib, Op, Place, Value, all_origins, inputs, slot_name
 from codemods.model.parameters import gives_unseen
@@ -60,7 +61,7 @@ def _is_same_at(trace: Trace, start: Place, place: Place, code: ast.AST) -> bool
     nodes, then, now = list(ast.walk(code)), trace.variables(start), trace.variables(place)
     names = {each.id for each in nodes if type(each) is ast.Name}
     names -= {each.id for each in nodes if type(each) is ast.Name and type(each.ctx) is ast.Store}
-    callees = (getattr(each.func, "id", getattr(each.func, "attr", "")) for each in nodes if type(each) is ast.Call)
+    callees = (last_name(each.func) for each in nodes if type(each) is ast.Call)
     is_pure = all(name in _PURE_CALLS for name in callees) and ast.NamedExpr not in map(type, nodes)
     calls_project = any(frame.call in nodes for frame in trace.frames)
     if place.source is not start.source or not is_pure or calls_project:

@@ -111,6 +111,14 @@ PROBABILITY_LOSS = Code(
     "CUDA autocast raises on `binary_cross_entropy` and `BCELoss`, even for float32 arguments. A CPU run does not.",
     "Compute this loss in float32, with autocast off.",
 )
+UNREACHED = Code(
+    "AMP216",
+    "unreached-apex",
+    "warning",
+    "No script that we can follow gets to this import, so the code still needs apex. A script may load it by a "
+    "computed name, or nothing may.",
+    "If it is used, import and call it from a script, and run ddpmigrate again.",
+)
 SCALED_READ = Code(
     "AMP221",
     "scaled-gradients-read",
@@ -162,6 +170,6 @@ FOREIGN_STATE = Code(
 )
 CODES = (
     *(INITIALIZE, SCALE_LOSS, HALF_WEIGHTS, STATE, CASTS, PARALLEL, FUSED, IMPORT, KEPT, NO_COUNTERPART),
-    *(NOT_FOLLOWED, SECOND_BACKWARD, DIFFERS, CHECK, PROBABILITY_LOSS),
+    *(NOT_FOLLOWED, SECOND_BACKWARD, DIFFERS, CHECK, PROBABILITY_LOSS, UNREACHED),
     *(SCALED_READ, PLAIN_STEP, PLAIN_BACKWARD, NO_UPDATE, TOO_WIDE, NO_AUTOCAST, FOREIGN_STATE),
 )

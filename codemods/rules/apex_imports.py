@@ -91,6 +91,10 @@ def cleaned_up(program: Program, proposals: list[Proposal]) -> Iterator[Proposal
         )
 
 
+def unreached_import(source: Source, statement: ast.stmt) -> Proposal:
+    return Proposal(codes.UNREACHED, source, statement, "we cannot see what runs this import of apex")
+
+
 def _is_left_to_others(program: Program, use: Use) -> bool:
     """Shared code that only other programs run is converted with them."""
     runs_it = [use.statement in each.trace.runs for each in (program, *program.others)]

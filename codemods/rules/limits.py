@@ -118,7 +118,7 @@ CODES = (
 _COUNTING_METRIC = re.compile(r"torchmetrics\..*(ConfusionMatrix|StatScores|SumMetric|CatMetric)$")
 
 
-def unreached(source: Source, wrap: ast.Call) -> Proposal:
+def unreached(source: Source, wrap: ast.expr) -> Proposal:
     return Proposal(UNREACHED_WRAP, source, wrap, "we cannot see what runs this")
 
 

@@ -1,18 +1,18 @@
-import re
-from importlib.resources import files
-
 import pytest
 
 from codemods.rules.apex_codes import CODES
+from ddpmigrate.report.rules import example
 from tests.rules.apex_support import migrate
+from tests.support import example_project
 
 
-@pytest.mark.parametrize("code", [code.id for code in CODES])
+def codes_in(block):
+    files = {path: text.encode() for path, text in example_project(block).items()}
+    return {finding.code for finding in migrate(files)[0].findings}
+
+
+@pytest.mark.parametrize("code", CODES, ids=lambda code: code.id)
 def test_the_first_program_has_the_finding_and_the_second_has_none(code):
-    text = (files("codemods") / "examples" / f"{code}.md").read_text(encoding="utf-8")
-    before, after = (
-        {finding.code for finding in migrate({"train.py": block.encode()})[0].findings}
-        for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    )
-    assert code in before
+    before, after = map(codes_in, example(code))
+    assert code.id in before
     assert after == set()

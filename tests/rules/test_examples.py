@@ -1,6 +1,5 @@
 """What `explain` and the rules page show is true. The AMP examples have a test of their own."""
 
-import re
 from pathlib import Path
 
 import pytest
@@ -8,15 +7,9 @@ import pytest
 from codemods import CODES
 from codemods.index import memory
 from ddpmigrate.report.rules import example, rules_page
-from tests.support import assert_sound, migrate
+from tests.support import assert_sound, example_project, migrate
 
 IDS = [code for code in CODES if not code.startswith("AMP")]
-
-
-def project(block):
-    """A comment line such as `# common.py` starts a file."""
-    first, *named = re.split(r"(?m)^# ([\w/]+\.py)\n", block.removeprefix("```python\n").removesuffix("```"))
-    return dict(zip(named[::2], named[1::2], strict=True)) or {"train.py": first}
 
 
 def test_every_code_has_a_before_and_an_after():
@@ -26,7 +19,7 @@ def test_every_code_has_a_before_and_an_after():
 @pytest.mark.parametrize("code", IDS)
 def test_the_first_program_has_the_finding_and_the_second_has_not(code, monkeypatch):
     monkeypatch.setattr(memory, "MAX_STEPS", 20_000)  # the real limit takes seconds to reach
-    before, after = (migrate(project(block)) for block in example(CODES[code]))
+    before, after = (migrate(example_project(block)) for block in example(CODES[code]))
     assert code in before.codes
     assert code not in after.codes
     assert not after.blockers

@@ -168,6 +168,70 @@ def test_a_wrap_in_a_file_that_no_script_imports_is_named(comment, lines):
     ]
 
 
+UNSEEN_STARTS = {
+    "by name": "import importlib, sys\nimportlib.import_module(sys.argv[1]).start(None)",
+    "by a library": "import launcher, jobs.fit\nlauncher.run('start')",
+}
+SUBCLASSES = "from torch.nn import DataParallel as Base\nclass Multi(Base): pass\nclass Many(Multi): pass\n"
+
+
+def unseen_job(main, top, line):
+    fit = f"from torch import nn\n{top}\ndef start(net):\n    {line}\n"
+    outcome = migrate({"main.py": main, "jobs/__init__.py": "", "jobs/multi.py": SUBCLASSES, "jobs/fit.py": fit})
+    return [(each.path, each.line, each.code) for each in outcome.findings]
+
+
+@pytest.mark.parametrize("main", UNSEEN_STARTS.values(), ids=UNSEEN_STARTS)
+@pytest.mark.parametrize(
+    ("top", "line"),
+    [
+        ("", "return nn.DataParallel (net)"),
+        ("from torch.nn import DataParallel as DP", "return DP(net)"),
+        ("Parallel = nn.DataParallel if FAST else nn.Sequential", "return Parallel(net)"),
+        ("from jobs.multi import Multi", "return Multi(net)"),
+        ("from . import multi", "return multi.Many(net)"),
+        ("", "return nn.parallel.data_parallel(net, 1)"),
+        ("from torch.nn.parallel import data_parallel", "return data_parallel(net, 1)"),
+        ("", "return list(map(nn.DataParallel, net))"),
+    ],
+)
+def test_an_unreached_wrap_is_named_however_it_is_spelled(main, top, line):
+    assert unseen_job(main, top, line) == [("jobs/fit.py", 4, "DDP197")]
+
+
+@pytest.mark.parametrize("main", UNSEEN_STARTS.values(), ids=UNSEEN_STARTS)
+@pytest.mark.parametrize(
+    ("top", "line"),
+    [
+        ("", "return isinstance(net, nn.DataParallel)"),
+        ("from other import Multi", "return Multi(net), nn.DataParallel.__name__"),
+        ("", "return net.data_parallel(1)"),
+        ("", "return nn.parallel.DistributedDataParallel(net)  # not apex"),
+    ],
+)
+def test_unreached_code_that_makes_no_wrap_is_not_named(main, top, line):
+    assert unseen_job(main, top, line) == []
+
+
+@pytest.mark.parametrize("main", UNSEEN_STARTS.values(), ids=UNSEEN_STARTS)
+def test_an_unreached_import_of_apex_is_named(main):
+    assert unseen_job(main, "", "from apex import amp") == [("jobs/fit.py", 4, "AMP216")]
+
+
+def test_a_copy_of_apex_is_not_named():
+    assert not migrate({"apex/__init__.py": "", "apex/norms.py": "from apex import amp"}).findings
+
+
+@pytest.mark.parametrize(
+    "name", ["'jobs.{}.{}'.format(a, b)", "f'jobs.{a}.{b}'", "'jobs.%s.%s' % (a, b)", "'jobs.' + a + '.' + b"]
+)
+def test_a_module_is_found_when_its_package_is_computed_too(name):
+    main = f"import importlib, sys\na, b = sys.argv[1:]\nimportlib.import_module({name}).start()"
+    fit = "from torch import nn\ndef start():\n" + textwrap.indent(script(), "    ")
+    outcome = migrate({"main.py": main, "jobs/__init__.py": "", "jobs/new/__init__.py": "", "jobs/new/fit.py": fit})
+    assert (outcome.status, "DDP197" in outcome.codes) == ("migrated", False)
+
+
 def test_a_file_that_only_defines_its_training_and_imports_one_that_uses_the_gpu():
     body = "\n    ".join(script(top="", model="model = nn.DataParallel(nn.Linear(4, 4))").splitlines())
     files = {
