@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import gc
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,10 +14,12 @@ from codemods.index.follow import follow
 from codemods.index.foresight import Foresight
 from codemods.index.limits import TooComplex, limited_searches
 from codemods.index.modules import Project
+from codemods.index.trace import Trace, free_traces
 from codemods.model.amp_names import apex_names
 from codemods.model.launch import dormant_branches, in_our_group
 from codemods.model.parameters import forget_modules
 from codemods.model.program import Program
+from codemods.model.ranks import Ranks
 from codemods.model.unreached import foreign_wraps, unreached_wraps
 from codemods.options import Options
 from codemods.plan import ProgramPlan, accepted, findings_of, settle_shared_code
@@ -26,13 +28,7 @@ from codemods.rules.base import Proposal
 from codemods.rules.project import whole_program
 from codemods.source import Source
 
-_OF_INTEREST = (
-    "apex.*",
-    "torch.distributed.*",
-    "torch.utils.data.DistributedSampler",
-    "torch.cuda.amp.*",
-    "torch.amp.*",
-)
+_OF_INTEREST = ("apex.*", "torch.utils.data.DistributedSampler", "torch.cuda.amp.*", "torch.amp.*")
 
 
 class RenderError(Exception):
@@ -103,9 +99,9 @@ def plan_lot(
         project.turn_to(entries)
         gc.collect()  # the lot before this one, unless that had a process of its own
     plans = []
-    for program in _programs(project, entries, options):
+    for program, is_of_interest in _programs(project, entries, options).items():
         with _blaming(program.entry.path):
-            if _is_of_interest(program):
+            if is_of_interest or program.derive(unreached_wraps):
                 plans.append(ProgramPlan(program, accepted(_proposals(program), options)))
     settle_shared_code(plans)
     for plan in plans:
@@ -128,30 +124,45 @@ def _proposals(program: Program) -> list[Proposal]:
     return list(whole_program(program))
 
 
-def _programs(project: Project, entries: list[str], options: Options) -> list[Program]:
+def _programs(project: Project, entries: list[str], options: Options) -> dict[Program, bool]:
+    """Each with whether it does anything that we look at."""
     runners: dict[ast.stmt, list[Program]] = {}
     programs: list[Program] = []
+    make = partial(Program, options=options, runners=runners, project=project, programs=programs)
+    found = {}
     for source in filter(None, map(project.source, entries)):
         with _blaming(source.path):
-            assumptions: dict[ast.AST, bool] = {}
-            trace_of = partial(follow, project, source, assumptions, Foresight())
-            program = Program(trace_of(), options, runners, project, programs)
-            for find in (dormant_branches, in_our_group):
-                if found := find(program):
-                    assumptions |= found
-                    program = Program(trace_of(), options, runners, project, programs)
-        if project.is_folded and _is_bystander(program):
-            program = Program(program.trace.footprint(), options, runners, project, programs)
-            gc.collect(0)  # with the collector off, as the command has it, this generation holds just that trace
+            program = _followed(project, source, make)
+            is_of_interest = _is_parallel_or_mixed(program) or _mentions_ranks(program)
+            if project.is_folded and _is_bystander(program):
+                program = make(program.trace.footprint())
+                free_traces()
         project.followed.update(program.trace.modules)
         for statement in program.trace.runs:
             runners.setdefault(statement, []).append(program)
         programs.append(program)
-    return programs
+        found[program] = is_of_interest
+    return found
 
 
-def _is_of_interest(program: Program) -> bool:
-    return _is_parallel_or_mixed(program) or bool(program.derive(unreached_wraps))
+def _followed(project: Project, entry: Source, make: Callable[[Trace], Program]) -> Program:
+    assumptions: dict[ast.AST, bool] = {}
+    foresight = Foresight()
+    program = make(follow(project, entry, assumptions, foresight))
+    for find in (dormant_branches, in_our_group):
+        if found := find(program):
+            assumptions |= found
+            is_large = program.trace.is_large
+            del program
+            if is_large:
+                forget_modules()
+                free_traces()
+            program = make(follow(project, entry, assumptions, foresight))
+    return program
+
+
+def _mentions_ranks(program: Program) -> bool:
+    return bool(program.trace.named("torch.distributed.*", dormant=True))
 
 
 def _is_parallel_or_mixed(program: Program) -> bool:
@@ -168,6 +179,8 @@ def _is_parallel_or_mixed(program: Program) -> bool:
 
 def _is_bystander(program: Program) -> bool:
     """Whether all that matters about a program is which statements it runs."""
+    if _mentions_ranks(program) and (program.runs_on_ranks or program.backwards or program.derive(Ranks).collectives):
+        return False
     return not (_is_parallel_or_mixed(program) or program.loaders or program.trace.unreadable)
 
 

@@ -95,3 +95,32 @@ def test_nothing_of_a_program_outlives_its_migration():
     plan_migration({"forgotten.py": script().encode()}, Options()).render()
     gc.collect()
     assert not [each for each in gc.get_objects() if type(each) is Source and each.path == "forgotten.py"]
+
+
+def traces_in_memory(files):
+    """The sizes of those that planning leaves, with the collector off as the command has it."""
+    gc.collect()
+    gc.disable()
+    try:
+        before = {each for each in gc.get_objects() if type(each) is Trace}
+        migration = plan_migration(files, Options())
+        return migration, [len(each.ops) for each in gc.get_objects() if type(each) is Trace and each not in before]
+    finally:
+        gc.enable()
+
+
+def test_a_program_that_only_asks_about_ranks_is_listed_but_not_kept(monkeypatch):
+    files = {"tool.py": b"import torch\nprint(torch.distributed.is_available(), 'DataParallel')"}
+    whole = plan_migration(files, Options())
+    monkeypatch.setattr(jobs, "LARGE_BYTES", 0)
+    folded, sizes = traces_in_memory(files)
+    assert len(whole.programs) == 1
+    assert (folded.programs, sizes) == (whole.programs, [0])
+
+
+def test_a_large_trace_is_freed_when_its_program_is_followed_again(monkeypatch):
+    setup = "last = {'mean': 0}\ndef put(holder, key, value):\n    holder[key] = value"
+    files = {"train.py": script(setup=setup, after_epoch="print(last['mean'])\nput(last, 'mean', loss)").encode()}
+    assert len(traces_in_memory(files)[1]) == 2
+    monkeypatch.setattr(Trace, "is_large", True)
+    assert len(traces_in_memory(files)[1]) == 1

@@ -15,7 +15,7 @@ from codemods.index.modules import Project, does_something, names_data_parallel
 from codemods.index.names import STAR_NAMES
 from codemods.index.statements import Statements
 from codemods.index.texts import matching
-from codemods.index.trace import Import, Trace
+from codemods.index.trace import Import, Trace, free_traces
 from codemods.index.values import Class, Const, Context, Frame, Function, Package, Place, Value
 from codemods.source import Source
 
@@ -38,6 +38,10 @@ def follow(
         foresight.end_run()
         if not has_learnt:
             return follower.trace
+        is_large = follower.trace.is_large
+        del follower
+        if is_large:
+            free_traces()
 
 
 def _follow_once(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import gc
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from codemods.source import Source
 
 T = TypeVar("T")
 _TIME = attrgetter("time")
+_MANY_OPS = 20_000  # about 40 MB
 
 
 class Write(NamedTuple):
@@ -107,6 +109,11 @@ class Trace:
     gave_up: tuple[str, Place] | None = None
     is_open: bool = False  # nothing in the file calls its functions, so we did
     _asked: dict[object, list[Op]] = field(default_factory=dict)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it is worth the time that `free_traces` takes."""
+        return len(self.ops) > _MANY_OPS
 
     def footprint(self) -> Trace:
         """Which files and statements ran, and nothing else."""
@@ -222,6 +229,11 @@ class Trace:
                 return stored
         ops = [op for op in self.by_node.get(node, ()) if place.time <= op.time <= self.end_of(place)]
         return ops[-1] if ops else None
+
+
+def free_traces() -> None:
+    """With the collector off, as the command has it, its first generation holds just those made since the last call."""
+    gc.collect(0)
 
 
 def _grouped(items: list[T], attribute: str) -> dict[Any, list[T]]:
