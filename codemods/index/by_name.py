@@ -48,11 +48,11 @@ class ByName(Overrides):
             return self.either(found + [op.args[2] for each in owners if (each, known.value) in self.optional])
         return self.either([self.member_named(each, op.args[1], op.node) for each in owners])
 
-    @means("builtins.setattr")
+    @means("builtins.setattr", ".__setattr__", "builtins.object.__setattr__")
     def _setattr(self, op: Op) -> Value | None:
         if len(op.args) != 3:
             return None
-        for owner in options(op.args[0]):
+        for owner in self.attribute_holders(op.args[0]):
             if type(owner) is not Const:
                 self._set_named(owner, op.args[1], op.args[2], op.node)
         return NONE

@@ -17,7 +17,7 @@ from codemods.index.names import MODULE, SAME_VALUE_METHODS, SEQUENTIAL, WRAPPER
 from codemods.index.objects import is_module
 from codemods.index.outline import Outline
 from codemods.index.repeats import Repeats
-from codemods.index.settings import fills_in_settings
+from codemods.index.settings import fills_in_settings, may_fill_in
 from codemods.index.shortcut import shortcut
 from codemods.index.values import (
     Arguments,
@@ -43,7 +43,6 @@ from codemods.index.values import (
 )
 
 _NAMESPACES = frozenset({Lib, Package, Class})
-_MERGING = ("merge", "update")  # how the methods of yacs, OmegaConf, ml_collections and their kin begin
 _GETTERS = ("operator.attrgetter", "operator.itemgetter")
 _TENSORS = frozenset({Op, Choice})  # as far as we know
 
@@ -97,7 +96,10 @@ class Calls(Repeats):
             if type(owner) is Object and (found := self.container_method(owner, key_of(callee), args, kwargs, node)):
                 return found
             _note_call(callee)
-            return self.op(f".{key_of(callee)}", (callee.args[0], *args), node, kwargs)
+            op = self.op(f".{key_of(callee)}", (owner, *args), node, kwargs)
+            if may_fill_in(op.name):
+                self.note_filling(op)
+            return op
         if method := self.special(callee, "__call__"):
             return self.call(method, args, kwargs, node)
         return self._call_module(callee, args, kwargs, node)
@@ -202,8 +204,8 @@ class Calls(Repeats):
             self.op("replaces", (owner, self.call(args[0], (owner, seen, seen), {}, node)), node)
         if args and not _TENSORS.isdisjoint(map(type, args)) and op.name not in SAME_VALUE_METHODS:
             _note_call(owner)
-        if name.startswith(_MERGING) and (args or kwargs):
-            self.override_part(owner, op, node)
+        if may_fill_in(op.name):
+            self.note_filling(op)
         if op.name in SAME_VALUE_METHODS:
             op.result = owner
             if name == "apply" and len(args) == 1 and isinstance(args[0], (Function, Bound)):

@@ -13,6 +13,7 @@ from codemods.index.expectations import COMPARISONS, truth
 from codemods.index.memory import NO_KEYWORDS, NONE
 from codemods.index.names import KNOWN_LIBRARIES
 from codemods.index.objects import SEQUENCES, is_module
+from codemods.index.settings import holds_settings
 from codemods.index.syntax import holder
 from codemods.index.trace import Exit
 from codemods.index.values import (
@@ -398,10 +399,12 @@ class Expressions(Calls):
             owner, key = self.evaluate(target.value), self.evaluate(target.slice)
             if method := self.special(owner, "__setitem__"):
                 self.call(method, (key, value), {}, target)
-            for each in self.namespace_of(owner):
+            for each in (namespaces := self.namespace_of(owner)):
                 self.override(each, value, target, key)
             if not self.store_item(owner, key, value, target):
-                self.change(target.value, self.op("setitem", (owner, key, value), target))
+                change = self.op("setitem", (owner, key, value), target)
+                if not namespaces:
+                    self.change(target.value, change)
 
     def _assign_attribute(self, target: ast.Attribute, value: Value) -> None:
         owner, name = self.evaluate(target.value), target.attr
@@ -414,8 +417,12 @@ class Expressions(Calls):
                 if isinstance(one, (Lib, Class)):
                     self.precedents.clear()  # what is read from these is not watched
                 self.write(getattr(one, "frame", None) or one, name, value, target)
-        if name == "data":
-            self.change(target.value, self.op("setitem", (owner, NONE, value), target))
+        if name == "__dict__":
+            self.override_part(owner, self.op("unknown", (value,), target), target)
+        elif name == "data":
+            change = self.op("setitem", (owner, NONE, value), target)
+            if not holds_settings(owner):
+                self.change(target.value, change)
 
     def change(self, written: ast.expr, result: Value) -> None:
         """A tensor was changed in place: from now on its variable holds `result`."""

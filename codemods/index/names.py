@@ -71,6 +71,10 @@ _SPELLINGS = [
         (r"^apex\.(parallel|optimizers|normalization|fp16_utils)\.[a-z]\w*\.(?=[A-Z])", r"apex.\1."),
         (r"^apex\.parallel\.LARC\.LARC$", "apex.parallel.LARC"),
         (r"^tqdm\.(auto|autonotebook|notebook|std)\.", "tqdm."),
+        (r"^six\.moves\.(?=urllib\.|cPickle\b)", ""),
+        (r"^(six\.moves|past\.builtins|future\.builtins)\.x?(range|zip|map|filter|input)$", r"builtins.\2"),
+        (r"^six\.moves\.zip_longest$", "itertools.zip_longest"),
+        (r"^urllib\.urlretrieve$", "urllib.request.urlretrieve"),
         (r"^(pickle5|cPickle|_pickle)\b", "pickle"),
     )
 ]

@@ -147,9 +147,10 @@ class Objects(Settings, ABC):
             return self._find_on_object(owner, name, node)
         if type(owner) is Const or (name == "module" and is_module(owner)):
             return None
-        default = self.option_defaults.get(name) if is_parsed_arguments(owner) else None
+        is_option = is_parsed_arguments(owner)
+        default = self.option_defaults.get(name) if is_option else None
         made = self.op("attr", (owner, Const(name)), node, {"default": default} if default else NO_KEYWORDS)
-        return made if is_tensor_fact(name) else self.first_read(owner, name, made)
+        return made if is_tensor_fact(name) and not is_option else self.first_read(owner, name, made)
 
     def _find_on_object(self, owner: Object, name: str, node: ast.AST) -> Value | None:
         if owner.cls is not None and (member := self._member(owner.cls, name)) is not None:

@@ -27,10 +27,25 @@ class Overrides(Callbacks):
             return [owner for each in options(mapping) for owner in self.namespace_of(each)]
         if type(mapping) is not Op:
             return []
-        if mapping.name == "builtins.globals":
+        is_local = mapping.name in ("builtins.locals", "builtins.vars") and not mapping.args
+        if mapping.name == "builtins.globals" or (is_local and mapping.place.frame.function is None):
             return [self.trace.modules[mapping.place.source.path]]
         is_attributes = mapping.name == "builtins.vars" or (mapping.name == "attr" and key_of(mapping) == "__dict__")
-        return options(mapping.argument(0)) if is_attributes else []
+        return self.attribute_holders(mapping.args[0]) if is_attributes and mapping.args else []
+
+    def attribute_holders(self, owner: Value) -> list[Value]:
+        """Its options, with a module's variables in the place of `sys.modules[__name__]`."""
+        return [self._module_named(each) or each for each in options(owner)]
+
+    def _module_named(self, value: Value) -> Value | None:
+        if type(value) is not Op or value.name != "item" or getattr(value.args[0], "name", "") != "sys.modules":
+            return None
+        return next((each for each in self.trace.modules.values() if each.slots["__name__"] is value.args[1]), None)
+
+    @means(".__setitem__", "builtins.dict.__setitem__")
+    def _set_item(self, op: Op) -> None:
+        if len(op.args) == 3:
+            self.store_item(op.args[0], op.args[1], op.args[2], op.node)
 
     @means(".update")
     def _update_namespace(self, op: Op) -> None:

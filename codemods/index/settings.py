@@ -3,14 +3,31 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import cache
 
 from codemods.index.branches import Branches
+from codemods.index.expectations import is_parsed_arguments
 from codemods.index.texts import ANYTHING, matching, patterns
-from codemods.index.values import Class, Const, Keywords, Object, Op, Package, Value, options, reached, slot_name
+from codemods.index.values import (
+    Class,
+    Const,
+    Keywords,
+    Object,
+    Op,
+    Package,
+    Value,
+    options,
+    reached,
+    root_of,
+    slot_name,
+)
 
 _WAYS_IN = ("attr", "item", "each", "builtins.getattr", ".items", ".values", ".get", ".setdefault")
+_FILLING = re.compile(r"_?(merge|update|parse|load|read|override|connect$|DEFINE_config)")
+_ONLY_READ = ("torch.", "numpy.", "wandb.", "pandas.", "helper.", "apex.")
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -28,20 +45,42 @@ class Settings(Branches):
 
     def override_part(self, part: Value, given: Value, node: ast.AST, name: Value | None = None) -> None:
         """For a library's object, which may have been taken from a larger one by a computed name."""
-        while type(part) is Op and part.name in _WAYS_IN:
-            part, name = part.args[0], None
-        if part.slots and _is_section(part):
-            self.override(part, given, node, name)
+        for whole in reached(options(part), _taken_from):
+            if _is_section(whole) and (whole.slots or type(whole) is not Op):
+                self.override(whole, given, node, name if whole in options(part) else None)
+
+    def note_filling(self, call: Op) -> None:
+        """A call that we cannot see into, whose name says that it fills in settings: its receiver's, or those given."""
+        is_method = call.name.startswith(".") and call.name != ".connect"
+        for part in call.args[:1] if is_method else call.args:
+            self.override_part(part, call, call.node)
 
     def override_by_keywords(self, made: Object, kwargs: Keywords, node: ast.AST) -> None:
         """A constructor that we do not follow may keep each of `**kwargs` as an attribute."""
         if "**" in kwargs and _is_section(made):
             self.override(made, self.op("unknown", (kwargs["**"],), node), node)
+        elif made.kind.endswith(".BaseSettings"):  # pydantic's reads the environment
+            self.override(made, self.op("unknown", (), node), node)
 
     def _replace(self, owner: Value, entries: dict[Hashable, Value], given: Value, node: ast.AST) -> None:
         for key, value in entries.items():
             if any(map(_is_default, options(value))):
                 self.write(_holder(owner), key, self.either([value, given]), node)
+
+
+@cache
+def may_fill_in(name: str) -> bool:
+    return bool(_FILLING.match(name.rpartition(".")[2])) and not name.startswith(_ONLY_READ)
+
+
+def holds_settings(value: Value) -> bool:
+    """Parsed arguments, or what a library other than torch has made. Its `data` is a setting like any other."""
+    roots = [root_of(each) for each in options(value)]
+    return all(is_parsed_arguments(each) or (type(each) is Op and _is_section(each)) for each in roots)
+
+
+def _taken_from(part: Value) -> list[Value]:
+    return options(part.args[0]) if type(part) is Op and part.name in _WAYS_IN else []
 
 
 def fills_in_settings(decorator: Value) -> bool:
@@ -78,6 +117,8 @@ def _is_section(value: Value) -> bool:
         return value.kind == "dict"
     if type(value) is Object:
         return not value.kind.startswith("torch.")
+    while type(value) is Op and value.name == "setitem":  # what a variable holds after `value[key] = ...`
+        value = options(value.args[0])[0]
     if type(value) is Op:
         return "." in value.name and not value.name.startswith((".", "torch.", "numpy."))
     return type(value) is Class and not value.base.startswith("torch.")

@@ -91,6 +91,10 @@ class Access:
         return {*map(spelling, starts), *named} - {spelling(self.path), "", ".", "..", "/"}
 
 
+def is_built_path(value: Value) -> bool:
+    return type(value) is Op and value.name in _JOINS
+
+
 def _start_of(path: Value) -> list[Value]:
     if type(path) is not Op or path.name not in _JOINS or not path.args:
         return []

@@ -20,6 +20,7 @@ from codemods.model import file_calls as calls
 from codemods.model.access import (
     Access,
     access_of,
+    is_built_path,
     is_same_text,
     is_text,
     mode_of,
@@ -165,7 +166,8 @@ def _is_same_file(change: Access, read: Access) -> bool:
 
 
 def _paths_in(argument: Value) -> Sequence[Value]:
-    return argument.items if type(argument) is Object and argument.kind in ("list", "tuple") else [argument]
+    given = argument.items if type(argument) is Object and argument.kind in ("list", "tuple") else [argument]
+    return list(dict.fromkeys([*given, *(each for path in given for each in options(path) if is_built_path(each))]))
 
 
 @cache

@@ -391,3 +391,9 @@ def test_many_tests_of_one_long_computation_are_searched_once(monkeypatch):
     writes = "".join(f"if size > {at}:\n    np.save('{at}.npy', 1)\n" for at in range(100))
     outcome = migrate(distributed(setup=chain + writes))
     assert ("DDP170" in outcome.codes, outcome.blockers) == (True, set())
+
+
+def test_all_ranks_look_at_the_disk_before_rank_zero_prepares_it():
+    outcome = migrate(distributed(top="if not os.path.isdir('data'):\n    os.system('unzip data.zip')"))
+    assert "isdir('data'):\n    wait_for_main_process()\n    if is_main_process():" in outcome.code()
+    assert_sound(outcome)

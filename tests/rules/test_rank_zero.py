@@ -361,3 +361,17 @@ def test_finishing_a_partial_rewrite_hands_no_call_on_twice(call):
 )
 def test_rank_zero_alone_talks_to_trackers_and_tuners(line, expected):
     assert_rewritten({"top": "import aim, mlflow, nni, optuna", "setup": line}, [expected])
+
+
+def test_a_download_through_six_is_made_once():
+    top = "from six.moves import urllib\nurllib.request.urlretrieve('https://example.org/a', 'a.zip')"
+    assert_rewritten({"top": top}, ["if is_main_process():\n    urllib.request.urlretrieve("])
+
+
+def test_a_library_opens_a_file_that_may_have_been_cached():
+    top = (
+        "import tarfile\ndef cached(name):\n    if name.startswith('/'):\n        return name\n"
+        "    path = os.path.join('cache', name)\n    with open(path, 'wb') as file:\n        file.write(b'')\n"
+        "    return path\narchive = cached(sys.argv[1])\nweights = tarfile.open(archive, 'r:gz')"
+    )
+    assert_rewritten({"top": top}, ["wait_for_main_process()\nweights = tarfile.open("])

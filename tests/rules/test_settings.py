@@ -18,6 +18,8 @@ OWN_DICT += "cfg = Attributes()\ncfg.loss = Attributes()\ncfg.loss.how = 'mean'\
 DICT = "cfg = {'how': 'mean'}\n"
 RECORD = "import dataclasses\n@dataclasses.dataclass\nclass Settings:\n    how: str = 'mean'\n"
 EACH = f"for key, value in {GIVEN}.items():\n    "
+MERGED = "cfg.merge_from_file(sys.argv[1])"
+DERIVED = "import proto, pydantic, tap\nclass Settings({}):\n    how: str = 'mean'\n"
 IN_SECTIONS = f"{EACH}for inner in value:\n        cfg[key][inner] = value[inner]"
 MERGE = (
     "def merge(given, into):\n    for key, value in given.items():\n        if isinstance(value, dict):\n"
@@ -78,6 +80,28 @@ def takes(name, decorator, top):
             "cfg.how",
         ),
         reads("list", f"cfg = {{'ways': ['mean']}}\ncfg.update({GIVEN})", "cfg['ways'][0]"),
+        reads("yacs-with-data", NODE.replace("cfg.loss =", "cfg.data = 1\ncfg.loss =") + MERGED, "cfg.loss.how"),
+        reads("yacs-with-items", NODE.replace("cfg.loss =", "cfg[id(0)] = 1\ncfg.loss =") + MERGED, "cfg.loss.how"),
+        reads("one-of-two", f"{NODE}cfg = cfg if sys.argv else CfgNode()\n{MERGED}", "cfg.loss.how"),
+        reads(
+            "dotted-key",
+            f"{NODE}{EACH}part = cfg\n    for name in key[:-1]:\n        part = part[name]\n    part[key[-1]] = value",
+            "cfg.loss.how",
+        ),
+        reads("library-function", f"import nni\n{PLAIN}nni.utils.merge_parameter(cfg, {GIVEN})", "cfg.how"),
+        reads("library-reads-a-file", f"{NODE}cfg.read(sys.argv[1])", "cfg.loss.how"),
+        reads("flag-of-absl", f"import flags\n{NODE}flags.DEFINE_config_dict('cfg', cfg)", "cfg.loss.how"),
+        reads("clearml", f"import clearml\n{DICT}clearml.Task.init().connect(cfg)", "cfg['how']"),
+        reads("parses-itself", f"{DERIVED.format('tap.Tap')}cfg = Settings()\ncfg.parse_args()", "cfg.how"),
+        reads("class-updates-itself", f"{DERIVED.format('proto.Proto')}Settings._update(sys.argv)", "Settings.how"),
+        reads("environment", f"{DERIVED.format('pydantic.BaseSettings')}cfg = Settings()", "cfg.how"),
+        reads("new-attributes", f"{PLAIN}cfg.__dict__ = {GIVEN}", "cfg.how"),
+        reads("setattr-method", f"{PLAIN}{EACH}cfg.__setattr__(key, value)", "cfg.how"),
+        reads("setattr-of-object", f"{PLAIN}{EACH}object.__setattr__(cfg, key, value)", "cfg.how"),
+        reads("setitem-method", f"{DICT}{EACH}cfg.__setitem__(key, value)", "cfg['how']"),
+        reads("own-module", f"how = 'mean'\n{EACH}setattr(sys.modules[__name__], key, value)", "how"),
+        reads("locals", f"how = 'mean'\nlocals().update({GIVEN})", "how"),
+        reads("only-logged", f"import wandb\n{DICT}wandb.config.update(cfg)\nprint(cfg)", "cfg['how']", "!DDP13"),
         takes("gin", "gin.configurable", "import gin"),
         takes("sacred", "experiment.capture", "import sacred\nexperiment = sacred.Experiment()"),
         reads("never-merged", NODE + "cfg.freeze()", "cfg.loss.how", "!DDP13"),
@@ -105,3 +129,8 @@ def test_the_defaults_of_a_command(runner):
     body = textwrap.indent(script(loss="loss = F.cross_entropy(out, y, reduction=how)"), "    ")
     outcome = migrate(f"import {runner.partition('.')[0]}\ndef main(how='mean'):\n{body}\n{runner}(main)")
     assert outcome.status == "migrated" and "DDP131" in outcome.codes
+
+
+def test_an_option_called_data_is_no_tensor():
+    top = "args = argparse.ArgumentParser().parse_args()\nargs.how = 'mean'\nargs.data = 'sets/' + args.data"
+    assert_rewritten({"top": top, "loss": "loss = F.cross_entropy(out, y, reduction=args.how)"}, ["!DDP13"])
