@@ -15,8 +15,9 @@ from codemods.edits import Edit
 from codemods.rewrite import EditError
 from codemods.rewrite.additions import Additions
 from codemods.rewrite.expressions import Expressions, Style
+from codemods.rewrite.indentation import indenting_by, usual_indent
 from codemods.rewrite.locate import Locator
-from codemods.rewrite.outline import Outline, first_indent
+from codemods.rewrite.outline import Outline
 from codemods.rewrite.placeholders import usual_quote
 from codemods.rewrite.statements import Statements
 from codemods.rewrite.survey import Survey
@@ -60,15 +61,14 @@ def _rewrite(
     if source.async_lines:
         text = without_async(text)
     with _blaming(source):
-        indent_line, indent = first_indent(source)
         newline = re.search(r"\r\n?|\n", text)
-        style = Style(indent, newline[0] if newline else "\n", usual_quote(source.text))
+        style = Style(usual_indent(source), newline[0] if newline else "\n", usual_quote(source.text))
         survey = Survey(source, edits)
         additions = Additions(survey, style, names, exported)
         add_helpers(additions)
         additions.imports.drop_orphans()
-        outline = Outline(text, survey, additions.imports.extended, indent_line)
-        module = _parsed(source, outline)
+        outline = Outline(text, survey, additions.imports.extended)
+        module = indenting_by(_parsed(source, outline), style.indent)
         expressions = Expressions(survey, Locator(source, module), style, additions.spellings)
         statements = Statements(survey, expressions, style.indent, additions.imports.extended)
         new = statements.module(module, additions.top_level()).code

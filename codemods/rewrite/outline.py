@@ -8,27 +8,19 @@ from __future__ import annotations
 import ast
 import io
 import re
-import tokenize
 from collections.abc import Iterable, Iterator
 
 from codemods.edits import Enclose
 from codemods.rewrite.locate import inner_statements
 from codemods.rewrite.survey import Survey
-from codemods.source import Source
 
 _NO_CODE = re.compile(r"(\s*)(?:#.*)?")
 
 
-def first_indent(source: Source) -> tuple[int, str]:
-    """The line where the file first indents, and by what. libcst indents new blocks alike."""
-    tokens = tokenize.generate_tokens(io.StringIO(source.text).readline)
-    return next(((token.start[0], token.string) for token in tokens if token.type == tokenize.INDENT), (0, "    "))
-
-
 class Outline:
-    def __init__(self, text: str, survey: Survey, also_edited: Iterable[ast.stmt], indent_line: int) -> None:
+    def __init__(self, text: str, survey: Survey, also_edited: Iterable[ast.stmt]) -> None:
         """`text` is the source with its own line ends."""
-        self._source, self._indent_line = survey.source, indent_line
+        self._source = survey.source
         # Edited statements may move to another depth, so they are shown with all that is in them.
         self._whole = {*survey.by_node, *also_edited, *_enclosed(survey)}
         self._opened = survey.with_ancestors([*self._whole, *survey.parts])
@@ -58,7 +50,7 @@ class Outline:
                 continue
             first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
             last = node.end_lineno or first
-            if node in self._opened or first < self._indent_line <= last or not self._stands_alone(node, first, last):
+            if node in self._opened or not self._stands_alone(node, first, last):
                 yield from self._hideable(node)
             else:
                 yield first, last, node.col_offset

@@ -367,6 +367,12 @@ def test_what_libcst_is_not_shown_keeps_its_bytes_and_sets_the_style(rest, newli
     assert File(saved("y = a")).enclose("y = a", "if b:").data() == saved("if b:\n\ty = a")
 
 
+@pytest.mark.parametrize("odd", ["if p:\n  q\n  a\n", "match p:\n  case 1:\n        a\n"])
+def test_a_new_block_is_indented_as_most_are(odd):
+    text = f"{odd}def f():\n    pass\ndef g():\n    {{}}\n"
+    File(text.format("y = b")).replace("a", "a").enclose("y = b", "if r:").becomes(text.format("if r:\n        y = b"))
+
+
 def test_libcst_reads_only_the_statements_that_are_edited(monkeypatch):
     read, parse = [], libcst.parse_module
     monkeypatch.setattr(libcst, "parse_module", lambda text: read.append(text) or parse(text))
