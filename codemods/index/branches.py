@@ -196,6 +196,7 @@ class Branches(Memory):
                     values = [value or self._unassigned(owner, key) for value in values]
                     if None in values:
                         self.optional.add(slot)
+                        values = [value or self._set_by_name(owner, key, values) for value in values]
                 self.write(owner, key, self._join(values, test, start))
         if "jump" in lefts and self._jumps:
             self._note_jumps([arm for arm in arms if arm.left == "jump" and arm not in staying], test)
@@ -216,6 +217,13 @@ class Branches(Memory):
         if isinstance(owner, (Op, Lib)) or (type(owner) is Object and owner.items):
             name, label = ("item", key[1]) if isinstance(key, tuple) else ("attr", key)
             return self.op(name, (owner, Const(label)), self.place.statement)
+        return None
+
+    def _set_by_name(self, owner: Value, key: Hashable, assigned: list[Value | None]) -> Value | None:
+        """An instance's setting that only one arm assigns may have come from a file, under a computed name."""
+        is_setting = all(type(each) is Const for value in assigned for each in options(value))
+        if is_setting and type(owner) is Object and owner.cls and not owner.kind.startswith("torch."):
+            return self.op("attr", (owner, Const(key)), self.place.statement) if isinstance(key, str) else None
         return None
 
     def _join(self, values: list[Value | None], test: Value, start: int) -> Value:

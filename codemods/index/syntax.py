@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 from itertools import takewhile
 
 from codemods.blocks import SIMPLE, blocks, statements
@@ -116,6 +116,11 @@ def _keys_set_by(call: ast.Call) -> list[str]:
 def last_name(node: ast.AST) -> str:
     """The `b` of `a.b`, or a variable's own name, or ''."""
     return str(getattr(node, "attr", None) or getattr(node, "id", ""))
+
+
+def slot_of(node: ast.expr) -> Hashable:
+    """The key under which a variable, an attribute or an item is stored."""
+    return ("[]", _text_key(node)) if type(node) is ast.Subscript else last_name(node)
 
 
 def elements_key(sequence: ast.AST) -> str:

@@ -36,6 +36,7 @@ RULES: tuple[Rule, ...] = (
     limits.unfollowed_steps,
     limits.forward_effects,
     limits.assumptions,
+    limits.switched_off,
     limits.caught_steps,
     process_group.start_and_stop,
     process_group.local_rank_option,

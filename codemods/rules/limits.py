@@ -17,6 +17,7 @@ from codemods.model.hooks import nonlinear_functions, nonlinear_hooks
 from codemods.model.late_values import late_wrappers
 from codemods.model.parameters import gives_unseen, parts_of, weights_of
 from codemods.model.program import Program
+from codemods.model.switches import Switches
 from codemods.model.timeline import Timeline
 from codemods.model.unfollowed import calls_in, classes_of
 from codemods.model.unreached import unreached_wraps
@@ -78,6 +79,14 @@ UNREACHED_WRAP = Code(
     "or nothing may.",
     "If it is used for training, call that function from a script, and run ddpmigrate again.",
 )
+SWITCHED_OFF = Code(
+    "DDP189",
+    "switched-off",
+    "note",
+    "A constant in the source is taken as it stands, so a branch that it switches off is neither read nor migrated. "
+    "Switched on afterwards, that code may train differently on several processes.",
+    "If you change this value from run to run, make it an option before you migrate.",
+)
 GRADIENT_HOOK = Code(
     "DDP198",
     "gradient-hook",
@@ -108,6 +117,7 @@ CODES = (
     WEIGHTS_FROM_SAMPLES,
     GRADIENT_HOOK,
     UNREACHED_WRAP,
+    SWITCHED_OFF,
     FORWARD_HOOK,
     CONSOLE_SCRIPT,
     NO_TRAINING_LOOP,
@@ -237,6 +247,12 @@ def assumptions(program: Program) -> Iterator[Proposal]:
             yield propose(FORWARD_HOOK, op, "the loss uses what this hook keeps")
     for op in trace.named("torch.distributed.init_process_group", dormant=True) if not program.is_distributed else ():
         yield propose(OTHER_DDP_MODE, op, "this is not how the migrated script starts its processes")
+
+
+def switched_off(program: Program) -> Iterator[Proposal]:
+    for switch in Switches(program).find() if program.leaves_data_parallel else ():
+        message = f"`{ast.unparse(switch.node)}` is set at {switch.set_at}, so one branch is not migrated"
+        yield propose(SWITCHED_OFF, switch, message)
 
 
 def caught_steps(program: Program) -> Iterator[Proposal]:

@@ -101,6 +101,12 @@ def takes(name, decorator, top):
         reads("setitem-method", f"{DICT}{EACH}cfg.__setitem__(key, value)", "cfg['how']"),
         reads("own-module", f"how = 'mean'\n{EACH}setattr(sys.modules[__name__], key, value)", "how"),
         reads("locals", f"how = 'mean'\nlocals().update({GIVEN})", "how"),
+        reads(
+            "replaced-on-one-way",
+            f"class Settings:\n    pass\ncfg = Settings()\n{EACH}setattr(cfg, key, value)\n"
+            "if sys.argv:\n    cfg.how = 'mean'",
+            "cfg.how",
+        ),
         reads("only-logged", f"import wandb\n{DICT}wandb.config.update(cfg)\nprint(cfg)", "cfg['how']", "!DDP13"),
         takes("gin", "gin.configurable", "import gin"),
         takes("sacred", "experiment.capture", "import sacred\nexperiment = sacred.Experiment()"),
@@ -134,3 +140,36 @@ def test_the_defaults_of_a_command(runner):
 def test_an_option_called_data_is_no_tensor():
     top = "args = argparse.ArgumentParser().parse_args()\nargs.how = 'mean'\nargs.data = 'sets/' + args.data"
     assert_rewritten({"top": top, "loss": "loss = F.cross_entropy(out, y, reduction=args.how)"}, ["!DDP13"])
+
+
+def switch(top, test, arm="loss = loss - out.std()"):
+    outcome = migrate(script(top=top, loss=f"loss = F.cross_entropy(out, y)\nif {test}:\n    {arm}"))
+    return [each.message for each in outcome.findings if each.code == "DDP189"]
+
+
+@pytest.mark.parametrize(
+    ("top", "test", "name"),
+    [
+        ("SPREAD = False", "SPREAD", "SPREAD"),
+        ("SPREAD = None", "SPREAD is not None", "SPREAD"),
+        ("SPREAD = 0\nweight = SPREAD", "weight > 0 and epoch", "weight"),
+        (PLAIN, "cfg.how == 'spread'", "cfg.how"),
+        (DICT, "cfg['how'] != 'mean'", "cfg['how']"),
+    ],
+)
+def test_a_constant_that_switches_code_off_is_named(top, test, name):
+    (message,) = switch(top, test)
+    assert message.startswith(f"`{name}` is set at train.py:")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("SPREAD = True", "SPREAD"),
+        ("SPREAD = sys.argv[1]", "SPREAD"),
+        ("VERBOSE = False", "VERBOSE", "print(loss)"),
+        ("try:\n    import fast\n    SLOW = False\nexcept ImportError:\n    SLOW = True", "SLOW"),
+    ],
+)
+def test_no_switch_is_named_where_nothing_of_weight_is_left_out(arguments):
+    assert not switch(*arguments)
