@@ -75,6 +75,10 @@ _SPELLINGS = [
         (r"^(six\.moves|past\.builtins|future\.builtins)\.x?(range|zip|map|filter|input)$", r"builtins.\2"),
         (r"^six\.moves\.zip_longest$", "itertools.zip_longest"),
         (r"^urllib\.urlretrieve$", "urllib.request.urlretrieve"),
+        (r"^torch\.serialization\.(?=(save|load)$)", "torch."),
+        (r"^(pylab|matplotlib\.pylab|matplotlib\.image)\.", "matplotlib.pyplot."),
+        (r"^imageio\.v[23]\.", "imageio."),
+        (r"^sklearn\.externals\.", ""),
         (r"^(pickle5|cPickle|_pickle)\b", "pickle"),
     )
 ]
@@ -88,6 +92,7 @@ STAR_NAMES = {
         *("FP16_Optimizer", "FP16Model", "network_to_half", "prep_param_lists", "to_python_float", "tofp16"),
         *("model_grads_to_master_grads", "master_params_to_model_params", "BN_convert_float", "convert_network"),
     ),
+    "torchvision.utils": ("save_image", "make_grid"),
     "torch.nn": ("DataParallel", "Module", "Parameter", "Sequential", "ModuleList"),
     "torch.utils.data": (
         *("DataLoader", "DistributedSampler", "random_split", "Dataset", "IterableDataset", "TensorDataset", "Subset"),

@@ -121,6 +121,8 @@ def is_same_text(one: object, other: object) -> bool:
 
 
 def access_of(op: Op, position: int = 0, keyword: str = "") -> Access:
+    if op.kwargs and position >= len(op.args) and keyword not in op.kwargs:
+        keyword = next(filter(op.kwargs.__contains__, calls.PATH_KEYWORDS), keyword)
     at: int | str = position if position < len(op.args) else keyword
     return Access(op, op.argument(position, keyword), operand_node(op, at))
 

@@ -73,7 +73,7 @@ class Effects:
     @cached_property
     def writes(self) -> list[Access]:
         found = [access_of(op, *calls.WRITES[op.name]) for op in self.trace.named(*calls.WRITES)]
-        found = [each for each in found if each.path is not None and not _is_stream(each.path)]
+        found = [each for each in found if each.path is not None and not is_stream(each.path)]
         streams = {each.op for each in self._library_streams}
         found = [each for each in found if streams.isdisjoint(options(each.path))]
         followed = {frame.call for frame in self.trace.frames}
@@ -108,7 +108,7 @@ class Effects:
         found += [access_of(op, 0, "filename") for op in self.trace.named(*calls.LOG_FILES)]
         stores = [op for op in self.trace.named(*calls.STORES) if _fills_store(op)]
         stores += self.trace.named("sqlite3.connect") if self.trace.named(".commit") else []
-        found += [Access(op, op.argument(0), None) for op in stores if not _is_stream(op.argument(0))]
+        found += [Access(op, op.argument(0), None) for op in stores if not is_stream(op.argument(0))]
         found += self._library_streams
         found = [each for each in found if getattr(each.path, "name", "") not in ("sys.stdout", "sys.stderr")]
         return [
@@ -127,8 +127,8 @@ class Effects:
             mode = constant(op.argument(at + 1, "mode"))
             if mode and _WRITING_MODE.fullmatch(str(mode.value)) and not (at and opens_for_writing(op)):
                 is_entered = any(item.context_expr is op.node for item in getattr(op.place.statement, "items", ()))
-                is_stream = is_entered or op in written or len(mode.value) > 1
-                found += [Access(op, op.argument(at), None)] * (is_stream and op.result is None)
+                is_written = is_entered or op in written or len(mode.value) > 1
+                found += [Access(op, op.argument(at), None)] * (is_written and op.result is None)
         return found
 
     @cached_property
@@ -188,5 +188,5 @@ def _fills_store(op: Op) -> bool:
     return any(str(mode).startswith(tuple("waxcn")) for mode in modes)
 
 
-def _is_stream(path: Value | None) -> bool:
+def is_stream(path: Value | None) -> bool:
     return any(is_op(each, *calls.OPENS, "io.BytesIO", "io.StringIO") for each in options(path))

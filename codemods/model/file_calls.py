@@ -21,7 +21,10 @@ WRITES = {
     **dict.fromkeys(("nibabel.save", "SimpleITK.WriteImage", "omegaconf.OmegaConf.save"), (1, "f")),
     **dict.fromkeys(("torchvision.io.write_png", "torchvision.io.write_jpeg", ".to_excel", ".to_parquet"), (1, "")),
     **dict.fromkeys(("torchvision.io.write_video", "torchaudio.save", "librosa.output.write_wav"), (0, "filename")),
-    **dict.fromkeys(("imageio.mimwrite", "imageio.v2.imwrite", "imageio.v3.imwrite", "tifffile.imwrite"), (0, "uri")),
+    **dict.fromkeys(("imageio.mimwrite", "tifffile.imwrite", "tifffile.imsave", "skvideo.io.vwrite"), (0, "uri")),
+    **dict.fromkeys(("nrrd.write", "hdf5storage.savemat", "mediapy.write_video", "mediapy.write_image"), (0, "")),
+    **dict.fromkeys(("mmcv.imwrite", "onnx.save", "pandas.to_pickle", "faiss.write_index", "os.renames"), (1, "")),
+    **dict.fromkeys((".to_filename", ".write_videofile", ".write_gif"), (1, "")),
     **dict.fromkeys((".to_hdf", ".to_feather", ".write_html", ".write_image", "mmcv.dump", "mmengine.dump"), (1, "")),
     **dict.fromkeys(("open3d.io.write_point_cloud", "open3d.io.write_triangle_mesh"), (0, "filename")),
     **dict.fromkeys(("scipy.sparse.save_npz", "scipy.io.mmwrite"), (0, "file")),
@@ -32,6 +35,8 @@ WRITES = {
     **dict.fromkeys(("os.chmod", "os.utime", "os.truncate", ".chmod"), (0, "path")),
     "logging.config.dictConfig": (0, "config"),
 }
+# The calls above go by many keywords for their path, which also change from one release to the next.
+PATH_KEYWORDS = ("f", "fp", "file", "fname", "filename", "file_name", "path", "uri", "save_directory", "excel_writer")
 # These return a path or a count.
 WRITES_WITH_RESULT = ("shutil.", ".rename", ".replace", ".write_text", ".write_bytes", ".save_vocabulary")
 _FETCHING = ("download_url", "download_and_extract_archive", "download_file_from_google_drive", "extract_archive")
@@ -60,6 +65,7 @@ TEMPORARY = tuple(
 STORES = {
     **dict.fromkeys(("zipfile.ZipFile", "tarfile.open", "h5py.File"), (1, "mode", "r")),
     **dict.fromkeys(("cv2.VideoWriter", "imageio.get_writer", "pandas.ExcelWriter"), (None, "", "w")),
+    **dict.fromkeys(("xlsxwriter.Workbook", "matplotlib.backends.backend_pdf.PdfPages"), (None, "", "w")),
     "numpy.memmap": (2, "mode", "r+"),
     "numpy.lib.format.open_memmap": (1, "mode", "r+"),
     "shelve.open": (1, "flag", "c"),

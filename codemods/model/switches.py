@@ -69,7 +69,7 @@ class Switches:
             return ""
         owner = self.trace.value_of(node.value, place)
         cls = owner.cls if type(owner) is Object and not is_module(owner) else owner
-        if type(cls) is not Class or type(cls.member(node.attr)) is not Const:
+        if type(cls) is not Class or cls.base.startswith("enum.") or type(cls.member(node.attr)) is not Const:
             return ""
         lines = ((each.source.path, statement) for each in cls.lineage for statement in each.node.body)
         return next((f"{path}:{s.lineno}" for path, s in lines if node.attr in map(last_name, targets(s))), "")

@@ -55,6 +55,7 @@ RULES: tuple[Rule, ...] = (
     devices.map_location,
     rank_zero.writes,
     rank_zero.caches,
+    rank_zero.unknown_writers,
     loggers.loggers,
     folders.races,
     rereads.races,

@@ -23,6 +23,7 @@ from codemods.model.preparing import attempt_around, is_awaited, may_undo_its_ca
 from codemods.model.program import Program
 from codemods.model.ranks import is_on_ranks
 from codemods.model.skipping import Skipping
+from codemods.model.unseen_writes import unseen_writes
 from codemods.rules.base import Proposal, propose
 
 EVERY_RANK_WRITES = Code(
@@ -116,6 +117,11 @@ def caches(program: Program) -> Iterator[Proposal]:
     for source, call, _ in cache_writes(program) if program.leaves_data_parallel else ():
         message = "processes that load one sample, as in evaluation, write this at once: fill the cache beforehand"
         yield Proposal(EVERY_RANK_WRITES, source, call, message)
+
+
+def unknown_writers(program: Program) -> Iterator[Proposal]:
+    for op in unseen_writes(program) if program.leaves_data_parallel else ():
+        yield propose(EVERY_RANK_WRITES, op, "we cannot see into this call. If it writes a file, every process does")
 
 
 def _can_guard(program: Program, access: Access) -> bool:

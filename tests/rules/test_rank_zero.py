@@ -375,3 +375,37 @@ def test_a_library_opens_a_file_that_may_have_been_cached():
         "    return path\narchive = cached(sys.argv[1])\nweights = tarfile.open(archive, 'r:gz')"
     )
     assert_rewritten({"top": top}, ["wait_for_main_process()\nweights = tarfile.open("])
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "np.savetxt(fname='a', X=1)",
+        "cv2.imwrite(filename='a', img=1)",
+        "PIL.Image.fromarray(x).save(fp='a')",
+        "transformers.AutoTokenizer().save_pretrained(save_directory='a')",
+        "pylab.savefig('a')",
+        "imageio.v2.mimsave('a', [])",
+        "torch.serialization.save(1, 'a')",
+    ],
+)
+def test_a_write_is_guarded_however_it_is_spelled(write):
+    slots = {"top": "import cv2, imageio, PIL, pylab, transformers", "end": write}
+    assert_rewritten(slots, [f"if is_main_process():\n    {write}"])
+
+
+@pytest.mark.parametrize(
+    ("call", "is_named"),
+    [
+        ("lib.save_checkpoint(model, epoch)", True),
+        ("lib.Mesh().export(sys.argv[1])", True),
+        ("lib.Ply().write(f'{epoch}.ply')", True),
+        ("lib.update_summary(epoch, os.path.join('runs', 'summary'))", True),
+        ("lib.Console().write('done')", False),
+        ("lib.dump(1, open('a.json', 'w'))", False),
+        ("lib.save(model, f'{os.environ[\"RANK\"]}.pt')", False),
+    ],
+)
+def test_an_unknown_library_that_seems_to_write_is_left_to_a_person(call, is_named):
+    findings = migrate(script(top="import lib", end=call)).findings
+    assert any(each.code == "DDP170" and not each.fixed for each in findings) == is_named

@@ -166,6 +166,7 @@ def test_a_constant_that_switches_code_off_is_named(top, test, name):
     "arguments",
     [
         ("SPREAD = True", "SPREAD"),
+        ("import enum\nclass Way(enum.Enum):\n    A = 1\n    B = 2", "Way.A is Way.B"),
         ("SPREAD = sys.argv[1]", "SPREAD"),
         ("VERBOSE = False", "VERBOSE", "print(loss)"),
         ("try:\n    import fast\n    SLOW = False\nexcept ImportError:\n    SLOW = True", "SLOW"),
