@@ -10,6 +10,7 @@ from codemods.blocks import SIMPLE, blocks, statements
 from codemods.source import Source
 
 _HARMLESS_ERRORS = {"KeyboardInterrupt", "StopIteration", "SystemExit"}
+_INSIDES = ("data", "loc", "iloc", "at", "iat")  # of a tensor, and of a table of pandas
 _ONE_TARGET = frozenset({ast.AugAssign, ast.AnnAssign, ast.For})
 
 
@@ -26,7 +27,7 @@ def changed_in_place(statement: ast.stmt) -> ast.expr | None:
 
 def holder(node: ast.expr) -> ast.expr:
     """The variable or attribute whose tensor changes when `node` is written to."""
-    while (type(node) is ast.Attribute and node.attr == "data") or (
+    while (type(node) is ast.Attribute and node.attr in _INSIDES) or (
         type(node) is ast.Subscript and _text_key(node) is None
     ):
         node = node.value

@@ -51,7 +51,7 @@ def _targets(op: Op) -> list[Op]:
     if written := written_by(op):
         arrays = [each for each in reached(written, shares_memory_with) if type(each) is Op]
         return list(filter(_is_tensor, arrays)) if op.name in OPERATOR_NAMES else arrays  # `+=` leaves a number alone
-    is_for_effect = op.name[0] == "." and is_statement(op)
+    is_for_effect = (op.name[0] == "." or op.name == "call") and is_statement(op)
     return [each for each in options(op.args[0]) if type(each) is Op and _may_keep(each)] if is_for_effect else []
 
 

@@ -7,7 +7,8 @@ from functools import cached_property
 from codemods.index.gradients import is_layer, is_parameter
 from codemods.index.memory import NONE
 from codemods.index.names import FUNCTIONAL_PARALLEL, is_torch_module
-from codemods.index.values import Guard, Op, Value, all_origins, is_op, members, options, origins, reached
+from codemods.index.values import Guard, Op, Value, all_origins, inputs, is_op, members, options, origins, reached
+from codemods.model.absent_seeds import AbsentSeeds
 from codemods.model.data import Data
 from codemods.model.facts import Pass, module_calls, wrapper_call
 from codemods.model.launch import all_ranks_meet, depends_on_rank, rank_guards
@@ -41,6 +42,10 @@ def _may_draw(name: str) -> bool:
     return is_torch_module(name) or name in ("torch.nn.Parameter", *_COPIES) or bool(generator_of(name))
 
 
+def _is_from_the_clock(seed: Op) -> bool:
+    return any(is_op(each, *CLOCKS) for each in all_origins(inputs(seed)))
+
+
 def _cut_from(dataset: Value) -> list[Value]:
     return members(dataset.args[:1], depth=1) if type(dataset) is Op and dataset.name in _PARTS_OF_DATA else []
 
@@ -48,7 +53,7 @@ def _cut_from(dataset: Value) -> list[Value]:
 class Randomness:
     def __init__(self, program: Program) -> None:
         self.program, self.trace, self.timeline = program, program.trace, program.derive(Timeline)
-        self.seeds = self.trace.named(*_SEEDS)
+        self.seeds, self._absent = self.trace.named(*_SEEDS), AbsentSeeds(program)
 
     @cached_property
     def draws(self) -> list[tuple[Op, str]]:
@@ -68,7 +73,7 @@ class Randomness:
                 continue
             is_weight = is_layer(op) or is_parameter(op) or (op in self.program.trained_weights and is_opaque(op))
             is_early_copy = op.name in _COPIES and op.time < last_wrap
-            library = "torch" if is_weight or is_early_copy else random_library(op)
+            library = "torch" if is_weight or is_early_copy else random_library(op) or self._without_its_own(op)
             fills_weight = (
                 op.name.startswith(".") and not wrapped.isdisjoint(origins(op.args[0], stop=wrapped.__contains__))
                 if library
@@ -78,6 +83,11 @@ class Randomness:
             if library and (is_early_copy or not fills_weight) and wrapper_call(op.place) is None:
                 found.append((op, library))
         return found
+
+    def _without_its_own(self, op: Op) -> str | None:
+        """The global generator that a call falls back on, if it may be given None for its own."""
+        own = op.kwargs.get("generator") or op.kwargs.get("random_state")
+        return generator_of(op.name) if own and self._absent.may_lack(op, own) else None
 
     @cached_property
     def setup_draws(self) -> list[tuple[Op, str]]:
@@ -142,11 +152,11 @@ class Randomness:
 
     def is_unsteady(self, seed: Op) -> bool:
         """Whether a seed is taken from the clock, the system or the rank, and so differs between ranks."""
+        given = next(iter(inputs(seed)), NONE)
         return (
-            not seed.args
-            or seed.args[0] is NONE
-            or (self.program.has_ddp_branch and depends_on_rank(seed.args[0]))
-            or any(is_op(each, *CLOCKS) for each in all_origins(seed.args) if type(each) is Op)
+            self._absent.may_lack(seed, given)
+            or (self.program.has_ddp_branch and depends_on_rank(given))
+            or _is_from_the_clock(seed)
         )
 
     def is_seeded(self, library: str, before: int) -> bool:
@@ -162,12 +172,12 @@ class Randomness:
     def own_generators(self) -> list[Op]:
         """Generators that the script makes for itself with no seed."""
         made = [op for op in self.trace.named(*_UNSEEDED) if all_ranks_meet(self.program, op.place)]
-        return [
-            op for op in made if not op.kwargs and self.is_unsteady(op) and not self.timeline.in_batch_loop(op.place)
-        ]
+        return [op for op in made if self.is_unsteady(op) and not self.timeline.in_batch_loop(op.place)]
 
     @cached_property
     def unseedable(self) -> list[Op]:
         """What set-up takes from the hash of a text, from the system, or from the order in which workers finish."""
-        early = (op for op in self.trace.named(*_UNSEEDABLE) if op.time < self.program.backwards[0].op.time)
+        seeds = (op for op in self.trace.named(".seed", ".manual_seed") if is_op(op.args[0], "torch.Generator"))
+        found = [*self.trace.named(*_UNSEEDABLE), *(op for op in seeds if op.name == ".seed" or _is_from_the_clock(op))]
+        early = (op for op in found if op.time < self.program.backwards[0].op.time)
         return [op for op in early if not self.timeline.in_batch_loop(op.place) and not module_calls(op.place)]

@@ -155,6 +155,12 @@ def random_library(op: Op) -> str | None:
     return library
 
 
+_DRAW_FROM_NUMPY = (
+    *(f"sklearn.{part}" for part in _names("model_selection. cluster. mixture. datasets.make_ random_projection.")),
+    *("sklearn.utils.shuffle", "sklearn.utils.resample", "scipy.cluster.vq.kmeans", "imblearn."),
+)
+
+
 @cache
 def generator_of(name: str) -> str | None:
     package, _, last = name.rpartition(".")
@@ -163,7 +169,5 @@ def generator_of(name: str) -> str | None:
     is_named = name in (*_DRAWING_METHODS, *RANDOM_INITS, "torch.utils.data.random_split")
     if is_named or (package == "torch" and last in _TORCH_DRAWS):
         return "torch"
-    is_numpy = name in (".sample", *_DRAWS_OF_A_TABLE) or name.startswith(
-        ("sklearn.model_selection.", "sklearn.utils.shuffle")
-    )
+    is_numpy = name in (".sample", *_DRAWS_OF_A_TABLE) or last == "rvs" or name.startswith(_DRAW_FROM_NUMPY)
     return "numpy" if is_numpy else None

@@ -183,3 +183,36 @@ def test_samples_that_no_seed_makes_the_same_are_left_to_a_person(picked, is_rep
     loader = f"loader = DataLoader(torch.utils.data.Subset(data, {picked}), 8)"
     outcome = migrate(script(top="import multiprocessing", loader=loader))
     assert any(each.code == "DDP150" and not each.fixed for each in outcome.findings) == is_reported
+
+
+def with_seed_option(default, rows):
+    parser = f"parser = argparse.ArgumentParser()\nparser.add_argument('--seed', type=int{default})\n"
+    return {"top": f"import sklearn\n{parser}seed = parser.parse_args().seed", "loader": subset(rows)}
+
+
+@pytest.mark.parametrize(
+    ("rows", "edit"),
+    [
+        ("np.random.seed(seed)\nrows = np.random.permutation(32)", "np.random.seed(seed)\nshare_random_state()"),
+        ("rows = np.random.default_rng(seed).permutation(32)", "from_rank_zero(np.random.default_rng(seed))"),
+        ("rows = np.random.RandomState(seed=seed).permutation(32)", "from_rank_zero(np.random.RandomState("),
+        ("rows = sklearn.utils.shuffle(range(32), random_state=seed)", "share_random_state()\n"),
+    ],
+)
+def test_a_seed_that_may_be_none_is_no_seed(rows, edit):
+    assert_rewritten(with_seed_option("", rows), [edit])
+    assert_rewritten(with_seed_option(", default=1", rows), ["!DDP150"])
+
+
+@pytest.mark.parametrize(
+    "rows", ["sklearn.cluster.KMeans(2).fit_predict(np.ones((32, 2)))", "scipy.stats.randint.rvs(0, 32, size=32)"]
+)
+def test_a_library_that_draws_from_numpy(rows):
+    assert_rewritten({"top": "import scipy, sklearn", "loader": subset(f"rows = {rows}")}, ["share_random_state()"])
+
+
+@pytest.mark.parametrize(("seeding", "is_named"), [("seed()", True), ("manual_seed(1)", False)])
+def test_a_generator_of_torch_that_the_system_seeds(seeding, is_named):
+    rows = f"own = torch.Generator()\nown.{seeding}\nrows = torch.randperm(32, generator=own)"
+    outcome = migrate(script(loader=subset(rows)))
+    assert ("DDP150" in outcome.codes) == is_named

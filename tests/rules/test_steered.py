@@ -169,3 +169,22 @@ def test_a_draw_in_place_that_all_samples_share_comes_from_one_stream(draw):
 def test_noise_for_each_sample_is_still_drawn_by_each_rank():
     slots = {"setup": "noise = torch.zeros(8, 4)", "forward": "noise.data.normal_()\nout = model(x) + noise"}
     assert_rewritten(slots, ["!DDP132", "torch.zeros(per_rank(8), 4)"])
+
+
+@pytest.mark.parametrize(
+    ("setup", "after_epoch"),
+    [
+        ("stopper = lib.EarlyStopping()", "stopper(loss.item(), model)\nif stopper.early_stop:\n    break"),
+        ("schedule = lib.Plateau(opt)", "schedule.step_update(epoch, metric=loss.item())"),
+        ("", "lib.adjust_rate(opt, loss.item())"),
+        ("table = lib.DataFrame()", "table.loc[epoch] = loss.item()\nif table.min() < 0.1:\n    break"),
+    ],
+)
+def test_a_library_that_steers_training_gets_the_loss_of_the_whole_batch(setup, after_epoch):
+    outcome = migrate(script(top="import lib", setup=setup, after_epoch=after_epoch))
+    assert outcome.status == "migrated"
+    assert outcome.codes & {"DDP130", "DDP132"}
+
+
+def test_a_library_that_only_records_the_loss_changes_nothing():
+    assert_rewritten({"top": "import lib", "after_epoch": "lib.plot(epoch, loss.item())"}, ["!DDP130", "!DDP132"])
