@@ -92,6 +92,10 @@ STAR_NAMES = {
         *("FP16_Optimizer", "FP16Model", "network_to_half", "prep_param_lists", "to_python_float", "tofp16"),
         *("model_grads_to_master_grads", "master_params_to_model_params", "BN_convert_float", "convert_network"),
     ),
+    "os.path": ("join", "exists", "isdir", "isfile"),
+    "shutil": ("copy", "copy2", "copyfile", "copytree", "move", "rmtree"),
+    "random": ("seed", "shuffle", "sample", "choice", "choices", "randint", "random", "uniform"),
+    **dict.fromkeys(("pylab", "matplotlib.pyplot"), ("savefig", "imsave")),
     "torchvision.utils": ("save_image", "make_grid"),
     "torch.nn": ("DataParallel", "Module", "Parameter", "Sequential", "ModuleList"),
     "torch.utils.data": (

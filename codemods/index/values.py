@@ -476,17 +476,20 @@ def members(values: Iterable[Value], depth: int) -> list[Value]:
 
 
 class Sources:
-    """Finds which of some ops flow into each of many values, without searching any fruitless part twice."""
+    """Finds which of some ops flow into each of many values, without searching any fruitless part twice.
+
+    `wanted` may shrink between searches.
+    """
 
     def __init__(self, wanted: set[Op], ends: Container[str]) -> None:
-        self._wanted, self._ends = wanted, ends
+        self.wanted, self._ends = wanted, ends
         self._fruitless: set[Value] = set()
 
     def behind(self, value: Value) -> list[Op]:
-        if not self._wanted:
+        if not self.wanted:
             return []
         seen = all_origins([value], self._ends, self._fruitless)
-        found = self._wanted & seen
+        found = self.wanted & seen
         if not found:
             self._fruitless |= seen
         return sorted(found, key=lambda op: op.time)

@@ -49,8 +49,9 @@ class Switches:
 
     def _assignment(self, node: ast.expr, place: Place) -> str:
         value = self.trace.value_of(node, place)
-        if value is NONE or type(node) is ast.Subscript:  # known by its name alone
-            earlier = (each for each in self.trace.writes_to(slot_of(node)) if each.time < place.time)
+        if value is None or value is NONE:  # an item, also of a dict that has its keys as attributes, goes by its key
+            key = ("[]", node.attr) if value is None and type(node) is ast.Attribute else slot_of(node)
+            earlier = (each for each in self.trace.writes_to(key) if each.time < place.time)
             write = next((each for each in earlier if value in (None, each.new) and _spells_out(each)), None)
         else:
             write = self._spelled_out.get(value)

@@ -52,9 +52,7 @@ class UnstableNames:
         found += [op for each in self.program.derive(prunings) for op in each.listings]
         later = {op: self._changes_after(probe, changes) for op, probe in probes.items()}
         outdated = Sources({op for op in probes if later[op]}, _READINGS_END)
-        for guard in self.trace.guards:
-            if isinstance(guard.node, (ast.If, ast.IfExp)) and not module_calls(guard.place):
-                found += [op for op in outdated.behind(guard.test) if self._matters(guard.node, guard.place, later[op])]
+        found += self._deciding(later)
         for check in self.trace.named("assert"):
             # No write makes `assert exists(path)` fail.
             for op in (each for each in outdated.behind(check) if each is not check.args[0]):
@@ -64,6 +62,17 @@ class UnstableNames:
         for loop in self.trace.loops:
             found += searches.behind(loop.over) if loop.over and isinstance(loop.node, ast.While) else []
         return [op for op in dict.fromkeys(found) if not self._is_shared(op)]
+
+    def _deciding(self, later: dict[Op, list[Access]]) -> list[Op]:
+        """Of the probes, each with the changes that outdate it."""
+        found: list[Op] = []
+        remaining = Sources({op for op in later if later[op]}, _READINGS_END)
+        for guard in self.trace.guards:
+            if isinstance(guard.node, (ast.If, ast.IfExp)) and not module_calls(guard.place):
+                new = [op for op in remaining.behind(guard.test) if self._matters(guard.node, guard.place, later[op])]
+                remaining.wanted.difference_update(new)
+                found += new
+        return found
 
     def _naming(self, accesses: list[Access]) -> list[Op]:
         paths = (each.path for each in accesses if each.path and self.effects.on_every_rank(each))
@@ -84,7 +93,8 @@ class UnstableNames:
         """Whether a test of the disk that rank 0 goes on to change decides more than making a folder."""
         if not isinstance(test, ast.If):
             return self._comes_first(place, later)
-        inside = [each for each in later if each.op.time <= self.trace.end_of(place)]
+        end = self.trace.end_of(place)
+        inside = [each for each in later if each.op.time <= end]
         if inside:
             is_folder_alone = all(each in self.effects.folders for each in inside) and len(test.body) == len(
                 {each.node for each in inside}

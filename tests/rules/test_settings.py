@@ -174,3 +174,7 @@ def test_a_constant_that_switches_code_off_is_named(top, test, name):
 )
 def test_no_switch_is_named_where_nothing_of_weight_is_left_out(arguments):
     assert not switch(*arguments)
+
+
+def test_a_key_that_is_read_as_an_attribute_is_a_switch_too():
+    assert "DDP189" in migrate(script(top=EASY, setup="if cfg.loss.how != 'mean':\n    model.half()")).codes
