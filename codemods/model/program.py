@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -26,12 +26,13 @@ from codemods.index.values import (
     is_op,
     is_wrapper,
     members,
+    operands,
     options,
     origins,
     reached,
 )
 from codemods.model.facts import Backward, Loader, Optimizer, Pass, Step, Wrap, wrapper_call
-from codemods.model.parameters import added_later, is_opaque, weights_listed, weights_of
+from codemods.model.parameters import added_later, is_opaque, parts_of, weights_listed, weights_of
 from codemods.options import Options
 from codemods.source import Source
 
@@ -138,6 +139,8 @@ class Program:
                 weights = {weight for listing in listings for weight in weights_listed(listing)}
                 listed = frozenset(weights | self.thawed_tensors.intersection(members(listings, depth=3)))
                 found.append(Optimizer(value, op, listed, listed))
+        rest = [op for op in unseen if all(each.init is not op for each in found)]
+        found += self._made_from_models(rest, has_others=bool(found))
         # Weights that no loss depends on mean that we lost track of what the optimizer holds.
         found = [
             replace(each, weights=frozenset()) if each.weights.isdisjoint(self.gradient_path) else each
@@ -145,6 +148,16 @@ class Program:
         ]
         # What a library makes of an optimizer is a scheduler, or steps that optimizer.
         return [each for each in found if each.init not in unseen or not self._optimizers_in(inputs(each.init), found)]
+
+    def _made_from_models(self, stepped: list[Op], has_others: bool) -> Iterator[Optimizer]:
+        """As by timm's `create_optimizer(args, model)`. Beside another, a pruner or an average is no optimizer."""
+        models = {part for wrap in self.wraps for part in (wrap.value, *parts_of(wrap.module))} if stepped else set()
+        zeroed = {each for op in self.trace.named(".zero_grad") for each in options(op.args[0])}
+        for op in sorted(stepped, key=lambda each: each.time):
+            given = models.intersection(operands(op, depth=1)) if op not in models and not op.is_called else ()
+            if given and (op in zeroed or not has_others):
+                weights = frozenset().union(*map(weights_of, given))
+                yield Optimizer(op, op, weights, weights)
 
     @cached_property
     def thawed_tensors(self) -> set[Value]:

@@ -9,18 +9,19 @@ from collections.abc import Iterator
 from codemods.findings import Code
 from codemods.index.objects import is_module
 from codemods.index.syntax import goes_on
-from codemods.index.values import Bound, Function, Op, all_origins, is_op, operands, origins, slot_name, without_grad
+from codemods.index.values import Bound, Function, Op, is_op, operands, origins, slot_name, without_grad
 from codemods.model.data import Data
 from codemods.model.facts import library_name
 from codemods.model.forward_effects import kept_attributes, kept_items, side_results, weights_set_by_samples
 from codemods.model.hooks import nonlinear_functions, nonlinear_hooks
 from codemods.model.late_values import late_wrappers
-from codemods.model.parameters import gives_unseen, parts_of, weights_of
+from codemods.model.parameters import parts_of, weights_of
 from codemods.model.program import Program
 from codemods.model.switches import Switches
 from codemods.model.timeline import Timeline
 from codemods.model.unfollowed import calls_in, classes_of
 from codemods.model.unreached import unreached_wraps
+from codemods.model.unseen_training import UnseenTraining, trial_runs
 from codemods.rules.base import At, Proposal, propose
 from codemods.source import Source
 
@@ -141,35 +142,10 @@ def unfollowed(program: Program) -> Iterator[Proposal]:
         yield propose(CONSOLE_SCRIPT, wraps[0], "nothing in the project calls the function that starts this training")
     elif program.trace.is_open and program.trains:
         yield propose(NO_TRAINING_LOOP, wraps[0], "no script in the project starts this training")
-    elif not program.trains and not program.is_shared(wraps[0].place.statement):
-        updates = (
-            program.backwards
-            and program.trace.named(".parameters", ".named_parameters")
-            and program.trace.named(".zero_grad", ".step", ".zero_")
-        )
-        if updates or (program.optimizers and (program.steps or _is_run_elsewhere(program) or _hands_step_on(program))):
-            yield propose(
-                NO_TRAINING_LOOP,
-                wraps[0],
-                f"we cannot find this model's {'optimizer step' if program.backwards else 'backward pass'}",
-            )
-
-
-def _is_run_elsewhere(program: Program) -> bool:
-    """A tool that converts a checkpoint builds an optimizer too, but loads no data and hands nothing on."""
-    if program.forwards:
-        return False
-    built = {*(each.value for each in program.optimizers), *(each.value for each in program.wraps)}
-    unseen = (op for op in program.trace.where(gives_unseen) if op.result is None)
-    return bool(program.loaders) or any(not built.isdisjoint(operands(op, depth=1)) for op in unseen)
-
-
-def _hands_step_on(program: Program) -> bool:
-    """As in `loss_scaler(loss, optimizer)`, where a library runs the backward pass and the step."""
-    optimizers = {each.value for each in program.optimizers}
-    calls = (op for op in program.trace.where(gives_unseen) if op.result is None)
-    takers = (op for op in calls if not optimizers.isdisjoint(operands(op, depth=1)))
-    return any(is_op(each, "output") and not without_grad(op.place) for op in takers for each in all_origins([op]))
+    elif not any(each.trains for each in (program, *program.others_at(wraps[0].place.statement))):
+        missing = "optimizer step" if program.backwards else "backward pass"
+        if UnseenTraining(program).is_likely():
+            yield propose(NO_TRAINING_LOOP, wraps[0], f"we cannot find this model's {missing}")
 
 
 def lost_outputs(program: Program) -> Iterator[Proposal]:
@@ -237,6 +213,8 @@ def assumptions(program: Program) -> Iterator[Proposal]:
     trace, first = program.trace, program.backwards[0].op
     if unseen := program.derive(Data).unseen_code():
         yield propose(UNSEEN_CODE, first, f"we cannot see {', '.join(f'`{name}`' for name in unseen[:4])}")
+    for op in trial_runs(program):
+        yield propose(UNSEEN_CODE, op, "this may train on each process's part of the data, and decide by that alone")
     for op in trace.where(_COUNTING_METRIC.match):
         if "sync_on_compute" not in op.kwargs:
             message = "in evaluation this now counts each sample once for each process: pass `sync_on_compute=False`"

@@ -3,7 +3,7 @@ import textwrap
 import pytest
 
 from codemods.index.objects import MAX_OPTIONS
-from tests.rules.support import assert_refused, assert_rewritten, case, script
+from tests.rules.support import assert_left_alone, assert_refused, assert_rewritten, case, script
 from tests.support import assert_sound, migrate
 
 STEP = "try:\n    opt.zero_grad()\n    loss.backward()\n    opt.step()\n"
@@ -258,3 +258,60 @@ def test_a_subcommand_is_followed(group):
 def test_a_script_that_builds_an_optimizer_blocks_only_if_unseen_code_may_train(last, is_blocked):
     start = script(top="import zoo", loader="").partition("for epoch")[0]
     assert ("DDP190" in migrate(start + last).blockers) == is_blocked
+
+
+WITHOUT_A_LOOP = script(top="import zoo", optimizer="").partition("for epoch")[0]
+SGD = "opt = torch.optim.SGD(model.parameters(), lr=0.1)\n"
+FORWARD = "for x, y in loader:\n    loss = F.cross_entropy(model(x), y)\n    "
+BACKWARD = f"{FORWARD}loss.backward()\n    "
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        f"opt = zoo.SAM(model.parameters())\n{BACKWARD}opt.first_step()",
+        f"{SGD}opt = zoo.PCGrad(opt)\n{FORWARD}opt.pc_backward([loss])\n    opt.step()",
+        f"{BACKWARD}for p in model.parameters():\n        p.data = p.data - p.grad",
+        f"{FORWARD}for p in model.parameters():\n        p.data.sub_(torch.autograd.grad(loss, p)[0])",
+        f"opt = zoo.Optim()\nopt.set_parameters(model.parameters())\n{BACKWARD}opt.update()",
+        f"opt = zoo.make(model)\n{FORWARD}opt.minimize(loss)",
+        f"opt = torch.load('a')['opt']\n{BACKWARD}opt.step()",
+        f"{SGD}{BACKWARD}getattr(opt, sys.argv[1])()",
+        "zoo.Learner(loader, model).fit_one_cycle(1)",
+        "zoo.Trainer(model=model, train_dataset=data).train()",
+        "learner = zoo.Learner()\nlearner.model = model\nlearner.fit(1)",
+    ],
+)
+def test_training_that_we_cannot_follow_is_not_taken_for_evaluation(rest):
+    assert migrate(WITHOUT_A_LOOP + rest).blockers == {"DDP190"}
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        f"for p in model.parameters():\n    p.requires_grad = False\n{BACKWARD}x = x + x.grad.sign()",
+        f"{SGD}opt.load_state_dict(torch.load('a'))\n{FORWARD}zoo.score(loss)",
+        f"zoo.profile(model)\n{FORWARD}print(loss)",
+        "zoo.Learner(loader, model).predict()",
+        "smooth = zoo.Smooth(model)\nsmooth.train(False)\nprint(smooth(torch.ones(1, 4)))",
+    ],
+)
+def test_a_script_that_only_uses_its_model_is_left_alone(rest):
+    assert_left_alone(WITHOUT_A_LOOP + rest)
+
+
+@pytest.mark.parametrize("given", ["None, model", "model=model.module"])
+def test_an_optimizer_that_a_library_makes_from_the_model(given):
+    slots = {"top": "import zoo", "optimizer": f"opt = zoo.create_optimizer({given})"}
+    assert_rewritten(slots, ["DistributedDataParallel(", "per_rank(8)", "!average_gradients"])
+
+
+def test_what_a_library_makes_from_the_model_beside_an_optimizer_is_none():
+    slots = {"top": "import zoo", "setup": "pruner = zoo.Pruner(model)", "after_epoch": "pruner.step()"}
+    loss = "loss = F.cross_entropy(out + model.module(x), y)"  # so that gradients are averaged by hand
+    assert_rewritten({**slots, "loss": loss}, ["average_gradients(opt)", "!average_gradients(pruner)"])
+
+
+def test_a_library_that_tries_out_training_is_named():
+    outcome = migrate(script(top="import zoo", setup="zoo.Finder(model, opt).range_test(loader)"))
+    assert (outcome.status, "DDP192" in outcome.codes) == ("migrated", True)

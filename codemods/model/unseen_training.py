@@ -1,0 +1,110 @@
+"""Signs that a program trains its wrapped model in a way that we do not follow."""
+
+from __future__ import annotations
+
+import re
+from functools import cached_property
+
+from codemods.index.names import GRADIENT
+from codemods.index.values import Op, Value, all_origins, is_op, key_of, operands, options, root_of, without_grad
+from codemods.model.parameters import gives_unseen, is_opaque
+from codemods.model.program import Program
+from codemods.model.weight_changes import changes_of_weights
+
+_LISTINGS = (".parameters", ".named_parameters")
+# Only a name tells a framework's `fit` from its `predict`. It never leads to more than asking a person.
+_FITS = re.compile(r"(.*[._])?(fit|train|learn|fine_?tune|minimize)(_\w+)?$")
+
+
+class UnseenTraining:
+    """For a program in which we found no backward pass with a step."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, self.trace = program, program.trace
+        self._optimizers = {each.value for each in program.optimizers}
+        self._loops = {loop for op in program.forwards for loop in op.place.loops}
+
+    def is_likely(self) -> bool:
+        return (
+            bool(self.program.steps)
+            or any(map(self._is_in_the_loop, changes_of_weights(self.program)))
+            or (bool(self.program.backwards) and self._uses_gradients())
+            or self._hands_loss_on()
+            or self._is_run_elsewhere()
+            or any(map(_fits, self._library_calls))
+        )
+
+    def _is_in_the_loop(self, op: Op) -> bool:
+        return not self._loops.isdisjoint(op.place.loops)
+
+    def _uses_gradients(self) -> bool:
+        """An attack on a model runs a backward pass too, but leaves the weights' gradients alone."""
+        trace = self.trace
+        reads = (op for op in trace.named("attr") if key_of(op) in GRADIENT)
+        hooks = trace.named(".register_post_accumulate_grad_hook")
+        return (
+            bool(trace.named(*_LISTINGS) and trace.named(".zero_grad", ".step", ".zero_"))
+            or any(_is_from_a_listing(op.args[0]) for op in (*reads, *hooks))
+            or any(is_opaque(root_of(each)) for op in trace.named(".step") for each in options(op.args[0]))
+            or any(not self._optimizers.isdisjoint(operands(op)) for op in trace.named("builtins.getattr"))
+            or any(self._is_in_the_loop(op) for op in self._library_calls if op.name != "call")
+        )
+
+    def _hands_loss_on(self) -> bool:
+        """As in `loss_scaler(loss, optimizer)`, where a library runs the backward pass and the step."""
+        updaters = {*self._optimizers, *self.trace.named(*_LISTINGS)}
+        takers = (op for op in self._library_calls if any(_is_given(each, updaters) for each in (op, *_makers(op))))
+        return any(is_op(each, "output") and not without_grad(op.place) for op in takers for each in all_origins([op]))
+
+    def _is_run_elsewhere(self) -> bool:
+        """A tool that converts a checkpoint builds an optimizer too, but loads no data and hands nothing on."""
+        program = self.program
+        return bool(self._optimizers and not program.forwards and (program.loaders or self._library_calls))
+
+    @cached_property
+    def _library_calls(self) -> list[Op]:
+        """Those that are given a wrapper, its weights or an optimizer, and the methods of what holds one of these."""
+        program = self.program
+        built = {*self._optimizers, *(each.value for each in program.wraps), *self.trace.named(*_LISTINGS)}
+        methods = [op for op in _methods(program) if op not in built and built.isdisjoint(options(op.args[0]))]
+        methods = [op for op in methods if any(map(is_opaque, _makers(op)))]
+        takers = [op for op in (*_unseen_calls(program), *methods) if _is_given(op, built)]
+        holders = {*takers, *(each for op in takers for each in _makers(op))}.union(*program.hosts.values())
+        return [*takers, *(op for op in methods if not holders.isdisjoint(_makers(op)))]
+
+
+def trial_runs(program: Program) -> list[Op]:
+    """Calls of a library that has an optimizer and is given the training data, as to look for a learning rate."""
+    optimizers = {each.value for each in program.optimizers}
+    holders = [op for op in _unseen_calls(program) if op.name != "call" and _is_given(op, optimizers)]
+    methods = (op for op in (_methods(program) if holders else ()) if any(each in holders for each in _makers(op)))
+    loaders = {each.loader.value for each in program.training_passes}
+    return [op for op in (*holders, *methods) if _is_given(op, loaders)]
+
+
+def _unseen_calls(program: Program) -> list[Op]:
+    return [op for op in program.trace.where(gives_unseen) if op.result is None]
+
+
+def _methods(program: Program) -> list[Op]:
+    return program.trace.where(lambda name: name[0] == ".")
+
+
+def _is_given(call: Op, values: set[Value]) -> bool:
+    return not values.isdisjoint(operands(call, depth=1))
+
+
+def _makers(call: Op) -> list[Op]:
+    """For a method, the calls that made its receiver."""
+    roots = map(root_of, options(call.args[0])) if call.name[0] == "." else ()
+    return [each for each in roots if type(each) is Op]
+
+
+def _fits(call: Op) -> bool:
+    """`train` also sets a module's mode, and a library may give a module for the one that it got."""
+    is_mode = call.name == ".train" and any(each.is_called for each in _makers(call))
+    return bool(_FITS.match(call.name)) and not is_mode
+
+
+def _is_from_a_listing(tensor: Value) -> bool:
+    return any(is_op(each, *_LISTINGS) for each in all_origins([tensor], ends=("call", "output")))
