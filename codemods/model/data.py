@@ -10,7 +10,20 @@ from functools import cache, cached_property
 from codemods.index.memory import NONE
 from codemods.index.names import DISTRIBUTED_SAMPLER
 from codemods.index.objects import is_module
-from codemods.index.values import Const, Function, Object, Op, Value, constant, is_op, operands, options, origins
+from codemods.index.values import (
+    Const,
+    Function,
+    Object,
+    Op,
+    Value,
+    constant,
+    is_op,
+    is_wrapper,
+    operands,
+    options,
+    origins,
+    root_of,
+)
 from codemods.model.collating import Collating
 from codemods.model.datasets import keeps_own_order
 from codemods.model.facts import Loader, Pass
@@ -162,6 +175,8 @@ class Data:
         wrapped = [each for wrap in self.program.wraps for each in (*options(wrap.module), *self.program.hosts[wrap])]
         used = [*(op.args[0] for op in path if op.name == "call"), *wrapped, *self.training_datasets]
         used += [op for op in path if _is_unseen(op.name) and any(is_op(each, "output") for each in op.args)]
+        for op in (each for each in path if each.name != "call" and any(map(is_wrapper, operands(each)))):
+            used += map(root_of, options(op.args[0])) if op.name[0] == "." else [op]  # it calls the wrapper for us
         names = {each.name for each in used if type(each) is Op and _is_unseen(each.name)}
         chosen = (each for each in wrapped if type(each) is Op and _is_chosen_at_run_time(each))
         names |= {ast.unparse(op.node.func) for op in chosen if isinstance(op.node, ast.Call)}

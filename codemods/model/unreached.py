@@ -9,9 +9,10 @@ from codemods.blocks import statements
 from codemods.helpers import imported_names
 from codemods.index.modules import Project, names_data_parallel
 from codemods.index.names import FUNCTIONAL_PARALLEL, canonical
-from codemods.index.syntax import last_name, statement_of
-from codemods.index.values import Op
+from codemods.index.syntax import enclosing, last_name, statement_of
+from codemods.index.values import Bound, Function, Op, operands
 from codemods.model.facts import wrapper_call
+from codemods.model.parameters import gives_unseen, is_opaque
 from codemods.model.program import Program
 from codemods.source import Source
 
@@ -32,10 +33,26 @@ def _may_split_a_model(name: str) -> bool:
 
 
 def unreached_wraps(program: Program) -> list[tuple[Source, ast.expr]]:
-    """Only for a program in which we found no wrap at all: it may call the code in a way that we do not follow."""
-    sources = [frame.source for frame in program.trace.modules.values()] if not program.all_wraps else []
+    """Beside training that we follow, a wrap that nothing runs is dead code, unless a library may call it back."""
+    sources = (frame.source for frame in program.trace.modules.values())
     written = ((source, node) for source in sources for node in written_wraps(program.project, source))
-    return [(source, node) for source, node in written if statement_of(source, node) not in program.runners]
+    unrun = [(source, node) for source, node in written if statement_of(source, node) not in program.runners]
+    if not unrun or not program.trains:
+        return unrun
+    handed_on = {each.node for each in left_to_libraries(program)}
+    return [(source, node) for source, node in unrun if not handed_on.isdisjoint(enclosing(source, node))]
+
+
+def left_to_libraries(program: Program) -> list[Function]:
+    """The functions that we never saw called, and that a library was given or can find on a subclass of its own."""
+    trace = program.trace
+    calls = (op for op in trace.where(lambda name: name[0] == "." or gives_unseen(name)) if op.result is None)
+    given = [each.callee if type(each) is Bound else each for op in calls for each in operands(op, depth=1)]
+    classes = (cls for each in trace.objects if each.cls and is_opaque(each) for cls in each.cls.lineage)
+    given += (member for cls in classes for member in cls.slots.values())
+    functions = [each for each in given if type(each) is Function]
+    called = {frame.function for frame in trace.frames} if functions else set()
+    return [each for each in dict.fromkeys(functions) if each not in called]
 
 
 def may_wrap(project: Project, path: str) -> bool:

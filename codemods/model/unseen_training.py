@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from functools import cached_property
 
 from codemods.index.names import GRADIENT
-from codemods.index.values import Op, Value, all_origins, is_op, key_of, operands, options, root_of, without_grad
+from codemods.index.syntax import last_name
+from codemods.index.values import (
+    Function,
+    Op,
+    Value,
+    all_origins,
+    is_op,
+    key_of,
+    operands,
+    options,
+    root_of,
+    without_grad,
+)
 from codemods.model.parameters import gives_unseen, is_opaque
 from codemods.model.program import Program
+from codemods.model.unreached import left_to_libraries
 from codemods.model.weight_changes import changes_of_weights
 
 _LISTINGS = (".parameters", ".named_parameters")
@@ -32,6 +46,7 @@ class UnseenTraining:
             or self._hands_loss_on()
             or self._is_run_elsewhere()
             or any(map(_fits, self._library_calls))
+            or any(map(_has_a_backward_pass, left_to_libraries(self.program)))
         )
 
     def _is_in_the_loop(self, op: Op) -> bool:
@@ -108,3 +123,7 @@ def _fits(call: Op) -> bool:
 
 def _is_from_a_listing(tensor: Value) -> bool:
     return any(is_op(each, *_LISTINGS) for each in all_origins([tensor], ends=("call", "output")))
+
+
+def _has_a_backward_pass(function: Function) -> bool:
+    return any(type(node) is ast.Call and last_name(node.func) == "backward" for node in ast.walk(function.node))

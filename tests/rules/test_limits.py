@@ -315,3 +315,26 @@ def test_what_a_library_makes_from_the_model_beside_an_optimizer_is_none():
 def test_a_library_that_tries_out_training_is_named():
     outcome = migrate(script(top="import zoo", setup="zoo.Finder(model, opt).range_test(loader)"))
     assert (outcome.status, "DDP192" in outcome.codes) == ("migrated", True)
+
+
+@pytest.mark.parametrize(
+    "start", ["zoo.Engine(step).run(loader)", "class Task(zoo.Task):\n    on_batch = step\nTask().go()"]
+)
+def test_a_step_that_a_library_calls_back_needs_a_person(start):
+    step = "def step(_, x):\n    model(x).mean().backward()\nprint(model(torch.ones(1, 4)))\n"
+    assert migrate(WITHOUT_A_LOOP + step + start).blockers == {"DDP190"}
+
+
+@pytest.mark.parametrize(
+    ("start", "is_named"),
+    [(WITHOUT_A_LOOP, True), (script(top="import zoo", end="zoo.later(second)"), True), (script(), False)],
+    ids=["beside-evaluation", "handed-to-a-library", "dead"],
+)
+def test_a_second_wrap_that_we_do_not_reach(start, is_named):
+    outcome = migrate(f"def second():\n    return nn.DataParallel(Net())\n{start}")
+    assert ("DDP197" in outcome.codes) == is_named
+
+
+@pytest.mark.parametrize("forward", ["zoo.solve(model, x)", "zoo.Diffusion().losses(model, x)"])
+def test_a_library_that_calls_the_model_is_named(forward):
+    assert_rewritten({"top": "import zoo", "forward": f"out = {forward}"}, ["DDP192", "average_gradients(opt)"])
