@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import cached_property
 
 from codemods.index.gradients import is_layer, is_parameter
@@ -12,7 +13,7 @@ from codemods.model.absent_seeds import AbsentSeeds
 from codemods.model.data import Data
 from codemods.model.facts import Pass, module_calls, wrapper_call
 from codemods.model.launch import all_ranks_meet, depends_on_rank, rank_guards
-from codemods.model.parameters import is_opaque
+from codemods.model.parameters import gives_unseen, is_opaque
 from codemods.model.program import Program
 from codemods.model.synchrony import Synchrony
 from codemods.model.tensor_ops import CLOCKS, RANDOM_INITS, generator_of, random_library
@@ -28,6 +29,7 @@ _SEEDS = {
     "numpy.random.seed": frozenset({"numpy"}),
     "random.seed": frozenset({"random"}),
 }
+_SEEDS_ALL = re.compile(r"(?!helper\.).*\.(seed_(everything|all)|(set|fix)_\w*seeds?|random_seed|set_determinism)$")
 _UNSEEDED = ("random.Random", "numpy.random.RandomState", "numpy.random.default_rng")
 _UNSEEDABLE = (
     *("builtins.hash", ".imap_unordered", "concurrent.futures.as_completed"),
@@ -36,6 +38,11 @@ _UNSEEDABLE = (
 _COPIES = ("copy.deepcopy", ".clone")
 _PARTS_OF_DATA = ("item", "attr", "torch.utils.data.Subset", "torch.utils.data.ConcatDataset")
 _ORDERINGS = ("shuffle", "permutation", "randperm", "choice", "sample", "random_split", "train_test_split")
+
+
+def _may_seed(name: str) -> bool:
+    """A library that we do not know is never relied on to seed. Parting the ranks after it does no harm."""
+    return name in _SEEDS or bool(_SEEDS_ALL.match(name) and gives_unseen(name))
 
 
 def _may_draw(name: str) -> bool:
@@ -53,7 +60,7 @@ def _cut_from(dataset: Value) -> list[Value]:
 class Randomness:
     def __init__(self, program: Program) -> None:
         self.program, self.trace, self.timeline = program, program.trace, program.derive(Timeline)
-        self.seeds, self._absent = self.trace.named(*_SEEDS), AbsentSeeds(program)
+        self.seeds, self._absent = self.trace.where(_may_seed), AbsentSeeds(program)
 
     @cached_property
     def draws(self) -> list[tuple[Op, str]]:
@@ -160,7 +167,7 @@ class Randomness:
         )
 
     def is_seeded(self, library: str, before: int) -> bool:
-        return any(library in _SEEDS[op.name] and op.time < before for op in self._sure_seeds)
+        return any(library in _SEEDS.get(op.name, ()) and op.time < before for op in self._sure_seeds)
 
     @cached_property
     def _sure_seeds(self) -> list[Op]:

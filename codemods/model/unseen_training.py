@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ast
 import re
+import sys
 from functools import cached_property
 
 from codemods.index.names import GRADIENT
+from codemods.index.objects import is_module
 from codemods.index.syntax import last_name
 from codemods.index.values import (
     Function,
@@ -20,14 +22,17 @@ from codemods.index.values import (
     root_of,
     without_grad,
 )
-from codemods.model.parameters import gives_unseen, is_opaque
+from codemods.model.facts import is_statement
+from codemods.model.parameters import gives_unseen, is_opaque, parts_of
 from codemods.model.program import Program
+from codemods.model.timeline import Timeline
 from codemods.model.unreached import left_to_libraries
 from codemods.model.weight_changes import changes_of_weights
 
 _LISTINGS = (".parameters", ".named_parameters")
 # Only a name tells a framework's `fit` from its `predict`. It never leads to more than asking a person.
 _FITS = re.compile(r"(.*[._])?(fit|train|learn|fine_?tune|minimize)(_\w+)?$")
+_ONLY_LOOKS = re.compile(r"(helper|wandb|mlflow|thop|torchinfo|torchsummary|torch_ema|ema_pytorch)\.|timm\..*ModelEma")
 
 
 class UnseenTraining:
@@ -88,13 +93,24 @@ class UnseenTraining:
         return [*takers, *(op for op in methods if not holders.isdisjoint(_makers(op)))]
 
 
-def trial_runs(program: Program) -> list[Op]:
-    """Calls of a library that has an optimizer and is given the training data, as to look for a learning rate."""
+def hidden_changes(program: Program) -> list[Op]:
+    """Calls for no result, in training or with its data, of a library that has the model or an optimizer."""
+    models = {part for wrap in program.wraps for part in (wrap.value, *parts_of(wrap.module)) if is_module(part)}
     optimizers = {each.value for each in program.optimizers}
-    holders = [op for op in _unseen_calls(program) if op.name != "call" and _is_given(op, optimizers)]
+    takers = (op for op in _unseen_calls(program) if op.name != "call" and _is_given(op, models | optimizers))
+    holders = [op for op in takers if op not in optimizers and _may_change_a_model(op)]
     methods = (op for op in (_methods(program) if holders else ()) if any(each in holders for each in _makers(op)))
-    loaders = {each.loader.value for each in program.training_passes}
-    return [op for op in (*holders, *methods) if _is_given(op, loaders)]
+    loaders, timeline = {each.loader.value for each in program.training_passes}, program.derive(Timeline)
+
+    def is_suspect(op: Op) -> bool:
+        has_model = any(_is_given(each, models) for each in (op, *_makers(op)))
+        return _is_given(op, loaders) or (has_model and timeline.is_training(op))
+
+    return [op for op in (*holders, *methods) if is_statement(op) and is_suspect(op)]
+
+
+def _may_change_a_model(call: Op) -> bool:
+    return call.name.partition(".")[0] not in sys.stdlib_module_names and not _ONLY_LOOKS.match(call.name)
 
 
 def _unseen_calls(program: Program) -> list[Op]:

@@ -21,7 +21,7 @@ from codemods.model.switches import Switches
 from codemods.model.timeline import Timeline
 from codemods.model.unfollowed import calls_in, classes_of
 from codemods.model.unreached import unreached_wraps
-from codemods.model.unseen_training import UnseenTraining, trial_runs
+from codemods.model.unseen_training import UnseenTraining, hidden_changes
 from codemods.rules.base import At, Proposal, propose
 from codemods.source import Source
 
@@ -213,8 +213,8 @@ def assumptions(program: Program) -> Iterator[Proposal]:
     trace, first = program.trace, program.backwards[0].op
     if unseen := program.derive(Data).unseen_code():
         yield propose(UNSEEN_CODE, first, f"we cannot see {', '.join(f'`{name}`' for name in unseen[:4])}")
-    for op in trial_runs(program):
-        yield propose(UNSEEN_CODE, op, "this may train on each process's part of the data, and decide by that alone")
+    for op in hidden_changes(program):
+        yield propose(UNSEEN_CODE, op, "this library has the model, and may change it differently in each process")
     for op in trace.where(_COUNTING_METRIC.match):
         if "sync_on_compute" not in op.kwargs:
             message = "in evaluation this now counts each sample once for each process: pass `sync_on_compute=False`"

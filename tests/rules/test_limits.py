@@ -312,9 +312,19 @@ def test_what_a_library_makes_from_the_model_beside_an_optimizer_is_none():
     assert_rewritten({**slots, "loss": loss}, ["average_gradients(opt)", "!average_gradients(pruner)"])
 
 
-def test_a_library_that_tries_out_training_is_named():
-    outcome = migrate(script(top="import zoo", setup="zoo.Finder(model, opt).range_test(loader)"))
-    assert (outcome.status, "DDP192" in outcome.codes) == ("migrated", True)
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        case("tries-rates", "DDP192", setup="zoo.Finder(model, opt).range_test(loader)"),
+        case("prunes", "DDP192", setup="pruner = zoo.Pruner(model)", after_epoch="pruner.step()"),
+        case("resets-a-layer", "DDP192", after_epoch="zoo.reset(model.module.head)"),
+        case("schedules", "!DDP192", setup="plan = zoo.Schedule(opt)", after_epoch="plan.step()"),
+        case("looks-beforehand", "!DDP192", setup="zoo.describe(model)"),
+        case("averages", "!DDP192", setup="ema = timm.utils.ModelEma(model)", after_epoch="ema.update(model)"),
+    ],
+)
+def test_a_library_that_may_change_the_model_is_named(slots, expected):
+    assert_rewritten({"top": "import timm, zoo", **slots}, expected)
 
 
 @pytest.mark.parametrize(

@@ -216,3 +216,10 @@ def test_a_generator_of_torch_that_the_system_seeds(seeding, is_named):
     rows = f"own = torch.Generator()\nown.{seeding}\nrows = torch.randperm(32, generator=own)"
     outcome = migrate(script(loader=subset(rows)))
     assert ("DDP150" in outcome.codes) == is_named
+
+
+@pytest.mark.parametrize("seeding", ["zoo.seed_everything(0)", "zoo.utils.set_random_seed(0)"])
+def test_a_library_that_may_seed_is_not_relied_on(seeding):
+    slots = {"top": f"import zoo\n{seeding}", "forward": NOISY}
+    assert_rewritten(slots, ["seed_ranks_apart()\nfor epoch"])
+    assert_rewritten({**slots, "loader": TORCH_SPLIT}, ["share_random_state()"])
