@@ -14,6 +14,7 @@ from codemods.index.syntax import argument_node
 from codemods.index.values import Object, Op, Place, Value, is_op, key_of, operands, options, origins, reached
 from codemods.model.amp_guards import availability
 from codemods.model.amp_setup import FP16_OPTIMIZERS, setups
+from codemods.model.library_calls import is_applied, may_read_gradients
 from codemods.model.order import Order
 from codemods.model.parameters import is_opaque
 from codemods.model.program import SCALERS, Program
@@ -196,6 +197,9 @@ class Gradients:
         first = min((each.place.loops[0].start if each.place.loops else each.time for each in self.grads), default=0)
         for op in self.program.trace.between(start, self.program.trace.ops[-1].time):
             is_unseen = op.result is None and _is_foreign(op.name)
+            if is_applied(op.name) and op not in seen and may_read_gradients(op, self.optimizers):
+                yield Read(op.node, op.place, op.time, op, frozenset())
+                continue
             if not (is_unseen or (views and op.time > first)) or op in seen:
                 continue
             given = operands(op, 1)

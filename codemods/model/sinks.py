@@ -19,10 +19,8 @@ from codemods.index.values import (
     inputs,
     is_op,
     members,
-    operands,
     options,
     origins,
-    root_of,
 )
 from codemods.model.batch_flow import BatchFlow, unchanged_flow
 from codemods.model.decisions import choices_of_items, common_loops, decisions
@@ -30,14 +28,13 @@ from codemods.model.facts import is_statement, library_name, wrapper_call
 from codemods.model.file_races import FileRaces
 from codemods.model.hidden_inputs import stored_items
 from codemods.model.launch import rank_guards
+from codemods.model.library_calls import calls_for_effect, is_applied, library_has
 from codemods.model.own_gradients import weight_gradients
-from codemods.model.parameters import gives_unseen, is_opaque
+from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
 from codemods.model.shares import Fix, Kind, Problem, operand_node
 from codemods.model.state_changes import new_data, state_changes
 from codemods.model.timeline import Timeline
-
-_ONLY_RECORD = ("helper.", "logging.", "wandb.", "pickle.", "copy.")
 
 
 @dataclass(frozen=True)
@@ -137,7 +134,7 @@ def _schedules(program: Program) -> Iterator[Sink]:
     stepping = {step.op for step in program.steps if step.scaler}
     yield from (Sink("exact", op, op.args[1], None) for op in program.trace.named("rate"))
     for op in (*program.trace.named(".step"), *_unseen_schedules(program)):
-        positional = list(enumerate(op.args))[op.name[0] == "." :]
+        positional = list(enumerate(op.args))[is_applied(op.name) :]
         for position, value in [*positional, *op.kwargs.items()] if op not in stepping else ():
             yield Sink("exact", op, value, operand_node(op, position), must_agree=True)  # type: ignore[arg-type]
     for _, read in program.derive(FileRaces).rereads:
@@ -147,13 +144,9 @@ def _schedules(program: Program) -> Iterator[Sink]:
 
 def _unseen_schedules(program: Program) -> list[Op]:
     """Calls for no result of a library that is given an optimizer, or that has been."""
-    trace, timeline = program.trace, program.derive(Timeline)
-    optimizers = {each.value for each in program.optimizers}
-    unseen = trace.where(lambda name: "." in name and gives_unseen(name) and not name.startswith(_ONLY_RECORD))
-    holders = {op for op in unseen if not optimizers.isdisjoint(operands(op))}
-    methods = trace.where(lambda name: name[0] == "." and name != ".step") if holders else []
-    calls = [*holders, *(op for op in methods if not holders.isdisjoint(map(root_of, options(op.args[0]))))]
-    return sorted((op for op in calls if is_statement(op) and timeline.is_training(op)), key=lambda op: op.time)
+    optimizers, timeline = {each.value for each in program.optimizers}, program.derive(Timeline)
+    calls = (op for op in program.derive(calls_for_effect) if op.name != ".step" and timeline.is_training(op))
+    return [op for op in calls if library_has(op, optimizers)]
 
 
 def _lasting(program: Program) -> Iterator[Sink]:

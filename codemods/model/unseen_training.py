@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import re
-import sys
 from functools import cached_property
 
 from codemods.index.names import GRADIENT
@@ -22,7 +21,7 @@ from codemods.index.values import (
     root_of,
     without_grad,
 )
-from codemods.model.facts import is_statement
+from codemods.model.library_calls import calls_for_effect, is_applied, is_given, library_has, makers
 from codemods.model.parameters import gives_unseen, is_opaque, parts_of
 from codemods.model.program import Program
 from codemods.model.timeline import Timeline
@@ -32,7 +31,6 @@ from codemods.model.weight_changes import changes_of_weights
 _LISTINGS = (".parameters", ".named_parameters")
 # Only a name tells a framework's `fit` from its `predict`. It never leads to more than asking a person.
 _FITS = re.compile(r"(.*[._])?(fit|train|learn|fine_?tune|minimize)(_\w+)?$")
-_ONLY_LOOKS = re.compile(r"(helper|wandb|mlflow|thop|torchinfo|torchsummary|torch_ema|ema_pytorch)\.|timm\..*ModelEma")
 
 
 class UnseenTraining:
@@ -73,7 +71,7 @@ class UnseenTraining:
     def _hands_loss_on(self) -> bool:
         """As in `loss_scaler(loss, optimizer)`, where a library runs the backward pass and the step."""
         updaters = {*self._optimizers, *self.trace.named(*_LISTINGS)}
-        takers = (op for op in self._library_calls if any(_is_given(each, updaters) for each in (op, *_makers(op))))
+        takers = (op for op in self._library_calls if is_given(op, updaters) or library_has(op, updaters))
         return any(is_op(each, "output") and not without_grad(op.place) for op in takers for each in all_origins([op]))
 
     def _is_run_elsewhere(self) -> bool:
@@ -84,56 +82,27 @@ class UnseenTraining:
     @cached_property
     def _library_calls(self) -> list[Op]:
         """Those that are given a wrapper, its weights or an optimizer, and the methods of what holds one of these."""
-        program = self.program
-        built = {*self._optimizers, *(each.value for each in program.wraps), *self.trace.named(*_LISTINGS)}
-        methods = [op for op in _methods(program) if op not in built and built.isdisjoint(options(op.args[0]))]
-        methods = [op for op in methods if any(map(is_opaque, _makers(op)))]
-        takers = [op for op in (*_unseen_calls(program), *methods) if _is_given(op, built)]
-        holders = {*takers, *(each for op in takers for each in _makers(op))}.union(*program.hosts.values())
-        return [*takers, *(op for op in methods if not holders.isdisjoint(_makers(op)))]
+        program, trace = self.program, self.trace
+        built = {*self._optimizers, *(each.value for each in program.wraps), *trace.named(*_LISTINGS)}
+        methods = [op for op in trace.where(is_applied) if op not in built and makers(op)]
+        takers = [op for op in (*trace.where(gives_unseen), *methods) if op.result is None and is_given(op, built)]
+        holders = {*takers, *(each for op in takers for each in makers(op))}.union(*program.hosts.values())
+        return [*takers, *(op for op in methods if not holders.isdisjoint(makers(op)))]
 
 
 def hidden_changes(program: Program) -> list[Op]:
-    """Calls for no result, in training or with its data, of a library that has the model or an optimizer."""
+    """Calls for no result of a library that has the model in training, or an optimizer and the training data."""
     models = {part for wrap in program.wraps for part in (wrap.value, *parts_of(wrap.module)) if is_module(part)}
     optimizers = {each.value for each in program.optimizers}
-    takers = (op for op in _unseen_calls(program) if op.name != "call" and _is_given(op, models | optimizers))
-    holders = [op for op in takers if op not in optimizers and _may_change_a_model(op)]
-    methods = (op for op in (_methods(program) if holders else ()) if any(each in holders for each in _makers(op)))
     loaders, timeline = {each.loader.value for each in program.training_passes}, program.derive(Timeline)
-
-    def is_suspect(op: Op) -> bool:
-        has_model = any(_is_given(each, models) for each in (op, *_makers(op)))
-        return _is_given(op, loaders) or (has_model and timeline.is_training(op))
-
-    return [op for op in (*holders, *methods) if is_statement(op) and is_suspect(op)]
-
-
-def _may_change_a_model(call: Op) -> bool:
-    return call.name.partition(".")[0] not in sys.stdlib_module_names and not _ONLY_LOOKS.match(call.name)
-
-
-def _unseen_calls(program: Program) -> list[Op]:
-    return [op for op in program.trace.where(gives_unseen) if op.result is None]
-
-
-def _methods(program: Program) -> list[Op]:
-    return program.trace.where(lambda name: name[0] == ".")
-
-
-def _is_given(call: Op, values: set[Value]) -> bool:
-    return not values.isdisjoint(operands(call, depth=1))
-
-
-def _makers(call: Op) -> list[Op]:
-    """For a method, the calls that made its receiver."""
-    roots = map(root_of, options(call.args[0])) if call.name[0] == "." else ()
-    return [each for each in roots if type(each) is Op]
+    calls = [op for op in program.derive(calls_for_effect) if optimizers.isdisjoint(makers(op))]
+    in_training = [op for op in calls if timeline.is_training(op) and library_has(op, models)]
+    return in_training + [op for op in calls if is_given(op, loaders) and library_has(op, models | optimizers)]
 
 
 def _fits(call: Op) -> bool:
     """`train` also sets a module's mode, and a library may give a module for the one that it got."""
-    is_mode = call.name == ".train" and any(each.is_called for each in _makers(call))
+    is_mode = call.name == ".train" and any(each.is_called for each in makers(call))
     return bool(_FITS.match(call.name)) and not is_mode
 
 

@@ -12,6 +12,7 @@ from codemods.index.syntax import enclosing, is_repeatable
 from codemods.index.values import Made, Op, Place, Value, key_of, options, origins
 from codemods.model.amp_gradients import is_parameter
 from codemods.model.facts import Backward, Optimizer, Step
+from codemods.model.library_calls import may_read_gradients
 from codemods.model.program import Program
 from codemods.model.set_order import weight_sets
 from codemods.model.synchrony import Synchrony
@@ -83,6 +84,9 @@ def _averaging(program: Program, step: Step, optimizers: list[Optimizer]) -> lis
         for op in (*program.trace.named(*_READERS), *grads)
         if feeding and feeding[0].op.time < op.time < step.op.time
     ]
+    held = {each.value for each in program.optimizers}
+    between = program.trace.between(feeding[0].op.time, step.op.time - 1) if feeding else []
+    readers += (op for op in between if may_read_gradients(op, held))
     if not readers and step.receiver is not None and is_repeatable(step.receiver):
         code = f"@average_gradients($optimizer{_besides(program, step.op.place, optimizers)})"
         return [

@@ -306,3 +306,41 @@ def test_weights_from_a_set_are_averaged_in_one_order(before, weights, expected)
 def test_a_set_of_weights_that_we_cannot_order():
     optimizer = f"{A_HEAD}opt = torch.optim.SGD(list({{each for each in head.parameters()}}), lr=0.1)"
     assert_refused({"forward": "out = head(model(x))", "optimizer": optimizer}, ["DDP141"])
+
+
+SCALED_BACKWARD = "with amp.scale_loss(loss, opt) as scaled:\n    scaled.backward()"
+LIBRARY_CLIPS = [
+    ("", "zoo.clip(model.parameters())"),
+    ("", "zoo.clip(opt)"),
+    ("clipper = zoo.Clipper()", "norm = clipper(model)"),
+    ("clipper = zoo.Clipper(model)", "clipper.clip()"),
+]
+
+
+@pytest.mark.parametrize(("setup", "clip"), LIBRARY_CLIPS)
+def test_gradients_are_averaged_before_a_library_clips_them(setup, clip):
+    loss, update = "loss = F.cross_entropy(out + model.module(x), y)", f"loss.backward()\n{clip}\nopt.step()"
+    slots = {"top": "import zoo", "setup": setup, "loss": loss, "update": update}
+    assert_rewritten(slots, [f"average_gradients(opt)\n        {clip}"])
+
+
+@pytest.mark.parametrize(("setup", "clip"), LIBRARY_CLIPS)
+def test_gradients_are_unscaled_before_a_library_clips_them(setup, clip):
+    slots = {
+        "top": "import zoo\nfrom apex import amp",
+        "model": "model = Net().cuda()",
+        "setup": f"model, opt = amp.initialize(model, opt, opt_level='O1')\n{setup}",
+        "update": f"opt.zero_grad()\n{SCALED_BACKWARD}\n{clip}\nopt.step()",
+    }
+    assert_rewritten(slots, [f"unscale_(opt)\n        {clip}"])
+
+
+def test_the_optimizer_of_a_library_reads_no_gradients_early():
+    slots = {
+        "top": "import zoo\nfrom apex import amp",
+        "model": "model = Net().cuda()",
+        "optimizer": "opt = zoo.AdamW(model.parameters())\nplan = zoo.Schedule(opt)",
+        "setup": "model, opt = amp.initialize(model, opt, opt_level='O1')",
+        "update": f"opt.zero_grad()\n{SCALED_BACKWARD}\nplan.step()\nopt.step()",
+    }
+    assert_rewritten(slots, ["scaler.step(opt)", "!unscale_"])
