@@ -11,6 +11,7 @@ from codemods.index.values import (
     Const,
     Op,
     Value,
+    all_origins,
     constant,
     is_op,
     options,
@@ -52,6 +53,8 @@ class Effects:
             return False
         is_void = getattr(access.path, "name", "") == "os.devnull"
         if is_void or self.is_private(access) or self.program.derive(Ranks).may_differ(access.place, access.path):
+            return False
+        if not self.program.leaves_data_parallel and _has_a_draft_of_its_own(access):
             return False
         return not self.is_handed_on(access.op) and (access.path is None or not depends_on_rank(access.path))
 
@@ -171,6 +174,12 @@ class Effects:
 @cache
 def _may_open(name: str) -> bool:
     return name == ".open" or ("." in name and gives_unseen(name) and name not in (*calls.OPENS, *calls.STORES))
+
+
+def _has_a_draft_of_its_own(access: Access) -> bool:
+    """Ranks may all fill a cache, if each writes under a name of its own and then moves that file into place."""
+    path = access.op.argument(0) if access.op.name in ("os.replace", "os.rename") else access.path
+    return any(is_op(each, "uuid.uuid4", "os.getpid") for each in all_origins(options(path), ends=("call", "output")))
 
 
 def _moves_a_file(op: Op) -> bool:

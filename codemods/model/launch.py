@@ -72,9 +72,9 @@ class _RankTests(dict[Value, bool]):
 
 
 def all_ranks_meet(program: Program, place: Place) -> bool:
-    """Whether every run of a statement is one that all ranks' main processes make together."""
-    runs = dict.fromkeys([place, *program.trace.runs.get(place.statement, ())])  # a callback has its own place
-    return all(is_common_run(program, run) for run in runs)
+    """Whether every run of a statement under torchrun is one that all ranks' main processes make together."""
+    others = (run for run in program.trace.runs.get(place.statement, ()) if not run.dormant)
+    return all(is_common_run(program, run) for run in dict.fromkeys([place, *others]))  # a callback has its own place
 
 
 def is_common_run(program: Program, run: Place) -> bool:

@@ -18,8 +18,8 @@ from codemods.model.parameters import gives_unseen
 from codemods.model.program import Program
 
 _SAVES = re.compile(r"(save|export|upload)(?!_for_|_hyperparameters)", re.IGNORECASE)
-_SAVES_TO_A_PATH = re.compile(r".*(save|write|dump|export|copy_file|render|summary)", re.IGNORECASE)
-_FILE_NAME = re.compile(r"\S*\.[a-z]\w{0,4}")
+_SAVES_TO_A_PATH = re.compile(r".*(save|write|dump|export|copy_file|render|summary)|to_", re.IGNORECASE)
+_FILE_NAME = re.compile(r"\S*\.[a-z]\w{0,7}")
 _HANDLED = ("helper.", "tqdm.", "wandb.", "logging.", "sys.", *calls.LOGGERS)
 
 

@@ -397,3 +397,8 @@ def test_all_ranks_look_at_the_disk_before_rank_zero_prepares_it():
     outcome = migrate(distributed(top="if not os.path.isdir('data'):\n    os.system('unzip data.zip')"))
     assert "isdir('data'):\n    wait_for_main_process()\n    if is_main_process():" in outcome.code()
     assert_sound(outcome)
+
+
+def test_every_rank_may_move_a_draft_of_its_own_into_place():
+    caching = "import uuid\ndraft = f'tmp_{uuid.uuid4().hex}'\ntorch.save(1, draft)\nos.replace(draft, 'cache.pt')"
+    assert_quiet(distributed(top=caching))

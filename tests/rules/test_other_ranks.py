@@ -1,9 +1,12 @@
 """What rank 0 alone does must leave the other ranks as it leaves rank 0."""
 
+import textwrap
+
 import pytest
 
 from codemods import Options, plan_migration
 from tests.rules.support import assert_rewritten, case, script
+from tests.support import migrate
 
 SAVE, LOAD = "torch.save(model.state_dict(), {})", "model.load_state_dict(torch.load({}))"
 DECAY = "def decay():\n    for group in opt.param_groups:\n        group['lr'] /= 2"
@@ -268,3 +271,14 @@ signal.signal(signal.SIGTERM, stop)
 def test_rank_zero_decides_on_what_comes_from_outside(test, may_differ):
     slots = {"top": HANDLED, "after_epoch": f"if {test}:\n    break"}
     assert_rewritten(slots, ["!" * (not may_differ) + f"decided_by_rank_zero({test})"])
+
+
+def test_a_mode_that_spawns_ranks_does_not_keep_them_from_meeting_under_torchrun():
+    top = "if many:\n    torch.distributed.init_process_group('nccl')\nrun = time.strftime('%S')\nos.makedirs(run)"
+    end = "torch.save(model.state_dict(), 'last.pt')\nmodel.load_state_dict(torch.load('last.pt'))"
+    imports, _, body = script(top=top, end=end).partition("class Net")
+    work = textwrap.indent(f"class Net{body}", "    ")
+    launch = "if len(sys.argv) > 1:\n    torch.multiprocessing.spawn(work, (True,))\nelse:\n    work(0, False)\n"
+    code = migrate(f"{imports}def work(rank, many):\n{work}\n{launch}").code()
+    assert "from_rank_zero(time.strftime('%S'))" in code
+    assert "wait_for_main_process()\n    model.load_state_dict(" in code

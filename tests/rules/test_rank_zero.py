@@ -401,6 +401,7 @@ def test_a_write_is_guarded_however_it_is_spelled(write):
         ("lib.Mesh().export(sys.argv[1])", True),
         ("lib.Ply().write(f'{epoch}.ply')", True),
         ("lib.update_summary(epoch, os.path.join('runs', 'summary'))", True),
+        ("lib.DataFrame().to_msgpack('log.msgpack')", True),
         ("lib.Console().write('done')", False),
         ("lib.dump(1, open('a.json', 'w'))", False),
         ("lib.save(model, f'{os.environ[\"RANK\"]}.pt')", False),
