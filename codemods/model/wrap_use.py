@@ -193,4 +193,4 @@ def _is_called_in_turns(call: Op) -> bool:
     """Whether a model's loop runs one and the same layer, and not each of those that a loop has built."""
     layer, outer = call.args[0], wrapper_call(call.place)
     is_looping = outer is not None and len(call.place.loops) > len(outer.place.loops)
-    return is_looping and type(layer) is Op and not layer.place.loops
+    return is_looping and type(layer) is Op and all(loop in call.place.loops for loop in layer.place.loops)

@@ -46,7 +46,8 @@ UNSEEN_CODE = Code(
     "unseen-code",
     "warning",
     "Part of the training is in code that the project does not include. We assume that the batch is the first axis "
-    "of what it takes and gives, and that it writes no files and names no GPU.",
+    "of what it takes and gives, that it writes no files and names no GPU, and that what it does to the model is the "
+    "same in every process.",
     "Check that, or run `ddpmigrate verify`.",
 )
 OTHER_DDP_MODE = Code(

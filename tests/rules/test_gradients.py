@@ -1,6 +1,9 @@
+import textwrap
+
 import pytest
 
-from tests.rules.support import assert_refused, assert_rewritten, case, model
+from tests.rules.support import assert_refused, assert_rewritten, case, model, script
+from tests.support import migrate
 
 HEAD = {
     "optimizer": "head = nn.Linear(4, 4).cuda()\nopt = torch.optim.SGD([*model.parameters(), *head.parameters()], 1)",
@@ -344,3 +347,9 @@ def test_the_optimizer_of_a_library_reads_no_gradients_early():
         "update": f"opt.zero_grad()\n{SCALED_BACKWARD}\nplan.step()\nopt.step()",
     }
     assert_rewritten(slots, ["scaler.step(opt)", "!unscale_"])
+
+
+def test_a_repeated_checkpoint_in_a_model_that_each_fold_builds():
+    slots = model("", SHARED, f"for _ in range(9):\n    {ONCE}").values[0]
+    classes, start, rest = script(**slots).partition("data = ")
+    assert BY_HAND in migrate(f"{classes}for fold in sys.argv:\n{textwrap.indent(start + rest, '    ')}").code()
