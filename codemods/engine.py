@@ -12,7 +12,8 @@ from codemods.findings import Finding, ProgramReport
 from codemods.index.modules import Project
 from codemods.jobs import Runner, in_turn
 from codemods.lot import Lot, RenderError
-from codemods.model.unreached import apex_imports, may_wrap, written_wraps
+from codemods.model.amp_names import bindings_in
+from codemods.model.unreached import may_wrap, written_wraps
 from codemods.options import Options
 from codemods.plan import accepted, findings_of
 from codemods.rules.apex_imports import unreached_import
@@ -90,7 +91,7 @@ def _strays(project: Project, programs: list[ProgramReport], targets: Collection
     for path in asked.difference(*(program.files for program in programs)):
         if b"apex" in project.files[path] and "apex" not in path.split("/"):  # a project may carry a copy of it
             source = Source(path, project.files[path])
-            yield from (unreached_import(source, each) for each in apex_imports(source))
+            yield from (unreached_import(source, each.statement) for each in bindings_in(source))
 
 
 @contextmanager

@@ -71,6 +71,18 @@ def test_lots_are_migrated_as_one_project_is(in_one_folder, monkeypatch):
     assert_sound(apart)
 
 
+def traces_in_memory(files):
+    """The migration and those that planning leaves, with the collector off as the command has it."""
+    gc.collect()
+    gc.disable()
+    try:
+        before = {each for each in gc.get_objects() if type(each) is Trace}
+        migration = plan_migration(files, Options())
+        return migration, [each for each in gc.get_objects() if type(each) is Trace and each not in before]
+    finally:
+        gc.enable()
+
+
 def test_one_lot_is_in_memory_at_a_time(monkeypatch):
     monkeypatch.setattr(jobs, "JOB_BYTES", 1)
     monkeypatch.setattr(jobs, "LARGE_BYTES", 0)
@@ -79,14 +91,9 @@ def test_one_lot_is_in_memory_at_a_time(monkeypatch):
         files[f"{name}/train.py"] = script(top="import shared").encode()
         files[f"{name}/shared.py"] = b"NAME = 'DataParallel'"
         files[f"{name}/unrelated.py"] = b"import shared\nprint(shared.NAME)"
-    gc.collect()
-    gc.disable()
-    try:
-        before = {each for each in gc.get_objects() if type(each) is Trace}
-        assert len(plan_migration(files, Options()).programs) == 5
-        left = {each.entry.path for each in gc.get_objects() if type(each) is Trace and each not in before}
-    finally:
-        gc.enable()
+    migration, traces = traces_in_memory(files)
+    left = {each.entry.path for each in traces}
+    assert len(migration.programs) == 5
     assert "e/train.py" in left
     assert all(path.startswith("e/") for path in left)
 
@@ -97,25 +104,13 @@ def test_nothing_of_a_program_outlives_its_migration():
     assert not [each for each in gc.get_objects() if type(each) is Source and each.path == "forgotten.py"]
 
 
-def traces_in_memory(files):
-    """The sizes of those that planning leaves, with the collector off as the command has it."""
-    gc.collect()
-    gc.disable()
-    try:
-        before = {each for each in gc.get_objects() if type(each) is Trace}
-        migration = plan_migration(files, Options())
-        return migration, [len(each.ops) for each in gc.get_objects() if type(each) is Trace and each not in before]
-    finally:
-        gc.enable()
-
-
 def test_a_program_that_only_asks_about_ranks_is_listed_but_not_kept(monkeypatch):
     files = {"tool.py": b"import torch\nprint(torch.distributed.is_available(), 'DataParallel')"}
     whole = plan_migration(files, Options())
     monkeypatch.setattr(jobs, "LARGE_BYTES", 0)
-    folded, sizes = traces_in_memory(files)
+    folded, traces = traces_in_memory(files)
     assert len(whole.programs) == 1
-    assert (folded.programs, sizes) == (whole.programs, [0])
+    assert (folded.programs, [len(each.ops) for each in traces]) == (whole.programs, [0])
 
 
 def test_a_large_trace_is_freed_when_its_program_is_followed_again(monkeypatch):

@@ -20,7 +20,6 @@ from codemods.index.names import (
     WRAPPERS,
 )
 from codemods.index.objects import MAPPINGS, is_loader
-from codemods.index.settings import may_fill_in
 from codemods.index.syntax import argument_node
 from codemods.index.values import (
     Arguments,
@@ -64,8 +63,7 @@ class Builtins(Containers):
             return made
         op = self.op(name, args, node, kwargs)
         if name not in MEANINGS:
-            if may_fill_in(name):
-                self.note_filling(op)
+            self.note_filling(op)
             return op
         op.result = MEANINGS[name](self, op)
         return op.result or op

@@ -17,7 +17,7 @@ from codemods.index.names import MODULE, SAME_VALUE_METHODS, SEQUENTIAL, WRAPPER
 from codemods.index.objects import is_module
 from codemods.index.outline import Outline
 from codemods.index.repeats import Repeats
-from codemods.index.settings import fills_in_settings, may_fill_in
+from codemods.index.settings import fills_in_settings
 from codemods.index.shortcut import shortcut
 from codemods.index.values import (
     Arguments,
@@ -97,8 +97,7 @@ class Calls(Repeats):
                 return found
             _note_call(callee)
             op = self.op(f".{key_of(callee)}", (owner, *args), node, kwargs)
-            if may_fill_in(op.name):
-                self.note_filling(op)
+            self.note_filling(op)
             return op
         if method := self.special(callee, "__call__"):
             return self.call(method, args, kwargs, node)
@@ -204,8 +203,7 @@ class Calls(Repeats):
             self.op("replaces", (owner, self.call(args[0], (owner, seen, seen), {}, node)), node)
         if args and not _TENSORS.isdisjoint(map(type, args)) and op.name not in SAME_VALUE_METHODS:
             _note_call(owner)
-        if may_fill_in(op.name):
-            self.note_filling(op)
+        self.note_filling(op)
         if op.name in SAME_VALUE_METHODS:
             op.result = owner
             if name == "apply" and len(args) == 1 and isinstance(args[0], (Function, Bound)):

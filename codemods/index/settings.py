@@ -50,7 +50,9 @@ class Settings(Branches):
                 self.override(whole, given, node, name if whole in options(part) else None)
 
     def note_filling(self, call: Op) -> None:
-        """A call that we cannot see into, whose name says that it fills in settings: its receiver's, or those given."""
+        """The name of a call that we cannot see into may say that it fills in its receiver, or what it is given."""
+        if not _may_fill_in(call.name):
+            return
         is_method = call.name.startswith(".") and call.name != ".connect"
         for part in call.args[:1] if is_method else call.args:
             self.override_part(part, call, call.node)
@@ -69,7 +71,7 @@ class Settings(Branches):
 
 
 @cache
-def may_fill_in(name: str) -> bool:
+def _may_fill_in(name: str) -> bool:
     return bool(_FILLING.match(name.rpartition(".")[2])) and not name.startswith(_ONLY_READ)
 
 

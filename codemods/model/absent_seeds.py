@@ -14,8 +14,8 @@ class AbsentSeeds:
     def __init__(self, program: Program) -> None:
         self.trace = program.trace
 
-    def may_lack(self, call: Op, seed: Value | None) -> bool:
-        if seed is None or seed is NONE:
+    def may_lack(self, call: Op, seed: Value) -> bool:
+        if seed is NONE:
             return True
         if not any(map(self._may_be_none, options(seed))):
             return False
@@ -23,8 +23,9 @@ class AbsentSeeds:
         return not is_tested and not any(seed in op.args for op in self.trace.named("torch.manual_seed"))  # it raises
 
     def _may_be_none(self, value: Value) -> bool:
-        is_option = type(value) is Op and value.name == "attr" and is_parsed_arguments(value.args[0])
-        return value is NONE or (type(value) is Op and is_option and key_of(value) in self._without_default)
+        if type(value) is Op and value.name == "attr" and is_parsed_arguments(value.args[0]):
+            return key_of(value) in self._without_default
+        return value is NONE
 
     @cached_property
     def _without_default(self) -> set[str]:

@@ -92,7 +92,7 @@ class Access:
 
 
 def is_built_path(value: Value) -> bool:
-    return type(value) is Op and value.name in _JOINS
+    return is_op(value, *_JOINS)
 
 
 def _start_of(path: Value) -> list[Value]:

@@ -131,7 +131,7 @@ class Names(Generic[T]):
 def apex_names(program: Program) -> ApexNames:
     found, names = ApexNames(), Names[tuple[Binding, str]](program)
     for frame in program.trace.modules.values():
-        for binding in _bindings(frame.source) if "apex" in frame.source.text else ():
+        for binding in bindings_in(frame.source) if "apex" in frame.source.text else ():
             found.bindings.append(binding)
             package = binding.dotted.removesuffix(".*")
             starred = [(name, f"{package}.{name}") for name in STAR_NAMES.get(package, ())]
@@ -154,7 +154,7 @@ def public_name(dotted: str) -> str:
     return ".".join([first, rest[0], *members])
 
 
-def _bindings(source: Source) -> Iterator[Binding]:
+def bindings_in(source: Source) -> Iterator[Binding]:
     for node in source.imports:
         for alias, name, dotted in imported_names(node):
             if dotted.partition(".")[0] == "apex":

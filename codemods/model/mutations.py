@@ -8,6 +8,7 @@ from codemods.index.expressions import OPERATOR_NAMES
 from codemods.index.values import Choice, Object, Op, Value, inputs, members, operands, options, reached, root_of
 from codemods.model.facts import is_statement, wrapper_call
 from codemods.model.file_calls import LOGGERS
+from codemods.model.library_calls import is_applied
 from codemods.model.program import Program
 from codemods.model.timeline import Timeline
 from codemods.model.wholes import VIEWS, is_array, is_view, shares_memory_with, written_by
@@ -51,7 +52,7 @@ def _targets(op: Op) -> list[Op]:
     if written := written_by(op):
         arrays = [each for each in reached(written, shares_memory_with) if type(each) is Op]
         return list(filter(_is_tensor, arrays)) if op.name in OPERATOR_NAMES else arrays  # `+=` leaves a number alone
-    is_for_effect = (op.name[0] == "." or op.name == "call") and is_statement(op)
+    is_for_effect = is_applied(op.name) and is_statement(op)
     return [each for each in options(op.args[0]) if type(each) is Op and _may_keep(each)] if is_for_effect else []
 
 

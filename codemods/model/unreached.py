@@ -93,8 +93,3 @@ def _is_wrapper(node: ast.expr, names: set[str]) -> bool:
     if type(node) is ast.Attribute and node.attr == "data_parallel":
         return last_name(node.value) == "parallel"
     return last_name(node) in names
-
-
-def apex_imports(source: Source) -> list[ast.stmt]:
-    imports = ((each, dotted) for each in source.imports for _, _, dotted in imported_names(each))
-    return list(dict.fromkeys(each for each, dotted in imports if dotted.partition(".")[0] == "apex"))

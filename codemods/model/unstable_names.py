@@ -52,7 +52,7 @@ class UnstableNames:
         found += [op for each in self.program.derive(prunings) for op in each.listings]
         later = {op: self._changes_after(probe, changes) for op, probe in probes.items()}
         outdated = Sources({op for op in probes if later[op]}, _READINGS_END)
-        found += self._deciding(later)
+        found += self._deciding(outdated, later)
         for check in self.trace.named("assert"):
             # No write makes `assert exists(path)` fail.
             for op in (each for each in outdated.behind(check) if each is not check.args[0]):
@@ -63,10 +63,9 @@ class UnstableNames:
             found += searches.behind(loop.over) if loop.over and isinstance(loop.node, ast.While) else []
         return [op for op in dict.fromkeys(found) if not self._is_shared(op)]
 
-    def _deciding(self, later: dict[Op, list[Access]]) -> list[Op]:
-        """Of the probes, each with the changes that outdate it."""
+    def _deciding(self, remaining: Sources, later: dict[Op, list[Access]]) -> list[Op]:
+        """The probes that decide a test which matters. Once found, one is no longer searched for."""
         found: list[Op] = []
-        remaining = Sources({op for op in later if later[op]}, _READINGS_END)
         for guard in self.trace.guards:
             if isinstance(guard.node, (ast.If, ast.IfExp)) and not module_calls(guard.place):
                 new = [op for op in remaining.behind(guard.test) if self._matters(guard.node, guard.place, later[op])]
