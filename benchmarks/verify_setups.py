@@ -195,7 +195,6 @@ def mixup_cifar10():
 def cmc():
     unneeded("tensorboard_logger")
     os.makedirs("data", exist_ok=True)
-    edit("train_CMC.py", ("async=", "non_blocking="))
 
 
 def ssd_pytorch():

@@ -118,7 +118,7 @@ class Session:
     def _compare(self, scout: Run, size: Size) -> Evidence:
         self.progress("Running NEW")
         job = replace(self.base, script=str(self.new.script), top=str(self.new.top), purpose="record", size=size)
-        job = replace(job, launcher="torchrun", apex="current" if scout["only_in_apex"] else "absent")
+        job = replace(job, is_old=False, launcher="torchrun", apex="current" if scout["only_in_apex"] else "absent")
         can_group = self.new.mentions("init_process_group")
         new = self.runner.run(job if can_group or scout.gpus > 1 else replace(job, launcher="python"))
         never_grouped = new.outcome == "alone" or (len(new.ranks) > 1 and scout.gpus == 1 and not new["group"])

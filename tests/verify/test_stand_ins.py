@@ -121,3 +121,32 @@ def test_on_a_real_gpu(trees, python, loss, exit_code):
     trees.write(*programs(loss=f"loss = F.cross_entropy(model(x), y, reduction='{loss}')"))
     settings = Settings(device="cuda", python=python)
     assert verify(trees.old / "train.py", trees.new / "train.py", settings, trees.folder).exit_code == exit_code
+
+
+@pytest.mark.parametrize("place", ["train.py", "moves.py"])
+def test_old_may_pass_async_and_new_may_not(trees, place):
+    before, after = (f"def move(x):\n    return x.cuda({name}=True)" for name in ("async", "non_blocking"))
+
+    def write(old, new):
+        if place == "moves.py":
+            trees.write(old, new, place)
+            old = new = "from moves import move"
+        loss = "loss = F.cross_entropy(model(move(x)), y)"
+        return trees.write(*programs(old={"before": old}, new={"before": new}, loss=loss))
+
+    assert said(write(before, after).expect(0).replaced, "`async=`")
+    write(before, before).expect(1, "crash")
+
+
+def test_data_is_not_blamed_for_a_script_that_does_not_parse(trees):
+    (finding,) = trees.write(*programs(before="print 'ready'")).expect(3, "old-fails").findings[:1]
+    assert "--python" in finding.advice and "--setup" not in finding.advice
+
+
+def test_a_cache_that_a_library_fills_as_it_is_imported_is_no_race(trees):
+    library = trees.folder / "site-packages" / "fonts.py"
+    library.parent.mkdir()
+    library.write_text(f"def fill():\n    open({str(trees.folder / 'fonts.json')!r}, 'w').close()\nfill()\n")
+    imports = f"sys.path.append({str(library.parent)!r}); import fonts"
+    trees.write(*programs(data=imports)).expect(0)
+    trees.write(*programs(data=f"{imports}; fonts.fill()")).expect(1, "two-writers")

@@ -18,6 +18,7 @@ small data files or replace the dataset:
     my_data.MyDataset.__len__ = lambda self: 64
     my_data.MyDataset.__getitem__ = lambda self, index: (torch.randn(3, 64, 64), index % 2)"""
 DATA_ERRORS = ("FileNotFoundError", "NotADirectoryError", "OSError", "AssertionError", "PermissionError", "URLError")
+CODE_ERRORS = ("AttributeError", "NameError", "SyntaxError", "IndentationError", "TabError")
 BEYOND_PRETEND_GPUS = ("has no attribute '_cuda_", "torch/distributed/optim/")
 LONGEST_MESSAGE = 400
 
@@ -107,7 +108,7 @@ def old_failure(old: Run) -> Finding:
         advice = "Pass the script's own arguments after --."
     elif old.outcome == "timeout":
         advice = "Raise --timeout, or pass --tiny-model."
-    elif error in DATA_ERRORS or "num_samples" in what or (not old["pass"] and error != "AttributeError"):
+    elif error in DATA_ERRORS or "num_samples" in what or (not old["pass"] and error not in CODE_ERRORS):
         advice = SETUP_TEMPLATE
     else:
         advice = "Repair OLD, or pass --python with the environment that it was written for."

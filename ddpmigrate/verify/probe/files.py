@@ -12,11 +12,12 @@ import pathlib
 import shutil
 import sys
 import threading
+from itertools import takewhile
 from typing import Any, Iterator
 
 from . import shadow
 from .patching import Hook, around, hook_caller, torch
-from .state import is_project, run, setting, site
+from .state import PROBE, is_project, run, setting, site, stack
 
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 SYSTEM = ("/dev/", "/proc/", "/sys/")
@@ -55,8 +56,16 @@ def shown(path: Any) -> str:
 
 def record(action: str, path: Any) -> None:
     name = shown(path)
-    if mode.recording and not name.endswith((".py", ".pyc", ".lock")) and "site-packages" not in name:
+    is_plumbing = name.endswith((".py", ".pyc", ".lock")) or "site-packages" in name
+    if mode.recording and not is_plumbing and not _is_loading_a_library():
         run.emit_once("file", action=action, path=name, at=run.syncs, site=site())
+
+
+def _is_loading_a_library() -> bool:
+    """What it writes then, as matplotlib does its list of fonts on a new machine, the script cannot guard."""
+    inner = takewhile(lambda code: not is_project(code.co_filename), (frame.f_code for frame in stack()))
+    modules = (code.co_filename for code in inner if code.co_name == "<module>")
+    return any("-packages" + os.sep in name and not name.startswith(PROBE) for name in modules)
 
 
 def for_reading(path: Any) -> Any:

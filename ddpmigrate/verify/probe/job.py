@@ -39,3 +39,4 @@ class Job:
     timeout: float = 600.0
     folder: str = ""
     first_only: bool = False  # of the launcher's processes
+    is_old: bool = True

@@ -6,6 +6,7 @@ import ast
 import contextlib
 import fcntl
 import importlib
+import io
 import os
 import platform
 import runpy
@@ -41,7 +42,7 @@ from . import (
 )
 from .job import Job
 from .patching import Hook, around, torch
-from .stand_ins import apex, datasets, loggers, small_model, weights
+from .stand_ins import apex, datasets, loggers, old_syntax, small_model, weights
 from .state import here, is_project, place_of, run, setting
 
 
@@ -76,7 +77,7 @@ def main(job: Job, root: str, rank: int, ranks: int) -> NoReturn:
     around(torch.multiprocessing, "spawn", "start_processes")(_spawn)
     for part in (cuda_api, data_parallel, collectives, ddp, precision, modules, loaders, steps, randomness):
         part.install()
-    for part in (files, checkpoints, printing, clock, apex, datasets, loggers, weights, small_model):
+    for part in (files, checkpoints, printing, clock, apex, datasets, loggers, weights, small_model, old_syntax):
         part.install()
     gpus.sees_all = operations.sees_indexing()
     with operations.watching():
@@ -106,7 +107,7 @@ def _run_script(script: str) -> None:
     warnings.simplefilter("ignore", FutureWarning)
     if run.job.setup:
         _run_setup(run.job.setup)
-    with open(script, "rb") as file:
+    with io.open_code(script) as file:
         tree = ast.parse(file.read(), script)
     if not any(isinstance(node, ast.ImportFrom) and node.level for node in tree.body):
         runpy.run_path(script, run_name="__main__")
