@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
+from codemods.index.gradients import is_parameter
 from codemods.index.memory import Memory
 from codemods.index.names import is_torch_module
 from codemods.index.objects import is_module
@@ -43,13 +44,31 @@ def same_module(run: Run) -> SameModule:
 def blueprint(run: Run) -> Blueprint | None:
     if not isinstance(run.result, Made) or not _CHANGES_A_MODULE.isdisjoint(run.names):
         return None
+    parts, shared = _parts(run.result, lambda value: value.time > run.start)
+    has_closure = any(type(each) is Function and each.scope.time > run.start for each in shared)
+    return None if has_closure else Blueprint(run.result, run.given, parts)
+
+
+def clone(memory: Memory, module: Made) -> Value:
+    """As `copy.deepcopy` does. Options and sizes stay the values that they are."""
+    parts, _ = _parts(module, _may_hold_weights)
+    return Blueprint(module, [], parts).again(memory, [])
+
+
+def _may_hold_weights(value: Value) -> bool:
+    if type(value) is Object:
+        return is_module(value) or value.cls is None
+    return type(value) is Choice or is_module(value) or is_parameter(value)
+
+
+def _parts(module: Made, is_own: Callable[[Value], bool]) -> tuple[dict[Value, Held], list[Value]]:
+    """What a copy gets anew, and what it shares with the module."""
     parts: dict[Value, Held] = {}
-    start = run.start
-    pending: list[Value] = [run.result]
+    shared = []
+    pending: list[Value] = [module]
     for value in pending:
-        if value.time <= start and type(value) is not Bound:
-            if type(value) is Function and value.scope.time > start:
-                return None  # a closure
+        if not is_own(value) and type(value) is not Bound:
+            shared.append(value)
         elif value not in parts and not (type(value) is Choice and value.is_open):
             if type(value) is Object:
                 held = parts[value] = Held(value.items.copy(), assigned_slots(value, {}), value.exact)
@@ -58,7 +77,7 @@ def blueprint(run: Run) -> Blueprint | None:
                 held = parts[value] = Held([], assigned_slots(value, {})) if value.slots else _NOTHING
                 pending += _made_from(value)
             pending += held.slots.values()
-    return Blueprint(run.result, run.given, parts)
+    return parts, shared
 
 
 def _made_from(value: Value) -> Iterable[Value]:

@@ -12,6 +12,7 @@ from codemods.index.expectations import asks_for_container, contradicts
 from codemods.index.memory import NONE
 from codemods.index.names import (
     FUNCTIONAL_PARALLEL,
+    HOLDS_LAYERS,
     INIT_GROUP,
     LOADER,
     MODULE_DICTS,
@@ -35,9 +36,10 @@ from codemods.index.values import (
     Within,
     is_unsettled,
     options,
+    slot_name,
 )
 
-_HOLDERS = WRAPPERS | MODULE_LISTS | MODULE_DICTS
+_HOLDERS = WRAPPERS | HOLDS_LAYERS
 _Meaning: TypeAlias = Callable[[Any, Op], Value | None]  # None if the call's own op is its result
 MEANINGS: dict[str, _Meaning] = {}
 
@@ -53,6 +55,7 @@ def means(*names: str) -> Callable[[_Meaning], _Meaning]:
 @dataclass(eq=False, slots=True, kw_only=True)
 class Builtins(Containers):
     has_group: bool = False
+    last_patch: int = 0  # of a model, by apex
     leaves: set[Value] = field(default_factory=set)  # parts of a nested container that are taken to hold no others
 
     def call_library(self, name: str, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
@@ -85,11 +88,13 @@ class Builtins(Containers):
             self._follow_collate(made.init)
         elif type(first) is Object and first.kind == "dict":
             made.items = first.contents()
-            made.slots.update(first.slots if made.kind in MAPPINGS else {})
+            made.slots.update({key if made.kind in MAPPINGS else slot_name(key): v for key, v in first.slots.items()})
         elif made.kind == "torch.nn.Sequential":
             made.items = list(args)
         elif made.kind in MODULE_LISTS and first is not None:
             made.items, made.exact = self.elements(first, node)
+        elif made.kind in MODULE_DICTS and first is not None:
+            self.update(made, [first], {}, node)
 
     def _follow_collate(self, loader: Op) -> None:
         """A collate function sees the whole batch, so what it does decides how a batch can be split."""
@@ -120,6 +125,7 @@ class Builtins(Containers):
 
     @means("apex.amp.initialize")
     def _amp_initialize(self, op: Op) -> Value | None:
+        self.last_patch = op.time
         models, optimizers = op.argument(0, "models") or op.kwargs.get("model"), op.argument(1, "optimizers")
         if models is None or optimizers is None or optimizers is NONE:
             return models
@@ -163,11 +169,6 @@ class Builtins(Containers):
             return None
         items, exact = self._elements_of(op, 0) if op.args else ([], True)
         return self.container(op.name.removeprefix("builtins."), items, op.node, exact)
-
-    @means("copy.deepcopy")
-    def _deepcopy(self, op: Op) -> Value | None:
-        copied = op.argument(0)
-        return self.copy_of(copied, op.node, depth=3) if type(copied) is Object and copied.kind == "dict" else None
 
     def _elements_of(self, op: Op, position: int, keyword: str = "") -> tuple[list[Value], bool]:
         given = op.argument(position, keyword) or NONE

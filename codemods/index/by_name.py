@@ -38,7 +38,7 @@ class ByName(Overrides):
     @abstractmethod
     def import_module(self, dotted: str) -> Value: ...
 
-    @means("builtins.getattr")
+    @means("builtins.getattr", ".__getattr__", ".__getattribute__", ".get_submodule")
     def _getattr(self, op: Op) -> Value | None:
         if len(op.args) < 2:
             return None
@@ -103,12 +103,15 @@ class ByName(Overrides):
 
     @means("builtins.eval")
     def _eval(self, op: Op) -> Value | None:
-        """Only of a name in a package of the project: `eval("models." + name + ".build")`."""
+        """Only of a name in a package of the project, `eval("models." + name + ".build")`, or of an attribute."""
         (pattern, *others) = patterns(op.argument(0) or NONE)
         first, *rest = pattern.split(".")
         if others or len(op.args) > 1 or not first.isidentifier() or not rest:
             return None
-        found = self._along(self.variable(first), rest, self._members_like, op)
+        start = self.variable(first)
+        if type(start) is Object and len(rest) == 1 and rest[0].replace(ANYTHING, "_").isidentifier():
+            return self.member_named(start, Const(rest[0]), op.node)
+        found = self._along(start, rest, self._members_like, op)
         return self.either(found, op.args) if found else None
 
     def _along(self, start: Value, steps: list[str], step: _Step, op: Op) -> list[Value]:

@@ -59,6 +59,22 @@ class Callbacks(Builtins):
     def _checkpoint(self, op: Op) -> Value | None:
         return self._call_back(op, 0, "", op.args[1:]) if op.args else None
 
+    @means("torch.utils.checkpoint.checkpoint_sequential")
+    def _checkpoint_layers(self, op: Op) -> Value | None:
+        layers, result = op.argument(0, "functions"), op.argument(2, "input")
+        if type(layers) is not Object or result is None:
+            return None
+        with self.inside(Within(op.node, op, self.place)):
+            for layer in self.walk(layers, op.node):
+                result = self.call(layer, (result,), {}, self.place.statement)
+        return result
+
+    @means("functools.reduce")
+    def _reduce(self, op: Op) -> None:
+        """Followed for what the function does, as where it runs a list of layers."""
+        if self.context.module_calls and type(op.argument(0)) is Function and type(op.argument(1)) is Object:
+            self._call_back(op, 0, "", [self.op("unknown", op.args[1:], op.node), self.element(op.args[1], op.node)])
+
     @means("retry.retry_call", "retry.api.retry_call")
     def _retry(self, op: Op) -> Value | None:
         return self._call_back(op, 0, "", ()) if len(op.args) == 1 and "fargs" not in op.kwargs else None

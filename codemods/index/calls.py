@@ -8,15 +8,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
 
-from codemods.index.blueprint import blueprint, same_module
-from codemods.index.builtins import MEANINGS
+from codemods.index.blueprint import blueprint, clone, same_module
+from codemods.index.builtins import MEANINGS, means
 from codemods.index.expectations import known_containers, option_name
+from codemods.index.hidden_calls import HiddenCalls, calls_modules
 from codemods.index.limits import MAX_CALLS, MAX_DEPTH, TooComplex
 from codemods.index.memory import NONE
 from codemods.index.names import MODULE, SAME_VALUE_METHODS, SEQUENTIAL, WRAPPERS, is_torch_module
-from codemods.index.objects import is_module
+from codemods.index.objects import MAPPINGS, is_module
 from codemods.index.outline import Outline
-from codemods.index.repeats import Repeats
 from codemods.index.settings import fills_in_settings
 from codemods.index.shortcut import shortcut
 from codemods.index.values import (
@@ -29,6 +29,7 @@ from codemods.index.values import (
     Function,
     Keywords,
     Lib,
+    Made,
     Object,
     Op,
     Package,
@@ -56,6 +57,18 @@ def _has_parts(given: Arguments) -> bool:
     return any(is_module(each) or type(each) is Object for value in given for each in options(value))
 
 
+def _is_plain_module(value: Object | Op) -> bool:
+    return is_module(value) and not is_wrapper(value) and getattr(value, "name", "torch.nn.").startswith("torch.nn.")
+
+
+def _is_constructor(function: Function) -> bool:
+    return getattr(function.node, "name", "") == "__init__"
+
+
+def _is_argument(op: Op) -> bool:
+    return isinstance(op.place.source.parents.get(op.node), (ast.Call, ast.keyword))
+
+
 def _note_call(callee: Value) -> None:
     for each in options(callee):
         if type(root := root_of(each)) is Op:
@@ -63,8 +76,7 @@ def _note_call(callee: Value) -> None:
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class Calls(Repeats):
-    skips_models: bool
+class Calls(HiddenCalls):
     splits_batches: bool  # the program may use DataParallel
     commands: dict[Value, list[Value]] = field(default_factory=dict)
     _running: list[ast.AST] = field(default_factory=list)
@@ -77,7 +89,10 @@ class Calls(Repeats):
 
     def call(self, callee: Value, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
         if type(callee) is Lib:
-            return self.call_library(callee.name, args, kwargs, node)
+            result = self.call_library(callee.name, args, kwargs, node)
+            if self.context.module_calls and calls_modules(callee.name) and type(result) is Op:
+                self.follow_given_modules(result, result)
+            return result
         if callee in self.commands:
             return self._run_command(callee, node)
         if type(callee) is Bound:
@@ -132,7 +147,10 @@ class Calls(Repeats):
     def _call_module(self, module: Value, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
         op = self.op("call", (module, *args), node, kwargs)
         _note_call(module)
-        if type(module) is not Object or (self.skips_models and is_module(module) and module.kind not in WRAPPERS):
+        if type(module) is not Object:
+            self.follow_hidden_call(op)
+            return op
+        if self.skips_models and is_module(module) and module.kind not in WRAPPERS:
             return op
         with self.inside(Within(node, op, self.place)):
             if is_wrapper(module):
@@ -203,13 +221,14 @@ class Calls(Repeats):
             self.op("replaces", (owner, self.call(args[0], (owner, seen, seen), {}, node)), node)
         if args and not _TENSORS.isdisjoint(map(type, args)) and op.name not in SAME_VALUE_METHODS:
             _note_call(owner)
+            self.follow_hidden_call(op)
         self.note_filling(op)
         if op.name in SAME_VALUE_METHODS:
             op.result = owner
             if name == "apply" and len(args) == 1 and isinstance(args[0], (Function, Bound)):
                 self.call(args[0], (self.op("each", (self.op(".modules", (owner,), node),), node),), {}, node)
         elif op.name in MEANINGS:
-            MEANINGS[op.name](self, op)
+            op.result = MEANINGS[op.name](self, op)
         elif name == "add_argument" and isinstance(kwargs.get("default"), (Op, Choice)):
             self.option_defaults[option_name(op)] = kwargs["default"]
         return op.result or op
@@ -234,7 +253,7 @@ class Calls(Repeats):
         ):
             return self._call_module(owner, args, kwargs, node)
         stored = owner.slots.get(name) or (
-            owner.slots.get(("[]", name)) if owner.kind == "dict" and not hasattr(dict, name) else None
+            owner.slots.get(("[]", name)) if owner.kind in MAPPINGS and not hasattr(dict, name) else None
         )
         is_stored = stored is not None and not (
             type(stored) is Op and stored.name == "attr" and stored.args[0] is owner
@@ -311,6 +330,24 @@ class Calls(Repeats):
         else:
             self.initialise(made, args, kwargs, node)
         return made
+
+    @means("copy.deepcopy")
+    def _deepcopy(self, op: Op) -> Value | None:
+        copied = op.argument(0)
+        if type(copied) is Object and copied.kind == "dict":
+            return self.copy_of(copied, op.node, depth=3)
+        blocks = [each for each in options(copied) if isinstance(each, (Object, Op)) and _is_plain_module(each)]
+        if blocks and blocks == options(copied) and all(self._becomes_a_part(each, op) for each in blocks):
+            return self.either([each if self.skips_models else clone(self, each) for each in blocks])
+        return None
+
+    def _becomes_a_part(self, block: Made, copying: Op) -> bool:
+        """A copy of a whole model, such as its average or its best state, stays the op that the rules look for."""
+        if block.time < max(self.last_wrap, self.last_patch):
+            return False
+        frames = (place.frame for place in self.place.stack())
+        builders = (each.receiver for each in frames if each.function and _is_constructor(each.function))
+        return any(each and is_module(each) for each in builders) or _is_argument(copying)
 
     def _named_tuple(self, cls: Class, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
         given = dict(zip(cls.fields, args, strict=False)) | kwargs

@@ -17,11 +17,12 @@ class Containers(Objects):
     def container_method(
         self, owner: Object, name: str, args: Arguments, kwargs: Keywords, node: ast.AST
     ) -> Value | None:
-        if name in ("add_module", "register_buffer", "register_parameter") and len(args) >= 2:
-            if owner.kind in SEQUENCES:
+        if name in ("add_module", "register_module", "register_buffer", "register_parameter") and len(args) >= 2:
+            known = self.known(args[0])
+            if owner.kind in SEQUENCES and name.endswith("module"):
                 self.extend(owner, args[1:2])
-            else:
-                self.write(owner, known.value if (known := self.known(args[0])) else f"<{self.time}>", args[1], node)
+            if known or owner.kind not in SEQUENCES:
+                self.write(owner, known.value if known else f"<{self.time}>", args[1], node)
             return NONE
         if owner.kind in SEQUENCES:
             return self._sequence_method(owner, name, args, node)

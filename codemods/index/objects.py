@@ -11,7 +11,16 @@ from codemods.index.expectations import is_parsed_arguments
 from codemods.index.gradients import DESCRIPTIONS
 from codemods.index.limits import MAX_STEPS, TooComplex
 from codemods.index.memory import NO_KEYWORDS, NONE
-from codemods.index.names import GRADIENT, LOADER, MODULE_DICTS, MODULE_LISTS, WRAPPERS, canonical, is_torch_module
+from codemods.index.names import (
+    GRADIENT,
+    HOLDS_LAYERS,
+    LOADER,
+    MODULE_DICTS,
+    MODULE_LISTS,
+    WRAPPERS,
+    canonical,
+    is_torch_module,
+)
 from codemods.index.outline import assigned_slots
 from codemods.index.settings import Settings
 from codemods.index.syntax import elements_key
@@ -39,7 +48,6 @@ from codemods.index.values import (
 
 SEQUENCES = frozenset({"list", "tuple", "iterator", *MODULE_LISTS})
 MAPPINGS = frozenset({"dict", *MODULE_DICTS})
-_HOLDS_LAYERS = MODULE_LISTS | MODULE_DICTS
 MAX_OPTIONS = 200
 _FEW = 4
 _MAKE_FIGURES = ("float", "zeros", "ones", "full", "empty", "tensor", "array", "clone", "<", "<=", ">", ">=")
@@ -139,7 +147,7 @@ class Objects(Settings, ABC):
             return self._bind(self._member(owner, name), None, owner, node)
         if name in ("batch_size", "sampler", "batch_sampler") and is_loader(owner):
             self.op("setting", (owner, Const(name)), node)  # these change when a loader is rebuilt for one rank
-        if type(owner) is Object and owner.kind == "dict" and ("[]", name) in owner.slots:
+        if type(owner) is Object and owner.kind in MAPPINGS and ("[]", name) in owner.slots:
             return self.read(owner, ("[]", name))
         if (stored := self.read(owner, name)) is not None:
             return stored
@@ -210,7 +218,7 @@ class Objects(Settings, ABC):
         known = self.known(key)
         if known is not None and (stored := self.read(owner, ("[]", known.value))) is not None:
             return stored
-        if type(owner) is Object and owner.kind in _HOLDS_LAYERS:
+        if type(owner) is Object and owner.kind in HOLDS_LAYERS:
             if known is None and not self._is_fixed_slice(key):
                 self.op("pick", (owner, key), node)
             else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from codemods.index.objects import is_module
 from codemods.index.values import Choice, Const, Object, Op, Value, inputs, is_op, operands, origins
 from codemods.model.facts import Backward, wrapper_call
 from codemods.model.fixed_point import FixedPoint
@@ -12,6 +13,11 @@ def calls_in_training(program: Program) -> list[tuple[Op, Value]]:
     """Calls and methods that a backward pass goes through, each with what it is a call of."""
     ops = (each for each in program.gradient_path if type(each) is Op)
     return [(op, owner_of(op.args[0])) for op in ops if op.name == "call" or op.name[0] == "."]
+
+
+def handed_over(program: Program) -> list[Value]:
+    """The project's modules that a backward pass gets to other than by a call that we followed."""
+    return [each for each in program.gradient_path if type(each) is Object and is_module(each)]
 
 
 def owner_of(value: Value) -> Value:
@@ -29,7 +35,7 @@ def read_outside(program: Program) -> set[Value]:
 
 def sure_outputs(backward: Backward, forward: Op) -> frozenset[Value]:
     """The outputs of a wrapper's call that the loss takes whichever way the tests after that call go."""
-    return _OutputsBehind(backward, forward).of(backward.loss) or frozenset()
+    return _OutputsBehind(backward, forward).first_round(backward.loss) or frozenset()
 
 
 class _OutputsBehind(FixedPoint[frozenset[Value] | None]):

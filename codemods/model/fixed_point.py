@@ -37,6 +37,15 @@ class FixedPoint(ABC, Generic[T]):
     def _compute(self, value: Value) -> T: ...
 
     def of(self, value: Value) -> T:
+        """Settled, unless it is asked for in order to compute another."""
+        if value in self._final:
+            return self._final[value]
+        if self._reader is None and not self._open:
+            self.settle([value])
+        return self.first_round(value)
+
+    def first_round(self, value: Value) -> T:
+        """What is known so far, which leaves out what comes round a loop."""
         if value in self._final:
             return self._final[value]
         if value not in self._begun:
@@ -76,7 +85,7 @@ class FixedPoint(ABC, Generic[T]):
     def settle(self, values: Iterable[Value]) -> None:
         """Go round until nothing changes, computing again only what has a changed input."""
         for value in values:
-            self.of(value)
+            self.first_round(value)
         for _ in range(_MAX_ROUNDS):
             self._stale.discard(None)
             if not self._stale:

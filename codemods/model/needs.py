@@ -112,7 +112,9 @@ class Needs:
             if self.timeline.in_batch_loop(op.place) and wrapper_call(op.place) is None:
                 return WholeBatchReason(op.node, op.place, "the size of this gradient depends on the batch's")
         for op in unmanaged_gradients(program):
-            if not program.derive(unchanged_flow).of(op.args[0]).is_local:
+            if (share := program.derive(unchanged_flow).of(op.args[0])).problem:
+                return WholeBatchReason(op.node, op.place, "this gradient depends on the whole batch")
+            if not share.is_local:
                 return WholeBatchReason(op.node, op.place, "this weight is trained without an optimizer")
         for optimizer in (each for each in program.optimizers if self.timeline.in_batch_loop(each.init.place)):
             if any(program.derive(unchanged_flow).of(each).is_local for each in optimizer.listed):

@@ -25,10 +25,11 @@ from codemods.index.values import (
     origins,
     root_of,
 )
-from codemods.model.wholes import LISTINGS, taken_from
+from codemods.model.wholes import LISTINGS, taken_from, wholes_of
 
 _ADDING = (".add_param_group", ".add_module", ".append", ".extend", ".insert", ".update", ".add", "+")
 _COPYING = ("copy.deepcopy", "torch.nn.TransformerEncoder", "torch.nn.TransformerDecoder")
+_BORROWING = ("each", "builtins.list", "builtins.tuple", "copy.deepcopy")
 _SEEN_THROUGH: set[Value] = set()  # calls with no opaque receiver: a buffer that is changed in place has thousands
 
 
@@ -99,7 +100,7 @@ def parts_of(module: Value) -> tuple[Value, ...]:
 
 
 def _held_by(op: Op, is_root: bool) -> Sequence[Value]:
-    if op.name == "attr" and any(is_layer(each) or is_opaque(each) for each in options(root_of(op))):
+    if op.name in ("attr", "item") and any(_lends_parts(each, op) for each in options(root_of(op))):
         return options(root_of(op)) if is_root else op.args[:1]
     if not is_layer(op) and (not is_root or is_parameter(op)):
         return ()
@@ -110,12 +111,32 @@ def _held_by(op: Op, is_root: bool) -> Sequence[Value]:
     return held
 
 
+def _lends_parts(whole: Value, part: Op) -> bool:
+    if part.name == "item" and not (type(whole) is Op and whole.is_called and whole.name != "torch.load"):
+        return False
+    return is_layer(whole) or is_opaque(whole) or _is_borrowed(whole)
+
+
+def _is_borrowed(value: Value) -> bool:
+    """Layers that are taken or copied out of a library's model, as in `Sequential(*list(net.children())[:-1])`."""
+    if type(value) is not Op or value.name not in _BORROWING or not value.args:
+        return False
+    if not value.is_called:
+        return value.name == "copy.deepcopy" and any(is_layer(root_of(each)) for each in options(value.args[0]))
+    return any(is_op(each, *LISTINGS) or is_module(each) or _is_foreign(each) for each in wholes_of(value.args[0]))
+
+
+def _is_foreign(value: Value) -> bool:
+    return type(value) is Op and gives_unseen(value.name) and not _is_plain(value)
+
+
+def _is_plain(op: Op) -> bool:
+    return op.name.partition(".")[0] in sys.stdlib_module_names or is_parsed_arguments(op)
+
+
 def _may_be_model(value: Value) -> bool:
     """Models hold options and other foreign things too."""
-    if type(value) is not Op:
-        return True
-    is_plain = value.name.partition(".")[0] in sys.stdlib_module_names or is_parsed_arguments(value)
-    return value.is_called and not is_plain
+    return type(value) is not Op or (value.is_called and not _is_plain(value))
 
 
 @lru_cache(maxsize=256)
@@ -127,6 +148,7 @@ def weights_of(module: Value) -> frozenset[Value]:
         for part in parts_of(module)
         if is_layer(part)
         or is_op(part, "torch.nn.Parameter")
+        or _is_borrowed(part)
         or (_may_be_model(part) and is_opaque(part))
         or (part in roots and type(part) is Op)
     )

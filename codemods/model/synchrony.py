@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from codemods.index.objects import is_module
 from codemods.index.values import (
-    Object,
     Value,
 )
-from codemods.model.backward_paths import calls_in_training, owner_of
+from codemods.model.backward_paths import calls_in_training, handed_over, owner_of
 from codemods.model.facts import Optimizer
 from codemods.model.parameters import is_opaque, weights_of
 from codemods.model.program import Program
@@ -69,7 +67,6 @@ class Synchrony:
     @cached_property
     def _used(self) -> set[Value]:
         read = {owner_of(each) for each in self.program.gradient_path if not is_opaque(each)}
-        handed_over = (each for each in self.program.gradient_path if type(each) is Object and is_module(each))
-        read.update(*map(weights_of, handed_over))
+        read.update(*map(weights_of, self.program.derive(handed_over)))
         read |= self.program.thawed_tensors & self.program.training_inputs  # also where a `detach` made them
         return read | {owner for _, owner in self.program.derive(calls_in_training)}

@@ -13,11 +13,11 @@ from codemods.index.gradients import gradient_path, is_layer
 from codemods.index.objects import is_module
 from codemods.index.trace import Exit
 from codemods.index.values import Choice, Guard, Made, Op, Value, constant, is_op, members, options, origins
-from codemods.model.backward_paths import calls_in_training, sure_outputs
+from codemods.model.backward_paths import calls_in_training, handed_over, sure_outputs
 from codemods.model.facts import asks_if_training, library_name, module_calls, wrapper_call
 from codemods.model.layer_lists import partial_uses
 from codemods.model.order import Order
-from codemods.model.parameters import is_opaque, parts_of
+from codemods.model.parameters import is_opaque, parts_of, weights_of
 from codemods.model.program import Program
 
 if TYPE_CHECKING:
@@ -43,7 +43,10 @@ class UnusedWeights:
 
     def _reasons(self) -> Iterator[str]:
         for weight in self.idle:
-            yield f"a layer in {_file(weight)} takes no part in the loss"
+            if any(weight in weights_of(each) for each in self.program.derive(handed_over)):
+                yield f"we cannot see which weights of a model in {_file(weight)} are used"
+            else:
+                yield f"a layer in {_file(weight)} takes no part in the loss"
         if any(each.freezes and each.time > self.wrap.value.time for each in self.use.freezes):
             yield "weights are frozen after the wrap"
         for each in self.program.derive(partial_uses):

@@ -27,6 +27,10 @@ from codemods.model.rebuilding import Rebuilding
 from codemods.model.timeline import Timeline, exclusive
 from codemods.model.unused_weights import UnusedWeights
 
+# Those of transformers, diffusers, timm, torchvision, MONAI and OpenMMLab.
+_CHECKPOINT_METHODS = (".gradient_checkpointing_enable", ".enable_gradient_checkpointing", ".set_grad_checkpointing")
+_CHECKPOINT_OPTIONS = ("gradient_checkpointing", "memory_efficient", "use_checkpoint", "with_cp")
+
 
 class WrapUse:
     """How one wrapper is used in training."""
@@ -110,7 +114,7 @@ class WrapUse:
             return "layers are added after the wrap"
         if rebuilt := Rebuilding(self.program, self.wrap).reason:
             return rebuilt
-        if self.unused.reason and (self._is_read_outside() or trace.named("torch.utils.checkpoint.*")):
+        if self.unused.reason and (self._is_read_outside() or _may_checkpoint(self.program)):
             return "the search for unused weights would count some twice"
         if self._repeats_a_checkpoint():
             return "a re-entrant checkpoint gives a weight two gradients in one backward pass"
@@ -187,6 +191,17 @@ class WrapUse:
 def reentrant_checkpoints(program: Program) -> list[Op]:
     ops = program.trace.named("torch.utils.checkpoint.checkpoint", "torch.utils.checkpoint.checkpoint_sequential")
     return [op for op in ops if setting(op, "use_reentrant") is not False]
+
+
+def _may_checkpoint(program: Program) -> bool:
+    """Itself, or by telling a library's model to."""
+    trace = program.trace
+    asked = (op for op in trace.named_or_given((), *_CHECKPOINT_OPTIONS) if op.result is None and is_opaque(op))
+    return (
+        bool(trace.named("torch.utils.checkpoint.*", *_CHECKPOINT_METHODS))
+        or any(setting(op, name) not in (None, False) for op in asked for name in _CHECKPOINT_OPTIONS)
+        or any(type(each.owner) is Op and each.node for each in trace.writes_to("gradient_checkpointing"))
+    )
 
 
 def _is_called_in_turns(call: Op) -> bool:
