@@ -68,7 +68,6 @@ class Branches(Memory):
     assumptions: Mapping[ast.AST, bool]
     assumed: dict[Value, bool] = field(default_factory=dict)
     last_wrap: int = 0
-    optional: set[Slot] = field(default_factory=set)  # keys and attributes that only some ways assign
     _jumps: list[Changes] = field(default_factory=list)
 
     def branch(

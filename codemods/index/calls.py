@@ -19,6 +19,7 @@ from codemods.index.objects import MAPPINGS, is_module
 from codemods.index.outline import Outline
 from codemods.index.settings import fills_in_settings
 from codemods.index.shortcut import shortcut
+from codemods.index.signatures import able_to_take
 from codemods.index.values import (
     Arguments,
     Bound,
@@ -103,6 +104,7 @@ class Calls(HiddenCalls):
             return self._construct(callee, args, kwargs, node)
         if type(callee) is Choice and any(type(each) is not Const for each in options(callee)):
             candidates = [each for each in self.to_follow(callee, node, is_call=True) if type(each) is not Const]
+            candidates = able_to_take(candidates, args, kwargs, node)
             return self._any_of(candidates, callee, partial(self.call, args=args, kwargs=kwargs, node=node), node)
         if type(callee) is Op and callee.name in _GETTERS and len(args) == 1 and callee.args:
             return self._call_getter(callee, args[0], node)

@@ -45,6 +45,7 @@ class Memory:
     dormant: bool = False
     facts: dict[Value, bool] = field(default_factory=dict)
     mutable: set[str] = field(default_factory=set)
+    optional: set[Slot] = field(default_factory=set)  # keys and attributes that only some ways assign
     _carried: dict[Slot, Choice] = field(default_factory=dict)
     _unbound: set[Slot] = field(default_factory=set)  # variables that a loop assigns, and that had no value before it
     _open: set[Object] = field(default_factory=set)  # containers that have an element for their later ones
@@ -119,7 +120,10 @@ class Memory:
             self.read_slots.append((owner, key))
         if value is None:
             return None
-        if self._loops:
+        # What this round is sure to have assigned hides what the last one left.
+        if self._loops and (
+            type(value) is not Op or value.time < self._loops[-1].start or (owner, key) in self.optional
+        ):
             value = self._in_loop(owner, key, value)
         return self.narrowed(value) if type(value) is Choice else value
 

@@ -10,7 +10,20 @@ from codemods.index.gradients import is_layer, is_parameter
 from codemods.index.memory import Slot
 from codemods.index.objects import is_module
 from codemods.index.trace import Write
-from codemods.index.values import Choice, Object, Op, Value, all_origins, fed_by, inputs, is_op, options, root_of
+from codemods.index.values import (
+    Choice,
+    Const,
+    Object,
+    Op,
+    Value,
+    all_origins,
+    fed_by,
+    inputs,
+    is_op,
+    options,
+    root_of,
+    slot_name,
+)
 from codemods.model.backward_paths import read_outside
 from codemods.model.facts import wrapper_call
 from codemods.model.parameters import weights_of
@@ -37,10 +50,17 @@ def kept_attributes(program: Program) -> Iterator[Write]:
     tests = [guard.test for guard in trace.guards if wrapper_call(guard.place) in calls] if first else []
     used = all_origins([*tests, *(call.result or call for call in calls)]) if first else set()
     for write in first.values():
-        earlier = (each for each in used if type(each) is Choice and each.time < write.time)
-        is_read = any(write.new in each.options for each in earlier)
+        is_read = any(each.time < write.time and _reads(each, write) for each in used)
         if not _is_in_place(write.new) and (is_read or _replaces_data(write)):
             yield write
+
+
+def _reads(value: Value, write: Write) -> bool:
+    """What the write left in an earlier step, or whether it left anything."""
+    if type(value) is Op and value.name in ("builtins.hasattr", "in", "not in"):
+        is_about_owner = any(write.owner in options(root_of(each)) for each in value.args)
+        return is_about_owner and any(type(each) is Const and each.value == slot_name(write.key) for each in value.args)
+    return type(value) is Choice and write.new in value.options
 
 
 def kept_items(program: Program) -> Iterator[Op]:

@@ -11,10 +11,10 @@ RECORD = "from collections import namedtuple\nRecord = namedtuple('Record', 'mea
 HOLDER = "class Holder:\n    def __init__(self, centre=None):\n        self.given = centre\n"
 
 
-def kept(name, setup, read, store, when="True"):
+def kept(name, setup, read, store, when="True", first=""):
     """The loss pulls each output towards the mean of the batch before."""
     loss = f"loss = F.cross_entropy(out, y)\nif {when}:\n    loss = loss + (out - {read}).pow(2).mean()\n{store}"
-    return case(name, "DDP13", setup=setup, loss=loss)
+    return case(name, "DDP13", setup=setup, loss=f"{first}\n{loss}")
 
 
 def stored(name, first, read, store):
@@ -42,6 +42,13 @@ def replaced(name, first, second):
         kept("variable-with-no-first-value", "", "last", f"last = {CENTRE}", when="epoch"),
         kept("data-of-a-tensor", f"last = {ZEROS}", "last.data", f"last = {CENTRE}"),
         kept("new-attribute", f"{HOLDER}last = Holder()", "last.mean", f"last.mean = {CENTRE}", when="epoch"),
+        kept(
+            "attribute-made-if-absent",
+            f"{HOLDER}last = Holder()",
+            "last.mean",
+            f"last.mean = {CENTRE}",
+            first=f"if not hasattr(last, 'mean'):\n    last.mean = {ZEROS}",
+        ),
         kept("new-instance", f"{HOLDER}last = Holder(0)", "last.given", f"last = Holder({CENTRE})"),
         kept("new-tuple", "last = (0, 0)", "last[0]", f"last = ({CENTRE}, 1)"),
         kept("new-key", "last = {}", "last.get('mean', 0)", f"last['mean'] = {CENTRE}"),

@@ -1,10 +1,10 @@
-"""Blocks that a model runs without naming them, copies, or takes out of a library's model."""
+"""What a model is made of: blocks that it runs unnamed, copies or borrows, and what it keeps on itself."""
 
 import textwrap
 
 import pytest
 
-from tests.rules.support import assert_refused, assert_rewritten, case
+from tests.rules.support import assert_refused, assert_rewritten, case, model
 
 # DataParallel sets this bias from the first replica's rows alone, which needs a person.
 FITS_ITSELF = """\
@@ -134,4 +134,54 @@ def checkpointed(name, made, *expected):
     ],
 )
 def test_the_wrapper_suits_the_weights_inside(slots, expected):
+    assert_rewritten(slots, expected)
+
+
+AVERAGES = ":\n    self.mean = x.mean().detach()\nx = x - self.mean\nself.mean = self.mean * 0.9"
+OFFERED = """\
+class Spare(Net):
+    def __init__({}):
+        super().__init__()
+        self.spare = nn.Linear(4, 4)
+class Plain(Net):
+    def __init__(self, classes):
+        super().__init__()
+"""
+
+
+def offered(name, signature, expected):
+    built = "model = nn.DataParallel({'a': Spare, 'b': Plain}[sys.argv[1]](classes=4).cuda())"
+    return case(name, expected, top=OFFERED.format(signature), model=built)
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        offered("takes-the-call", "self, classes, width=2", "find_unused"),
+        offered("takes-any-keyword", "self, **options", "find_unused"),
+        offered("lacks-the-keyword", "self", "!find_unused"),
+        offered("needs-more", "self, classes, width", "!find_unused"),
+    ],
+)
+def test_only_classes_that_can_take_the_call_are_meant(slots, expected):
+    assert_rewritten(slots, expected)
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        model("made-if-absent", "pass", f"if not hasattr(self, 'mean'){AVERAGES}", "DDP199"),
+        model("made-if-unlisted", "pass", f"if 'mean' not in self.__dict__{AVERAGES}", "DDP199"),
+        model("made-anew-each-time", "pass", f"if True{AVERAGES}", "!DDP199"),
+        case(
+            "used-at-once-by-a-model-that-may-run-unwrapped",
+            "!DDP196",
+            top="class Keeper(Net):\n    def forward(self, x):\n        self.first = self.body(x)\n"
+            "        return self.head(self.first)",
+            model="model = Keeper().cuda()\nalone = model\nmodel = nn.DataParallel(model)",
+            forward="out = alone(x) if sys.argv[1:] else model(x)",
+        ),
+    ],
+)
+def test_an_attribute_that_forward_assigns(slots, expected):
     assert_rewritten(slots, expected)
