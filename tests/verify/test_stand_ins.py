@@ -85,6 +85,11 @@ def test_missing_data_asks_for_a_setup_file_and_runs_with_one(trees):
     trees.expect(0, setup=setup)
 
 
+def test_a_call_that_no_longer_suits_a_library_is_not_blamed_on_data(trees):
+    trees.write(*programs(data="np.load()"))
+    assert "Repair OLD" in trees.expect(3, "old-fails").findings[0].advice
+
+
 def test_loggers_weights_and_a_missing_checkpoint(trees):
     before = """
         import wandb

@@ -56,6 +56,14 @@ NOISY = """
             return x + torch.randn_like(x)
     net.add_module('noise', Noisy())
 """
+SHAKEN = """
+    class Shake(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.clone())
+        backward = staticmethod(lambda context, gradient: gradient * torch.rand(len(gradient), 1).cuda() * {})
+    class Shaken(nn.Module):
+        forward = staticmethod(Shake.apply)
+    net.add_module('shake', Shaken())
+"""
 CHECKPOINTED = """
     from torch.utils.checkpoint import checkpoint
     class Saving(nn.Sequential):
@@ -63,6 +71,7 @@ CHECKPOINTED = """
             return checkpoint(super().forward, x, use_reentrant=True)
     net = nn.Sequential(nn.Linear(6, 8), Saving(nn.Dropout(0.5), nn.Linear(8, 3)))
 """
+SHAKEN_LOSS = "loss = F.cross_entropy(Shake.apply(model(x)), y)"
 CLOSURE = """
     def again():
         loss = F.cross_entropy(model(x), y)
@@ -148,6 +157,9 @@ def unseeded(generator):
             net="net = nn.Sequential(net, nn.Dropout(0), nn.RReLU(), nn.Dropout())",
         ),
         row("dropout under activation checkpointing", net=CHECKPOINTED),
+        row("noise in a custom backward", net=SHAKEN.format(1)),
+        row("other noise in a custom backward", "gradients", net=SHAKEN.format(1), new={"net": SHAKEN.format(1.5)}),
+        row("noise in a backward outside the model", net=SHAKEN.format(1), loss=SHAKEN_LOSS),
         row("noise in the model, in evaluation too", net=NOISY),
         row("noise in the model under one seed", "same-noise", net=NOISY, data="torch.manual_seed(1)"),
         row(

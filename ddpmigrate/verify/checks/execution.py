@@ -1,5 +1,6 @@
 """Whether the scripts ran at all: crashes, hangs, and ranks that never meet."""
 
+import re
 from collections.abc import Iterator
 from itertools import zip_longest
 
@@ -18,7 +19,9 @@ small data files or replace the dataset:
     my_data.MyDataset.__len__ = lambda self: 64
     my_data.MyDataset.__getitem__ = lambda self, index: (torch.randn(3, 64, 64), index % 2)"""
 DATA_ERRORS = ("FileNotFoundError", "NotADirectoryError", "OSError", "AssertionError", "PermissionError", "URLError")
-CODE_ERRORS = ("AttributeError", "NameError", "SyntaxError", "IndentationError", "TabError")
+CODE_ERRORS = re.compile(
+    r"raises ((Attribute|Name|Syntax|Indentation|Tab)Error|TypeError: \S+\(\) (missing|got|takes))"
+)
 BEYOND_PRETEND_GPUS = ("has no attribute '_cuda_", "torch/distributed/optim/")
 LONGEST_MESSAGE = 400
 
@@ -108,7 +111,7 @@ def old_failure(old: Run) -> Finding:
         advice = "Pass the script's own arguments after --."
     elif old.outcome == "timeout":
         advice = "Raise --timeout, or pass --tiny-model."
-    elif error in DATA_ERRORS or "num_samples" in what or (not old["pass"] and error not in CODE_ERRORS):
+    elif error in DATA_ERRORS or "num_samples" in what or not (old["pass"] or CODE_ERRORS.search(what)):
         advice = SETUP_TEMPLATE
     else:
         advice = "Repair OLD, or pass --python with the environment that it was written for."

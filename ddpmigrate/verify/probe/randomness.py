@@ -81,7 +81,8 @@ def _shape(value: Any) -> tuple[int, ...]:
 
 def _draw(request: Request) -> Any:
     global noise_in_loader
-    if here.in_loader or here.in_backward:
+    is_recomputed = here.in_backward and torch.is_grad_enabled()  # from the state that the forward pass saved
+    if here.in_loader or is_recomputed:
         result = request.call()
         if here.in_loader and request.by_sample:
             noise_in_loader = max(noise_in_loader, math.prod(_shape(result)))
@@ -299,8 +300,20 @@ def _hook_library(owner: Any, name: str, stream: Stream, by_sample: bool) -> Non
             return _draw(Request(f"{owner.__name__}.{name}", stream, lambda: real(*args, **kwargs), shape, by_sample))
 
 
+def _keep_replicas_in_backward() -> None:
+    """A custom `backward` may draw too, as ShakeDrop's does."""
+    node = torch.autograd.function.BackwardCFunction
+    node.__init__ = lambda context: setattr(context, "_replica", here.replica)
+
+    @around(node, "apply", "apply_boxed")
+    def apply(real: Hook, context: Any, *gradients: Any) -> Any:
+        with setting(here, replica=context._replica):
+            return real(context, *gradients)
+
+
 def install() -> None:
     streams.install()
+    _keep_replicas_in_backward()
     for name in PYTHON_DRAWS:
         _hook_library(random, name, streams.PYTHON, by_sample=False)
     if streams.NUMPY:
