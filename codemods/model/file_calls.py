@@ -34,6 +34,7 @@ WRITES = {
     ".replace": (1, "target"),
     **dict.fromkeys(("os.chmod", "os.utime", "os.truncate", ".chmod"), (0, "path")),
     "logging.config.dictConfig": (0, "config"),
+    "logging.config.fileConfig": (1, "defaults"),
 }
 # The calls above go by many keywords for their path, which also change from one release to the next.
 PATH_KEYWORDS = ("f", "fp", "file", "fname", "filename", "file_name", "path", "uri", "save_directory", "excel_writer")

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
+from functools import partial
 
 from codemods.index.expectations import environment_variable, is_parsed_arguments, option_name
 from codemods.index.memory import NONE
-from codemods.index.values import Const, Op, Value, constant, is_op, key_of, options, origins, root_of
+from codemods.index.objects import SEQUENCES, is_module
+from codemods.index.values import Const, Lib, Object, Op, Value, constant, is_op, key_of, options, origins, reached
+from codemods.model.facts import module_calls
 from codemods.model.launch import depends_on_rank
 from codemods.model.program import Program
+from codemods.model.timeline import Timeline
 
 JOINS_TEXT = ("format", "%", "+", ".format")
+_READS = ("attr", "item", ".get", "builtins.getattr")
+_GIVE_TENSORS = ("torch.", "torchvision.", "apex.", "numpy.", "helper.")
 _NO_PLAIN_DATA = re.compile(r"(call|output|alike|unknown)$|(?!builtins\.|os\.|torch\.cuda\.device_count)\w+\.")
 
 
@@ -45,11 +52,10 @@ def device_options(program: Program) -> dict[Op, str]:
     return found
 
 
-def is_own(value: Value) -> bool:
+def is_own(program: Program, value: Value) -> bool:
     own = ("torch.cuda.current_device", "helper.own_gpu", "helper.get_local_rank", "helper.local_device", ".get_device")
     return depends_on_rank(value) or any(
-        is_op(each, *own)
-        or (isinstance(each, Op) and key_of(each) == "device" and not is_parsed_arguments(each.args[0]))
+        is_op(each, *own) or (type(each) is Op and key_of(each) == "device" and not _is_setting(program, each))
         for each in origins(value, ends=("call", "each", "output"))
     )
 
@@ -58,17 +64,43 @@ def is_number(value: Value) -> bool:
     return all(isinstance(each, Const) and type(each.value) is int and each.value >= 0 for each in options(value))
 
 
-def _is_from_config(value: Value) -> bool:
+def _is_from_config(program: Program, value: Value) -> bool:
     """Whether a value is read from a settings file, the environment, or settings that we cannot see."""
-    for each in options(value):
-        root = root_of(each)
-        if environment_variable(each):
-            return True
-        if isinstance(root, Op) and root is not each and not is_parsed_arguments(root) and key_of(each) != "dtype":  # type: ignore[arg-type]
-            is_tensor = root.name.startswith(("torch.", ".")) or "." not in root.name
-            if not is_tensor:
-                return True
-    return False
+    return any(environment_variable(each) or _reads_a_setting(program, each) for each in options(value))
+
+
+def _reads_a_setting(program: Program, value: Value) -> bool:
+    if type(value) is Lib:
+        return _holds_settings(value) and not value.name.endswith(".dtype")
+    if type(value) is not Op or not (value.name in _READS or value.name.endswith(".get")) or not value.args:
+        return False
+    return key_of(value) != "dtype" and not is_parsed_arguments(value.args[0]) and _is_setting(program, value)
+
+
+def _is_setting(program: Program, read: Op) -> bool:
+    """Tells `config.device` from `tensor.device`."""
+
+    def is_of_a_step(value: Value) -> bool:
+        if type(value) is not Op or value.name in _READS or "." in value.name[1:]:
+            return False
+        return program.derive(Timeline).in_training_loop(value.place) or bool(module_calls(value.place))
+
+    def taken_from(value: Value) -> Iterable[Value]:
+        if type(value) is not Op:
+            return options(value)
+        is_part = value.name in (*_READS, "call", "each", "builtins.vars") or value.name.startswith(".")
+        return value.args[:1] if is_part and not is_of_a_step(value) else ()
+
+    return any(_holds_settings(each) and not is_of_a_step(each) for each in reached([read], taken_from))
+
+
+def _holds_settings(value: Value) -> bool:
+    if type(value) is Object:
+        return not (is_module(value) or value.kind in SEQUENCES or value.kind.startswith("torch."))
+    if type(value) is Op and value.name in ("unknown", "torch.load"):
+        return not (value.name == "unknown" and value.args)
+    name = value.name if isinstance(value, (Op, Lib)) else ""
+    return "." in name[1:] and not name.startswith(_GIVE_TENSORS)
 
 
 def _is_worked_out(program: Program, value: Value) -> bool:
@@ -79,9 +111,11 @@ def _is_worked_out(program: Program, value: Value) -> bool:
                 return True
         elif not (is_built_text(each) or key_of(each) == "dtype"):
             is_edited = key_of(each) in program.derive(device_options).values()
-            behind = origins(each, ends=(".parse_args", ".parse_known_args"))
+            behind = origins(each, ends=(".parse_args", ".parse_known_args"), stop=partial(_is_from_config, program))
             is_plain = not any(type(op) is Op and _NO_PLAIN_DATA.match(op.name) for op in behind)
-            if is_plain and not is_edited and not is_own(each):  # for a tensor, that search covers the whole model
+            if (
+                is_plain and not is_edited and not is_own(program, each)
+            ):  # for a tensor, that search covers the whole model
                 return True
     return False
 
@@ -98,7 +132,7 @@ def names_gpu(program: Program, value: Value) -> bool:
         or is_built_text(each)
         or (isinstance(each, Const) and isinstance(each.value, str))
     ]
-    return len(handled) < len(options(value)) and not is_own(value)
+    return len(handled) < len(options(value)) and not is_own(program, value)
 
 
 def loses_index(program: Program, value: Value) -> bool:
@@ -111,7 +145,7 @@ def loses_index(program: Program, value: Value) -> bool:
             is_fixed = any(loses_index(program, one) or may_be_gpu(program, one) for one in given)
         else:
             is_option = type(each) is Op and key_of(each) in program.derive(device_options).values()
-            is_fixed = is_option or (is_migrating(program) and is_built_text(each) and not is_own(each))
+            is_fixed = is_option or (is_migrating(program) and is_built_text(each) and not is_own(program, each))
         if is_fixed:
             return True
     return False
@@ -119,5 +153,5 @@ def loses_index(program: Program, value: Value) -> bool:
 
 def may_be_gpu(program: Program, value: Value) -> bool:
     """The same for a place that also takes a device, a dtype or a tensor."""
-    is_chosen = is_migrating(program) and (_is_from_config(value) or _is_worked_out(program, value))
+    is_chosen = is_migrating(program) and (_is_from_config(program, value) or _is_worked_out(program, value))
     return is_number(value) or is_chosen

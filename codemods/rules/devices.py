@@ -47,6 +47,12 @@ CODES = (FIXED_DEVICE, NO_MAP_LOCATION)
 
 _SET_DEVICE = "torch.cuda.set_device"
 _INDEXED = {".cuda": 1, "torch.cuda.device": 0}
+_POSITIONS = {
+    **_INDEXED,
+    **dict.fromkeys(("torch.set_default_device", "torch.cuda.Stream", "torch.Generator"), 0),
+    **dict.fromkeys((".to", "torch.load", "torch.jit.load"), 1),
+}
+_KEYWORDS = ("device", "map_location")
 
 
 def fixed_devices(program: Program) -> Iterator[Proposal]:
@@ -77,7 +83,7 @@ def _in_texts(program: Program) -> Iterator[tuple[At, Edit]]:
         if is_fixed_text(node.value) and not (isinstance(parent, ast.Dict) and node in parent.keys):
             built.append((node, place, node.value == "cuda:0"))
     for op in program.trace.named(*JOINS_TEXT) if is_migrating(program) else ():
-        if is_built_text(op) and not is_own(op):
+        if is_built_text(op) and not is_own(program, op):
             built.append((op.node, op.place, False))
     for written, place, is_first in built:
         if isinstance(written, ast.expr):
@@ -110,7 +116,7 @@ def _in_set_device(program: Program) -> Iterator[tuple[At, Edit]]:
 
 
 def _in_calls(program: Program) -> Iterator[tuple[At, Edit]]:
-    for op in program.trace.named_or_given((*_INDEXED, ".to", "torch.device"), "device"):
+    for op in program.trace.named_or_given((*_POSITIONS, "torch.device"), *_KEYWORDS):
         if op.name == _SET_DEVICE:
             continue
         position = _device_position(op)
@@ -129,11 +135,10 @@ def _in_calls(program: Program) -> Iterator[tuple[At, Edit]]:
 
 
 def _device_position(op: Op) -> int | str | None:
-    if "device" in op.kwargs:
-        return "device"
-    if op.name == "torch.device" and "index" in op.kwargs:
-        return "index"
-    position = {**_INDEXED, ".to": 1, "torch.device": len(op.args) - 1}[op.name]
+    for keyword in ("index",) if op.name == "torch.device" and "index" in op.kwargs else _KEYWORDS:
+        if keyword in op.kwargs:
+            return keyword
+    position = _POSITIONS.get(op.name, len(op.args) - 1)
     return position if 0 <= position < len(op.args) else None
 
 

@@ -73,6 +73,37 @@ def test_rewritten(slots, expected):
     assert_rewritten(slots, expected)
 
 
+SETTINGS = {
+    "file": "import munch\ncfg = munch.munchify(json.load(open('run.json')))",
+    "method-of-a-library": "import lib\ncfg = lib.Reader().read('run.json')",
+    "own-class": "class Config:\n    def __init__(self, given):\n        self.__dict__.update(given)\n"
+    "cfg = Config(json.load(open('run.json')))",
+    "import": "from absl.flags import FLAGS as cfg",
+    "checkpoint": "cfg = torch.load('run.pt', 'cpu')['settings']",
+}
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+@pytest.mark.parametrize(
+    ("use", "expected"),
+    [
+        ("torch.cuda.set_device(cfg.device)", "!set_device("),
+        ("torch.cuda.set_device(cfg.device.gpus[0])", "!set_device("),
+        ("torch.ones(1).cuda(cfg['device'])", "torch.ones(1).cuda()"),
+        ("torch.ones(1).to(f'cuda:{cfg.device}')", ".to('cuda')"),
+        ("torch.ones(1).to(cfg.train.device)", "own_gpu(cfg.train.device)"),
+        ("torch.ones(1).to(int(cfg.get('gpu')))", "own_gpu(int(cfg.get('gpu')))"),
+        ("torch.load('a.pt', map_location=cfg.device)", "own_gpu(cfg.device)"),
+        ("torch.set_default_device(cfg.device)", "own_gpu(cfg.device)"),
+        ("torch.cuda.Stream(cfg.device)", "own_gpu(cfg.device)"),
+        ("torch.ones(1).to(cfg.dtype)", "!DDP160"),
+        ("torch.ones(1).cuda(next(model.parameters()).device)", "!DDP160"),
+    ],
+)
+def test_a_setting_called_device_is_not_a_tensor_s_device(settings, use, expected):
+    assert_rewritten({"top": SETTINGS[settings], "setup": use}, [expected])
+
+
 def test_visible_devices_set_after_the_wrap_are_refused():
     assert_refused({"setup": "os.environ['CUDA_VISIBLE_DEVICES'] = '2,3'"}, ["DDP111"])
 

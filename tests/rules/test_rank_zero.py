@@ -83,6 +83,11 @@ ON_MAIN = "if is_main_process():\n    "
             setup="log = open('log', 'a')",
             after_epoch="print(epoch, file=log)",
         ),
+        case(
+            "logging-from-a-file",
+            "if is_main_process():\n    logging.config.fileConfig(",
+            top="import logging.config\nlogging.config.fileConfig('logging.conf')",
+        ),
         case("logging", "basicConfig(filename=path_on_main(", top="logging.basicConfig(filename='run.log')"),
         case(
             "summary-writer",
