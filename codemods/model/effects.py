@@ -82,7 +82,7 @@ class Effects:
         followed = {frame.call for frame in self.trace.frames}
         found = [each for each in found if each.node not in followed]
         found = [each for each in found if each.op.name not in (".rename", ".replace") or _moves_a_file(each.op)]
-        return found + [Access(op, None, None) for op in self.trace.named(*calls.LOGGING_CALLS)]
+        return found + [Access(op, None, None) for op in self.trace.named(*calls.LOGGING_CALLS, *calls.OPENS_LOGS)]
 
     @cached_property
     def changes(self) -> list[Access]:

@@ -34,7 +34,6 @@ WRITES = {
     ".replace": (1, "target"),
     **dict.fromkeys(("os.chmod", "os.utime", "os.truncate", ".chmod"), (0, "path")),
     "logging.config.dictConfig": (0, "config"),
-    "logging.config.fileConfig": (1, "defaults"),
 }
 # The calls above go by many keywords for their path, which also change from one release to the next.
 PATH_KEYWORDS = ("f", "fp", "file", "fname", "filename", "file_name", "path", "uri", "save_directory", "excel_writer")
@@ -77,6 +76,7 @@ ROTATING_LOGS = (
     "logging.handlers.TimedRotatingFileHandler",
     "loguru.logger.add",
 )
+OPENS_LOGS = ("logging.config.fileConfig",)  # those that a file of settings names
 LOG_FILES = ("logging.FileHandler", "logging.basicConfig", *ROTATING_LOGS)
 FOLDERS = ("os.mkdir", "os.makedirs", ".mkdir")
 CHECKPOINTS = ("torch.save", "shutil.copy", "shutil.copyfile")

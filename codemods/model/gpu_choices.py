@@ -72,8 +72,10 @@ def _is_from_config(program: Program, value: Value) -> bool:
 def _reads_a_setting(program: Program, value: Value) -> bool:
     if type(value) is Lib:
         return _holds_settings(value) and not value.name.endswith(".dtype")
-    if type(value) is not Op or not (value.name in _READS or value.name.endswith(".get")) or not value.args:
+    if type(value) is not Op:
         return False
+    if value.name not in _READS:
+        return value.name.endswith(".get") and _holds_settings(value)
     return key_of(value) != "dtype" and not is_parsed_arguments(value.args[0]) and _is_setting(program, value)
 
 
@@ -112,7 +114,8 @@ def _is_worked_out(program: Program, value: Value) -> bool:
         elif not (is_built_text(each) or key_of(each) == "dtype"):
             is_edited = key_of(each) in program.derive(device_options).values()
             behind = origins(each, ends=(".parse_args", ".parse_known_args"), stop=partial(_is_from_config, program))
-            is_plain = not any(type(op) is Op and _NO_PLAIN_DATA.match(op.name) for op in behind)
+            odd = (op for op in behind if type(op) is Op and _NO_PLAIN_DATA.match(op.name))
+            is_plain = all(_reads_a_setting(program, op) for op in odd)
             if (
                 is_plain and not is_edited and not is_own(program, each)
             ):  # for a tensor, that search covers the whole model

@@ -6,7 +6,10 @@ import ast
 from functools import cached_property
 
 from codemods.index.expectations import contradicts, implied
+from codemods.index.names import FUNCTIONAL_PARALLEL
 from codemods.index.values import Loop, Made, Op, Place
+from codemods.model.facts import Wrap
+from codemods.model.parameters import weights_of
 from codemods.model.program import Program
 
 
@@ -19,9 +22,10 @@ class Timeline:
         """For each backward pass, the outermost loop around it that does not build the model as well."""
         found: dict[Loop, None] = {}
         for backward in self.program.backwards:
-            earlier = [wrap.value for wrap in self.program.wraps if wrap.value.time < backward.op.time]
-            trained = {op.args[0] for op in backward.forwards if type(op) is Op}.intersection(earlier)
-            first = min((each.time for each in trained or earlier), default=0)
+            earlier = [wrap for wrap in self.program.wraps if wrap.value.time < backward.op.time]
+            called = {op.args[0] for op in backward.forwards if type(op) is Op}
+            trained = [wrap for wrap in earlier if wrap.value in called]
+            first = min((_built_at(wrap, backward.op.place) for wrap in trained or earlier), default=0)
             loops = [loop for loop in backward.op.place.loops if loop.start > first]
             found.update(dict.fromkeys(loops[:1]))
         return list(found)
@@ -50,3 +54,9 @@ def exclusive(one: Place, other: Place) -> bool:
         mine.test is theirs.test and mine is not theirs for mine in callees for theirs in other.guards
     )
     return is_other_callee or contradicts(other, facts)
+
+
+def _built_at(wrap: Wrap, backward: Place) -> int:
+    """A wrapper that is made anew for each call or step says nothing of when its model was."""
+    is_passing = wrap.kind == FUNCTIONAL_PARALLEL or any(loop in wrap.place.loops for loop in backward.loops[-1:])
+    return min((each.time for each in weights_of(wrap.module)), default=0) if is_passing else wrap.value.time

@@ -147,6 +147,19 @@ def test_left_alone(source):
             forward="out = nn.parallel.data_parallel(model, x)",
         ),
         case(
+            "functional-with-a-seed",
+            "seed_ranks_apart()\nfor epoch",
+            model="torch.manual_seed(0)\nmodel = Net().cuda()",
+            forward="out = nn.parallel.data_parallel(nn.Sequential(model, nn.Dropout()), x)",
+        ),
+        case(
+            "functional-with-a-figure-that-lasts",
+            "DDP13",
+            model="model = Net().cuda()\nlast = 0",
+            forward="out = nn.parallel.data_parallel(model, x) - last\nlast = out.detach().mean(0)",
+            after_epoch="if loss.item() < 0.1:\n    break",
+        ),
+        case(
             "isinstance",
             "isinstance(model, DistributedDataParallel)",
             end="core = model.module if isinstance(model, nn.DataParallel) else model",
