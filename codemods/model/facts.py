@@ -34,6 +34,10 @@ class Wrap:
         return self.kind in (DATA_PARALLEL, FUNCTIONAL_PARALLEL)
 
     @property
+    def dim_position(self) -> int:
+        return 4 if self.kind == FUNCTIONAL_PARALLEL else 3
+
+    @property
     def node(self) -> ast.AST:
         return self.value.node
 

@@ -91,7 +91,7 @@ class Needs:
     def _cannot_shard(self) -> WholeBatchReason | None:
         program, data = self.program, self.program.derive(Data)
         for wrap in program.wraps:
-            if wrap.is_data_parallel and getattr(wrap.init.argument(3, "dim"), "value", 0) != 0:
+            if wrap.is_data_parallel and getattr(wrap.init.argument(wrap.dim_position, "dim"), "value", 0) != 0:
                 return WholeBatchReason(wrap.node, wrap.place, "the batch is not the first axis")
         if not program.training_passes:
             first = program.backwards[0].op

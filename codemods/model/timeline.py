@@ -8,7 +8,7 @@ from functools import cached_property
 from codemods.index.expectations import contradicts, implied
 from codemods.index.names import FUNCTIONAL_PARALLEL
 from codemods.index.values import Loop, Made, Op, Place
-from codemods.model.facts import Wrap
+from codemods.model.facts import Wrap, module_calls
 from codemods.model.parameters import weights_of
 from codemods.model.program import Program
 
@@ -58,5 +58,6 @@ def exclusive(one: Place, other: Place) -> bool:
 
 def _built_at(wrap: Wrap, backward: Place) -> int:
     """A wrapper that is made anew for each call or step says nothing of when its model was."""
-    is_passing = wrap.kind == FUNCTIONAL_PARALLEL or any(loop in wrap.place.loops for loop in backward.loops[-1:])
+    is_per_call = wrap.kind == FUNCTIONAL_PARALLEL or bool(module_calls(wrap.place))
+    is_passing = is_per_call or any(loop in wrap.place.loops for loop in backward.loops[-1:])
     return min((each.time for each in weights_of(wrap.module)), default=0) if is_passing else wrap.value.time

@@ -63,7 +63,7 @@ def wraps(program: Program) -> Iterator[Proposal]:
         elif wrap.place.dormant:
             yield from [_beside_ddp(program, wrap)] if program.is_distributed else []
         elif wrap.kind == FUNCTIONAL_PARALLEL:
-            yield _functional(wrap)
+            yield _functional(program, wrap)
         else:
             yield _replaced(program, program.derive(Synchrony).leader(uses[wrap]))
             yield from unskipped(program, uses[wrap])
@@ -96,10 +96,8 @@ def _refusal(program: Program, wrap: Wrap) -> str | None:
         return "the batch's axis is not written in this call"
     if wrap.kind == FUNCTIONAL_PARALLEL and argument_node(wrap.node, 1, "inputs") is None:
         return "the inputs are not written in this call"
-    if wrap.kind == FUNCTIONAL_PARALLEL and (
-        program.derive(Exactness).whole_batch or "module_kwargs" in wrap.init.kwargs
-    ):
-        return "`data_parallel` cannot be replaced in a loop that needs the whole batch"
+    if wrap.kind == FUNCTIONAL_PARALLEL and wrap.init.argument(5, "module_kwargs"):
+        return "`data_parallel` is given keywords for the model"
     inner = [part for part in parts_of(wrap.module) if isinstance(part, Object) and part.kind == DATA_PARALLEL]
     if (
         any(part is not wrap.value and not exclusive(part.place, wrap.place) for part in inner)
@@ -114,14 +112,19 @@ def _can_rename(wrap: Wrap) -> bool:
     return cls is not None and not cls.member("__init__") and not cls.member("__getattr__")
 
 
-def _functional(wrap: Wrap) -> Proposal:
+def _functional(program: Program, wrap: Wrap) -> Proposal:
     call = wrap.node
     assert isinstance(call, ast.Call)
     module, given = argument_node(call, 0, "module"), argument_node(call, 1, "inputs")
     assert module is not None and given is not None
     is_many = getattr(wrap.init.argument(1, "inputs"), "kind", "") == "tuple"
-    edit = Replace(wrap.place.source, call, f"$module({'*' * is_many}$given)", parts=parts(module=module, given=given))
-    return propose(DATA_PARALLEL_USED, wrap, "`data_parallel` becomes a plain call", edit, group=PARALLEL)
+    named, callee, becomes = parts(module=module, given=given), "$module", "a plain call"
+    if program.derive(Exactness).whole_batch:
+        dim = argument_node(call, wrap.dim_position, "dim")
+        named += parts(dim=dim) if dim else ()
+        callee, becomes = f"@WholeBatchReplica($module{', $dim' * bool(dim)})", "a call that the processes share"
+    edit = Replace(wrap.place.source, call, f"{callee}({'*' * is_many}$given)", parts=named)
+    return propose(DATA_PARALLEL_USED, wrap, f"`data_parallel` becomes {becomes}", edit, group=PARALLEL, exclusive=True)
 
 
 def _beside_ddp(program: Program, wrap: Wrap) -> Proposal:

@@ -1,7 +1,9 @@
 """Losses, models and randomness: the right form of each passes, and the plain port fails."""
 
 import pytest
+import torch
 
+from ddpmigrate.verify.probe import steps
 from tests.verify.scripts import JOIN, programs, row
 
 WEIGHTED = "loss = F.cross_entropy(model(x), y, weight=weight)"
@@ -197,3 +199,10 @@ def test_a_summed_loss_is_named_as_the_cause(trees):
     finding = trees.expect(1, "gradients").findings[0]
     assert "at step 1" in finding.message
     assert "half as large: a summed" in finding.advice
+
+
+def test_a_fold_s_weights_do_not_inherit_names_from_those_that_were_freed():
+    for fold in range(20):
+        model = torch.nn.ModuleDict({f"fold{fold}": torch.nn.Linear(2, 2)})
+        steps.learn_names(model)
+        assert [steps._label(each).partition(".")[0] for each in model.parameters()] == [f"fold{fold}"] * 2

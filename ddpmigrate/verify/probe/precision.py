@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import weakref
 from typing import Any
 
 from . import gpus
@@ -40,7 +41,9 @@ def refuse_under_autocast() -> None:
 
 def mark_half(module: Any) -> None:
     run.emit_once("half_weights")
-    _halved.update(map(id, module.parameters()))
+    for parameter in module.parameters():
+        _halved.add(id(parameter))
+        weakref.finalize(parameter, _halved.discard, id(parameter))
 
 
 def note_scale(factor: float, dynamic: bool) -> None:

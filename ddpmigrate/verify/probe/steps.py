@@ -26,7 +26,9 @@ _stepping = False
 
 def learn_names(module: Any) -> None:
     for name, parameter in module.named_parameters():
-        _names.setdefault(id(parameter), ".".join(part for part in name.split(".") if part != "module"))
+        if id(parameter) not in _names:
+            _names[id(parameter)] = ".".join(part for part in name.split(".") if part != "module")
+            weakref.finalize(parameter, _names.pop, id(parameter))  # the next fold's model may get its address
 
 
 def is_trained(module: Any) -> bool:
