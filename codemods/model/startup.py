@@ -9,12 +9,13 @@ from codemods.blocks import statements
 from codemods.index.modules import is_main_guard
 from codemods.index.syntax import block_of, enclosing
 from codemods.index.trace import Write
-from codemods.index.values import Lib, Op, Place
+from codemods.index.values import Lib, Op, Place, all_origins
 from codemods.model.data import Data
 from codemods.model.file_races import FileRaces
 from codemods.model.program import Program
 from codemods.model.randomness import Randomness
 from codemods.model.set_order import set_walks
+from codemods.model.timeline import exclusive
 from codemods.model.visible_gpus import USES_GPU, Choosing, choices_to_advance
 
 
@@ -29,28 +30,49 @@ class Startup:
             *(op for _, op in program.derive(set_walks)),
         ]
         talking += [op for op in randomness.seeds if randomness.is_unsteady(op)] if randomness.setup_draws else []
+        talking += self._draws_before_the_choice(randomness)
         talking += (
             [each.init for each in program.wraps]
             + [each.init for each in program.derive(Data).training_loaders]
             + [each.op for each in program.backwards]
         )
         on_gpu = self.trace.named_or_given(USES_GPU, "device")
-        self._talking = min(talking, key=lambda op: op.time)
+        self._talks, self._talking = talking, min(talking, key=lambda op: op.time)
         self._uses = [*talking, *on_gpu, *(op for op, _ in randomness.setup_draws)]
 
     @cached_property
-    def _visibility(self) -> Write | None:
-        """The last assignment of CUDA_VISIBLE_DEVICES before training."""
-        first_backward = self.program.backwards[0].op.time
-        writes = [
-            w for w in self.trace.writes_to(("[]", "CUDA_VISIBLE_DEVICES")) if w.node and isinstance(w.owner, Lib)
+    def _choices(self) -> list[Write]:
+        """The assignments of CUDA_VISIBLE_DEVICES before training."""
+        end, writes = self.program.backwards[0].op.time, self.trace.writes_to(("[]", "CUDA_VISIBLE_DEVICES"))
+        return [each for each in writes if each.node and isinstance(each.owner, Lib) and each.time < end]
+
+    def _draws_before_the_choice(self, randomness: Randomness) -> list[Op]:
+        """The ranks must share their random state before these. A seed that is drawn and set by then is no matter."""
+        end = max((each.time for each in self._choices), default=0)
+        draws = [
+            op for op, library in randomness.setup_draws if op.time < end and not randomness.is_seeded(library, op.time)
         ]
-        return next((write for write in reversed(writes) if write.time < first_backward), None)
+        seeds = randomness.seeds if draws else []
+        spent = all_origins(op for op in seeds if op.time < end) - all_origins(op for op in seeds if op.time > end)
+        return [op for op in draws if op not in spent]
+
+    @cached_property
+    def _visibility(self) -> Write | None:
+        """The last choice, unless it only repeats an earlier one."""
+        early = {write.node for write in self._choices if write.time < self._talking.time}
+        return next((w for w in reversed(self._choices) if not (w.node in early and self._is_in_its_place(w))), None)
+
+    def _is_in_its_place(self, write: Write) -> bool:
+        """Whether it runs instead of all that talked before, as in the next of several classes of experiment."""
+        earlier = [op for op in self._talks if op.time < write.time]
+        return bool(earlier) and all(exclusive(op.place, write.place) for op in earlier)
 
     @property
     def too_late(self) -> Op | None:
         write = self._visibility
-        if write is None or write.node is None or write.time < self._talking.time:
+        if write is None or write.node is None:
+            return None
+        if write.time < self._talking.time and (self._fits(self._after(write.time), write) or self._beside(write)):
             return None
         return Op("sink", (), {}, write.node, write.place, write.time)
 
@@ -63,14 +85,17 @@ class Startup:
 
     @cached_property
     def place(self) -> Place:
-        """The statement of the entry script before which the group starts."""
-        after = self._visibility.time if self._visibility and not self.too_late else 0
-        first = min((op for op in self._uses if op.time > after), key=lambda op: op.time)
+        """The statement of the entry script before which the group starts, unless it starts `inside`."""
+        return self._after(self._visibility.time if self._visibility and not self.too_late else 0)
+
+    def _after(self, time: int) -> Place:
+        first = min((op for op in self._uses if op.time > time), key=lambda op: op.time)
         candidates = self._path_to(first.place) or first.place.stack()[:1]
-        fit = [place for place in candidates if place.time > after]
-        if fit:
+        if fit := [place for place in candidates if place.time > time]:
             latest = fit[-1] if self._runs_once(fit[-1]) else fit[0]
-            return latest if self.too_late else self._raised(latest, after)
+            return latest if self._visibility and not time else self._raised(latest, time)
+        if self._talking.time < self.trace.end_of(candidates[-1]):
+            return candidates[-1]
         block = block_of(self.program.entry, candidates[-1].statement)
         later = [
             run
@@ -78,6 +103,9 @@ class Startup:
             for run in self.trace.runs.get(statement, ())
         ]
         return later[0] if later else candidates[-1]
+
+    def _fits(self, place: Place, write: Write) -> bool:
+        return write.time < place.time < self._talking.time
 
     def _raised(self, place: Place, after: int) -> Place:
         """In a function, start where a reader looks for it: at the top, or once the options are parsed."""
@@ -94,17 +122,21 @@ class Startup:
         return place
 
     @cached_property
-    def early(self) -> Place | None:
-        """Where the group must start instead, when one call both sets the visible GPUs and talks to other ranks."""
+    def inside(self) -> Place | None:
+        """The statement after which the group starts, where one call both chooses the GPUs and talks to other ranks."""
         write = self._visibility
-        if write is None or self.too_late or not (self._talking.time < self.place.time or self.place.time < write.time):
-            return None
-        outer = [
-            g.place
-            for g in write.place.guards
-            if g.place.frame is write.place.frame and not g.early and g not in self._talking.place.guards
-        ]
-        return outer[0] if outer else write.place
+        return None if write is None or self.too_late or self._fits(self.place, write) else self._beside(write)
+
+    def _beside(self, write: Write) -> Place | None:
+        """The innermost statement around the choice that is sure to be over when the ranks first talk."""
+        around = [*write.place.stack(), *(each.place for each in write.place.guards if not each.early)]
+        passed, time = set(self._talking.place.guards), self._talking.time
+        over = (
+            each for each in around if passed.issuperset(each.guards) and write.time <= self.trace.end_of(each) < time
+        )
+        return max(
+            (each for each in over if type(each.statement) is not ast.Return), key=lambda each: each.time, default=None
+        )
 
     def _path_to(self, place: Place) -> list[Place]:
         """The statements on the way to `place` that every run which goes on to train passes once."""

@@ -45,6 +45,7 @@ NEEDS_LAUNCHER = Code(
     "Fall back to a group of one process.",
 )
 CODES = (NO_PROCESS_GROUP, LATE_VISIBLE_DEVICES, LOCAL_RANK_OPTION, NEEDS_LAUNCHER)
+_START, _STOP = "@init_distributed()", "@torch.distributed.destroy_process_group()"
 
 
 def start_and_stop(program: Program) -> Iterator[Proposal]:
@@ -53,20 +54,36 @@ def start_and_stop(program: Program) -> Iterator[Proposal]:
     startup, source = program.derive(Startup), program.entry
     if startup.too_late is not None and not startup.advanced:
         yield propose(LATE_VISIBLE_DEVICES, startup.too_late, "this is set after the processes must have joined")
-    edits: list[Edit] = [Insert(source, startup.place.statement, startup.guarded("@init_distributed()"), order=-9)]
+    edits: list[Edit] = list(_starts(program, startup))
     for order, choosing in enumerate(startup.advanced, -9 - len(startup.advanced)):
         edits += _advanced(startup, choosing, order)
-    if startup.early is not None:
-        code = "if @get_world_size() > 1:\n    @init_distributed()"
-        edits.append(Insert(startup.early.source, startup.early.statement, code, after=True))
     if startup.last is not None:
-        edits.append(Insert(source, startup.last, "@torch.distributed.destroy_process_group()", after=True, order=9))
+        code = f"if @torch.distributed.is_initialized():\n    {_STOP}" if startup.inside else _STOP
+        edits.append(Insert(source, startup.last, code, after=True, order=9))
     yield propose(
         NO_PROCESS_GROUP,
         At(startup.place.statement, startup.place),
         "the processes must join here",
         *edits,
         group=PARALLEL,
+    )
+
+
+def at_start(startup: Startup, code: str, order: int) -> Insert:
+    if inside := startup.inside:
+        return Insert(inside.source, inside.statement, code, after=True, order=order)
+    return Insert(startup.program.entry, startup.place.statement, startup.guarded(code), order=order)
+
+
+def _starts(program: Program, startup: Startup) -> Iterator[Edit]:
+    if not (startup.inside and program.must_work_alone(startup.inside.statement)):
+        yield at_start(startup, _START, -9)
+        return
+    # The other script must get no group. Ours needs one under plain python too, and gloo leaves CUDA alone.
+    yield at_start(startup, f"if @get_world_size() > 1:\n    {_START}", -9)
+    alone = "@torch.distributed.init_process_group('gloo', store=@torch.distributed.HashStore(), rank=0, world_size=1)"
+    yield Insert(
+        program.entry, startup.place.statement, startup.guarded(f"if @get_world_size() == 1:\n    {alone}"), order=-9
     )
 
 

@@ -18,6 +18,7 @@ from codemods.model.set_order import LISTS, set_walks
 from codemods.model.startup import Startup
 from codemods.model.timeline import Timeline
 from codemods.rules.base import PARALLEL, At, Proposal, propose
+from codemods.rules.process_group import at_start
 
 UNSHARED_DRAW = Code(
     "DDP150",
@@ -60,8 +61,11 @@ def _is_there(program: Program, edit: Edit) -> bool:
     return any(op.place.statement in (block[at + 1 : at + 3] if edit.after else block[:at][-2:]) for op in calls)
 
 
-def _share(at: Op, place: Place, after: bool = False, code: str = _SHARE) -> Proposal:
-    edit = Insert(place.source, place.statement, code, after, order=-8)
+def _share(at: Op, place: Place, after: bool = False) -> Proposal:
+    return _sharing_by(at, Insert(place.source, place.statement, _SHARE, after, order=-8))
+
+
+def _sharing_by(at: Op, edit: Edit) -> Proposal:
     return propose(UNSHARED_DRAW, at, "the processes would each draw their own", edit, group=PARALLEL)
 
 
@@ -107,8 +111,7 @@ def _sharing(program: Program, randomness: Randomness, is_whole: bool) -> Iterat
 def _at_start(program: Program, at: Op) -> Proposal:
     if program.group_starts:
         return _share(at, program.group_starts[0].place, after=True)
-    startup = program.derive(Startup)
-    return _share(at, startup.place, code=startup.guarded(_SHARE))
+    return _sharing_by(at, at_start(program.derive(Startup), _SHARE, -8))
 
 
 def _after_lone_draws(program: Program, randomness: Randomness, is_whole: bool) -> Iterator[Proposal]:

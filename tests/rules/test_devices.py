@@ -1,7 +1,7 @@
 import pytest
 
 from tests.rules.support import assert_refused, assert_rewritten, case, script
-from tests.support import migrate
+from tests.support import assert_sound, migrate
 
 ON_DEVICE = "model = nn.DataParallel(Net().to(device))"
 OPTIONS = """\
@@ -148,6 +148,50 @@ def test_visible_devices_set_after_the_run_folder_are_set_before_the_group_start
 )
 def test_visible_devices_that_may_be_others_at_the_start_are_refused(late):
     assert_refused({"top": RUN_FOLDER + late}, ["DDP111"])
+
+
+EXPERIMENT = f"""\
+import os, sys, torch
+class Experiment:
+    def __init__(self):
+        if sys.argv[1]:
+            {CHOICE}sys.argv[1]
+        self.model = torch.nn.DataParallel(torch.nn.Linear(1, 1).cuda())
+    def train(self):
+        data, _ = torch.utils.data.random_split(torch.ones(9, 1), [8, 1])
+        optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1)
+        for x in torch.utils.data.DataLoader(data, batch_size=4):
+            self.model(x.cuda()).mean().backward()
+            optimizer.step()
+class Another(Experiment):
+    pass
+"""
+RUNS = "from experiment import *\nfor run in range(3):\n    {}().train()\n"
+
+
+@pytest.mark.parametrize("built", ["Experiment", "(Another if sys.argv[2] else Experiment)"])
+def test_the_group_starts_inside_the_call_that_chooses_the_gpus(built):
+    outcome = migrate({"experiment.py": EXPERIMENT, "train.py": RUNS.format(built)})
+    assert outcome.status == "migrated"
+    assert "argv[1]\n        init_distributed()\n        share_random_state()" in outcome.code("experiment.py")
+    assert "init_" not in outcome.code()
+    assert_sound(outcome)
+
+
+def test_a_script_that_shares_that_call_gets_no_group():
+    files = {"experiment.py": EXPERIMENT, "train.py": RUNS.format("Experiment")}
+    outcome = migrate({**files, "show.py": "from experiment import *\nprint(Experiment().model)\n"})
+    assert "if get_world_size() > 1:\n            init_distributed()" in outcome.code("experiment.py")
+    assert "if get_world_size() == 1:\n    dist.init_process_group('gloo'" in outcome.code()
+    assert "init_distributed" not in outcome.code()
+    assert_sound(outcome)
+
+
+def test_a_split_that_is_drawn_before_the_gpus_are_chosen_is_shared():
+    split = "data, _ = torch.utils.data.random_split(data, [24, 8])"
+    loader = f"{split}\n{CHOICE}{{}}\nloader = DataLoader(data, batch_size=8)"
+    assert_rewritten({"loader": loader.format("'2,3'")}, [f"'2,3'\ninit_distributed()\nshare_random_state()\n{split}"])
+    assert_refused({"loader": loader.format("open('gpus').read()")}, ["DDP111"])
 
 
 def test_all_runs_of_one_load_get_the_same_map_location():

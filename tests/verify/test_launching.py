@@ -56,6 +56,11 @@ OPTIONAL = {
                 "wrap": "model = DDP(net, device_ids=[0])",
             },
         ),
+        row(
+            "the visible GPUs are chosen after CUDA has started",
+            "late-choice",
+            data="os.environ['CUDA_VISIBLE_DEVICES'] = '2,3'",
+        ),
         row("DataParallel left on another module", "wrong-gpu", before="nn.DataParallel(copy.deepcopy(net))(X)"),
         row("targets left on the CPU", "mixed-devices", new={"loss": "loss = F.cross_entropy(model(x), y.cpu())"}),
         row(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ddpmigrate.verify.checks.evidence import Evidence
+from ddpmigrate.verify.trace import Event, Run
 from ddpmigrate.verify.verdict import Finding, difference
 
 
@@ -15,6 +16,9 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             yield difference(
                 "mixed-devices", f"{event['operation']} needs one device, and gets {devices}", event["site"]
             )
+    if (start := _start_before_the_choice(new)) and not _start_before_the_choice(old):
+        message = "CUDA starts here, so the later choice of CUDA_VISIBLE_DEVICES is ignored"
+        yield difference("late-choice", message, start["site"], "Set the variable first.")
     if len(new.ranks) == 1:
         return
     evidence.compared.append("which GPU each rank uses")
@@ -27,3 +31,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             yield difference("wrong-gpu", f"rank {event['rank']} uses GPU {event['gpu']}", event["site"], advice)
     if old["gpu"] and new.ran and not all(rank["gpu"] for rank in new.ranks):
         yield difference("no-gpu", "OLD trains on GPUs, and a rank of NEW never uses one")
+
+
+def _start_before_the_choice(run: Run) -> Event | None:
+    uses, steps = run.ranks[0]["cuda_start"], run.ranks[0]["step"]
+    return uses[0] if uses and steps and uses[0]["visible"] != steps[0]["visible"] else None

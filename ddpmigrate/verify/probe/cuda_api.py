@@ -54,6 +54,7 @@ def _switch_to(device: Any) -> None:
     index = gpus.index_of(device)
     if index >= 0:
         gpus.current = index
+        gpus.note_start()
 
 
 @contextlib.contextmanager

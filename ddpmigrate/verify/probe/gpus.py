@@ -76,10 +76,16 @@ def count() -> int:
     return 1 if _only_visible() else run.job.gpus
 
 
+def note_start() -> None:
+    """CUDA reads which GPUs are visible once, when it starts."""
+    run.emit_once("cuda_start", visible=os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
 def use(index: int) -> int:
     name = _only_visible() if index == 0 and _only_visible() else str(index)
     if name not in _used:
         _used.add(str(name))
+        note_start()
         run.emit("gpu", gpu=name, site=site())
     return index
 

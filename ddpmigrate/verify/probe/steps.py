@@ -7,6 +7,7 @@ the weights, and goes on from NEW's. So rounding never compounds, and any optimi
 from __future__ import annotations
 
 import math
+import os
 import weakref
 from typing import Any
 
@@ -168,6 +169,7 @@ def _paired(parameters: list[Any], theirs: dict[str, Any]) -> list[Any]:
 def _describe(optimizer: Any, parameters: list[Any]) -> dict[str, Any]:
     return {
         "site": site(),
+        "visible": os.environ.get("CUDA_VISIBLE_DEVICES"),
         "optimizer": type(optimizer).__name__,
         "settings": _settings(optimizer),
         "names": [_names.get(id(each), f"parameter {number}") for number, each in enumerate(parameters)],
