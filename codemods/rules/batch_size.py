@@ -1,4 +1,4 @@
-"""Batch sizes that follow the number of GPUs."""
+"""Batch sizes that follow the number of GPUs, and batches that are no longer split between them."""
 
 from __future__ import annotations
 
@@ -8,10 +8,15 @@ from codemods.edits import Replace
 from codemods.findings import Code
 from codemods.index.names import DEVICE_COUNT
 from codemods.index.values import Op, Value, is_op, origins
+from codemods.model.batch_flow import unchanged_flow
 from codemods.model.data import Data
+from codemods.model.exactness import Exactness
+from codemods.model.facts import library_name, module_calls
+from codemods.model.parameters import weights_of
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
 from codemods.model.shares import operand_node
+from codemods.model.timeline import Timeline
 from codemods.rules.base import PARALLEL, Proposal, propose
 
 GPU_COUNT_FACTOR = Code(
@@ -30,7 +35,16 @@ EVALUATION_BATCH = Code(
     "fit on one GPU.",
     "Lower the evaluation batch size if it runs out of memory.",
 )
-CODES = (GPU_COUNT_FACTOR, EVALUATION_BATCH)
+UNSPLIT_STATISTICS = Code(
+    "DDP129",
+    "unsplit-batch-norm",
+    "note",
+    "In training mode BatchNorm normalises by the batch, and adds it to its running statistics. Each GPU did so with "
+    "its part of this batch, and each process now has all of it. The gradients of training stay the same, but this "
+    "result and the saved statistics do not, which `verify` reports.",
+    "Call `.eval()` first, in the old script too.",
+)
+CODES = (GPU_COUNT_FACTOR, EVALUATION_BATCH, UNSPLIT_STATISTICS)
 
 _COUNT_KEEPING = ("builtins.max", "builtins.int", "builtins.len", "builtins.list", "builtins.range", "expected")
 
@@ -48,6 +62,23 @@ def batch_sizes(program: Program) -> Iterator[Proposal]:
         if whole := [each.op for each in program.passes if each.loader not in training and not ranks.is_sharded(each)]:
             who = "rank 0" if ranks.side(whole[0].place) == "first" else "every process"
             yield propose(EVALUATION_BATCH, whole[0], f"{who} runs this evaluation in full, on its one GPU")
+        for op in _unsplit_in_training_mode(program):
+            yield propose(UNSPLIT_STATISTICS, op, "BatchNorm is in training mode here, and now sees this batch whole")
+
+
+def _unsplit_in_training_mode(program: Program) -> Iterator[Op]:
+    timeline, training = program.derive(Timeline), set(program.training_forwards)
+    switches = program.trace.named(".eval", ".train")
+    for op in (each for each in program.forwards if each not in training and timeline.in_training_loop(each.place)):
+        weights = weights_of(op.args[0])
+        own = (each for each in switches if each.time < op.time and not weights.isdisjoint(weights_of(each.args[0])))
+        last = max(own, key=lambda each: each.time, default=None)
+        is_training = last is None or (last.name == ".train" and len(last.args) == 1 and not last.kwargs)
+        if is_training and any("BatchNorm" in library_name(each) for each in weights):
+            is_whole = not any(program.derive(unchanged_flow).of(each).may_differ for each in op.args[1:])
+            yield from (
+                (*module_calls(op.place), op)[:1] if is_whole and not program.derive(Exactness).whole_batch else []
+            )
 
 
 def _gpu_factors(program: Program) -> Iterator[Proposal]:

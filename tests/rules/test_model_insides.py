@@ -137,6 +137,26 @@ def test_the_wrapper_suits_the_weights_inside(slots, expected):
     assert_rewritten(slots, expected)
 
 
+def sampled(name, code, *expected):
+    built = "model = nn.DataParallel(nn.Sequential(Net(), nn.BatchNorm1d(4)).cuda())\nfixed = torch.ones(8, 4).cuda()"
+    return case(name, *expected, model=built, after_epoch=code)
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        sampled("training-mode", "print(model(fixed))", "DDP129"),
+        sampled("switched-back", "model.eval()\nmodel.train()\nprint(model(fixed))", "DDP129"),
+        sampled("evaluation-mode", "model.eval()\nprint(model(fixed))\nmodel.train()", "!DDP129"),
+        sampled("by-a-flag", "model.train(False)\nprint(model(fixed))\nmodel.train()", "!DDP129"),
+        sampled("own-rows", "model(x)", "!DDP129"),
+        case("no-batch-norm", "!DDP129", after_epoch="print(model(torch.ones(8, 4).cuda()))"),
+    ],
+)
+def test_batch_norm_on_a_batch_that_is_not_split(slots, expected):
+    assert_rewritten(slots, expected)
+
+
 AVERAGES = ":\n    self.mean = x.mean().detach()\nx = x - self.mean\nself.mean = self.mean * 0.9"
 OFFERED = """\
 class Spare(Net):

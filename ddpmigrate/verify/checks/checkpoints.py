@@ -12,6 +12,7 @@ from ddpmigrate.verify.verdict import Finding, Weight, difference, note, obstacl
 
 VALUE_LIMIT = 1e-3
 ROUNDING = 1e-6
+_OTHER_ROWS = "BatchNorm saw other rows in training mode, such as those of a batch that is no longer split."
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
@@ -100,6 +101,7 @@ def _entries(evidence: Evidence, old: Event, new: Event) -> Iterator[Finding]:
         if gap := _gap(value, theirs.get(key), VALUE_LIMIT * evidence.slack):
             message = f"{path}, saved after step {new['step']}: {_name(key)} {gap}"
             advice = "" if isinstance(value, dict) else "If it is one rank's figure, reduce it over all ranks, once."
+            advice = _OTHER_ROWS if "".join(key).endswith(("running_mean", "running_var")) else advice
             yield _unless_random(evidence, difference("checkpoint-values", message, site, advice))
             return
 
