@@ -172,7 +172,7 @@ class Statements(Expressions):
         if not test.value and test not in self._switches and self.may_use_apex:
             is_setting = isinstance(node.test, (ast.Name, ast.Attribute, ast.Subscript))
             body = self.frame.source.lines[node.lineno - 1 : node.body[-1].end_lineno]
-            if is_setting and any(map(_APEX_CALL.search, body)):
+            if is_setting and any(map(_APEX_CALL.search, body)) and not _switches_training(node):
                 self._switches[test] = self.op("unknown", (test,), node.test)
         return self._switches.get(test, test) if test is not NONE else test
 
@@ -357,3 +357,11 @@ def _is_set_up_already(node: ast.If, test: Value) -> bool:
     made = (each for each in options(test.args[0]) if type(each) is Object and each.cls)
     is_kept = isinstance(node.test, ast.Compare) and isinstance(node.test.left, ast.Attribute)
     return is_kept and any(guard.node is node for each in made for guard in each.place.guards)
+
+
+def _switches_training(node: ast.If) -> bool:
+    """As `if is_training:` does. A switch of precision has a backward pass on either side."""
+    body, orelse = (
+        {getattr(each, "attr", "") for line in arm for each in ast.walk(line)} for arm in (node.body, node.orelse)
+    )
+    return "backward" in body - orelse and "initialize" not in body

@@ -289,6 +289,38 @@ def test_an_optimizer_of_the_samples_keeps_whole_batches(made):
     assert_rewritten({"forward": attack + "inner.step()\nout = model(x + delta.detach())"}, ["DDP132"])
 
 
+ATTACK = """\
+def attack(model, x, y):
+    delta = torch.zeros_like(x, requires_grad=True)
+    inner = torch.optim.SGD([delta], 1)
+    for _ in range(2):
+        inner.zero_grad()
+        F.cross_entropy(model(x + delta), y, reduction='sum').backward()
+        delta.grad.div_(delta.grad.norm())
+        inner.step()
+    return x + delta.detach()
+"""
+
+
+def test_the_gradient_of_an_attack_is_not_one_that_must_be_averaged_first():
+    slots = {
+        "top": ATTACK,
+        "setup": "head = nn.Linear(4, 4).cuda()\nopt.add_param_group({'params': head.parameters()})",
+        "forward": "out = head(model(attack(model, attack(model, x, y), y)))",
+        "update": "opt.zero_grad()\nloss.backward()\nnn.utils.clip_grad_norm_(model.parameters(), 1)\nopt.step()",
+    }
+    assert_rewritten(slots, ["DDP132", "loss.backward()\n        average_gradients(opt", "!average_gradients(inner"])
+
+
+def test_gradients_that_a_walk_over_the_weights_changes_are_averaged_before_it():
+    slots = {
+        "setup": "head = nn.Linear(4, 4).cuda()\nother = torch.optim.SGD(head.parameters(), lr=0.1)",
+        "forward": "out = head(model(x))",
+        "update": "loss.backward()\nopt.step()\nfor p in head.parameters():\n    p.grad.clamp_(-1, 1)\nother.step()",
+    }
+    assert_rewritten(slots, ["loss.backward()\n        average_gradients(other)"])
+
+
 A_HEAD = "head = nn.Linear(4, 4).cuda()\n"
 
 
