@@ -256,3 +256,36 @@ def test_a_slice_of_a_table_for_each_step_is_as_long_as_the_whole_batch():
 def test_an_assertion_that_a_part_of_the_batch_may_fail(check, is_shared):
     slots = {"loss": f"assert {check}\nloss = F.cross_entropy(out, y)"}
     assert_rewritten(slots, ["!" * (not is_shared) + "assert sum_over_ranks("])
+
+
+TWO, THREE, TABLE = "torch.cat([out, out * 2])", "torch.cat([out, out * 2, out * 3])", "out.view(len(x), 4)"
+
+
+@pytest.mark.parametrize(
+    ("part", "is_alike_on_each_rank"),
+    [
+        (f"{TWO}.chunk(2)[1]", True),
+        (f"{TWO}.split(len(x))[1]", True),
+        (f"{TWO}[len(x) :]", True),
+        (f"{THREE}[len(x) :].chunk(2)[0]", True),
+        (f"(lambda both: both[: len(both) // 2])({TWO})", True),
+        ("torch.stack([out.sum(1), x.sum(1)], -1).sum(1)", True),
+        ("out / x.size(-1)", True),
+        (f"{THREE}.chunk(2)[0]", False),
+        (f"{TWO}.split(len(x) // 2)[1]", False),
+        (f"{TWO}[len(x) // 2 :]", False),
+        (f"{TWO}[:: len(x)]", False),
+        ("torch.cat([out.sum(1), x.sum(1)], -1)[:, None].sum(1)", False),
+        (f"{TABLE}[..., :2, :]", False),
+        ("out.sum(1)[..., :2]", False),
+        (f"{TABLE}.unsqueeze(-3).sum(1)", False),
+        (f"out / {TABLE}.size(-2)", False),
+        ("out / x.shape[::-1][1]", False),
+        ("out / y.size(-1)", False),
+        ("out / y.shape[-1]", False),
+    ],
+)
+def test_cuts_and_negative_axes_that_may_cross_samples(part, is_alike_on_each_rank):
+    outcome = migrate(script(loss=f"loss = F.cross_entropy(out, y) + ({part}).pow(2).mean()"))
+    assert outcome.status == "migrated"
+    assert any(code.startswith("DDP13") for code in outcome.codes) != is_alike_on_each_rank

@@ -10,6 +10,7 @@ from codemods.index.values import Object, is_op, options
 from codemods.model import tensor_ops as table
 from codemods.model.shares import SAME, UNCOUNTED, Fix, Kind, Share, rows_like
 from codemods.model.transfer.operands import ARITHMETIC, UNKNOWN, Operands, literal
+from codemods.model.transfer.stacks import splits_into_its_batches
 
 
 class Axes(Operands):
@@ -20,7 +21,8 @@ class Axes(Operands):
         lead = given.items[0] if isinstance(given, Object) and given.items else given
         size = self.of(lead) if lead is not given else self.shares.get(1, SAME)
         if self.name in ("split", "chunk", "narrow"):
-            is_undone = size.kind is Kind.SIZE or self.name == "chunk"
+            is_cut = (size.kind is Kind.SIZE or self.name == "chunk") and (self._axis_argument(2) or (0,)) == (0,)
+            is_undone = is_cut and splits_into_its_batches(first, self.name, lead, self.of)
             return rows_like(first).but(stacked=0, clean=True, field=2) if is_undone else self._axes()
         if first.axis != 0:
             return rows_like(first).but(axis=None, clean=False) if not size.is_local else None
@@ -147,7 +149,7 @@ class Axes(Operands):
             return None
         axis: int | None = first.axis
         if name == "unsqueeze" and given:
-            axis = first.axis + (0 <= given[0] <= first.axis)
+            axis = first.axis + (0 <= self.from_the_front(given[0], added=1) <= first.axis)
         elif name == "flatten":
             return (
                 rows_like(first).but(clean=first.clean and bool(given and given[0]), flat=not (given and given[0]))
@@ -180,6 +182,9 @@ class Axes(Operands):
         axes = self._axis_argument(1) or (0,)
         if first.axis != 0 or any(part.kind is not Kind.ROWS for part in parts) or UNKNOWN in axes:
             return None
+        axes = (parts[0].axes + axes[0] + (self.name == "stack"),) if parts and parts[0].axes and axes[0] < 0 else axes
+        if axes[0] < -(self.name == "stack") and all(part.flat for part in parts):
+            return None  # this may be the batch's own axis
         if axes != (0,):
             return rows_like(*parts)
         if self.name == "stack":

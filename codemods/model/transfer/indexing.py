@@ -8,6 +8,7 @@ from codemods.index.memory import NONE
 from codemods.index.values import Object, Op, Value, is_op, key_of
 from codemods.model.shares import SAME, Fix, Kind, Problem, Share, rows_like
 from codemods.model.transfer.operands import UNKNOWN, Operands, literal
+from codemods.model.transfer.stacks import sliced
 
 
 class Indexing(Operands):
@@ -30,9 +31,10 @@ class Indexing(Operands):
         first, key, index = self.first, self.op.args[1], self.shares[1]
         known = literal(key)
         if first.kind is Kind.SHAPE:
-            if is_op(key, "slice"):
-                return first if literal(key.args[0]) in (None, 0) else SAME  # type: ignore[attr-defined]
-            return None if first.axis is None or known is UNKNOWN else self._count() if known == first.axis else SAME
+            if type(key) is Op and key.name == "slice":
+                start = self.from_the_front(literal(key.args[0], 0) or 0)
+                return None if key.args[2] is not NONE else first if start == 0 else SAME
+            return self._length_of(known)
         if first.kind is not Kind.ROWS:  # a table that each sample looks into
             return rows_like(index) if not first.is_local and not index.positions else None
         if "unpacked" in self.op.kwargs:
@@ -74,6 +76,8 @@ class Indexing(Operands):
             return None
         if lead is NONE:
             return rows_like(first).but(axis=1, clean=False)
+        if literal(lead) is Ellipsis and 0 < (first.axes or first.flat) <= sum(each is not NONE for each in keys[1:]):
+            return None
         if literal(lead) is Ellipsis or (
             isinstance(lead, Op) and lead.name == "slice" and all(each is NONE for each in lead.args)
         ):
@@ -87,8 +91,8 @@ class Indexing(Operands):
                 ),
                 flat=len(keys) == 2 and isinstance(literal(keys[1]), int),
             )
-        if is_op(lead, "slice") and first.stacked and shares[0].kind is Kind.SIZE:
-            return rows_like(first).but(stacked=0, clean=True)
+        if type(lead) is Op and lead.name == "slice" and first.stacked and shares[0].kind is Kind.SIZE:
+            return sliced(first, lead, self.of)
         return None
 
     def _setitem(self) -> Share | None:
@@ -107,18 +111,23 @@ class Indexing(Operands):
     def _count(self) -> Share:
         return Share(Kind.SUM if self.first.ragged and (not self.first.clean or self.of.uneven) else Kind.SIZE)
 
+    def _length_of(self, axis: object) -> Share | None:
+        if self.first.axis is None or axis is UNKNOWN:
+            return None
+        if axis == -1 and not self.first.axes and (self.first.flat or self._holds_classes(self._measured())):
+            return None  # the last axis may be the only one
+        return self._count() if self.from_the_front(axis) == self.first.axis else SAME
+
+    def _measured(self) -> Value:
+        given = self.op.args[0]
+        return given.args[0] if type(given) is Op and self.first.kind is Kind.SHAPE and given.args else given
+
     def _size(self) -> Share | None:
         axis = literal(self.op.argument(1, "dim"))
         if self.name == "size":
             if axis is None:
                 return self.first.but(kind=Kind.SHAPE, field=0)
-            return (
-                None
-                if self.first.axis is None or axis is UNKNOWN
-                else self._count()
-                if axis == self.first.axis
-                else SAME
-            )
+            return self._length_of(axis)
         if self.name == "len":
             return self._count() if self.first.axis == 0 else None
         return Share(Kind.SUM if self.first.ragged else Kind.SIZE)
