@@ -92,6 +92,8 @@ def _refusal(program: Program, wrap: Wrap) -> str | None:
             return f"`{cls.node.name}` is also used by a script that stays in one process"
     if not isinstance(wrap.node, ast.Call) or argument_node(wrap.node, 0, "module") is None:
         return "the wrapped model is not written in this call"
+    if cls is not None and cls.member("__init__") and not _passes_its_first_argument(wrap):
+        return f"we cannot tell which argument of `{cls.node.name}` is the model"
     if "dim" in wrap.init.kwargs and argument_node(wrap.node, 3, "dim") is None and not wrap.value.cls:
         return "the batch's axis is not written in this call"
     if wrap.kind == FUNCTIONAL_PARALLEL and argument_node(wrap.node, 1, "inputs") is None:
@@ -105,6 +107,12 @@ def _refusal(program: Program, wrap: Wrap) -> str | None:
     ):
         return "the model holds another `DataParallel` already"
     return None
+
+
+def _passes_its_first_argument(wrap: Wrap) -> bool:
+    frames = (place.frame for place in wrap.init.place.stack())
+    given = next((each.given[0] for each in frames if each.call is wrap.node), ())
+    return len(given) > 1 and not {*options(given[1])}.isdisjoint(options(wrap.module))
 
 
 def _can_rename(wrap: Wrap) -> bool:
@@ -184,8 +192,10 @@ def _replaced(program: Program, use: WrapUse) -> Proposal:
     if wrap.value.cls is not None and not wrap.value.cls.member("replicate"):
         edits += _subclass(wrap, new_class, settings)
         new_class, named["cls"] = "$cls", call.func
-        settings = {} if wrap.value.cls.member("__init__") else settings
-    code = f"{new_class}({', '.join([module, *(f'{name}={value}' for name, value in settings.items())])})"
+    arguments = [module, *(f"{name}={value}" for name, value in settings.items())]
+    if "cls" in named and wrap.value.cls and wrap.value.cls.member("__init__"):
+        arguments[1:] = _own_arguments(call, named)
+    code = f"{new_class}({', '.join(arguments)})"
     if works_alone:
         code += " if @torch.distributed.is_initialized() else $it"
     edits.append(Replace(source, target, code, parts=parts(**named)))
@@ -198,6 +208,14 @@ def _replaced(program: Program, use: WrapUse) -> Proposal:
         )
         message = f"`DataParallel` becomes a plain wrapper, since {reason}"
     return propose(DATA_PARALLEL_USED, wrap, message, *edits, group=PARALLEL, exclusive=True)
+
+
+def _own_arguments(call: ast.Call, named: dict[str, ast.expr]) -> list[str]:
+    """All but the model, for a subclass's constructor. Their expressions are added to `named`."""
+    given = [("*", each.value) if isinstance(each, ast.Starred) else ("", each) for each in call.args[1:]]
+    given += [(f"{each.arg}=" if each.arg else "**", each.value) for each in call.keywords]
+    named.update({f"own{at}": value for at, (_, value) in enumerate(given)})
+    return [f"{prefix}$own{at}" for at, (prefix, _) in enumerate(given)]
 
 
 def _settings(program: Program, use: WrapUse) -> dict[str, str]:

@@ -288,3 +288,21 @@ def test_a_model_of_one_of_two_classes_that_one_arm_moves_and_the_other_wraps():
 def test_a_saved_record_that_loses_its_wrapper_is_still_read():
     end = "state = {'net': model}\ntorch.save(state, 'a.pt')\ntorch.save(state['net'].module, 'b.pt')"
     assert_rewritten({"end": end}, ["getattr(model, 'module', model)", "torch.save(unwrapped(state['net']), 'b.pt')"])
+
+
+def subclass(signature, passed, given):
+    top = f"class Own(nn.DataParallel):\n    def __init__(self, {signature}):\n        super().__init__({passed})"
+    return {"top": top, "model": f"model = Own({given})"}
+
+
+def test_a_subclass_keeps_the_arguments_of_its_own_constructor():
+    slots = subclass("net, gpus, label", "net, device_ids=gpus", "Net().cuda(), [0, 1], label='a'")
+    assert_rewritten(slots, ["Own(Net().cuda(), [0, 1], label='a')", "__init__(net, device_ids=local_device_ids())"])
+
+
+@pytest.mark.parametrize(
+    "slots",
+    [subclass("**given", "**given", "module=Net().cuda()"), subclass("gpus, net", "net, gpus", "[0, 1], Net()")],
+)
+def test_a_subclass_whose_first_argument_is_not_the_model_needs_a_person(slots):
+    assert_refused(slots, ["DDP103"])

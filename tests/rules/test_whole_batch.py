@@ -289,3 +289,15 @@ def test_cuts_and_negative_axes_that_may_cross_samples(part, is_alike_on_each_ra
     outcome = migrate(script(loss=f"loss = F.cross_entropy(out, y) + ({part}).pow(2).mean()"))
     assert outcome.status == "migrated"
     assert any(code.startswith("DDP13") for code in outcome.codes) != is_alike_on_each_rank
+
+
+@pytest.mark.parametrize(
+    ("count", "expected"),
+    [
+        ("len(x) // 3", "len(x) * get_world_size() // 3"),
+        ("int(len(x) * 0.7)", "int(len(x) * 0.7 * get_world_size())"),
+        ("int((y > 0).sum() * 0.7)", "int(sum_over_ranks((y > 0).sum() * 0.7))"),
+    ],
+)
+def test_a_count_is_rounded_for_the_whole_batch(count, expected):
+    assert_rewritten({"loss": f"loss = out.pow(2).sum() / ({count})"}, [expected])

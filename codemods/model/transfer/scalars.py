@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from codemods.index.values import Object
+from codemods.index.values import Object, is_op
 from codemods.model import tensor_ops as table
 from codemods.model.shares import SAME, ZERO, Fix, Kind, Problem, Share, operand_node, rows_like
 from codemods.model.transfer.operands import ARITHMETIC, Operands
+from codemods.model.transfer.stacks import is_rounded
 
 _PRODUCTS = {(Kind.MEAN, Kind.SIZE): Kind.SUM, (Kind.SIZE, Kind.MEAN): Kind.SUM}
 
@@ -66,6 +67,8 @@ class Scalars(Operands):
             return Share(Kind.ROWS)
         if name == "arange" and all(share.kind is Kind.SIZE for share in local):
             return Share(Kind.ROWS, positions=True)
+        if name in ("int", "long", "//") and self._drops_a_remainder():
+            return self.reduce_scalar() or SAME
         is_linear = name in table.NEUTRAL or name in ("sum", "mean", "stack", "cat", "squeeze", "unsqueeze", "view")
         if (
             (is_linear or op.name in ("attr", "item", "each", "slice"))
@@ -93,3 +96,8 @@ class Scalars(Operands):
         if any(share.kind is Kind.SIZE for share in local) and not is_number:
             return self.whole_batch()
         return self.reduce_scalar() or SAME
+
+    def _drops_a_remainder(self) -> bool:
+        if self.first.kind is Kind.SIZE:
+            return is_rounded(self.op, self.of)
+        return self.first.kind is Kind.MEAN or (self.first.kind is Kind.SUM and is_op(self.op.args[0], "*", "/"))

@@ -29,6 +29,11 @@ def splits_into_its_batches(rows: Share, name: str, given: Value, of: Viewer) ->
     return name == "split" and _batches_in(given, of) in ((1, None) if rows.stacked == UNCOUNTED else (1,))
 
 
+def is_rounded(op: Op, of: Viewer) -> bool:
+    """Whether a division or an `int` of a number of rows may drop a remainder, which each rank would do for itself."""
+    return (_batches_in(op, of) or 1).denominator > 1
+
+
 def _batches_in(size: Value, of: Viewer, depth: int = 8) -> Fraction | None:
     """How many batches a number of rows comes to, if we can tell."""
     found = {_of_one(each, of, depth - 1) if depth else None for each in options(size)}
@@ -41,10 +46,11 @@ def _of_one(size: Value, of: Viewer, depth: int) -> Fraction | None:
     if size.name in (".size", "builtins.len", "item"):
         stacked = of(counted[0]).stacked
         return None if stacked == UNCOUNTED else Fraction(stacked or 1)
-    inner = _batches_in(counted[0], of, depth) if len(counted) == 1 else None
+    is_scaled = len(counted) == 1 and size.name in ("*", "/", "//", "builtins.int", "neg")
+    inner = _batches_in(counted[0], of, depth) if is_scaled else None
     factors = [literal(each) for each in size.args if each is not counted[0]]
-    if inner is None or not all(type(each) is int and each for each in factors):
+    if inner is None or not all(type(each) in (int, float) and each for each in factors):
         return None
     if size.name in ("*", "/", "//"):
-        return inner * int(factors[0]) if size.name == "*" else inner / int(factors[0])
-    return {"builtins.int": inner, "neg": -inner}.get(size.name)
+        return inner * Fraction(factors[0]) if size.name == "*" else inner / Fraction(factors[0])
+    return -inner if size.name == "neg" else inner
