@@ -282,6 +282,8 @@ TWO, THREE, TABLE = "torch.cat([out, out * 2])", "torch.cat([out, out * 2, out *
         (f"out / {TABLE}.size(-2)", False),
         ("out / x.shape[::-1][1]", False),
         ("out / y.size(-1)", False),
+        ("out.unfold(0, 2, 1)", False),
+        ("out.unfold(1, 2, 1)", True),
         ("out / y.shape[-1]", False),
     ],
 )
@@ -296,6 +298,7 @@ def test_cuts_and_negative_axes_that_may_cross_samples(part, is_alike_on_each_ra
     [
         ("len(x) // 3", "len(x) * get_world_size() // 3"),
         ("int(len(x) * 0.7)", "int(len(x) * 0.7 * get_world_size())"),
+        ("1 + bool((y > 0).sum())", "bool(sum_over_ranks((y > 0).sum()))"),
         ("int((y > 0).sum() * 0.7)", "int(sum_over_ranks((y > 0).sum() * 0.7))"),
     ],
 )

@@ -133,6 +133,7 @@ class Axes(Operands):
             return None
         axes = self._axis_argument(2) if name in ("normalize", "cosine_similarity") else None
         axes = (-1,) if name in ("pairwise_distance", "layer_norm") else axes
+        axes = (literal(self.op.argument(1, "dimension")),) if self.op.name == ".unfold" else axes
         padding = literal(self.op.argument(1, "pad")) if name == "pad" else None
         if type(padding) is tuple and (self.first.axes or self.first.flat):
             axes = (-(len(padding) // 2),)

@@ -67,7 +67,7 @@ class Scalars(Operands):
             return Share(Kind.ROWS)
         if name == "arange" and all(share.kind is Kind.SIZE for share in local):
             return Share(Kind.ROWS, positions=True)
-        if name in ("int", "long", "//") and self._drops_a_remainder():
+        if name == "bool" or (name in ("int", "long", "//") and self._drops_a_remainder()):
             return self.reduce_scalar() or SAME
         is_linear = name in table.NEUTRAL or name in ("sum", "mean", "stack", "cat", "squeeze", "unsqueeze", "view")
         if (
