@@ -10,14 +10,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
-from codemods.index.names import HOLDS_LAYERS, KNOWN_LIBRARIES, WRAPPERS
+from codemods.index.names import HOLDS_LAYERS, KNOWN_LIBRARIES, READS, WRAPPERS
 from codemods.index.objects import is_module
 from codemods.index.repeats import Repeats
 from codemods.index.texts import ANYTHING, matching, patterns
 from codemods.index.values import Arguments, Choice, Keywords, Object, Op, Value, operands, options, reached
 
-_BY_NAME = frozenset({"attr", "item", "builtins.getattr", ".get"})
-_WAYS_TO_A_PART = _BY_NAME | {
+_WAYS_TO_A_PART = READS | {
     *(".children", ".named_children", ".modules", ".named_modules", ".values", ".items"),
     *("each", "builtins.list", "builtins.tuple"),
 }
@@ -64,7 +63,7 @@ class HiddenCalls(Repeats):
 
 
 def _parts_meant(callee: Op) -> list[Value]:
-    spelled = patterns(callee.args[1]) if callee.name in _BY_NAME and callee.args[1:] else [ANYTHING]
+    spelled = patterns(callee.args[1]) if callee.name in READS and callee.args[1:] else [ANYTHING]
     holders = (each for each in reached([callee], _taken_from) if type(each) is Object and is_module(each))
     return _callable(part for holder in holders for part in _parts_like(holder, spelled, callee.name != "each"))
 

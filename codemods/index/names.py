@@ -22,6 +22,7 @@ SEQUENTIAL = "torch.nn.Sequential"
 MODULE_LISTS = frozenset({SEQUENTIAL, "torch.nn.ModuleList", "torch.nn.ParameterList"})
 MODULE_DICTS = frozenset({"torch.nn.ModuleDict", "torch.nn.ParameterDict"})
 HOLDS_LAYERS = MODULE_LISTS | MODULE_DICTS
+READS = frozenset({"attr", "item", "builtins.getattr", ".get"})  # ops that take a part by its name or key
 INIT_GROUP = "torch.distributed.init_process_group"
 SPAWNS = ("torch.multiprocessing.spawn", "torch.multiprocessing.start_processes")
 WORKERS = ("multiprocessing.Process", "torch.multiprocessing.Process", "threading.Thread")

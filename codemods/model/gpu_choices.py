@@ -8,6 +8,7 @@ from functools import partial
 
 from codemods.index.expectations import environment_variable, is_parsed_arguments, option_name
 from codemods.index.memory import NONE
+from codemods.index.names import READS
 from codemods.index.objects import SEQUENCES, is_module
 from codemods.index.values import Const, Lib, Object, Op, Value, constant, is_op, key_of, options, origins, reached
 from codemods.model.facts import module_calls
@@ -16,7 +17,6 @@ from codemods.model.program import Program
 from codemods.model.timeline import Timeline
 
 JOINS_TEXT = ("format", "%", "+", ".format")
-_READS = ("attr", "item", ".get", "builtins.getattr")
 _GIVE_TENSORS = ("torch.", "torchvision.", "apex.", "numpy.", "helper.")
 _NO_PLAIN_DATA = re.compile(r"(call|output|alike|unknown)$|(?!builtins\.|os\.|torch\.cuda\.device_count)\w+\.")
 
@@ -74,7 +74,7 @@ def _reads_a_setting(program: Program, value: Value) -> bool:
         return _holds_settings(value) and not value.name.endswith(".dtype")
     if type(value) is not Op:
         return False
-    if value.name not in _READS:
+    if value.name not in READS:
         return value.name.endswith(".get") and _holds_settings(value)
     return key_of(value) != "dtype" and not is_parsed_arguments(value.args[0]) and _is_setting(program, value)
 
@@ -83,14 +83,14 @@ def _is_setting(program: Program, read: Op) -> bool:
     """Tells `config.device` from `tensor.device`."""
 
     def is_of_a_step(value: Value) -> bool:
-        if type(value) is not Op or value.name in _READS or "." in value.name[1:]:
+        if type(value) is not Op or value.name in READS or "." in value.name[1:]:
             return False
         return program.derive(Timeline).in_training_loop(value.place) or bool(module_calls(value.place))
 
     def taken_from(value: Value) -> Iterable[Value]:
         if type(value) is not Op:
             return options(value)
-        is_part = value.name in (*_READS, "call", "each", "builtins.vars") or value.name.startswith(".")
+        is_part = value.name in (*READS, "call", "each", "builtins.vars") or value.name.startswith(".")
         return value.args[:1] if is_part and not is_of_a_step(value) else ()
 
     return any(_holds_settings(each) and not is_of_a_step(each) for each in reached([read], taken_from))
@@ -116,9 +116,8 @@ def _is_worked_out(program: Program, value: Value) -> bool:
             behind = origins(each, ends=(".parse_args", ".parse_known_args"), stop=partial(_is_from_config, program))
             odd = (op for op in behind if type(op) is Op and _NO_PLAIN_DATA.match(op.name))
             is_plain = all(_reads_a_setting(program, op) for op in odd)
-            if (
-                is_plain and not is_edited and not is_own(program, each)
-            ):  # for a tensor, that search covers the whole model
+            # `is_own` comes last: for a tensor, its search covers the whole model.
+            if is_plain and not is_edited and not is_own(program, each):
                 return True
     return False
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from codemods.index.values import Made, Op, Place, Value
 
@@ -80,6 +80,10 @@ class Share(NamedTuple):
     def may_differ(self) -> bool:
         """It belongs to this rank's samples, or comes of them in a way that needs a fix."""
         return self.is_local or self.problem is not None
+
+    def from_the_front(self, axis: Any, added: int = 0) -> Any:
+        """A negative axis stays so, and is taken to lie behind the batch's, unless we know how many there are."""
+        return axis + self.axes + added if type(axis) is int and axis < 0 and self.axes else axis
 
     def but(self, **changes: object) -> Share:
         return self._replace(**changes)  # type: ignore[arg-type]

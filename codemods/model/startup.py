@@ -67,7 +67,7 @@ class Startup:
         earlier = [op for op in self._talks if op.time < write.time]
         return bool(earlier) and all(exclusive(op.place, write.place) for op in earlier)
 
-    @property
+    @cached_property
     def too_late(self) -> Op | None:
         write = self._visibility
         if write is None or write.node is None:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from codemods.index.values import (
-    Value,
-)
+from codemods.index.values import Value
 from codemods.model.backward_paths import calls_in_training, handed_over, owner_of
 from codemods.model.facts import Optimizer
 from codemods.model.parameters import is_opaque, weights_of

@@ -67,6 +67,8 @@ def batch_sizes(program: Program) -> Iterator[Proposal]:
 
 
 def _unsplit_in_training_mode(program: Program) -> Iterator[Op]:
+    if program.derive(Exactness).whole_batch:
+        return
     timeline, training = program.derive(Timeline), set(program.training_forwards)
     switches = program.trace.named(".eval", ".train")
     for op in (each for each in program.forwards if each not in training and timeline.in_training_loop(each.place)):
@@ -74,11 +76,9 @@ def _unsplit_in_training_mode(program: Program) -> Iterator[Op]:
         own = (each for each in switches if each.time < op.time and not weights.isdisjoint(weights_of(each.args[0])))
         last = max(own, key=lambda each: each.time, default=None)
         is_training = last is None or (last.name == ".train" and len(last.args) == 1 and not last.kwargs)
-        if is_training and any("BatchNorm" in library_name(each) for each in weights):
-            is_whole = not any(program.derive(unchanged_flow).of(each).may_differ for each in op.args[1:])
-            yield from (
-                (*module_calls(op.place), op)[:1] if is_whole and not program.derive(Exactness).whole_batch else []
-            )
+        normalises = is_training and any("BatchNorm" in library_name(each) for each in weights)
+        if normalises and not any(program.derive(unchanged_flow).of(each).may_differ for each in op.args[1:]):
+            yield next(iter(module_calls(op.place)), op)
 
 
 def _gpu_factors(program: Program) -> Iterator[Proposal]:

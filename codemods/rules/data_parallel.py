@@ -189,13 +189,13 @@ def _replaced(program: Program, use: WrapUse) -> Proposal:
             edits.append(ReplaceStatement(source, move.statement, ""))
     if "dim" in settings:
         named["dim"] = argument_node(call, 3, "dim") or written
+    others = [f"{name}={value}" for name, value in settings.items()]
     if wrap.value.cls is not None and not wrap.value.cls.member("replicate"):
         edits += _subclass(wrap, new_class, settings)
         new_class, named["cls"] = "$cls", call.func
-    arguments = [module, *(f"{name}={value}" for name, value in settings.items())]
-    if "cls" in named and wrap.value.cls and wrap.value.cls.member("__init__"):
-        arguments[1:] = _own_arguments(call, named)
-    code = f"{new_class}({', '.join(arguments)})"
+        if wrap.value.cls.member("__init__"):
+            others = _own_arguments(call, named)
+    code = f"{new_class}({', '.join([module, *others])})"
     if works_alone:
         code += " if @torch.distributed.is_initialized() else $it"
     edits.append(Replace(source, target, code, parts=parts(**named)))

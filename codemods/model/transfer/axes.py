@@ -150,7 +150,7 @@ class Axes(Operands):
             return None
         axis: int | None = first.axis
         if name == "unsqueeze" and given:
-            axis = first.axis + (0 <= self.from_the_front(given[0], added=1) <= first.axis)
+            axis = first.axis + (0 <= first.from_the_front(given[0], added=1) <= first.axis)
         elif name == "flatten":
             return (
                 rows_like(first).but(clean=first.clean and bool(given and given[0]), flat=not (given and given[0]))
@@ -183,8 +183,9 @@ class Axes(Operands):
         axes = self._axis_argument(1) or (0,)
         if first.axis != 0 or any(part.kind is not Kind.ROWS for part in parts) or UNKNOWN in axes:
             return None
-        axes = (parts[0].axes + axes[0] + (self.name == "stack"),) if parts and parts[0].axes and axes[0] < 0 else axes
-        if axes[0] < -(self.name == "stack") and all(part.flat for part in parts):
+        added = int(self.name == "stack")
+        axes = (parts[0].from_the_front(axes[0], added), *axes[1:]) if parts else axes
+        if axes[0] < -added and all(part.flat for part in parts):
             return None  # this may be the batch's own axis
         if axes != (0,):
             return rows_like(*parts)

@@ -32,7 +32,7 @@ class Indexing(Operands):
         known = literal(key)
         if first.kind is Kind.SHAPE:
             if type(key) is Op and key.name == "slice":
-                start = self.from_the_front(literal(key.args[0], 0) or 0)
+                start = self.first.from_the_front(literal(key.args[0], 0) or 0)
                 return None if key.args[2] is not NONE else first if start == 0 else SAME
             return self._length_of(known)
         if first.kind is not Kind.ROWS:  # a table that each sample looks into
@@ -116,7 +116,7 @@ class Indexing(Operands):
             return None
         if axis == -1 and not self.first.axes and (self.first.flat or self._holds_classes(self._measured())):
             return None  # the last axis may be the only one
-        return self._count() if self.from_the_front(axis) == self.first.axis else SAME
+        return self._count() if self.first.from_the_front(axis) == self.first.axis else SAME
 
     def _measured(self) -> Value:
         given = self.op.args[0]

@@ -66,10 +66,6 @@ class Operands:
         count = first.axes or (1 if first.flat else len(axes) + 1)
         return first.axis == 0 and all(isinstance(each, int) and (each > 0 or -count < each < 0) for each in axes)
 
-    def from_the_front(self, axis: Any, added: int = 0) -> Any:
-        """A negative axis stays so, and is taken to lie behind the batch's, unless we know how many there are."""
-        return axis + self.first.axes + added if type(axis) is int and axis < 0 and self.first.axes else axis
-
     def is_broadcast_across_samples(self) -> bool:
         """Whether broadcasting may set the samples of one operand against all those of another."""
         given = dict(zip(inputs(self.op), self.all, strict=True))
