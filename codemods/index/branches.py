@@ -5,9 +5,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
-from codemods.index.expectations import expected, implied
+from codemods.index.expectations import by_settings, expected, implied, is_for_ranks
 from codemods.index.memory import NONE, Memory, Slot
 from codemods.index.names import WRAPPERS
 from codemods.index.trace import Rival
@@ -67,6 +67,7 @@ class _Inside:
 class Branches(Memory):
     assumptions: Mapping[ast.AST, bool]
     assumed: dict[Value, bool] = field(default_factory=dict)
+    _as_before: dict[Value, Any] = field(default_factory=dict)  # what is assumed of the DataParallel run too
     last_wrap: int = 0
     _jumps: list[Changes] = field(default_factory=list)
 
@@ -75,7 +76,8 @@ class Branches(Memory):
     ) -> Arm:
         """Follow the true and the false arm of an undecided test from the same state, and merge what they leave."""
         if node in self.assumptions:
-            self.assumed |= implied(test, self.assumptions[node])
+            self.assumed |= (known := implied(test, self.assumptions[node]))
+            self._as_before |= {} if is_for_ranks(test) else known
         expect = expected(test, self.assumed) if expect is None else expect
         start, place = self.time, self.place
         passed = Guard(node, test, True, place, dormant=expect is False, decided=expect is True)
@@ -86,8 +88,10 @@ class Branches(Memory):
             return self._merge(results, test, start)
         live = [arm for arm, guard in ((yes, passed), (no, failed)) if not guard.dormant and arm.left != "raise"]
         if expect is not None and not isinstance(node, ast.ExceptHandler):
-            self._note_rivals(results[not expect], results[expect])
-            self._blur_constants(results[not expect], results[expect], node)
+            is_as_before = by_settings(test, self._as_before) is not None
+            if not is_as_before:
+                self._note_rivals(results[not expect], results[expect])
+            self._blur_constants(results[not expect], results[expect], node, is_as_before)
         merged = self._merge(live or results, test, start)
         if not merged.left and bool(yes.left) != bool(no.left):
             staying, context = failed if yes.left else passed, self.context
@@ -109,14 +113,20 @@ class Branches(Memory):
             if value is not None and other is not None and other is not value and type(value) is not Const:
                 self.trace.rivals.setdefault(value, []).append(Rival(other, self.tick()))
 
-    def _blur_constants(self, live: Arm, dormant: Arm, node: ast.AST) -> None:
+    def _blur_constants(self, live: Arm, dormant: Arm, node: ast.AST, is_as_before: bool) -> None:
         """A constant that holds only under torchrun must not hide the code that it switches off."""
+
+        def blurred(value: Const, other: Value) -> Op:
+            made = self.op("expected", (value, value if is_as_before else other), node)
+            self._as_before |= {made: value.value} if is_as_before else {}
+            return made
+
         for slot, other in dormant.changes.items():
             value = live.changes.get(slot, slot[0].slots.get(slot[1]))
             if type(value) is Const and other is not None:
-                live.changes[slot] = self.op("expected", (value, other), node)
+                live.changes[slot] = blurred(value, other)
         if type(live.value) is Const and dormant.value is not None:
-            live.value = self.op("expected", (live.value, dormant.value), node)
+            live.value = blurred(live.value, dormant.value)
 
     def alternatives(self, node: ast.AST, run: Callable[[Value], Value], arms: Arguments, tests: Arguments) -> Value:
         """Follow several things of which one happens, such as the classes that a name may stand for."""

@@ -39,6 +39,7 @@ COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "in": lambda a, b: a in b,
     "not in": lambda a, b: a not in b,
 }
+_LOGIC = frozenset({*COMPARISONS, "not", "and", "or"})
 NO_LAUNCHER = "<no launcher>"  # marks parsed arguments whose `local_rank` keeps its default on every rank
 _CONTAINER = re.compile(r"builtins\.(list|tuple|dict|set)$|(collections|typing)\.")
 _RANKS, _WORLD_SIZES = (0, 1), (2, 8)
@@ -144,6 +145,11 @@ def counts_gpus(test: Value) -> bool:
     return asked - {"torch.cuda.is_available"} == {"torch.cuda.device_count"}
 
 
+def is_for_ranks(test: Value) -> bool:
+    """Whether a switch of a program's own DDP code is one that torchrun turns on."""
+    return any(map(is_local_rank_option, origins(test))) or counts_gpus(test)
+
+
 def _is_unknown(value: Value) -> bool:
     return type(value) is Op and value.name == "unknown"
 
@@ -171,6 +177,18 @@ def under_torchrun(value: Value, assumed: Mapping[Value, bool], depth: int = 0) 
     return None
 
 
+def by_settings(value: Value, settings: Mapping[Value, Any], depth: int = 0) -> tuple[Any, ...] | None:
+    """The one outcome of a test that `settings` decide, with no help from the launcher."""
+    if value in settings:
+        return (settings[value],)
+    if type(value) is Const:
+        return (value.value,)
+    if type(value) is not Op or value.name not in _LOGIC or Lib in map(type, value.args) or depth > 12:
+        return None
+    operands = [by_settings(each, settings, depth + 1) for each in value.args]
+    return _logic(value, operands) if any(operands) else None
+
+
 def is_switch(value: Value) -> bool:
     """Whether a test leaves either `None` or `False`, or something: a flag, or a writer that only rank 0 has."""
     if type(value) is not Choice or value.test is None or len(value.options) != 2:
@@ -190,7 +208,7 @@ class _Something:
 
 def _computed(op: Op, assumed: Mapping[Value, bool], depth: int) -> tuple[Any, ...] | None:
     name = op.name
-    if name in COMPARISONS or name in ("not", "and", "or"):
+    if name in _LOGIC:
         operands = [under_torchrun(argument, assumed, depth) for argument in op.args]
         return _logic(op, operands) if any(operands) else None
     if name == "attr":

@@ -6,8 +6,8 @@ import ast
 from collections.abc import Iterable
 
 from codemods.index.expectations import (
-    counts_gpus,
     environment_variable,
+    is_for_ranks,
     is_local_rank_option,
     is_switch,
     under_torchrun,
@@ -139,8 +139,7 @@ def dormant_branches(program: Program) -> dict[ast.AST, bool]:
     for op in starts:
         own = [g for g in op.place.guards if not g.early and under_torchrun(g.test, {}) is None]
         for guard in own[-1:] if op.name in SPAWNS else [g for g in own if g not in training]:
-            is_on = any(map(is_local_rank_option, origins(guard.test))) or counts_gpus(guard.test)
-            switches[guard.node] = guard.taken == is_on
+            switches[guard.node] = guard.taken == is_for_ranks(guard.test)
     # A setting that some branch may assign is a new value at each test, but it is the same switch.
     by_text = {ast.unparse(node.test): taken for node, taken in switches.items() if isinstance(node, ast.If)}
     for node in (g.node for wrap in program.wraps for g in wrap.place.guards if isinstance(g.node, ast.If)):

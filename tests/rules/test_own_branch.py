@@ -264,3 +264,31 @@ def test_code_under_the_switch_of_a_branch_that_stays_off_is_not_woken():
         one_branch(data=switch + start, new_epoch="if epoch:\n    args.ddp = args.ddp or args.many", evaluate=evaluate)
     )
     assert outcome.codes & {"DDP128", "DDP193"} == {"DDP193"}
+
+
+OFF = """
+if args.url:
+    args.world = int(os.environ['WORLD_SIZE'])
+args.ddp = args.world > 1 or args.many
+gpus, total, sampler = torch.cuda.device_count(), args.total, None
+if args.ddp:
+    dist.init_process_group()
+    sampler = DistributedSampler(train_set)
+"""
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "if args.ddp:\n    total = int(total / gpus)",
+        "if args.ddp:\n    total = total * gpus",
+        "if args.many and args.node == 0:\n    total = total * gpus",
+        "if sampler is not None:\n    total = total * gpus",
+        "total = total * (gpus if args.ddp else 1)",
+    ],
+)
+def test_the_numbers_of_a_branch_that_stays_off_are_not_the_old_ones(change):
+    outcome = migrate(one_branch(before=f"{OFF}{change}\n{DECAY}"))
+    assert outcome.status == "migrated"
+    assert "DDP193" in outcome.codes
+    assert f"{change}\n{DECAY}" in outcome.code()
