@@ -88,10 +88,10 @@ class Branches(Memory):
             return self._merge(results, test, start)
         live = [arm for arm, guard in ((yes, passed), (no, failed)) if not guard.dormant and arm.left != "raise"]
         if expect is not None and not isinstance(node, ast.ExceptHandler):
-            is_as_before = by_settings(test, self._as_before) is not None
-            if not is_as_before:
+            passed.as_before = failed.as_before = by_settings(test, self._as_before) is not None
+            if not passed.as_before:
                 self._note_rivals(results[not expect], results[expect])
-            self._blur_constants(results[not expect], results[expect], node, is_as_before)
+            self._blur_constants(results[not expect], results[expect], passed)
         merged = self._merge(live or results, test, start)
         if not merged.left and bool(yes.left) != bool(no.left):
             staying, context = failed if yes.left else passed, self.context
@@ -113,12 +113,12 @@ class Branches(Memory):
             if value is not None and other is not None and other is not value and type(value) is not Const:
                 self.trace.rivals.setdefault(value, []).append(Rival(other, self.tick()))
 
-    def _blur_constants(self, live: Arm, dormant: Arm, node: ast.AST, is_as_before: bool) -> None:
+    def _blur_constants(self, live: Arm, dormant: Arm, guard: Guard) -> None:
         """A constant that holds only under torchrun must not hide the code that it switches off."""
 
         def blurred(value: Const, other: Value) -> Op:
-            made = self.op("expected", (value, value if is_as_before else other), node)
-            self._as_before |= {made: value.value} if is_as_before else {}
+            made = self.op("expected", (value, value if guard.as_before else other), guard.node)
+            self._as_before |= {made: value.value} if guard.as_before else {}
             return made
 
         for slot, other in dormant.changes.items():

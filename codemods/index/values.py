@@ -245,6 +245,7 @@ class Guard:
     dormant: bool = False
     decided: bool = False  # the other arm is dormant
     early: bool = False
+    as_before: bool = False  # options decide it, and did so alike for the DataParallel run
 
 
 @final

@@ -126,11 +126,7 @@ def dormant_branches(program: Program) -> dict[ast.AST, bool]:
     """
     is_ours = any(op.name == "helper.init_distributed" for op in program.group_starts)
     starts = [op for op in program.trace.named(INIT_GROUP, *SPAWNS) if not _is_side_work(program, op)]
-    if (
-        not (starts or program.trace.named(FUNCTIONAL_PARALLEL))
-        or not (program.data_parallel_wraps or is_ours)
-        or not program.trains
-    ):
+    if not (starts or program.trace.named(FUNCTIONAL_PARALLEL)) or not (program.data_parallel_wraps or is_ours):
         return {}
     training = {guard for backward in program.backwards for guard in backward.op.place.guards}
     # Beside `data_parallel` there is usually a plain call for one GPU, which is what it becomes itself.

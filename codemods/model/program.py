@@ -92,13 +92,13 @@ class Program:
 
     @cached_property
     def data_parallel_wraps(self) -> list[Wrap]:
-        """Dormant ones too, but not those kept for a script with no process group, one GPU or no wrapper."""
+        """Dormant ones too, but not those kept for no process group, one GPU, no wrapper or other options."""
         wraps = (wrap for wrap in self.all_wraps if wrap.is_data_parallel)
         return [wrap for wrap in wraps if not any(map(self._is_fallback, wrap.place.guards))]
 
     def _is_fallback(self, guard: Guard) -> bool:
-        if not guard.dormant:
-            return False
+        if not guard.dormant or guard.as_before:
+            return guard.dormant
         asked = ("torch.distributed.is_initialized", "builtins.isinstance", "builtins.hasattr")
         switches = {test for op in self.group_starts for g in op.place.guards for test in implied(g.test, g.taken)}
         tests = implied(guard.test, guard.taken)

@@ -138,6 +138,9 @@ def unfollowed(program: Program) -> Iterator[Proposal]:
     wraps = [wrap for wrap in program.data_parallel_wraps if not wrap.place.dormant]
     yield from (unreached(source, call) for source, call in program.derive(unreached_wraps))
     if not wraps:
+        off = (each for each in program.all_wraps if any(g.dormant and g.as_before for g in each.place.guards))
+        for wrap in (each for each in off if each.is_data_parallel):
+            yield propose(UNREACHED_WRAP, wrap, "this is reached only with the options of the script's own DDP mode")
         return
     if program.trace.is_open and program.trains and program.trace.named(".parse_args"):
         yield propose(CONSOLE_SCRIPT, wraps[0], "nothing in the project calls the function that starts this training")
