@@ -5,12 +5,12 @@ Each that may be meant is followed for what it does. The call's result stays unk
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
-from codemods.index.names import HOLDS_LAYERS, KNOWN_LIBRARIES, READS, WRAPPERS
+from codemods.index.libraries import is_third_party
+from codemods.index.names import HOLDS_LAYERS, READS, WRAPPERS
 from codemods.index.objects import is_module
 from codemods.index.repeats import Repeats
 from codemods.index.texts import ANYTHING, matching, patterns
@@ -29,9 +29,7 @@ _CALL_WHAT_THEY_GET = (
 @cache
 def calls_modules(name: str) -> bool:
     """Whether a library function of this name may run a module that it is given."""
-    package = name.partition(".")[0]
-    is_known = package in KNOWN_LIBRARIES or package in sys.stdlib_module_names or package in ("", "helper", name)
-    return not is_known or name.startswith(_CALL_WHAT_THEY_GET)
+    return is_third_party(name) or name.startswith(_CALL_WHAT_THEY_GET)
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

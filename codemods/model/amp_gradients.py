@@ -196,7 +196,7 @@ class Gradients:
         start = min([self.backwards[0].time, *(loop.start for loop in self.backwards[0].place.loops)])
         first = min((each.place.loops[0].start if each.place.loops else each.time for each in self.grads), default=0)
         for op in self.program.trace.between(start, self.program.trace.ops[-1].time):
-            is_unseen = op.result is None and _is_foreign(op.name)
+            is_unseen = op.result is None and _may_read_what_it_gets(op.name)
             if is_applied(op.name) and op not in seen and may_read_gradients(op, self.optimizers):
                 yield Read(op.node, op.place, op.time, op, frozenset())
                 continue
@@ -317,7 +317,7 @@ def is_parameter(value: Value) -> bool:
 
 
 @cache
-def _is_foreign(name: str) -> bool:
+def _may_read_what_it_gets(name: str) -> bool:
     return "." in name[1:] and not name.startswith(_NO_READS)
 
 

@@ -6,11 +6,11 @@ import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from codemods.index.libraries import gives_unseen
 from codemods.index.names import LOADER
 from codemods.index.objects import is_module
 from codemods.index.values import Choice, Object, Op, Place, Value, all_origins, inputs, operands, options, reached
 from codemods.model.data import Data
-from codemods.model.parameters import gives_unseen
 from codemods.model.powers import OF_SAME_SIZE, PRODUCTS, QUOTIENTS, SUMS, Powers, counts_processes
 from codemods.model.program import Program
 from codemods.model.shares import operand_node

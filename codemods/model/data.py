@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ast
 import re
-import sys
 from functools import cache, cached_property
 
+from codemods.index.libraries import is_third_party
 from codemods.index.memory import NONE
 from codemods.index.names import DISTRIBUTED_SAMPLER
 from codemods.index.objects import is_module
@@ -33,10 +33,7 @@ from codemods.model.program import Program
 from codemods.model.shares import ROUGH, Kind, Share
 from codemods.model.timeline import Timeline
 
-_KNOWN_PACKAGES = frozenset(
-    {"", "helper", "undefined", "torch", "torchvision", "apex"}
-    | {"numpy", "tqdm", "yaml", "PIL", "cv2", "scipy", "sklearn", "pandas"}
-)
+_HARMLESS_PACKAGES = ("undefined.", "yaml.", "PIL.", "cv2.", "scipy.", "sklearn.", "pandas.")
 _EVEN_BATCHES = ("torch.utils.data.BatchSampler",)
 
 
@@ -193,5 +190,4 @@ def _is_chosen_at_run_time(model: Op) -> bool:
 
 @cache
 def _is_unseen(name: str) -> bool:
-    package = name.partition(".")[0]
-    return "." in name and package not in _KNOWN_PACKAGES and package not in sys.stdlib_module_names
+    return is_third_party(name) and not name.startswith(_HARMLESS_PACKAGES)

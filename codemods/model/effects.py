@@ -6,6 +6,7 @@ import ast
 import re
 from functools import cache, cached_property
 
+from codemods.index.libraries import gives_unseen
 from codemods.index.names import SPAWNS
 from codemods.index.values import (
     Const,
@@ -27,7 +28,6 @@ from codemods.model.access import (
 )
 from codemods.model.facts import is_statement
 from codemods.model.launch import all_ranks_meet, depends_on_rank, rank_guards, trains_in
-from codemods.model.parameters import gives_unseen
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import cache, cached_property
 
+from codemods.index.libraries import gives_unseen
 from codemods.index.trace import between
 from codemods.index.values import (
     Object,
@@ -30,7 +31,6 @@ from codemods.model.access import (
 from codemods.model.effects import Effects
 from codemods.model.facts import is_statement
 from codemods.model.launch import all_ranks_meet
-from codemods.model.parameters import gives_unseen
 from codemods.model.preparing import awaited
 from codemods.model.program import Program
 from codemods.model.pruning import Pruning, prunings

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import ast
 import re
-import sys
 from collections.abc import Container
 from functools import cache
 
+from codemods.index.libraries import is_standard, is_unseen_function
 from codemods.index.objects import is_module
 from codemods.index.values import Op, Value, is_op, members, options, root_of
 from codemods.model.facts import is_statement
-from codemods.model.parameters import gives_unseen
 from codemods.model.program import Program
 
 # They look at a model, or keep an average of it, and leave its weights and gradients alone.
@@ -21,8 +20,7 @@ _ONLY_LOOK = re.compile(r"(helper|wandb|mlflow|thop|torchinfo|torchsummary|torch
 @cache
 def is_library(name: str) -> bool:
     """Whether a function of this name is unseen, and may change a model that it gets."""
-    is_known = name.partition(".")[0] in sys.stdlib_module_names or _ONLY_LOOK.match(name)
-    return "." in name and gives_unseen(name) and not is_known
+    return is_unseen_function(name) and not is_standard(name) and not _ONLY_LOOK.match(name)
 
 
 def is_applied(name: str) -> bool:

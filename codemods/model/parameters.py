@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ast
-import sys
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 
 from codemods.index.expectations import is_parsed_arguments
 from codemods.index.gradients import is_layer, is_parameter
+from codemods.index.libraries import gives_unseen, is_standard
 from codemods.index.names import MODULE
 from codemods.index.objects import is_module
 from codemods.index.trace import Trace
@@ -46,18 +46,6 @@ def is_opaque(value: Value) -> bool:
     if value.name[0] == ".":
         return value not in _SEEN_THROUGH and _has_opaque_receiver(value)
     return gives_unseen(value.name)
-
-
-@cache
-def gives_unseen(name: str) -> bool:
-    is_known = name.startswith((".", "torch.", "numpy.", "math.", "builtins.", "os.", "apex."))
-    return ("." in name and not is_known) or name in (
-        "call",
-        "unknown",
-        "torch.load",
-        "torch.hub.load",
-        "torch.jit.load",
-    )
 
 
 def _has_opaque_receiver(call: Op) -> bool:
@@ -131,7 +119,7 @@ def _is_foreign(value: Value) -> bool:
 
 
 def _is_plain(op: Op) -> bool:
-    return op.name.partition(".")[0] in sys.stdlib_module_names or is_parsed_arguments(op)
+    return is_standard(op.name) or is_parsed_arguments(op)
 
 
 def _may_be_model(value: Value) -> bool:

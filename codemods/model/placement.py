@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from codemods.index.expectations import environment_variable
+from codemods.index.libraries import gives_unseen
 from codemods.index.memory import NONE
 from codemods.index.names import DDP, DEVICE_COUNT
 from codemods.index.values import Const, Object, Op, Place, Value, constant, is_op, options, origins
 from codemods.model.facts import Wrap
 from codemods.model.gpu_choices import is_built_text
 from codemods.model.launch import depends_on_rank
-from codemods.model.parameters import gives_unseen, is_opaque, parts_of
+from codemods.model.parameters import is_opaque, parts_of
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks, may_tell_ranks_apart, numbers_behind
 from codemods.model.shares import operand_node

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from functools import cache
-
+from codemods.index.libraries import is_unseen_function
 from codemods.index.values import Op
 from codemods.model.file_calls import INSPECTIONS
-from codemods.model.parameters import gives_unseen
 from codemods.model.program import Program
 from codemods.model.timeline import Timeline
 
@@ -21,10 +19,9 @@ def polls(program: Program) -> set[Op]:
     """Unseen code that is given nothing, as in `cluster.is_preempted()`, can only tell of the outside."""
     trace, timeline = program.trace, program.derive(Timeline)
     asked = trace.named(*_POLLS)
-    asked += [op for op in trace.where(_is_unseen_function) if not op.args and not op.kwargs]
+    asked += [op for op in trace.where(_may_poll) if not op.args and not op.kwargs]
     return {*trace.named("signalled"), *filter(lambda op: timeline.in_training_loop(op.place), asked)}
 
 
-@cache
-def _is_unseen_function(name: str) -> bool:
-    return "." in name and gives_unseen(name) and not name.startswith(("helper.", "collections.", "undefined."))
+def _may_poll(name: str) -> bool:
+    return is_unseen_function(name) and not name.startswith(("helper.", "collections.", "undefined."))

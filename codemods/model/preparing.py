@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 
 from codemods.blocks import statements
+from codemods.index.libraries import gives_unseen
 from codemods.index.syntax import goes_on
 from codemods.index.values import Op, Place, all_origins, is_op
 from codemods.model.access import Access, allows_existing
@@ -12,7 +13,6 @@ from codemods.model.effects import Effects
 from codemods.model.facts import is_statement
 from codemods.model.file_calls import UNSENDABLE
 from codemods.model.launch import all_ranks_meet
-from codemods.model.parameters import gives_unseen
 from codemods.model.program import Program
 
 _STEERING = (ast.Assign, ast.AugAssign, ast.Break, ast.Continue, ast.Return)

@@ -6,6 +6,7 @@ import re
 from functools import cached_property
 
 from codemods.index.gradients import is_layer, is_parameter
+from codemods.index.libraries import gives_unseen
 from codemods.index.memory import NONE
 from codemods.index.names import FUNCTIONAL_PARALLEL, is_torch_module
 from codemods.index.values import Guard, Op, Value, all_origins, inputs, is_op, members, options, origins, reached
@@ -13,7 +14,7 @@ from codemods.model.absent_seeds import AbsentSeeds
 from codemods.model.data import Data
 from codemods.model.facts import Pass, module_calls, wrapper_call
 from codemods.model.launch import all_ranks_meet, depends_on_rank, rank_guards
-from codemods.model.parameters import gives_unseen, is_opaque
+from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
 from codemods.model.synchrony import Synchrony
 from codemods.model.tensor_ops import CLOCKS, RANDOM_INITS, generator_of, random_library

@@ -9,63 +9,17 @@ from codemods.blocks import statements
 from codemods.index.modules import is_main_guard
 from codemods.index.syntax import block_of, enclosing
 from codemods.index.trace import Write
-from codemods.index.values import Lib, Op, Place, all_origins
-from codemods.model.data import Data
-from codemods.model.file_races import FileRaces
+from codemods.index.values import Op, Place
+from codemods.model.group_uses import group_uses, talks
 from codemods.model.program import Program
-from codemods.model.randomness import Randomness
-from codemods.model.set_order import set_walks
-from codemods.model.timeline import exclusive
-from codemods.model.visible_gpus import USES_GPU, Choosing, choices_to_advance
+from codemods.model.visible_gpus import Choosing, choices_to_advance, last_choice
 
 
 class Startup:
     def __init__(self, program: Program) -> None:
         self.program, self.trace = program, program.trace
-        randomness = program.derive(Randomness)
-        # These talk to the other ranks. The rest only need the right GPU.
-        talking = [
-            *program.derive(FileRaces).meetings,
-            *randomness.own_generators,
-            *(op for _, op in program.derive(set_walks)),
-        ]
-        talking += [op for op in randomness.seeds if randomness.is_unsteady(op)] if randomness.setup_draws else []
-        talking += self._draws_before_the_choice(randomness)
-        talking += (
-            [each.init for each in program.wraps]
-            + [each.init for each in program.derive(Data).training_loaders]
-            + [each.op for each in program.backwards]
-        )
-        on_gpu = self.trace.named_or_given(USES_GPU, "device")
-        self._talks, self._talking = talking, min(talking, key=lambda op: op.time)
-        self._uses = [*talking, *on_gpu, *(op for op, _ in randomness.setup_draws)]
-
-    @cached_property
-    def _choices(self) -> list[Write]:
-        """The assignments of CUDA_VISIBLE_DEVICES before training."""
-        end, writes = self.program.backwards[0].op.time, self.trace.writes_to(("[]", "CUDA_VISIBLE_DEVICES"))
-        return [each for each in writes if each.node and isinstance(each.owner, Lib) and each.time < end]
-
-    def _draws_before_the_choice(self, randomness: Randomness) -> list[Op]:
-        """The ranks must share their random state before these. A seed that is drawn and set by then is no matter."""
-        end = max((each.time for each in self._choices), default=0)
-        draws = [
-            op for op, library in randomness.setup_draws if op.time < end and not randomness.is_seeded(library, op.time)
-        ]
-        seeds = randomness.seeds if draws else []
-        spent = all_origins(op for op in seeds if op.time < end) - all_origins(op for op in seeds if op.time > end)
-        return [op for op in draws if op not in spent]
-
-    @cached_property
-    def _visibility(self) -> Write | None:
-        """The last choice, unless it only repeats an earlier one."""
-        early = {write.node for write in self._choices if write.time < self._talking.time}
-        return next((w for w in reversed(self._choices) if not (w.node in early and self._is_in_its_place(w))), None)
-
-    def _is_in_its_place(self, write: Write) -> bool:
-        """Whether it runs instead of all that talked before, as in the next of several classes of experiment."""
-        earlier = [op for op in self._talks if op.time < write.time]
-        return bool(earlier) and all(exclusive(op.place, write.place) for op in earlier)
+        self._uses, self._talking = group_uses(program), program.derive(talks)[0]
+        self._visibility = last_choice(program, program.derive(talks))
 
     @cached_property
     def too_late(self) -> Op | None:

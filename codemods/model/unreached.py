@@ -7,12 +7,13 @@ import re
 
 from codemods.blocks import statements
 from codemods.helpers import imported_names
+from codemods.index.libraries import gives_unseen
 from codemods.index.modules import Project, names_data_parallel
 from codemods.index.names import FUNCTIONAL_PARALLEL, canonical
 from codemods.index.syntax import enclosing, last_name, statement_of
 from codemods.index.values import Bound, Function, Op, operands
 from codemods.model.facts import wrapper_call
-from codemods.model.parameters import gives_unseen, is_opaque
+from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
 from codemods.source import Source
 

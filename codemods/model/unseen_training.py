@@ -6,6 +6,7 @@ import ast
 import re
 from functools import cached_property
 
+from codemods.index.libraries import gives_unseen
 from codemods.index.names import GRADIENT
 from codemods.index.objects import is_module
 from codemods.index.syntax import last_name
@@ -22,7 +23,7 @@ from codemods.index.values import (
     without_grad,
 )
 from codemods.model.library_calls import calls_for_effect, is_applied, is_given, library_has, makers
-from codemods.model.parameters import gives_unseen, is_opaque, parts_of
+from codemods.model.parameters import is_opaque, parts_of
 from codemods.model.program import Program
 from codemods.model.timeline import Timeline
 from codemods.model.unreached import left_to_libraries

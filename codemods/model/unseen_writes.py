@@ -8,13 +8,13 @@ from __future__ import annotations
 import re
 from functools import cache
 
+from codemods.index.libraries import is_unseen_function
 from codemods.index.texts import patterns
 from codemods.index.values import Op, Value, inputs, is_op, options, root_of
 from codemods.model import file_calls as calls
 from codemods.model.access import Access
 from codemods.model.effects import Effects, is_stream
 from codemods.model.facts import is_statement
-from codemods.model.parameters import gives_unseen
 from codemods.model.program import Program
 
 _SAVES = re.compile(r"(save|export|upload)(?!_for_|_hyperparameters)", re.IGNORECASE)
@@ -49,7 +49,7 @@ def _may_write(name: str) -> bool:
 def _is_unseen(op: Op) -> bool:
     makers = [root_of(each) for each in options(op.args[0])] if op.name.startswith(".") else [op]
     names = (each.name for each in makers if type(each) is Op)
-    return any("." in name and gives_unseen(name) and not name.startswith(_HANDLED) for name in names)
+    return any(is_unseen_function(name) and not name.startswith(_HANDLED) for name in names)
 
 
 def _is_path(value: Value) -> bool:

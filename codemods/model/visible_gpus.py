@@ -1,4 +1,4 @@
-"""Whether a late choice of the visible GPUs can be made before the process group starts."""
+"""When a program chooses its visible GPUs, and whether a late choice can be made before the group starts."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ import ast
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from codemods.index.libraries import gives_unseen
 from codemods.index.syntax import last_name
 from codemods.index.trace import Trace, Write
 from codemods.index.values import Const, Guard, Lib, Op, Place, Value, all_origins, inputs, slot_name
-from codemods.model.parameters import gives_unseen
+from codemods.model.program import Program
+from codemods.model.timeline import exclusive
 
 USES_GPU = (".cuda", ".to", "torch.cuda.set_device", "torch.cuda.current_device", "torch.load", "torch.cuda.Stream")
 _VARIABLES = ("CUDA_DEVICE_ORDER", "CUDA_VISIBLE_DEVICES")
@@ -23,6 +25,23 @@ class Choosing(NamedTuple):
 
     statement: ast.Assign
     tests: list[tuple[ast.expr, bool]]
+
+
+def choices_of_gpus(program: Program) -> list[Write]:
+    """The assignments of CUDA_VISIBLE_DEVICES before training."""
+    end, writes = program.backwards[0].op.time, program.trace.writes_to(("[]", "CUDA_VISIBLE_DEVICES"))
+    return [each for each in writes if each.node and isinstance(each.owner, Lib) and each.time < end]
+
+
+def last_choice(program: Program, talks: list[Op]) -> Write | None:
+    """Leaving out one that repeats an early line instead of all that talked before, as for another experiment."""
+    choices = choices_of_gpus(program)
+    early = {write.node for write in choices if write.time < talks[0].time}
+    for write in reversed(choices):
+        earlier = [op for op in talks if op.time < write.time]
+        if not (write.node in early and earlier and all(exclusive(op.place, write.place) for op in earlier)):
+            return write
+    return None
 
 
 def choices_to_advance(trace: Trace, start: Place, last: Write) -> list[Choosing]:

@@ -8,15 +8,11 @@ from codemods.edits import Replace
 from codemods.findings import Code
 from codemods.index.names import DEVICE_COUNT
 from codemods.index.values import Op, Value, is_op, origins
-from codemods.model.batch_flow import unchanged_flow
 from codemods.model.data import Data
-from codemods.model.exactness import Exactness
-from codemods.model.facts import library_name, module_calls
-from codemods.model.parameters import weights_of
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
 from codemods.model.shares import operand_node
-from codemods.model.timeline import Timeline
+from codemods.model.unsplit_batches import unsplit_in_training_mode
 from codemods.rules.base import PARALLEL, Proposal, propose
 
 GPU_COUNT_FACTOR = Code(
@@ -62,23 +58,8 @@ def batch_sizes(program: Program) -> Iterator[Proposal]:
         if whole := [each.op for each in program.passes if each.loader not in training and not ranks.is_sharded(each)]:
             who = "rank 0" if ranks.side(whole[0].place) == "first" else "every process"
             yield propose(EVALUATION_BATCH, whole[0], f"{who} runs this evaluation in full, on its one GPU")
-        for op in _unsplit_in_training_mode(program):
+        for op in unsplit_in_training_mode(program):
             yield propose(UNSPLIT_STATISTICS, op, "BatchNorm is in training mode here, and now sees this batch whole")
-
-
-def _unsplit_in_training_mode(program: Program) -> Iterator[Op]:
-    if program.derive(Exactness).whole_batch:
-        return
-    timeline, training = program.derive(Timeline), set(program.training_forwards)
-    switches = program.trace.named(".eval", ".train")
-    for op in (each for each in program.forwards if each not in training and timeline.in_training_loop(each.place)):
-        weights = weights_of(op.args[0])
-        own = (each for each in switches if each.time < op.time and not weights.isdisjoint(weights_of(each.args[0])))
-        last = max(own, key=lambda each: each.time, default=None)
-        is_training = last is None or (last.name == ".train" and len(last.args) == 1 and not last.kwargs)
-        normalises = is_training and any("BatchNorm" in library_name(each) for each in weights)
-        if normalises and not any(program.derive(unchanged_flow).of(each).may_differ for each in op.args[1:]):
-            yield next(iter(module_calls(op.place)), op)
 
 
 def _gpu_factors(program: Program) -> Iterator[Proposal]:

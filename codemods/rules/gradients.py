@@ -7,19 +7,16 @@ from collections.abc import Iterator
 
 from codemods.edits import Edit, Insert, Replace, parts
 from codemods.findings import Code
-from codemods.index.gradients import is_layer
 from codemods.index.names import GRADIENT
 from codemods.index.syntax import enclosing, is_repeatable
-from codemods.index.values import Made, Op, Place, Value, key_of, options, origins
-from codemods.model.amp_gradients import is_parameter
-from codemods.model.exactness import Exactness
+from codemods.index.values import Made, Op, Place, key_of, options
 from codemods.model.facts import Backward, Optimizer, Step
 from codemods.model.library_calls import may_read_gradients
+from codemods.model.perturbations import is_input, moves_samples
 from codemods.model.program import Program
 from codemods.model.set_order import weight_sets
 from codemods.model.synchrony import Synchrony
-from codemods.model.timeline import Timeline, exclusive
-from codemods.model.wholes import is_in_place
+from codemods.model.timeline import exclusive
 from codemods.rules.base import PARALLEL, Proposal, propose
 
 NOT_AVERAGED = Code(
@@ -52,7 +49,7 @@ def unsynchronised(program: Program) -> Iterator[Proposal]:
         if program.is_resumed and _is_averaged(program, step):
             continue
         needy = [each for each in step.optimizers if synchrony.left_out(each) or (is_by_hand and not each.weights)]
-        needy = [each for each in needy if not _moves_samples(program, each)]
+        needy = [each for each in needy if not moves_samples(program, each)]
         if needy and (edits := _averaging(program, step, needy)):
             yield propose(
                 NOT_AVERAGED, step.op, "DDP does not average every gradient of this optimizer", *edits, group=PARALLEL
@@ -83,7 +80,7 @@ def _averaging(program: Program, step: Step, optimizers: list[Optimizer]) -> lis
     ]
     feeding = [each for each in earlier if not weights.isdisjoint(each.path)] or earlier
     grads = [op for op in program.trace.named("attr") if key_of(op) in GRADIENT]
-    grads = [op for op in grads if not _is_input(program, op.args[0], weights)]
+    grads = [op for op in grads if not is_input(program, op.args[0], weights)]
     readers = [
         op
         for op in (*program.trace.named(*_READERS), *grads)
@@ -99,31 +96,6 @@ def _averaging(program: Program, step: Step, optimizers: list[Optimizer]) -> lis
         ]
     edits = [_after(program, each, optimizers, readers) for each in feeding]
     return [edit for edit in edits if edit] if all(edits) else []
-
-
-def _is_input(program: Program, tensor: Value, weights: set[Value]) -> bool:
-    """Its gradient is each rank's own, as that of an attack's perturbation is."""
-    made = [each for each in options(tensor) if not (type(each) is Op and is_in_place(each.name))] or [tensor]
-    may_be_weight = is_parameter(tensor) and not all(_is_perturbation(program, each) for each in made)
-    return bool(weights) and not may_be_weight and weights.isdisjoint(origins(tensor, ends=("call", "output")))
-
-
-def _is_perturbation(program: Program, value: Value) -> bool:
-    """A tensor that a step makes for itself, and no wrapped model holds."""
-    if type(value) is not Op or not value.name.startswith("torch.") or is_layer(value):
-        return False
-    is_held = any(value in use.weights for use in program.derive(Synchrony).uses.values())
-    timeline = program.derive(Timeline)
-    is_in_attack = any(loop in program.backward_loops for loop in value.place.loops[1:])  # of an evaluation too
-    return (
-        timeline.in_batch_loop(value.place) or (is_in_attack and timeline.in_training_loop(value.place))
-    ) and not is_held
-
-
-def _moves_samples(program: Program, optimizer: Optimizer) -> bool:
-    """As an attack's does. In the whole-batch loop every rank has the whole gradient of its inputs already."""
-    is_attack = bool(optimizer.listed) and all(_is_perturbation(program, each) for each in optimizer.listed)
-    return is_attack and program.derive(Exactness).whole_batch is not None
 
 
 def _after(program: Program, backward: Backward, optimizers: list[Optimizer], readers: list[Op]) -> Edit | None:

@@ -6,9 +6,9 @@ Whatever is not known to keep samples apart is taken to need the whole batch.
 from __future__ import annotations
 
 from codemods.index.expectations import known_containers
+from codemods.index.libraries import gives_unseen
 from codemods.index.values import Const, Op, Value, key_of, options
 from codemods.model import tensor_ops as table
-from codemods.model.parameters import gives_unseen
 from codemods.model.shares import SAME, UNCOUNTED, ZERO, Fix, Kind, Problem, Share, any_local, rows_like, same_as
 from codemods.model.transfer.axes import Axes
 from codemods.model.transfer.indexing import Indexing
