@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from codemods.edits import DropArgument, Edit, Replace, ReplaceStatement, SetArgument
 from codemods.findings import Code
 from codemods.index.syntax import argument_node, block_of, has_unpacking
-from codemods.index.values import Op, Place, Value, constant, options, origins
+from codemods.index.values import Op, Place, Value, constant, options
 from codemods.model.facts import is_statement
 from codemods.model.gpu_choices import (
     JOINS_TEXT,
@@ -23,6 +23,7 @@ from codemods.model.gpu_choices import (
     names_gpu,
 )
 from codemods.model.launch import rank_guards
+from codemods.model.loaded_tensors import used_in_place
 from codemods.model.placement import Placement
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
@@ -154,18 +155,6 @@ def _unfixed(program: Program, op: Op, value: Value, written: ast.expr, is_optio
     return Replace(source, written, "@own_gpu($it)")
 
 
-def _called(program: Program) -> set[Value]:
-    """Whatever is called, or has a member that is."""
-    callees = (op.args[0] for op in program.trace.named("call"))
-    return set(origins(*callees, stop=lambda each: isinstance(each, Op) and each.name not in ("item", "attr")))
-
-
-def _loads_used_in_place(program: Program) -> set[ast.AST]:
-    """What goes through `load_state_dict` is copied to the right device. Anything else is used where it lands."""
-    loads = program.trace.named("torch.load")
-    return {op.node for op in loads if op in program.training_inputs or op in program.derive(_called)}
-
-
 def map_location(program: Program) -> Iterator[Proposal]:
     for op in program.trace.named("torch.load") if program.runs_on_ranks else ():
         call = op.node
@@ -177,6 +166,6 @@ def map_location(program: Program) -> Iterator[Proposal]:
             and not program.derive(Ranks).may_differ(op.place)
         ):
             runners = [program, *(each for each in program.others_at(op.place.statement) if each.runs_on_ranks)]
-            is_used = any(call in each.derive(_loads_used_in_place) for each in runners)
+            is_used = any(call in each.derive(used_in_place) for each in runners)
             edit = SetArgument(op.place.source, call, "map_location", "@to_own_gpu" if is_used else "'cpu'")
             yield propose(NO_MAP_LOCATION, op, "this loads onto the GPU that saved the file", edit)

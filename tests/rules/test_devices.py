@@ -210,3 +210,35 @@ def test_set_device_keeps_an_index_for_a_script_that_stays_in_one_process():
         "show.py": "import gpus, torch\nprint(torch.nn.DataParallel(torch.nn.Linear(1, 1)))\n",
     }
     assert "torch.device(own_gpu('cuda:1'))).index or get_local_rank())" in migrate(files).code("gpus.py")
+
+
+AVERAGE = """
+class Average:
+    def load_state_dict(self, state):
+        self.shadow = state
+    def update(self, net):
+        for name, weight in net.named_parameters():
+            self.shadow[name].data = 0.1 * weight.data + 0.9 * self.shadow[name].data
+"""
+OWN, CPU = "map_location=to_own_gpu", "map_location='cpu'"
+
+
+@pytest.mark.parametrize(
+    ("setup", "after_epoch", "expected"),
+    [
+        ("average = Average()\naverage.load_state_dict(saved[4])", "average.update(model)", OWN),
+        ("", "for weight, mask in zip(model.parameters(), saved['masks']):\n    weight.data.mul_(mask)", OWN),
+        ("", "print((model(x) @ saved['centres']).argmax(1))", OWN),
+        ("", "print(out.mean(0, keepdim=True) > saved['best'])", OWN),
+        ("model.module.head.weight.data = saved['head']", "", OWN),
+        ("opt.state = saved['state']", "", OWN),
+        ("import library\nlibrary.restore(saved)", "", OWN),
+        ("opt.load_state_dict(saved['opt'])\nbest = saved['best']", "best = max(best, loss.item())", CPU),
+        ("model.load_state_dict({key[7:]: value for key, value in saved.items()})", "", CPU),
+        ("state = model.state_dict()\nstate.update(saved)\nmodel.load_state_dict(state)", "", CPU),
+        ("model.module.head.weight.data.copy_(saved['head'])", "print(epoch + saved['epoch'] + 1)", CPU),
+    ],
+)
+def test_a_checkpoint_goes_to_the_cpu_only_if_none_of_it_meets_a_tensor(setup, after_epoch, expected):
+    slots = {"top": AVERAGE, "setup": f"saved = torch.load('last.pt')\n{setup}", "after_epoch": after_epoch}
+    assert_rewritten(slots, [expected])
