@@ -53,6 +53,7 @@ RULES: tuple[Rule, ...] = (
     randomness.seeds,
     devices.fixed_devices,
     devices.map_location,
+    devices.threads,
     rank_zero.writes,
     rank_zero.caches,
     rank_zero.unknown_writers,

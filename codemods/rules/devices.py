@@ -28,6 +28,8 @@ from codemods.model.placement import Placement
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
 from codemods.model.shares import operand_node
+from codemods.model.threads import moves_in_threads
+from codemods.model.unfollowed_gpus import unfollowed_gpus
 from codemods.rules.base import PARALLEL, At, Proposal, propose
 
 FIXED_DEVICE = Code(
@@ -44,8 +46,17 @@ NO_MAP_LOCATION = Code(
     "`torch.load` puts tensors back on the GPU that saved them, so every process takes memory on GPU 0.",
     "Pass `map_location`.",
 )
-CODES = (FIXED_DEVICE, NO_MAP_LOCATION)
+GPU_IN_THREAD = Code(
+    "DDP162",
+    "gpu-in-thread",
+    "warning",
+    "Each thread has its own current GPU, and a new one starts on GPU 0. What it moves to plain `cuda` lands there in "
+    "every process.",
+    "Call `torch.cuda.set_device(local_rank)` first thing in the thread.",
+)
+CODES = (FIXED_DEVICE, NO_MAP_LOCATION, GPU_IN_THREAD)
 
+_CROWDED = "every process would use this one GPU"
 _SET_DEVICE = "torch.cuda.set_device"
 _INDEXED = {".cuda": 1, "torch.cuda.device": 0}
 _POSITIONS = {
@@ -68,13 +79,16 @@ def fixed_devices(program: Program) -> Iterator[Proposal]:
             and not rank_guards(program, at.place)
             and not program.derive(Ranks).may_differ(at.place)
         ):
-            yield propose(
-                FIXED_DEVICE,
-                at,
-                "every process would use this one GPU",
-                edit,
-                group=PARALLEL * program.leaves_data_parallel,
-            )
+            yield propose(FIXED_DEVICE, at, _CROWDED, edit, group=PARALLEL * program.leaves_data_parallel)
+    for source, node in unfollowed_gpus(program) if is_migrating(program) else ():
+        edit = Replace(source, node, "'cuda'" if node.value in (0, "cuda:0") else "@own_gpu($it)")
+        yield Proposal(FIXED_DEVICE, source, node, _CROWDED, (edit,), PARALLEL)
+
+
+def threads(program: Program) -> Iterator[Proposal]:
+    if program.runs_on_ranks and not program.derive(Placement).sees_one_gpu:
+        for source, node in moves_in_threads(program):
+            yield Proposal(GPU_IN_THREAD, source, node, "this runs in another thread, where `cuda` means GPU 0")
 
 
 def _in_texts(program: Program) -> Iterator[tuple[At, Edit]]:

@@ -242,3 +242,52 @@ OWN, CPU = "map_location=to_own_gpu", "map_location='cpu'"
 def test_a_checkpoint_goes_to_the_cpu_only_if_none_of_it_meets_a_tensor(setup, after_epoch, expected):
     slots = {"top": AVERAGE, "setup": f"saved = torch.load('last.pt')\n{setup}", "after_epoch": after_epoch}
     assert_rewritten(slots, [expected])
+
+
+THREAD = "import threading\ndef work(x):\n    {}\nthreading.Thread(target=work, args=(data[0][0],)).start()"
+SUBCLASS = "import threading\nclass Mover(threading.Thread):\n    def run(self):\n        {}\nMover().start()"
+PREFETCHED = "from prefetch_generator import BackgroundGenerator\ndef moved(l):\n    for x, y in l:\n        {}"
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        case("target", "DDP162", setup=THREAD.format("x.to(torch.device('cuda:0'))")),
+        case("cast", "!DDP162", setup=THREAD.format("x.to(torch.float16)")),
+        case("selected", "!DDP162", setup=THREAD.format("with torch.cuda.stream(stream): x.cuda()")),
+        case("subclass", "DDP162", setup=SUBCLASS.format("data[0][0].cuda()")),
+        case("subclass-on-the-cpu", "!DDP162", setup=SUBCLASS.format("print(data[0])")),
+        case(
+            "generator", "DDP162", top=PREFETCHED.format("yield x.cuda(), y"), walk="BackgroundGenerator(moved(loader))"
+        ),
+        case("plain-generator", "!DDP162", top=PREFETCHED.format("yield x.cuda(), y"), walk="moved(loader)"),
+    ],
+)
+def test_a_new_thread_starts_on_the_first_gpu(slots, expected):
+    assert_rewritten(slots, expected)
+
+
+NOISY_STEP = "class Noisy(torch.optim.SGD):\n    def step(self):\n        self.shift = torch.zeros(1).cuda(1)"
+SCALED_BACKWARD = """
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * torch.ones(1, device='cuda:0')
+"""
+ON_GPU = "class Rows(TensorDataset):\n    def __getitem__(self, at):\n        return data[at][0].to('cuda:0'), 0"
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        case("step", "cuda(own_gpu(1))", top=NOISY_STEP, optimizer="opt = Noisy(model.parameters(), lr=0.1)"),
+        case("backward", "device='cuda'", top=SCALED_BACKWARD, forward="out = Scaled.apply(model(x))"),
+        case("dataset", ".to('cuda')", top=ON_GPU, loader="loader = DataLoader(Rows(*data.tensors), 8)"),
+        case("never-made", "cuda:0", top=ON_GPU),
+    ],
+)
+def test_a_gpu_in_a_method_that_torch_calls(slots, expected):
+    assert_rewritten(slots, expected)

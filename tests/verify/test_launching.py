@@ -42,6 +42,17 @@ OPTIONAL = {
 }
 
 
+def in_thread(around):
+    before = f"""
+        from concurrent.futures import ThreadPoolExecutor
+        stream = torch.cuda.Stream()
+        def move(x):
+            with {around}:
+                return x.cpu().cuda()
+    """
+    return {"before": before, "loss": "loss = F.cross_entropy(model(ThreadPoolExecutor().submit(move, x).result()), y)"}
+
+
 @pytest.mark.parametrize(
     ("sources", "wanted"),
     [
@@ -61,6 +72,9 @@ OPTIONAL = {
             "late-choice",
             data="os.environ['CUDA_VISIBLE_DEVICES'] = '2,3'",
         ),
+        row("a thread moves the batch", "wrong-gpu", **in_thread("torch.no_grad()")),
+        row("the thread takes its rank's GPU", **in_thread("torch.cuda.device(R)")),
+        row("the thread uses a stream of its rank's", **in_thread("torch.cuda.stream(stream)")),
         row("DataParallel left on another module", "wrong-gpu", before="nn.DataParallel(copy.deepcopy(net))(X)"),
         row("targets left on the CPU", "mixed-devices", new={"loss": "loss = F.cross_entropy(model(x), y.cpu())"}),
         row(

@@ -84,7 +84,7 @@ def _hook_collective(name: str) -> None:
             tensors = tensors_in(list(given.values())) if name in ON_TENSORS else []
             if backend_of(given.get("group")) == "nccl":
                 if name in ON_OBJECTS:
-                    gpus.use(gpus.current)
+                    gpus.use(gpus.current())
                 if gpus.default == gpus.CPU and gpus.CPU in map(gpus.place, tensors):
                     raise RuntimeError(f"{name} was given a CPU tensor, and NCCL takes only tensors on a GPU")
             size = dist.get_world_size(given.get("group"))

@@ -11,7 +11,7 @@ from typing import Any, Iterator
 
 from . import gpus, operations
 from .patching import Hook, around, is_internal, pretend, torch
-from .state import quietly, setting
+from .state import quietly
 
 MEMORY_FIGURES = (
     *("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"),
@@ -28,7 +28,7 @@ class Inert:
     """A stream or an event: work on pretend GPUs is never pending."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
+        self.gpu = gpus.current()
 
     def __getattr__(self, name: str) -> Hook:
         return lambda *args, **kwargs: 1.0
@@ -53,15 +53,22 @@ def _set_device(device: Any) -> None:
 def _switch_to(device: Any) -> None:
     index = gpus.index_of(device)
     if index >= 0:
-        gpus.current = index
+        gpus.make_current(index)
         gpus.note_start()
 
 
 @contextlib.contextmanager
 def _on_device(device: Any) -> Iterator[None]:
-    with setting(gpus, current=gpus.current):
+    before = gpus.current()
+    try:
         _switch_to(device)
         yield
+    finally:
+        gpus.make_current(before)
+
+
+def _on_stream(stream: Any) -> Any:
+    return _on_device(stream.gpu if isinstance(stream, Inert) else None)
 
 
 def _properties(device: Any = None) -> Any:
@@ -80,7 +87,7 @@ def install() -> None:
         torch.cuda,
         **shared,
         set_device=_set_device,
-        current_device=lambda: gpus.current,
+        current_device=gpus.current,
         is_initialized=lambda: True,
         is_bf16_supported=lambda *args, **kwargs: True,
         get_device_name=lambda device=None: _properties().name,
@@ -90,14 +97,14 @@ def install() -> None:
         memory_stats=lambda device=None: collections.defaultdict(int),
         memory_summary=lambda *args, **kwargs: "",
         default_stream=Inert,
-        stream=Inert,
+        stream=_on_stream,
     )
     pretend(
         getattr(torch, "accelerator", None),
         **shared,
         current_accelerator=lambda check_available=False: torch.device("cuda"),
         set_device_index=_set_device,
-        current_device_index=lambda: gpus.current,
+        current_device_index=gpus.current,
         device_index=_on_device,
     )
     pretend(torch.cuda.nvtx, range_push=_nothing, range_pop=_nothing, mark=_nothing, range=Inert)

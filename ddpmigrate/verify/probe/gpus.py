@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from typing import Any
 
 from .patching import torch
@@ -12,13 +13,28 @@ CPU = -1
 ANYWHERE = -2  # made inside torch, which is told the truth and so could not ask for the right device
 
 real_count = 0  # above 0, pretend GPUs are backed by real ones
-current = 0
 default = CPU
 sees_all = True  # or torch hides some operations from the hooks, and an unknown tensor may be on a GPU
 _places: dict[int, tuple[int, int]] = {}  # storage address: (place, weak reference that keeps the address taken)
+_current: dict[threading.Thread, int] = {}
 _sweep_at = 10_000
 _used: set[str] = set()
 _Storage = getattr(torch, "UntypedStorage", None) or torch._UntypedStorage
+
+
+def _thread() -> threading.Thread:
+    """Torch's threads for the backward pass, and those of the emulated DataParallel, go with the main one."""
+    thread = threading.current_thread()
+    return thread if run.ranks > 1 and not isinstance(thread, threading._DummyThread) else threading.main_thread()
+
+
+def current() -> int:
+    """Each thread has its own, and starts on GPU 0."""
+    return _current.get(_thread(), 0)
+
+
+def make_current(index: int) -> None:
+    _current[_thread()] = index
 
 
 def untyped(storage: Any) -> Any:
@@ -96,13 +112,13 @@ def parse(device: Any) -> int | None:
         return device
     kind, _, index = str(device).partition(":")
     if kind == "cuda":
-        return int(index) if index else current
+        return int(index) if index else current()
     return CPU if kind == "cpu" else None
 
 
 def index_of(device: Any) -> int:
     where = None if device is None else parse(device)
-    return current if where is None else where
+    return current() if where is None else where
 
 
 def backing(where: int) -> Any:
@@ -111,4 +127,4 @@ def backing(where: int) -> Any:
 
 
 def shown(where: int) -> Any:
-    return torch.device("cpu" if where == CPU else f"cuda:{current if where == ANYWHERE else where}")
+    return torch.device("cpu" if where == CPU else f"cuda:{current() if where == ANYWHERE else where}")

@@ -195,7 +195,7 @@ def _type(name: str, func: Hook, args: Any, kwargs: dict[str, Any]) -> Any:
         return moved(tensor, where, wanted)
     text = wanted if isinstance(wanted, str) else f"{wanted.__module__}.{wanted.__name__}"
     dtype = torch.empty(0).type(text.replace(".cuda", "")).dtype
-    return moved(tensor, CPU if ".cuda" not in text else where if where >= 0 else gpus.use(gpus.current), dtype)
+    return moved(tensor, CPU if ".cuda" not in text else where if where >= 0 else gpus.use(gpus.current()), dtype)
 
 
 def _ask_device(name: str, func: Hook, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -97,7 +97,7 @@ def install() -> None:
         "get_rng_state": lambda device=None: PRETEND_GPU.get(),
         "get_rng_state_all": lambda: [PRETEND_GPU.get()] * gpus.count(),
         "set_rng_state": lambda new_state, device=None: PRETEND_GPU.set(new_state),
-        "set_rng_state_all": lambda states: PRETEND_GPU.set(list(states)[gpus.current]),
+        "set_rng_state_all": lambda states: PRETEND_GPU.set(list(states)[gpus.current()]),
     }.items():
         setattr(torch.cuda, name, fake)
         setattr(torch.cuda.random, name, fake)
