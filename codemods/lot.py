@@ -16,7 +16,7 @@ from codemods.index.limits import TooComplex, limited_searches
 from codemods.index.modules import Project
 from codemods.index.trace import Trace, free_traces
 from codemods.model.amp_names import apex_names
-from codemods.model.launch import dormant_branches, in_our_group
+from codemods.model.own_switches import dormant_branches, in_our_group
 from codemods.model.parameters import forget_modules
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks

@@ -89,13 +89,11 @@ class Branches(Memory):
         live = [arm for arm, guard in ((yes, passed), (no, failed)) if not guard.dormant and arm.left != "raise"]
         if expect is not None and not isinstance(node, ast.ExceptHandler):
             passed.as_before = failed.as_before = by_settings(test, self._as_before) is not None
-            if not passed.as_before:
-                self._note_rivals(results[not expect], results[expect])
-            self._blur_constants(results[not expect], results[expect], passed)
+            self.note_dormant(results[not expect], results[expect], passed)
         merged = self._merge(live or results, test, start)
         if not merged.left and bool(yes.left) != bool(no.left):
             staying, context = failed if yes.left else passed, self.context
-            self._assume(Guard(node, test, staying.taken, place, False, staying.decided, True))
+            self._assume(Guard(node, test, staying.taken, place, False, staying.decided, True, staying.as_before))
             if "raise" in (yes.left, no.left):
                 self.context = context  # a check that stops the program guards nothing
                 staying.decided = True
@@ -103,6 +101,11 @@ class Branches(Memory):
             # What follows is not reached under torchrun, but still is under plain python.
             self.dormant, merged.left = True, ""
         return merged
+
+    def note_dormant(self, live: Arm, dormant: Arm, guard: Guard) -> None:
+        if not guard.as_before:
+            self._note_rivals(live, dormant)
+        self._blur_constants(live, dormant, guard)
 
     def _note_rivals(self, live: Arm, dormant: Arm) -> None:
         pairs = [(live.value, dormant.value)]

@@ -91,13 +91,13 @@ class Memory:
 
     def write(self, owner: Value, key: Hashable, value: Value | None, node: ast.AST | None = None) -> None:
         time = self.time = self.time + 1
+        slots, age = owner.slots, owner.time
         if type(owner) is Frame and owner.outer is not None:
             owner.history.append((key, value, time, node))
         else:
-            self.trace.writes.append(_new_tuple(Write, (owner, key, value, time, self.place, node)))
+            self.trace.writes.append(_new_tuple(Write, (owner, key, value, time, self.place, node, slots.get(key))))
             if self._loops and node is not None:
-                self.foresight.note_store(self._loops, owner, key if key in owner.slots else ELEMENTS)
-        slots, age = owner.slots, owner.time
+                self.foresight.note_store(self._loops, owner, key if key in slots else ELEMENTS)
         if age <= self._horizon:
             self._undo.append(((owner, key), slots.get(key)))
         if value is None:

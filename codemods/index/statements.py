@@ -11,11 +11,12 @@ from typing import Any
 
 from codemods.helpers import recognise
 from codemods.index.expectations import truth
-from codemods.index.expressions import OPERATORS, Expressions
+from codemods.index.expressions import OPERATORS
 from codemods.index.folding import Folded
 from codemods.index.memory import NONE
 from codemods.index.names import WRAPPERS
 from codemods.index.objects import SEQUENCES, decorated_with
+from codemods.index.returns import Returned, Returns
 from codemods.index.syntax import assigned_names, captured_names, changed_in_place, goes_on, search, statement_of
 from codemods.index.trace import Exit
 from codemods.index.values import (
@@ -25,7 +26,6 @@ from codemods.index.values import (
     Const,
     Frame,
     Function,
-    Guard,
     Lib,
     Loop,
     Object,
@@ -42,20 +42,13 @@ _PLAIN_BASES = ("builtins.object", "abc.ABC", "typing.")
 _CONTAINER_BASES = {"builtins.dict": "dict", "builtins.list": "list", "collections.OrderedDict": "dict"}
 
 
-@dataclass(slots=True)
-class _Returned:
-    value: Value
-    guards: tuple[Guard, ...]
-    dormant: bool
-
-
 @dataclass(eq=False, slots=True, kw_only=True)
-class Statements(Expressions):
+class Statements(Returns):
     """Each statement answers with how it left its block: `return`, `jump`, `raise`, or not at all."""
 
     frame: Frame
     may_use_apex: bool
-    returned: list[_Returned] = field(default_factory=list)
+    returned: list[Returned] = field(default_factory=list)
     runners: dict[type[ast.AST], Callable[[Any], str | None] | None] = field(default_factory=dict)
     _assigned: dict[ast.stmt, list[str]] = field(default_factory=dict)
     _switches: dict[Value, Value] = field(default_factory=dict)
@@ -88,8 +81,8 @@ class Statements(Expressions):
             result = self.evaluate(function.node.body)
         else:
             if not self.run_block(function.node.body):
-                self.returned.append(_Returned(NONE, (), self.dormant))
-            result = self._result_of(frame)
+                self.returned.append(Returned(NONE, (), self.dormant, self.time))
+            result = self.result_of(frame, self.returned)
             if self.yielded:
                 result = self.container("iterator", self.yielded, function.node, exact=False)
         self.frame, self.returned, self.yielded = saved
@@ -103,14 +96,6 @@ class Statements(Expressions):
                 for owner in options(self.evaluate(target.value)):
                     if type(owner) is Object:
                         self.remove(owner, self.evaluate(target.slice))
-
-    def _result_of(self, frame: Frame) -> Value:
-        if len(self.returned) == 1:
-            return self.returned[0].value
-        live = [each for each in self.returned if not each.dormant] or self.returned
-        tests = [guard.test for each in live for guard in each.guards if guard.place.frame is frame]
-        values = [each.value for each in live]
-        return self.either(self.without_wrapped(values, frame.start), tests) if values else NONE
 
     def _Expr(self, node: ast.Expr) -> None:
         if type(node.value) is ast.Constant:
@@ -143,7 +128,7 @@ class Statements(Expressions):
 
     def _Return(self, node: ast.Return) -> str:
         value = self.evaluate(node.value) if node.value else NONE
-        self.returned.append(_Returned(value, self.context.guards, self.dormant))
+        self.returned.append(Returned(value, self.context.guards, self.dormant, self.time))
         self.trace.exits.append(Exit(node, self.place))
         return "return"
 

@@ -29,6 +29,7 @@ class Write(NamedTuple):
     time: int
     place: Place
     node: ast.AST | None
+    old: Value | None
 
 
 @dataclass(slots=True)

@@ -69,7 +69,7 @@ def choices_of_items(program: Program, results: Iterable[Value]) -> dict[Guard, 
     writes = trace.writes_between(loops[0].start, loops[-1].end) if loops else []
     added = trace.optional_items + [
         OptionalItems(owner, [new], [each for each in place.guards if each.place.time > owner.time])
-        for owner, key, new, _, place, node in writes
+        for owner, key, new, _, place, node, _ in writes
         if node and new and type(key) is tuple and type(owner) is Object
     ]
     added = [each for each in added if loops and any(timeline.in_batch_loop(guard.place) for guard in each.guards)]

@@ -7,12 +7,11 @@ from collections.abc import Iterable
 
 from codemods.index.expectations import (
     environment_variable,
-    is_for_ranks,
     is_local_rank_option,
     is_switch,
     under_torchrun,
 )
-from codemods.index.names import FUNCTIONAL_PARALLEL, INIT_GROUP, LOADER, POOL_MAPS, SPAWNS, WORKERS
+from codemods.index.names import INIT_GROUP, LOADER, POOL_MAPS, SPAWNS, WORKERS
 from codemods.index.values import Choice, Guard, Op, Place, Value, all_origins, is_op, origins
 from codemods.model.program import Program
 
@@ -105,55 +104,7 @@ def _runs_aside(program: Program, block: Value | None) -> bool:
     return is_started or is_op(block, *_RUN_ASIDE)
 
 
-def _is_side_work(program: Program, start: Op) -> bool:
-    is_followed = start.name in SPAWNS and any(
-        frame.caller and frame.caller.is_within(start) for frame in program.trace.frames
-    )
-    return is_followed and not trains_in(program, start)
-
-
 def _is_pending(barrier: Op, barriers: list[Op], run: Place) -> bool:
     """Whether some ranks wait at `barrier` until the others reach its twin, after `run`."""
     before = [op for op in barriers if op.place.frame is barrier.place.frame and op.time < run.time]
     return len(before) % 2 == 1
-
-
-def dormant_branches(program: Program) -> dict[ast.AST, bool]:
-    """How to take the tests that switch on a program's own DDP code, beside its DataParallel path.
-
-    A switch that reads what torchrun sets, or only counts the GPUs, is taken as on, and that code becomes the program.
-    Any other is taken as off, and the DataParallel path is migrated.
-    """
-    is_ours = any(op.name == "helper.init_distributed" for op in program.group_starts)
-    starts = [op for op in program.trace.named(INIT_GROUP, *SPAWNS) if not _is_side_work(program, op)]
-    if not (starts or program.trace.named(FUNCTIONAL_PARALLEL)) or not (program.data_parallel_wraps or is_ours):
-        return {}
-    training = {guard for backward in program.backwards for guard in backward.op.place.guards}
-    # Beside `data_parallel` there is usually a plain call for one GPU, which is what it becomes itself.
-    functional = [wrap.place for wrap in program.wraps if wrap.kind == FUNCTIONAL_PARALLEL]
-    switches = {g.node: g.taken for place in functional for g in place.guards[-1:] if g.place.frame is place.frame}
-    for op in starts:
-        own = [g for g in op.place.guards if not g.early and under_torchrun(g.test, {}) is None]
-        for guard in own[-1:] if op.name in SPAWNS else [g for g in own if g not in training]:
-            switches[guard.node] = guard.taken == is_for_ranks(guard.test)
-    # A setting that some branch may assign is a new value at each test, but it is the same switch.
-    by_text = {ast.unparse(node.test): taken for node, taken in switches.items() if isinstance(node, ast.If)}
-    for node in (g.node for wrap in program.wraps for g in wrap.place.guards if isinstance(g.node, ast.If)):
-        if (text := ast.unparse(node.test)) in by_text:
-            switches.setdefault(node, by_text[text])
-    return switches
-
-
-def in_our_group(program: Program) -> dict[ast.AST, bool]:
-    """What changes where the process group is ours to start: questions about it, and the `--local_rank` option."""
-    trace, is_ours = program.trace, program.leaves_data_parallel and not program.is_distributed
-    found: dict[ast.AST, bool] = {}
-    if is_ours and len(program.all_wraps) == len(program.wraps) and not trace.named(INIT_GROUP, dormant=True):
-        found |= {op.node: True for op in trace.named("torch.distributed.is_initialized")}
-    is_migrated = {op.name for op in program.group_starts} == {"helper.init_distributed"}
-    if (is_ours or is_migrated) and any(map(is_local_rank_option, trace.named("attr", dormant=True))):
-        # torchrun passes none, so it is an option like any other, unless the script fills it in.
-        reads = trace.named("item", "os.environ.get", "os.getenv")
-        is_filled = any(environment_variable(op) == "LOCAL_RANK" for op in reads)
-        found |= {op.node: False for op in trace.named(".parse_args", ".parse_known_args") if not is_filled}
-    return found

@@ -72,6 +72,7 @@ class Randomness:
         uncopied.update(layer for use in uses for layer in use.added_later)
         wrapped = {weight for use in uses for weight in use.weights} - uncopied
         initial = all_origins(argument for op in wrapped if type(op) is Op for argument in op.args)
+        first_weight = min((weight.time for use in uses for weight in use.weights), default=0)
         last_wrap = max((wrap.value.time for wrap in self.program.wraps), default=0)
         found = []
         candidates = {*self.trace.where(_may_draw), *self.trace.named_or_given((), "requires_grad")}
@@ -80,7 +81,7 @@ class Randomness:
             if op.place.dormant or op in wrapped or op in initial:
                 continue
             is_weight = is_layer(op) or is_parameter(op) or (op in self.program.trained_weights and is_opaque(op))
-            is_early_copy = op.name in _COPIES and op.time < last_wrap
+            is_early_copy = op.name in _COPIES and first_weight < op.time < last_wrap
             library = "torch" if is_weight or is_early_copy else random_library(op) or self._without_its_own(op)
             fills_weight = (
                 op.name.startswith(".") and not wrapped.isdisjoint(origins(op.args[0], stop=wrapped.__contains__))

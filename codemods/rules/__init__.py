@@ -39,6 +39,7 @@ RULES: tuple[Rule, ...] = (
     limits.switched_off,
     limits.caught_steps,
     process_group.start_and_stop,
+    process_group.optional_group,
     process_group.local_rank_option,
     process_group.plain_python,
     data_parallel.wraps,

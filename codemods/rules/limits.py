@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 
 from codemods.findings import Code
+from codemods.index.names import INIT_GROUP
 from codemods.index.objects import is_module
 from codemods.index.syntax import goes_on
 from codemods.index.values import Bound, Function, Op, is_op, operands, origins, slot_name, without_grad
@@ -227,7 +228,8 @@ def assumptions(program: Program) -> Iterator[Proposal]:
         wrapped = {part for wrap in program.wraps for part in (wrap.value, *parts_of(wrap.module))}
         if op in program.training_inputs and not wrapped.isdisjoint(origins(op.args[0])):
             yield propose(FORWARD_HOOK, op, "the loss uses what this hook keeps")
-    for op in trace.named("torch.distributed.init_process_group", dormant=True) if not program.is_distributed else ():
+    unused = [wrap.init for wrap in program.all_wraps if not wrap.is_data_parallel]
+    for op in (trace.named(INIT_GROUP, dormant=True) or unused) if not program.is_distributed else ():
         yield propose(OTHER_DDP_MODE, op, "this is not how the migrated script starts its processes")
 
 

@@ -10,6 +10,7 @@ from codemods.edits import Edit, Replace
 from codemods.findings import Code
 from codemods.index.values import Const, Object, Op, Value, inputs, options, origins, without_grad
 from codemods.model.facts import wrapper_call
+from codemods.model.launch import rank_guards
 from codemods.model.local_values import LocalValues
 from codemods.model.lone_changes import lone_changes
 from codemods.model.program import Program
@@ -98,18 +99,23 @@ def lone_forwards(program: Program) -> Iterator[Proposal]:
 
 
 def unwrapping(program: Program, op: Op, moves_inputs: bool) -> list[Edit]:
-    """Calls the model itself where `op` calls its wrapper, if no run of that call needs the wrapper."""
+    """Calls the model itself where `op` calls its wrapper, but in those runs of the call that train."""
     statement, wrapper = op.place.statement, cast("Object", op.args[0])
     runs = [each for each in program.trace.by_node[op.node] if each.name == "call" and wrapper_call(each.place) is None]
-    if not isinstance(op.node, ast.Call) or any(each in program.training_forwards for each in runs):
+    others = [each for each in runs if each not in program.training_forwards]
+    is_lone = all(without_grad(each.place) and rank_guards(program, each.place) for each in others)
+    if not isinstance(op.node, ast.Call) or (others != runs and not is_lone):
         return []
-    if moves_inputs and not all(_is_on_gpu(program, each) for run in runs for each in list(inputs(run))[1:]):
+    if moves_inputs and not all(_is_on_gpu(program, each) for run in others for each in list(inputs(run))[1:]):
         return []
     is_always_wrapped = all(each.args[0] is wrapper for each in runs) and not program.is_shared(statement)
     is_sure = is_always_wrapped and set(wrapper.place.guards) <= set(op.place.guards)
     callee = op.node.func
     callee = callee.value if isinstance(callee, ast.Attribute) and callee.attr == "forward" else callee
-    return [Replace(op.place.source, callee, "$it.module" if is_sure else "getattr($it, 'module', $it)")]
+    code = "$it.module" if is_sure else "getattr($it, 'module', $it)"
+    return [
+        Replace(op.place.source, callee, code if others == runs else f"$it if @torch.is_grad_enabled() else {code}")
+    ]
 
 
 def _is_on_gpu(program: Program, value: Value) -> bool:

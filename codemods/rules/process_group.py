@@ -11,6 +11,7 @@ from codemods.index.expectations import environment_variable, is_local_rank_opti
 from codemods.index.names import APEX_DDP, INIT_GROUP
 from codemods.index.syntax import argument_node, has_unpacking
 from codemods.index.values import constant, key_of
+from codemods.model.own_switches import optional_starts
 from codemods.model.program import Program
 from codemods.model.startup import Startup
 from codemods.model.visible_gpus import Choosing
@@ -44,7 +45,15 @@ NEEDS_LAUNCHER = Code(
     "`init_process_group` raises when no launcher has set `RANK`, so the script cannot be tried with plain python.",
     "Fall back to a group of one process.",
 )
-CODES = (NO_PROCESS_GROUP, LATE_VISIBLE_DEVICES, LOCAL_RANK_OPTION, NEEDS_LAUNCHER)
+OPTIONAL_GROUP = Code(
+    "DDP114",
+    "optional-group",
+    "warning",
+    "The script uses DDP if it has a process group, and DataParallel if not. Under torchrun without the option that "
+    "starts the group, every process trains a model of its own on all the GPUs.",
+    "Start the group whenever `WORLD_SIZE` is set, or always pass that option.",
+)
+CODES = (NO_PROCESS_GROUP, LATE_VISIBLE_DEVICES, LOCAL_RANK_OPTION, NEEDS_LAUNCHER, OPTIONAL_GROUP)
 _START, _STOP = "@init_distributed()", "@torch.distributed.destroy_process_group()"
 
 
@@ -96,6 +105,11 @@ def _advanced(startup: Startup, choosing: Choosing, order: int) -> list[Edit]:
     code = f"if {condition}:\n    $variable = $gpus" if tests else "$variable = $gpus"
     early = Insert(source, startup.place.statement, code, order=order, parts=named)
     return [early] if tests else [early, ReplaceStatement(source, statement, "")]
+
+
+def optional_group(program: Program) -> Iterator[Proposal]:
+    for op in optional_starts(program)[:1] if program.trains else ():
+        yield propose(OPTIONAL_GROUP, op, "torchrun alone does not get here")
 
 
 def local_rank_option(program: Program) -> Iterator[Proposal]:

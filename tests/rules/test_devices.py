@@ -291,3 +291,7 @@ ON_GPU = "class Rows(TensorDataset):\n    def __getitem__(self, at):\n        re
 )
 def test_a_gpu_in_a_method_that_torch_calls(slots, expected):
     assert_rewritten(slots, expected)
+
+
+def test_a_copy_of_the_settings_does_not_make_the_choice_of_gpus_late():
+    assert_rewritten({"top": f"own = copy.deepcopy(json.load(open('a.json')))\n{CHOICE}own['gpus']"}, ["!DDP111"])

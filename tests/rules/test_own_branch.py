@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.rules.support import assert_left_alone, case
+from tests.rules.support import case
 from tests.support import assert_sound, migrate
 from tests.two_branches import ON_FIRST, ON_RANKS, SCORE, START, loader, one_branch, two_branches
 
@@ -264,60 +264,3 @@ def test_code_under_the_switch_of_a_branch_that_stays_off_is_not_woken():
         one_branch(data=switch + start, new_epoch="if epoch:\n    args.ddp = args.ddp or args.many", evaluate=evaluate)
     )
     assert outcome.codes & {"DDP128", "DDP193"} == {"DDP193"}
-
-
-OFF = """
-if args.url:
-    args.world = int(os.environ['WORLD_SIZE'])
-args.ddp = args.world > 1 or args.many
-gpus, total, sampler = torch.cuda.device_count(), args.total, None
-if args.ddp:
-    dist.init_process_group()
-    sampler = DistributedSampler(train_set)
-"""
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        "if args.ddp:\n    total = int(total / gpus)",
-        "if args.ddp:\n    total = total * gpus",
-        "if args.many and args.node == 0:\n    total = total * gpus",
-        "if sampler is not None:\n    total = total * gpus",
-        "total = total * (gpus if args.ddp else 1)",
-    ],
-)
-def test_the_numbers_of_a_branch_that_stays_off_are_not_the_old_ones(change):
-    outcome = migrate(one_branch(before=f"{OFF}{change}\n{DECAY}"))
-    assert outcome.status == "migrated"
-    assert "DDP193" in outcome.codes
-    assert f"{change}\n{DECAY}" in outcome.code()
-
-
-OPTIONAL_GROUP = """
-import argparse, torch
-args = argparse.ArgumentParser().parse_args()
-def work(gpu):
-    model = torch.nn.Linear(4, 4)
-    if args.spawn:
-        torch.distributed.init_process_group("nccl")
-    if gpu is None:
-        model = torch.nn.DataParallel(model)
-    opt = torch.optim.SGD(model.parameters(), lr=0.1)
-    for x in torch.utils.data.DataLoader(args.rows, 8):
-        {step}
-    torch.save(model.state_dict(), "model.pt")
-if args.spawn:
-    torch.multiprocessing.spawn(work, nprocs=2)
-else:
-    work({gpu})
-"""
-
-
-def test_an_evaluation_with_a_ddp_mode_that_stays_off_is_left_alone():
-    assert_left_alone(OPTIONAL_GROUP.format(step="print(model(x))", gpu="None"))
-
-
-def test_a_wrap_that_only_the_other_mode_could_reach_is_not_migrated():
-    outcome = migrate(OPTIONAL_GROUP.format(step="model(x).mean().backward(); opt.step()", gpu="0"))
-    assert (outcome.status, outcome.codes) == ("unchanged", {"DDP197"})

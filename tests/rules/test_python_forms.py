@@ -54,6 +54,12 @@ def decorated(name, top, decorator):
             "a = {0: {1: 'sum'}}\nb = copy.deepcopy(a)\nb[0][1] = 'mean'",
             "loss = F.cross_entropy(out, y, reduction=a[0][1])",
         ),
+        summed(
+            "early-return",
+            "class Settings:\n    def __init__(self):\n        self.total = True\n        if sys.argv[1:]:\n"
+            "            return\n        self.total = False\nsettings = Settings()",
+            "loss = each.sum() if settings.total else each.mean()",
+        ),
         summed("deleted-element", "", "a = [each.mean(), each.sum()]\ndel a[0]\nloss = a[0]"),
         decorated("instance", f"class Scaled:\n    def __call__(self, function):\n        return {SCALED}", "Scaled()"),
         decorated("partial", f"def scaled(function, by):\n    return {SCALED}", "functools.partial(scaled, by=1)"),

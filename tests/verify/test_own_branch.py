@@ -110,6 +110,11 @@ WITHOUT_A_BRANCH = {
         "evaluate": "if int(os.environ.get('RANK', 0)) == 0:\n    "
         f"print('val %.4f' % ({SCORE.replace('net', 'model')}))"
     },
+    "one-call-for-training-and-for-rank-0": {
+        "before": "def run(x):\n    return model(x.cuda())",
+        "loss": "loss = F.cross_entropy(run(x), y)",
+        "evaluate": "if int(os.environ.get('RANK', 0)) == 0:\n    print('val %.4f' % run(X).mean())",
+    },
     "total-by-a-group": {
         **SCRIPTS["total-that-the-branch-reduces"],
         "save": SCRIPTS["total-that-the-branch-reduces"]["save"].replace(

@@ -1,0 +1,52 @@
+"""Merges the ways out of a function. What it assigns after an early `return`, it does not assign on all of them."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+
+from codemods.index.branches import Arm, Changes
+from codemods.index.expressions import Expressions
+from codemods.index.memory import NONE
+from codemods.index.values import Frame, Guard, Value
+
+
+@dataclass(slots=True)
+class Returned:
+    value: Value
+    guards: tuple[Guard, ...]
+    dormant: bool
+    time: int
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Returns(Expressions):
+    def result_of(self, frame: Frame, ways: list[Returned]) -> Value:
+        if len(ways) < 2:
+            return ways[0].value if ways else NONE
+        live = [each for each in ways if not each.dormant] or ways
+        tests = [guard.test for each in live for guard in each.guards if guard.place.frame is frame]
+        if left := self._left_by(ways):
+            self._merge_ways(frame, ways, left, tests)
+        return self.either(self.without_wrapped([each.value for each in live], frame.start), tests)
+
+    def _left_by(self, ways: list[Returned]) -> list[Changes]:
+        """For each way, what it left in the older slots that are assigned after the first."""
+        first = ways[0].time
+        later = [each for each in self.trace.writes_between(first, self.time) if each.owner.time <= first]
+        now: Changes = {(each.owner, each.key): each.owner.slots.get(each.key) for each in later if each.node}
+        later = [each for each in reversed(later) if (each.owner, each.key) in now]
+        return [now | {(w.owner, w.key): w.old for w in later if w.time > way.time} for way in ways] if now else []
+
+    def _merge_ways(self, frame: Frame, ways: list[Returned], left: list[Changes], tests: list[Value]) -> None:
+        arms = [(Arm(None, "", changes), way.dormant) for way, changes in zip(ways, left, strict=True)]
+        live = [arm for arm, is_dormant in arms if not is_dormant]
+        self.dormant = not live
+        self._merge(live or [arm for arm, _ in arms], self.op("unknown", tests, self.place.statement), frame.start)
+        own = (guard for way in ways for guard in way.guards if guard.place.frame is frame)
+        deciding = next((each for each in own if each.dormant or each.decided), None)
+        dormant = next((arm for arm, is_dormant in arms if is_dormant), None)
+        if live and dormant and deciding and not isinstance(deciding.node, ast.ExceptHandler):
+            self.note_dormant(merged := Arm(None, "", {}), dormant, deciding)
+            for (owner, key), value in merged.changes.items():
+                self.write(owner, key, value)
