@@ -1,9 +1,9 @@
-"""Follows each arm of a branch, and the body of a loop once, and merges what they leave in the slots."""
+"""Follows each arm of a branch, and merges what they leave in the slots."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
@@ -27,7 +27,7 @@ from codemods.index.values import (
     Place,
     Value,
     Within,
-    members,
+    Write,
     options,
 )
 
@@ -69,7 +69,6 @@ class Branches(Memory):
     assumed: dict[Value, bool] = field(default_factory=dict)
     _as_before: dict[Value, Any] = field(default_factory=dict)  # what is assumed of the DataParallel run too
     last_wrap: int = 0
-    _jumps: list[Changes] = field(default_factory=list)
 
     def branch(
         self, node: ast.AST, test: Value, run: ArmRunner[T], arms: tuple[T, T], expect: bool | None = None
@@ -210,16 +209,17 @@ class Branches(Memory):
                         self.optional.add(slot)
                         values = [value or self._set_by_name(owner, key, values) for value in values]
                 self.write(owner, key, self._join(values, test, start))
-        if "jump" in lefts and self._jumps:
-            self._note_jumps([arm for arm in arms if arm.left == "jump" and arm not in staying], test)
         left = "" if "" in lefts else "jump" if "jump" in lefts else "return" if "return" in lefts else "raise"
         return Arm(self._join(results, test, start) if any(results) else None, left, {})
 
-    def _note_jumps(self, arms: list[Arm], test: Value) -> None:
-        jumped = self._jumps[-1]
-        for arm in arms:
-            for slot, value in arm.changes.items():
-                jumped[slot] = self.either([jumped.get(slot), value, slot[0].slots.get(slot[1])], [test])
+    def blur_since(self, start: int, frame: Frame | None) -> None:
+        """After code that may have been skipped or cut short, a constant that it assigned is not certain."""
+        held: dict[Slot, list[Value | None]] = {}
+        for write in self.writes_since(start, frame):
+            held.setdefault((write.owner, write.key), []).append(write.old)
+        for (owner, key), earlier in held.items():
+            if type(now := owner.slots.get(key)) is Const:
+                self.write(owner, key, self.either([now, *(each or self._unassigned(owner, key) for each in earlier)]))
 
     def _unassigned(self, owner: Value, key: Hashable) -> Value | None:
         """What a slot holds where the program has not assigned it: an option's own value, or the class's."""
@@ -245,48 +245,6 @@ class Branches(Memory):
             joined.test = test
         return joined
 
-    def repeat(self, loop: Loop, frame: Frame, names: Iterable[str], body: Callable[[], object]) -> None:
-        """Follow a loop's body once, with each variable that it assigns standing for all its values."""
-        saved = self.context, self.dormant, self.facts, self.place
-        mark, horizon, self._horizon = len(self._undo), self._horizon, loop.start
-        self.trace.loops.append(loop)
-        heads: dict[Hashable, Choice] = {}
-        for name in names:
-            if name in frame.slots:
-                heads[name] = self._head(frame.slots[name])
-                self.write(frame, name, heads[name])
-            else:
-                self._unbound.add((frame, name))
-        self.context = self.context.plus(loop)
-        self._renew_place()
-        self._jumps.append({})
-        self._loops.append(loop)
-        body()
-        self._loops.pop()
-        jumped = self._jumps.pop()
-        self.context, self.dormant, self.facts, self.place = saved
-        before = self._overwritten(mark)
-        self._horizon = horizon
-        for slot in before | jumped:
-            owner, key = slot
-            now = owner.slots.get(key)
-            if now is None or slot in jumped:
-                now = self.either([now, jumped.get(slot)])
-            elif type(now) is Const:
-                now = self.either([now, before[slot]])  # the loop may have no round
-            if owner is frame and key in heads:
-                heads[key].options.append(now)
-            self.write(owner, key, now)
-        rounds = _counts_rounds(loop) if heads else []
-        for head in heads.values():
-            head.is_open, head.rounds = False, rounds
-        if not self._loops:
-            self._unbound.clear()
-            for head in self._carried.values():
-                head.is_open = False
-            self._carried.clear()
-        loop.end = self.tick()
-
     def without_wrapped(self, values: Sequence[Value | None], start: int) -> list[Value | None]:
         """A wrap that one path made since `start` is taken as made on all: the rules see to that under torchrun."""
         if self.last_wrap <= start:
@@ -298,8 +256,5 @@ class Branches(Memory):
         return [value for value in values if {*options(value)} not in wrapped]
 
 
-def _counts_rounds(loop: Loop) -> list[Value]:
-    """The test of a `while`, or what a `for` takes its elements from."""
-    if loop.element is None:
-        return [loop.over] if loop.over else []
-    return [each.args[0] for each in members([loop.element], depth=1) if type(each) is Op and each.name == "each"]
+def held_before(writes: list[Write]) -> Changes:
+    return {(write.owner, write.key): write.old for write in reversed(writes)}

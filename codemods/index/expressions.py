@@ -29,6 +29,7 @@ from codemods.index.values import (
     Loop,
     Object,
     Op,
+    Place,
     Value,
     constant,
     is_unsettled,
@@ -169,9 +170,10 @@ class Expressions(Calls):
     def _BoolOp(self, node: ast.BoolOp) -> Value:
         name = OPERATORS[type(node.op)]
         values: list[Value] = []
-        saved = self.context, self.place
+        saved, optional = (self.context, self.place), 0
         for operand in node.values:
-            if values and type(operand) is ast.Call:
+            if values and type(operand) in (ast.Call, ast.NamedExpr):
+                optional = optional or self.tick()
                 self.only_if(Guard(node, self._so_far(name, values, node), name == "and", self.place))
             value = self.evaluate(operand)
             known = truth(value, self.facts)
@@ -180,6 +182,8 @@ class Expressions(Calls):
             if known == (name == "or"):
                 break
         self.context, self.place = saved
+        if optional:
+            self.blur_since(optional, self.scope)
         if len(values) == 1:
             return values[0]
         if any(isinstance(each, (Object, Function)) or is_module(each) for v in values for each in options(v)):
@@ -251,6 +255,8 @@ class Expressions(Calls):
         self.scope = Frame(outer.source, outer)
         self.scope.time = self.tick()
         produce(node.generators, [])
+        if not made.exact:
+            self.blur_since(made.time, outer)
         self.scope = outer
         return made
 
@@ -299,14 +305,16 @@ class Expressions(Calls):
 
     def unroll(self, items: list[Value], target: ast.expr, body: Callable[[], object]) -> None:
         outer, self.unrolled = self.unrolled, self.unrolled * max(len(items), 1)
+        start, breaks = self.tick(), list[Place]()
         for item in items:
             saved = self.context, self.facts, self.dormant, self.place
-            self._jumps.append({})
+            self.jumps.append([])
             self.assign(target, item)
             body()
             self.context, self.facts, self.dormant, self.place = saved
-            for (owner, key), value in self._jumps.pop().items():
-                self.write(owner, key, self.either([owner.slots.get(key), value]))
+            self.rejoin(jumps := self.jumps.pop(), start, self.scope)
+            breaks += (each for each in jumps if type(each.statement) is ast.Break)
+        self.rejoin(breaks, start, self.scope)
         self.unrolled = outer
 
     def _Lambda(self, node: FunctionNode) -> Function:
@@ -412,7 +420,8 @@ class Expressions(Calls):
             if setter := self.special(one, f"{name}.setter"):
                 self.call(setter, (value,), {}, target)
             elif type(one) is Object:
-                self.write(one, ("[]", name) if one.kind == "dict" else name, value, target)
+                key = ("[]", name) if one.kind == "dict" else name
+                self.write(one, key, self.unless_spared(one, key, value, owner), target)
             elif type(one) is not Const:
                 if isinstance(one, (Lib, Class)):
                     self.precedents.clear()  # what is read from these is not watched

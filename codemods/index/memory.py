@@ -10,7 +10,7 @@ from typing import TypeAlias, cast
 from codemods.index.foresight import ELEMENTS, Foresight
 from codemods.index.limits import MAX_STEPS, TooComplex
 from codemods.index.names import WRAPPERS
-from codemods.index.trace import OptionalItems, Refill, Trace, Write
+from codemods.index.trace import OptionalItems, Refill, Trace, between
 from codemods.index.values import (
     Arguments,
     Choice,
@@ -24,6 +24,7 @@ from codemods.index.values import (
     Op,
     Place,
     Value,
+    Write,
     constant,
     options,
 )
@@ -92,10 +93,11 @@ class Memory:
     def write(self, owner: Value, key: Hashable, value: Value | None, node: ast.AST | None = None) -> None:
         time = self.time = self.time + 1
         slots, age = owner.slots, owner.time
+        write = _new_tuple(Write, (owner, key, value, time, self.place, node, slots.get(key)))
         if type(owner) is Frame and owner.outer is not None:
-            owner.history.append((key, value, time, node))
+            owner.history.append(write)
         else:
-            self.trace.writes.append(_new_tuple(Write, (owner, key, value, time, self.place, node, slots.get(key))))
+            self.trace.writes.append(write)
             if self._loops and node is not None:
                 self.foresight.note_store(self._loops, owner, key if key in slots else ELEMENTS)
         if age <= self._horizon:
@@ -109,6 +111,14 @@ class Memory:
         if self._carried and (carried := self._carried.get((owner, key))) and value is not carried:
             carried.options.append(value)
             carried.conditions = [*carried.conditions, *self._tests_since(carried.time)] if node else carried.conditions
+
+    def writes_since(self, start: int, scope: Frame | None) -> list[Write]:
+        """To the attributes, items and variables of `scope` that were there by then. Each slot's are in order."""
+        found = self.trace.writes_between(start, self.time)
+        while scope is not None:
+            found += between(scope.history, start, self.time)
+            scope = scope.outer
+        return [each for each in found if each.owner.time <= start]
 
     def _tests_since(self, time: int) -> list[Value]:
         return [guard.test for guard in self.context.guards if guard.place.time > time]

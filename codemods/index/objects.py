@@ -308,12 +308,22 @@ class Objects(Settings, ABC):
                 else:
                     self.extend(each, [value], exact=False)
             elif known is not None:
-                self.write(each, ("[]", known.value), value, node)
+                self.write(each, slot := ("[]", known.value), self.unless_spared(each, slot, value, owner), node)
             elif type(each) is Object:
                 self.add_items(each, [value])
         for each in options(owner) if known is None else ():
             self.override_part(each, value, node, key)
         return bool(containers)
+
+    def unless_spared(self, one: Value, key: Hashable, value: Value, target: Value) -> Value:
+        """A constant that is stored into one of several objects leaves the others as they were."""
+        if type(value) is not Const or type(one) is not Object:
+            return value
+        stands_for_many = not set(one.place.loops) <= set(self.context.loops)
+        has_others = any(each is not one and type(each) is not Const for each in options(target))
+        if stands_for_many or (has_others and set(one.place.guards) <= set(self.context.guards)):
+            return self.either([value, one.slots.get(key)], getattr(target, "conditions", ()))
+        return value
 
     def is_beside(self, container: Object) -> bool:
         """Whether we are in no branch or loop that the container was not made in."""

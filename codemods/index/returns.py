@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass
 
-from codemods.index.branches import Arm, Changes
+from codemods.index.branches import Arm, Changes, held_before
 from codemods.index.expressions import Expressions
 from codemods.index.memory import NONE
 from codemods.index.values import Frame, Guard, Value
@@ -26,17 +26,16 @@ class Returns(Expressions):
             return ways[0].value if ways else NONE
         live = [each for each in ways if not each.dormant] or ways
         tests = [guard.test for each in live for guard in each.guards if guard.place.frame is frame]
-        if left := self._left_by(ways):
+        if left := self._left_by_ways(frame, ways):
             self._merge_ways(frame, ways, left, tests)
         return self.either(self.without_wrapped([each.value for each in live], frame.start), tests)
 
-    def _left_by(self, ways: list[Returned]) -> list[Changes]:
+    def _left_by_ways(self, frame: Frame, ways: list[Returned]) -> list[Changes]:
         """For each way, what it left in the older slots that are assigned after the first."""
-        first = ways[0].time
-        later = [each for each in self.trace.writes_between(first, self.time) if each.owner.time <= first]
+        later = self.writes_since(ways[0].time, frame.outer)
         now: Changes = {(each.owner, each.key): each.owner.slots.get(each.key) for each in later if each.node}
-        later = [each for each in reversed(later) if (each.owner, each.key) in now]
-        return [now | {(w.owner, w.key): w.old for w in later if w.time > way.time} for way in ways] if now else []
+        later = [each for each in later if (each.owner, each.key) in now]
+        return [now | held_before([each for each in later if each.time > way.time]) for way in ways] if now else []
 
     def _merge_ways(self, frame: Frame, ways: list[Returned], left: list[Changes], tests: list[Value]) -> None:
         arms = [(Arm(None, "", changes), way.dormant) for way, changes in zip(ways, left, strict=True)]

@@ -8,8 +8,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cache
 
-from codemods.index.branches import Branches
 from codemods.index.expectations import is_parsed_arguments
+from codemods.index.loops import Loops
 from codemods.index.texts import ANYTHING, matching, patterns
 from codemods.index.values import (
     Class,
@@ -31,7 +31,7 @@ _ONLY_READ = ("torch.", "numpy.", "wandb.", "pandas.", "helper.", "apex.")
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class Settings(Branches):
+class Settings(Loops):
     def override(self, owner: Value, given: Value, node: ast.AST, name: Value | None = None) -> None:
         """Each constant of `owner` that `name` may stand for may now be `given`. So may those of its sections."""
         spelled = patterns(name) if name else [ANYTHING]

@@ -26,6 +26,7 @@ from codemods.index.values import (
     Const,
     Frame,
     Function,
+    Guard,
     Lib,
     Loop,
     Object,
@@ -33,6 +34,7 @@ from codemods.index.values import (
     Place,
     Value,
     Within,
+    is_op,
     key_of,
     options,
 )
@@ -84,6 +86,7 @@ class Statements(Returns):
                 self.returned.append(Returned(NONE, (), self.dormant, self.time))
             result = self.result_of(frame, self.returned)
             if self.yielded:
+                self.blur_since(frame.start, frame.outer)  # its user runs between the yields
                 result = self.container("iterator", self.yielded, function.node, exact=False)
         self.frame, self.returned, self.yielded = saved
         return result
@@ -138,6 +141,8 @@ class Statements(Returns):
 
     def _Break(self, node: ast.Break | ast.Continue) -> str:
         self.trace.exits.append(Exit(node, self.place))
+        for jumps in self.jumps[-1:]:
+            jumps.append(self.place)
         return "jump"
 
     _Continue = _Break
@@ -217,6 +222,9 @@ class Statements(Returns):
                 self.assign(item.optional_vars, self._entered(manager, item.context_expr))
         with self.inside(*entries):
             left = self.run_block(node.body)
+        if any(is_op(entry.value, "contextlib.suppress") for entry in entries):
+            self.blur_since(entries[0].place.time, self.scope)
+            left = ""
         for entry in entries[::-1]:
             if entry.value and (method := self.special(entry.value, "__exit__")):
                 self.call(method, [self.op("unknown", (), node)] * 3, {}, node)
@@ -231,24 +239,32 @@ class Statements(Returns):
     def _Try(self, node: ast.Try) -> str:
         place = self.place
         only_imports = any(isinstance(each, (ast.Import, ast.ImportFrom)) for each in node.body)
-        may_be_cut_short = not only_imports and any(map(goes_on, node.handlers))
-        names = sorted(assigned_names(node.body + node.orelse)) if may_be_cut_short else []
-        before = {name: self.scope.slots.get(name) for name in names}
         with self.inside(Within(node, None, place)):
             left = self.run_block(node.body)
         left = left or self.run_block(node.orelse)
-        for name, value in before.items():
-            if type(now := self.scope.slots.get(name)) is Const:
-                self.write(self.scope, name, self.either([now, value]))
-        for handler in node.handlers:
-            self.place = place
-            raised = self.op("raised", (), handler)
-            if handler.name:
-                self.write(self.scope, handler.name, raised)
-            saved = self.context, self.facts
-            self.branch(handler, raised, self.run_block, (handler.body, []), False if only_imports else None)
-            self.context, self.facts = saved
+        if not only_imports and any(map(goes_on, node.handlers)):
+            self.blur_since(place.time, self.scope)
+        ways_on = [way for handler in node.handlers if (way := self._handle(handler, place, only_imports))]
+        if left in ("return", "jump") and ways_on:  # only an error gets to what follows
+            self._assume(ways_on[0])
+            left = ""
         return self.run_block(node.finalbody) or ("" if left == "raise" and node.handlers else left)
+
+    def _handle(self, handler: ast.ExceptHandler, place: Place, is_dormant: bool) -> Guard | None:
+        """The way through the handler, if it leads on to the next statement."""
+        self.place = place
+        raised, endings = self.op("raised", (), handler), []
+        if handler.name:
+            self.write(self.scope, handler.name, raised)
+
+        def run(body: list[ast.stmt]) -> str:
+            endings.append(self.run_block(body))
+            return endings[0]
+
+        saved = self.context, self.facts
+        self.branch(handler, raised, run, (handler.body, []), False if is_dormant else None)
+        self.context, self.facts = saved
+        return None if endings[0] else Guard(handler, raised, True, place, dormant=is_dormant, early=True)
 
     _TryStar = _Try
 

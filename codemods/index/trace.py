@@ -12,24 +12,12 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
-from codemods.index.values import Choice, Context, Frame, Function, Guard, Loop, Object, Op, Place, Value
+from codemods.index.values import Choice, Context, Frame, Function, Guard, Loop, Object, Op, Place, Value, Write
 from codemods.source import Source
 
 T = TypeVar("T")
 _TIME = attrgetter("time")
 _MANY_OPS = 20_000  # about 40 MB
-
-
-class Write(NamedTuple):
-    """A slot changes. `node` is None where branches or loops merge, and the program assigns nothing."""
-
-    owner: Value
-    key: Hashable
-    new: Value | None
-    time: int
-    place: Place
-    node: ast.AST | None
-    old: Value | None
 
 
 @dataclass(slots=True)
@@ -193,7 +181,7 @@ class Trace:
     def slots_at(self, owner: Value, time: int) -> dict[Hashable, Value]:
         slots: Mapping[Hashable, Value | None]
         if type(owner) is Frame and owner.outer:
-            slots = owner.parameters | {name: value for name, value, at, _ in owner.history if at <= time}
+            slots = owner.parameters | {write.key: write.new for write in owner.history if write.time <= time}
         else:
             slots = {write.key: write.new for write in self._history.get(owner, ()) if write.time <= time}
         return {key: value for key, value in slots.items() if value is not None}

@@ -10,7 +10,7 @@ import ast
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, TypeAlias, cast, final
+from typing import Any, NamedTuple, TypeAlias, cast, final
 
 from codemods.index.limits import begin_search
 from codemods.index.names import FUNCTIONAL_PARALLEL, WRAPPERS
@@ -19,7 +19,6 @@ from codemods.source import Source
 FunctionNode: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Arguments: TypeAlias = Sequence["Value"]
 Keywords: TypeAlias = dict[str, "Value"]
-Assignment: TypeAlias = tuple[Hashable, "Value | None", int, ast.AST | None]  # a `Write` to a local variable
 
 
 class Value:
@@ -166,7 +165,7 @@ class Frame(Value):
         self.call: ast.AST | None = None
         self.given: tuple[Arguments, Keywords] = ((), {})
         self.parameters: dict[Hashable, Value] = {}  # as the call began
-        self.history: list[Assignment] = []  # a module's is among the trace's writes
+        self.history: list[Write] = []  # a module's is among the trace's writes
         self.receiver: Value | None = None
         self.result: Value | None = None
         self.redirected: dict[str, Frame] = {}  # by `global` and `nonlocal`
@@ -338,6 +337,18 @@ class Place:
 
     def __repr__(self) -> str:
         return f"{self.source.path}:{self.statement.lineno}"
+
+
+class Write(NamedTuple):
+    """A slot changes. `node` is None where branches or loops merge, and the program assigns nothing."""
+
+    owner: Value
+    key: Hashable
+    new: Value | None
+    time: int
+    place: Place
+    node: ast.AST | None
+    old: Value | None
 
 
 _COMPOUND = frozenset({Choice, Object})

@@ -9,13 +9,13 @@ from itertools import chain
 from codemods.index.gradients import is_layer, is_parameter
 from codemods.index.memory import Slot
 from codemods.index.objects import is_module
-from codemods.index.trace import Write
 from codemods.index.values import (
     Choice,
     Const,
     Object,
     Op,
     Value,
+    Write,
     all_origins,
     fed_by,
     inputs,

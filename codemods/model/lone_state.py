@@ -9,8 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from codemods.index.objects import is_module
-from codemods.index.trace import Write
-from codemods.index.values import Frame, Object, Op, Place, Value, all_origins, key_of, options, origins
+from codemods.index.values import Frame, Object, Op, Place, Value, Write, all_origins, key_of, options, origins
 from codemods.model.data import Data
 from codemods.model.facts import module_calls
 from codemods.model.launch import rank_guards

@@ -8,8 +8,7 @@ from functools import cached_property
 from codemods.index.gradients import is_parameter
 from codemods.index.memory import NONE
 from codemods.index.objects import is_module
-from codemods.index.trace import Write
-from codemods.index.values import Frame, Lib, Op, Value, is_op, key_of, options
+from codemods.index.values import Frame, Lib, Op, Value, Write, is_op, key_of, options
 from codemods.model.facts import Wrap, is_statement
 from codemods.model.parameters import parts_of
 from codemods.model.program import Program

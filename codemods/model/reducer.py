@@ -109,7 +109,7 @@ class Reducer:
 
     def _is_held_once(self, layer: Op) -> bool:
         nodes = [write.node for write in self.trace.writes if write.new is layer]
-        nodes += [node for frame in self.trace.frames for _, value, _, node in frame.history if value is layer]
+        nodes += [write.node for frame in self.trace.frames for write in frame.history if write.new is layer]
         return sum(node is not None for node in nodes) == 1
 
     @cached_property

@@ -8,8 +8,7 @@ from functools import cached_property
 from codemods.blocks import statements
 from codemods.index.modules import is_main_guard
 from codemods.index.syntax import block_of, enclosing
-from codemods.index.trace import Write
-from codemods.index.values import Op, Place
+from codemods.index.values import Op, Place, Write
 from codemods.model.group_uses import group_uses, talks
 from codemods.model.program import Program
 from codemods.model.visible_gpus import Choosing, choices_to_advance, last_choice

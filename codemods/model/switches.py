@@ -10,8 +10,7 @@ from typing import NamedTuple
 from codemods.index.memory import NONE
 from codemods.index.objects import is_module
 from codemods.index.syntax import last_name, slot_of, targets
-from codemods.index.trace import Write
-from codemods.index.values import Class, Const, Object, Place, Value
+from codemods.index.values import Class, Const, Object, Place, Value, Write
 from codemods.model.program import Program
 
 _REPORTS = ("print", "format", "debug", "info", "warn", "warning", "error", "exit")

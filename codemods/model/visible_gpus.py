@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from codemods.index.libraries import gives_unseen
 from codemods.index.syntax import last_name
-from codemods.index.trace import Trace, Write
-from codemods.index.values import Const, Guard, Lib, Op, Place, Value, all_origins, inputs, slot_name
+from codemods.index.trace import Trace
+from codemods.index.values import Const, Guard, Lib, Op, Place, Value, Write, all_origins, inputs, slot_name
 from codemods.model.program import Program
 from codemods.model.timeline import exclusive
 
