@@ -206,6 +206,8 @@ class Builtins(Containers):
     @means("builtins.zip", "itertools.zip_longest")
     def _zip(self, op: Op) -> Value | None:
         columns = [self._elements_of(op, at) for at in range(len(op.args))]
+        if op.name != "builtins.zip" and len({len(items) for items, _ in columns}) > 1:
+            columns = [([*items, op.kwargs.get("fillvalue", NONE)], False) for items, _ in columns]
         exact = all(is_exact for _, is_exact in columns)
         rows = zip(*(c for c, _ in columns), strict=False) if exact else [[self.either(c) for c, _ in columns]]
         return self._iterator(op, [self.container("tuple", row, op.node) for row in rows], exact) if columns else None
@@ -215,6 +217,12 @@ class Builtins(Containers):
         for each in options(op.argument(0)):
             if type(each) is Object:
                 self.extend(each, op.args[1:2], exact=False)
+
+    @means("random.shuffle", "numpy.random.shuffle")
+    def _shuffle(self, op: Op) -> None:
+        for each in options(op.argument(0)):
+            if type(each) is Object:
+                each.exact = False
 
     @means("itertools.repeat")
     def _repeat(self, op: Op) -> Value | None:

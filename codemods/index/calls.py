@@ -8,10 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
 
+from codemods.index.binding import Binding
 from codemods.index.blueprint import blueprint, clone, same_module
 from codemods.index.builtins import MEANINGS, means
 from codemods.index.expectations import known_containers, option_name
-from codemods.index.hidden_calls import HiddenCalls, calls_modules
+from codemods.index.hidden_calls import calls_modules
 from codemods.index.limits import MAX_CALLS, MAX_DEPTH, TooComplex
 from codemods.index.memory import NONE
 from codemods.index.names import MODULE, SAME_VALUE_METHODS, SEQUENTIAL, WRAPPERS, is_torch_module
@@ -77,7 +78,7 @@ def _note_call(callee: Value) -> None:
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class Calls(HiddenCalls):
+class Calls(Binding):
     splits_batches: bool  # the program may use DataParallel
     commands: dict[Value, list[Value]] = field(default_factory=dict)
     _running: list[ast.AST] = field(default_factory=list)
@@ -271,11 +272,13 @@ class Calls(HiddenCalls):
             return self.call_method(self.inside_of(owner), name, args, kwargs, node)
         return self.container_method(owner, name, args, kwargs, node)
 
-    def call_super(self, name: str, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
+    def call_super(self, named: Value | None, name: str, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
+        """`named` is the class in `super(named, self)`."""
         frame = self.place.frame
         receiver, owner = frame.receiver, frame.function.owner if frame.function else None
         if type(receiver) is not Object or receiver.cls is None or owner not in receiver.cls.lineage:
             return self.op("unknown", args, node)
+        owner = named if type(named) is Class and named in receiver.cls.lineage else owner
         for ancestor in receiver.cls.lineage[receiver.cls.lineage.index(owner) + 1 :]:
             if name in ancestor.slots:
                 return self.call(ancestor.slots[name], (receiver, *args), kwargs, node)
@@ -325,7 +328,7 @@ class Calls(HiddenCalls):
             self.call(constructor, (made, *args), kwargs, node)
         elif cls.fields:
             self.override_by_keywords(made, kwargs, node)
-            for name, value in (*zip(cls.fields, args, strict=False), *kwargs.items()):
+            for name, value in self._fields(cls, args, kwargs, node).items():
                 self.write(made, name, value, node)
             if finish := self.special(made, "__post_init__"):
                 self.call(finish, (), {}, node)
@@ -351,8 +354,13 @@ class Calls(HiddenCalls):
         builders = (each.receiver for each in frames if each.function and _is_constructor(each.function))
         return any(each and is_module(each) for each in builders) or _is_argument(copying)
 
+    def _fields(self, cls: Class, args: Arguments, kwargs: Keywords, node: ast.AST) -> Keywords:
+        defaults = {name: value for name in cls.fields if (value := cls.member(name))}
+        given = self.spread_over([name for name in cls.fields if name not in kwargs], defaults, args, node)
+        return dict(zip(cls.fields, given, strict=False)) | kwargs
+
     def _named_tuple(self, cls: Class, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
-        given = dict(zip(cls.fields, args, strict=False)) | kwargs
+        given = self._fields(cls, args, kwargs, node)
         defaults = {} if "**" in given else {name: cls.member(name) for name in cls.fields}
         items = [given.get(name) or defaults.get(name) or self.op("unknown", args, node, kwargs) for name in cls.fields]
         made = self.container("tuple", items, node)
@@ -375,7 +383,7 @@ class Calls(HiddenCalls):
             return self.op("unknown", args, node, kwargs)
         if function.decorators and any(map(fills_in_settings, function.decorators)):
             kwargs = {"**": self.op("unknown", (), node), **kwargs}
-        self._bind_arguments(function, frame, args, kwargs, node)
+        self.bind(function, frame, args, kwargs, node)
         self.trace.frames.append(frame)
         self._running.append(function.node)
         saved = self.context, self.place, self.scope, self.facts, self.dormant
@@ -402,24 +410,3 @@ class Calls(HiddenCalls):
             return False
         self.leaves.update(parts)
         return True
-
-    def _bind_arguments(
-        self, function: Function, frame: Frame, args: Arguments, kwargs: Keywords, node: ast.AST
-    ) -> None:
-        signature, bound, kwargs = function.node.args, frame.parameters, kwargs.copy()
-        positional, unlisted = signature.posonlyargs + signature.args, kwargs.get("**")
-        for parameter, given in zip(positional, args):  # noqa: B905
-            bound[parameter.arg] = given
-        for parameter in positional[len(args) :] + signature.kwonlyargs:
-            name = parameter.arg
-            value, default = kwargs.pop(name, None), function.defaults.get(name)
-            # Settings files hold no functions.
-            if value is None and unlisted is not None and not isinstance(default, (Lib, Function)):
-                value = self.item(unlisted, Const(name), node)
-            bound[name] = value or default or self.op("unknown", (), self.place.statement)
-        if signature.vararg:
-            bound[signature.vararg.arg] = self.container("tuple", args[len(positional) :], node)
-        if signature.kwarg:
-            rest = bound[signature.kwarg.arg] = self.container("dict", [kwargs.pop("**")] if unlisted else [], node)
-            rest.slots = {("[]", name): value for name, value in kwargs.items()}
-        frame.slots |= bound

@@ -85,12 +85,16 @@ class Containers(Objects):
             if name == "pop":
                 self.remove(owner, args[0])
             if known is not None and slot in owner.slots:
+                if name == "setdefault" and fallback:
+                    self.write(owner, slot, self.either([owner.slots[slot], fallback]), node)
                 return self.either([self.read(owner, slot), fallback])
             if name == "setdefault" and len(args) == 2:
                 self.store_item(owner, args[0], args[1], node)
             self.look_into(owner)
             default = args[1] if len(args) > 1 else NONE
             return self.either([*(owner.items if known else self.values_in(owner)), default], () if known else args[:1])
+        if name in ("clear", "popitem"):
+            self.remove(owner, self.op("unknown", (), node))
         if name not in ("items", "keys", "values"):
             return self.copy_of(owner, node) if name == "copy" else None
         self.look_into(owner)

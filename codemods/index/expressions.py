@@ -351,7 +351,8 @@ class Expressions(Calls):
             return self.call(callee, args, kwargs, node)
         inner = function.value
         if type(inner) is ast.Call and isinstance(inner.func, ast.Name) and inner.func.id == "super":
-            return self.call_super(function.attr, *self._arguments(node), node)
+            named = self.evaluate(inner.args[0]) if inner.args else None
+            return self.call_super(named, function.attr, *self._arguments(node), node)
         owner = self.evaluate(inner)
         args, kwargs = self._arguments(node)
         if function.attr == "__init__" and args and type(args[0]) is Object and type(owner) is Lib:
@@ -365,7 +366,10 @@ class Expressions(Calls):
         args: list[Value] = []
         for written in node.args:
             if type(written) is ast.Starred:
-                args += self.elements(self.evaluate(written.value), written.value)[0]
+                items, is_exact = self.elements(spread := self.evaluate(written.value), written.value)
+                earlier = self.spreads.get(node, set()).intersection(args)  # what is left is of another run
+                self.spreads[node] = earlier.union(self.spreads.get(spread, ()) if is_exact else items)
+                args += items
             else:
                 args.append(self.evaluate(written))
         kwargs: Keywords = {} if node.keywords else NO_KEYWORDS

@@ -26,7 +26,7 @@ from codemods.index.values import (
 )
 
 _WAYS_IN = ("attr", "item", "each", "builtins.getattr", ".items", ".values", ".get", ".setdefault")
-_FILLING = re.compile(r"_?(merge|update|parse|load|read|override|connect$|DEFINE_config)")
+_FILLING = re.compile(r"_?(merge|update|parse|load|read|override|configure$|connect$|DEFINE_config)")
 _ONLY_READ = ("torch.", "numpy.", "wandb.", "pandas.", "helper.", "apex.")
 
 
