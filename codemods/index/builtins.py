@@ -254,6 +254,18 @@ class Builtins(Containers):
     def _partial(self, op: Op) -> Value | None:
         return Bound(op.args[0], op.args[1:], op.kwargs) if op.args else None
 
+    @means("types.MethodType")
+    def _method(self, op: Op) -> Value | None:
+        return Bound(op.args[0], op.args[1:]) if len(op.args) == 2 else None
+
+    @means("builtins.property")
+    def _property(self, op: Op) -> Value | None:
+        if type(getter := op.argument(0, "fget")) is not Function or len(op.args) + len(op.kwargs) > 1:
+            return None
+        made = Function(getter.node, getter.scope, getter.defaults)
+        made.decorators.append(self.library(op.name))
+        return made
+
     @means(FUNCTIONAL_PARALLEL)
     def _data_parallel(self, op: Op) -> Value | None:
         if (module := op.argument(0, "module")) is None:

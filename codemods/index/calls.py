@@ -272,16 +272,23 @@ class Calls(Binding):
             return self.call_method(self.inside_of(owner), name, args, kwargs, node)
         return self.container_method(owner, name, args, kwargs, node)
 
-    def call_super(self, named: Value | None, name: str, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
-        """`named` is the class in `super(named, self)`."""
+    def inherited(self, named: Value | None, name: str, node: ast.AST) -> Value | None:
+        """`super(named, self).name`, if one of the project's classes has it."""
         frame = self.place.frame
         receiver, owner = frame.receiver, frame.function.owner if frame.function else None
-        if type(receiver) is not Object or receiver.cls is None or owner not in receiver.cls.lineage:
+        cls = receiver.cls if type(receiver) is Object else receiver
+        if type(cls) is not Class or owner is None or owner not in cls.lineage:
+            return None
+        start = cls.lineage.index(named if type(named) is Class and named in cls.lineage else owner) + 1
+        member = next((each.slots[name] for each in cls.lineage[start:] if name in each.slots), None)
+        return self._bind(member, receiver if receiver is not cls else None, cls, node)
+
+    def call_super(self, named: Value | None, name: str, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
+        receiver = self.place.frame.receiver
+        if name != "__new__" and (method := self.inherited(named, name, node)):
+            return self.call(method, args, kwargs, node)
+        if type(receiver) is not Object or receiver.cls is None:
             return self.op("unknown", args, node)
-        owner = named if type(named) is Class and named in receiver.cls.lineage else owner
-        for ancestor in receiver.cls.lineage[receiver.cls.lineage.index(owner) + 1 :]:
-            if name in ancestor.slots:
-                return self.call(ancestor.slots[name], (receiver, *args), kwargs, node)
         if name == "__init__":
             self.initialise(receiver, args, kwargs, node)
             return NONE
@@ -290,7 +297,8 @@ class Calls(Binding):
             return self._call_module(plain, args, kwargs, node)
         if name == "forward":
             return self.op("call", (receiver, *args), node, kwargs)
-        return self.op(f".{name}", (receiver, *args), node, kwargs)
+        found = self.container_method(receiver, name, args, kwargs, node) if receiver.kind in ("list", "dict") else None
+        return found or self.op(f".{name}", (receiver, *args), node, kwargs)
 
     def _construct(self, cls: Class, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
         """Parts of one module that are built alike at one line are one part, as a loop's would be."""

@@ -92,7 +92,12 @@ class Expressions(Calls):
         return self.library(name if name in _MODULES else f"undefined.{name}")
 
     def _Attribute(self, node: ast.Attribute) -> Value:
-        return self.attribute(self.evaluate(node.value), node.attr, node)
+        owner = node.value
+        found = type(owner) is ast.Call and _is_super(owner) and self.inherited(self._above(owner), node.attr, node)
+        return found or self.attribute(self.evaluate(owner), node.attr, node)
+
+    def _above(self, call: ast.Call) -> Value | None:
+        return self.evaluate(call.args[0]) if call.args else None
 
     def _Subscript(self, node: ast.Subscript) -> Value:
         owner = self.evaluate(node.value)
@@ -350,9 +355,8 @@ class Expressions(Calls):
             args, kwargs = self._arguments(node)
             return self.call(callee, args, kwargs, node)
         inner = function.value
-        if type(inner) is ast.Call and isinstance(inner.func, ast.Name) and inner.func.id == "super":
-            named = self.evaluate(inner.args[0]) if inner.args else None
-            return self.call_super(named, function.attr, *self._arguments(node), node)
+        if type(inner) is ast.Call and _is_super(inner):
+            return self.call_super(self._above(inner), function.attr, *self._arguments(node), node)
         owner = self.evaluate(inner)
         args, kwargs = self._arguments(node)
         if function.attr == "__init__" and args and type(args[0]) is Object and type(owner) is Lib:
@@ -380,14 +384,14 @@ class Expressions(Calls):
                 continue
             for each in options(value):
                 if type(each) is not Object or each.kind != "dict":
-                    kwargs["**"] = each
+                    kwargs["**"] = self.either([kwargs.get("**"), each])
                     continue
                 self.look_into(each)
                 for key, item in self.entries(each):
                     if isinstance(key, str):
                         kwargs[key] = self.either([kwargs.get(key), item, self._default_of(value, key, item)])
                 if each.items:
-                    kwargs["**"] = each
+                    kwargs["**"] = self.either([kwargs.get("**"), each])
         return args, kwargs
 
     def _default_of(self, keywords: Value, key: str, given: Value) -> Value | None:
@@ -450,6 +454,10 @@ class Expressions(Calls):
             return
         if not (type(current) is Op and current.name == "attr" and is_module(current.args[0])):
             self.assign(target, result)
+
+
+def _is_super(call: ast.Call) -> bool:
+    return type(call.func) is ast.Name and call.func.id == "super"
 
 
 def _has_often_changed(tensor: Value, change: Value) -> bool:

@@ -14,7 +14,18 @@ from codemods.index.names import HOLDS_LAYERS, READS, WRAPPERS
 from codemods.index.objects import is_module
 from codemods.index.repeats import Repeats
 from codemods.index.texts import ANYTHING, matching, patterns
-from codemods.index.values import Arguments, Choice, Keywords, Object, Op, Value, operands, options, reached
+from codemods.index.values import (
+    Arguments,
+    Choice,
+    Keywords,
+    Object,
+    Op,
+    Value,
+    is_computed_key,
+    operands,
+    options,
+    reached,
+)
 
 _WAYS_TO_A_PART = READS | {
     *(".children", ".named_children", ".modules", ".named_modules", ".values", ".items"),
@@ -74,7 +85,7 @@ def _taken_from(value: Value) -> Iterable[Value]:
 
 def _parts_like(holder: Object, spelled: list[str], is_by_name: bool) -> list[Value]:
     """A name that is computed is that of a part whose name was computed too, if there is one."""
-    unnamed = [*holder.items, *(holder.slots[key] for key in matching(holder.slots, ["<*>"]))]
+    unnamed = [*holder.items, *(each for key, each in holder.slots.items() if is_computed_key(key))]
     if spelled == [ANYTHING]:
         return unnamed if unnamed and is_by_name else holder.contents()
     return [holder.slots[key] for key in matching(holder.slots, spelled)] or unnamed

@@ -523,6 +523,11 @@ def slot_name(key: Hashable) -> Hashable:
     return key[1] if type(key) is tuple else key
 
 
+def is_computed_key(key: Hashable) -> bool:
+    """Whether a slot holds what `setattr` stored under a name that only a run knows."""
+    return type(key) is str and key[:1] == "<" and key[1:-1].isdigit()
+
+
 def key_of(op: Op) -> Any:
     """The constant name or key that an `attr` or `item` reads, or None."""
     key = op.args[1] if op.name in ("attr", "item") else None

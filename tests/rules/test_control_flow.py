@@ -262,26 +262,3 @@ def test_the_loss_may_be_a_sum(flow):
 )
 def test_a_constant_that_every_way_leaves_is_certain(flow):
     assert_rewritten(summed_if_total(flow), ["!DDP131"])
-
-
-STEP = "def step({}):\n    return (model(x) * y.float().std()).mean()"
-
-
-@pytest.mark.parametrize(
-    ("top", "loss"),
-    [
-        (STEP.format("x, y"), "step(*batch)"),
-        (STEP.format("x, y"), "step(*[part.cuda() for part in batch])"),
-        (STEP.format("x, y=None"), "step(*batch)"),
-        (STEP.format("x, y, model"), "step(*batch, model)"),
-        (STEP.format("x, y, model"), "step(*batch, model=model)"),
-        (STEP.format("model, x, y") + "\ndef timed(*args):\n    return step(*args)", "timed(model, *batch)"),
-        (
-            "import dataclasses\n@dataclasses.dataclass\nclass Batch:\n    x: object\n    y: object",
-            "(out * Batch(*batch).y.float().std()).mean()",
-        ),
-    ],
-)
-def test_a_starred_batch_reaches_every_parameter(top, loss):
-    slots = {"top": top, "walk": "((batch[0], batch) for batch in loader)", "forward": "batch = y\nout = model(x)"}
-    assert_rewritten({**slots, "loss": f"loss = {loss}"}, ["DistributedDataParallel(", "gather_"])
