@@ -181,7 +181,10 @@ class Builtins(Containers):
 
     @means("builtins.next")
     def _next(self, op: Op) -> Value | None:
-        return self.next_of(op.args[0], argument_node(op.node, 0) or op.node) if op.args else None
+        if not op.args:
+            return None
+        defaults = [each for each in op.args[1:] if type(each) is not Const]
+        return self.either([self.next_of(op.args[0], argument_node(op.node, 0) or op.node), *defaults])
 
     @means("builtins.iter", "builtins.reversed", "itertools.cycle", "itertools.islice")
     @means("tqdm.tqdm", "rich.progress.track", "prefetch_generator.BackgroundGenerator")

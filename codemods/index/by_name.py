@@ -19,10 +19,12 @@ from codemods.index.values import (
     Class,
     Const,
     Function,
+    Lib,
     Object,
     Op,
     Package,
     Value,
+    is_op,
     is_unsettled,
     options,
 )
@@ -45,7 +47,10 @@ class ByName(Overrides):
         owners, known = options(op.args[0]), self.known(op.args[1])
         if len(op.args) == 3 and known and isinstance(known.value, str):
             found = [self.find(each, known.value, op.node) or op.args[2] for each in owners]
-            return self.either(found + [op.args[2] for each in owners if (each, known.value) in self.optional])
+            is_computed = type(op.args[2]) is Op and op.args[2] not in owners
+            may_lack = any((each, known.value) in self.optional for each in owners)
+            may_lack = may_lack or (is_computed and any(type(each) is Lib or is_op(each, "attr") for each in found))
+            return self.either([*found, op.args[2] if may_lack else None])
         return self.either([self.member_named(each, op.args[1], op.node) for each in owners])
 
     @means("builtins.setattr", ".__setattr__", "builtins.object.__setattr__")

@@ -21,6 +21,7 @@ from codemods.index.outline import Outline
 from codemods.index.settings import fills_in_settings
 from codemods.index.shortcut import shortcut
 from codemods.index.signatures import able_to_take
+from codemods.index.syntax import field_names
 from codemods.index.values import (
     Arguments,
     Bound,
@@ -47,6 +48,7 @@ from codemods.index.values import (
 
 _NAMESPACES = frozenset({Lib, Package, Class})
 _GETTERS = ("operator.attrgetter", "operator.itemgetter")
+_CACHES = ("functools.cache", "functools.lru_cache", "functools.cached_property")
 _TENSORS = frozenset({Op, Choice})  # as far as we know
 
 
@@ -69,6 +71,14 @@ def _is_constructor(function: Function) -> bool:
 
 def _is_argument(op: Op) -> bool:
     return isinstance(op.place.source.parents.get(op.node), (ast.Call, ast.keyword))
+
+
+def _memo_key(function: Function, args: Arguments, kwargs: Keywords) -> object:
+    """A function with a cache gives the same object again."""
+    if not any(getattr(each, "name", "") in _CACHES for each in function.decorators):
+        return None
+    given = (*enumerate(args), *kwargs.items())
+    return function, *((name, repr(each) if type(each) is Const else each) for name, each in given)
 
 
 def _note_call(callee: Value) -> None:
@@ -285,6 +295,8 @@ class Calls(Binding):
 
     def call_super(self, named: Value | None, name: str, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
         receiver = self.place.frame.receiver
+        if name == "__new__" and len(args) == 1 and type(args[0]) is Class and not kwargs:
+            return self._blank(args[0], node)
         if name != "__new__" and (method := self.inherited(named, name, node)):
             return self.call(method, args, kwargs, node)
         if type(receiver) is not Object or receiver.cls is None:
@@ -325,14 +337,25 @@ class Calls(Binding):
     def _instantiate(self, cls: Class, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
         if cls.is_tuple and Function not in map(type, cls.slots.values()):
             return self._named_tuple(cls, args, kwargs, node)
-        if type(factory := cls.member("__new__")) is Function:
-            chosen = self.call(factory, (cls, *args), kwargs, node)
-            if all(type(each) is Object or is_module(each) for each in options(chosen)):
-                return chosen
+        if type(factory := cls.member("__new__")) is not Function:
+            return self._set_up(self._blank(cls, node), cls, args, kwargs, node)
+        chosen = [each for each in options(self.call(factory, (cls, *args), kwargs, node)) if each is not NONE]
+        if not chosen or not all(type(each) is Object or is_module(each) for each in chosen):
+            return self._set_up(self._blank(cls, node), cls, args, kwargs, node)
+        for each in chosen:
+            if type(each) is Object and each.cls and cls in each.cls.lineage:
+                self._set_up(each, each.cls, args, kwargs, node)
+        return self.either(chosen)
+
+    def _blank(self, cls: Class, node: ast.AST) -> Object:
         made = self.container(cls.base, (), node)
         made.cls = cls
         self.trace.objects.append(made)
-        if (constructor := cls.member("__init__")) is not None:
+        return made
+
+    def _set_up(self, made: Object, cls: Class, args: Arguments, kwargs: Keywords, node: ast.AST) -> Object:
+        has_own_fields = bool(cls.node.decorator_list and field_names(cls.node)) and "__init__" not in cls.slots
+        if (constructor := cls.member("__init__")) is not None and not has_own_fields:
             self.call(constructor, (made, *args), kwargs, node)
         elif cls.fields:
             self.override_by_keywords(made, kwargs, node)
@@ -389,6 +412,8 @@ class Calls(Binding):
         frame.receiver = args[0] if args and function.owner else None
         if function.node in self._running and self._recurs(function, frame.receiver) and not self._meets_leaf(args):
             return self.op("unknown", args, node, kwargs)
+        if (memo := _memo_key(function, args, kwargs) if function.decorators else None) in self._results:
+            return self._results[memo]
         if function.decorators and any(map(fills_in_settings, function.decorators)):
             kwargs = {"**": self.op("unknown", (), node), **kwargs}
         self.bind(function, frame, args, kwargs, node)
@@ -401,6 +426,8 @@ class Calls(Binding):
         self.context, self.place, self.scope, self.facts, self.dormant = saved
         self._running.pop()
         frame.end = self.tick()
+        if memo and any(type(each) is Object or is_module(each) for each in options(frame.result)):
+            self._results[memo] = frame.result
         return frame.result
 
     def _recurs(self, function: Function, receiver: Value | None) -> bool:

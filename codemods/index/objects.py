@@ -190,6 +190,8 @@ class Objects(Settings, ABC):
     def _bind(self, member: Value | None, instance: Value | None, cls: Class, node: ast.AST) -> Value | None:
         if type(member) is Function and instance is not None and not member.decorators:
             return Bound(member, (instance,))
+        if type(member) is Object and (getter := self.special(member, "__get__")):
+            return self.call(getter, (instance or NONE, cls), {}, node)
         if type(member) is Choice and Function in map(type, options(member)):
             return self.either([self._bind(each, instance, cls, node) for each in options(member)], member.conditions)
         if type(member) is not Function or decorated_with(member, "builtins.staticmethod"):

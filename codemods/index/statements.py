@@ -17,7 +17,15 @@ from codemods.index.memory import NONE
 from codemods.index.names import WRAPPERS
 from codemods.index.objects import SEQUENCES, decorated_with
 from codemods.index.returns import Returned, Returns
-from codemods.index.syntax import assigned_names, captured_names, changed_in_place, goes_on, search, statement_of
+from codemods.index.syntax import (
+    assigned_names,
+    captured_names,
+    changed_in_place,
+    field_names,
+    goes_on,
+    search,
+    statement_of,
+)
 from codemods.index.trace import Exit
 from codemods.index.values import (
     Bound,
@@ -334,9 +342,7 @@ class Statements(Returns):
                 cls.base = (
                     base.name if base.name in WRAPPERS else cls.base or _CONTAINER_BASES.get(base.name, base.name)
                 )
-        cls.fields += [
-            s.target.id for s in node.body if isinstance(s, ast.AnnAssign) and isinstance(s.target, ast.Name)
-        ]
+        cls.fields = list(dict.fromkeys([*cls.fields, *field_names(node)]))
         outer, place, defined = self.scope, self.place, len(self.trace.functions)
         self.scope = Frame(outer.source, outer)
         self.scope.time = self.tick()

@@ -11,6 +11,7 @@ from codemods.source import Source
 
 _HARMLESS_ERRORS = {"KeyboardInterrupt", "StopIteration", "SystemExit"}
 _INSIDES = ("data", "loc", "iloc", "at", "iat")  # of a tensor, and of a table of pandas
+_ATTRS_FIELDS = ("ib", "attrib", "field")
 _ONE_TARGET = frozenset({ast.AugAssign, ast.AnnAssign, ast.For})
 
 
@@ -196,3 +197,18 @@ def goes_on(handler: ast.ExceptHandler) -> bool:
 def captured_names(pattern: ast.pattern) -> list[str]:
     names = (getattr(each, "name", None) or getattr(each, "rest", None) for each in ast.walk(pattern))
     return [name for name in names if name]
+
+
+def field_names(cls: ast.ClassDef) -> list[str]:
+    """The arguments that the constructor takes, if it is a dataclass or the like."""
+    declared: list[ast.expr] = [each.target for each in cls.body if type(each) is ast.AnnAssign and _is_argument(each)]
+    assignments = (each for each in cls.body if type(each) is ast.Assign and cls.decorator_list)
+    calls = ((each.targets[0], each.value) for each in assignments)
+    declared += (name for name, call in calls if type(call) is ast.Call and last_name(call.func) in _ATTRS_FIELDS)
+    return [each.id for each in declared if type(each) is ast.Name]
+
+
+def _is_argument(field: ast.AnnAssign) -> bool:
+    kind = field.annotation.value if type(field.annotation) is ast.Subscript else field.annotation
+    is_left_out = getattr(field.value and argument_node(field.value, None, "init"), "value", True) is False
+    return last_name(kind) not in ("ClassVar", "KW_ONLY") and not is_left_out

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 
+from codemods.index.libraries import is_third_party
 from codemods.index.outline import assigned_slots
 from codemods.index.syntax import assigned_names
 from codemods.index.trace import Trace
@@ -24,28 +25,26 @@ from codemods.index.values import (
 from codemods.model.unfollowed import names_read
 from codemods.model.wholes import LISTINGS
 
-_PLAIN = ("", "list", "tuple", "dict")
-
 
 def hidden_inputs(trace: Trace, op: Op) -> list[Value]:
     if op.name == "attr":
         return _behind_attribute(trace, op)
+    if op.name == "item":
+        return _behind_item(op)
     if op.name in ("builtins.eval", "builtins.locals", "builtins.globals"):
         return _figures(*trace.variables(op.place).values())
-    if op.name == "item" and type(op.args[0]) is Object and op.args[0].cls is None:  # one that a loop puts in later
-        return _figures(*filter(_is_instance, members(op.args[:1], depth=1)))
-    if op.name == "item" and type(op.args[0]) is Object:
-        return _figures(*_filled_with(op.args[0]), *(_contents(op.args[0]) if _is_instance(op.args[0]) else ()))
     if "computed" in op.kwargs and op.name != "builtins.len":
         return []  # its function was followed
     found: list[Value] = []
     for each in operands(op):
         if _is_instance(each) or op.name == "builtins.vars":
             found += _contents(each)
-        elif op.name in (".values", ".items"):
-            found += stored_items(each)
         elif type(each) is Function or type(each) is Bound:
             found += _carried_by(each)
+        elif op.name in (".values", ".items"):
+            found += stored_items(each)
+        elif type(each) is Op and each.slots and is_third_party(each.name):
+            found += assigned_slots(each, {}).values()
     return _figures(*found) if found else found
 
 
@@ -59,29 +58,40 @@ def _behind_attribute(trace: Trace, op: Op) -> list[Value]:
     owner, key = op.args[0], key_of(op)
     if type(owner) is Op and owner.name == "each" and is_op(owner.args[0], *LISTINGS) and key not in ("data", "grad"):
         return [write.new for write in trace.writes_to(key) if write.new]  # as in `layer.penalty` for every layer
-    if unlisted := [each for name, each in owner.slots.items() if is_computed_key(name)]:
-        return _figures(*unlisted, *(_contents(owner) if _is_instance(owner) else ()))
-    if type(owner) is not Object or owner.cls is None or owner.kind not in _PLAIN:
-        return []
-    if given := _filled_with(owner):
-        return _figures(*given, *owner.contents())
+    found = [each for name, each in owner.slots.items() if is_computed_key(name) or name == ("[]", key)]
+    if type(owner) is not Object or owner.cls is None or not _is_instance(owner):
+        return _figures(*found) if found else found
     if attributes := owner.slots.get("__dict__"):
-        updates = (each for each in trace.named(".update") if each.args[0] is attributes)
-        return _figures(*owner.contents(), *(value for each in updates for value in inputs(each)))
-    return _figures(*owner.contents()) if owner.cls.member("__getattr__") else []
+        found += (value for each in trace.named(".update") if each.args[0] is attributes for value in inputs(each))
+    is_open = found or attributes or owner.kind or _given_to_base(owner) or owner.cls.member("__getattr__")
+    return _figures(*found, owner) if is_open else []
 
 
-def _filled_with(instance: Object) -> list[Value]:
-    """What a subclass of a list or a dict gave to the constructor of that."""
-    return list(inputs(instance.init)) if instance.init and instance.kind and instance.kind in _PLAIN else []
+def _behind_item(op: Op) -> list[Value]:
+    owner, key = op.args[0], key_of(op)
+    if type(owner) is Object and owner.cls is None:  # one that a loop puts in later
+        return _figures(*filter(_is_instance, members([owner], depth=1)))
+    if type(owner) is not Op:
+        return _figures(owner) if _is_instance(owner) else []
+    found = stored_items(owner) if key is None else [owner.slots[key]] if key in owner.slots else []
+    return _figures(*found) if found else found
+
+
+def _given_to_base(instance: Object) -> list[Value]:
+    """The arguments of a constructor that we do not follow, as that of a dict or of a class of attrs."""
+    return list(inputs(instance.init)) if instance.init and instance.cls else []
 
 
 def _is_instance(value: Value) -> bool:
-    return type(value) is Object and value.cls is not None and value.kind in _PLAIN
+    return type(value) is Object and value.cls is not None and _is_plain(value)
+
+
+def _is_plain(value: Object) -> bool:
+    return value.kind != "iterator" and not value.kind.startswith(("torch", "apex.", "helper."))
 
 
 def _contents(value: Value) -> list[Value]:
-    return value.contents() if type(value) is Object else [*value.slots.values()]
+    return [*value.contents(), *_given_to_base(value)] if type(value) is Object else [*value.slots.values()]
 
 
 def _carried_by(callee: Value) -> list[Value]:
@@ -106,7 +116,7 @@ def _figures(*values: Value) -> list[Value]:
     """The results of operations among some values, and in the instances and containers that those hold."""
     found, opened = members(values, depth=0), set()
     for each in found:
-        if type(each) is Object and each.kind in _PLAIN and each not in opened:
+        if type(each) is Object and _is_plain(each) and each not in opened:
             opened.add(each)
-            found += members(each.contents(), depth=0)
+            found += members(_contents(each), depth=0)
     return [each for each in found if type(each) is Op]

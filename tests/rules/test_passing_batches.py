@@ -25,6 +25,7 @@ for batch in loader:
 HOLDER = "class Holder({}):\n    def last(self):\n        return self.y\nholder = Holder()"
 BY_NAME = "for name, part in batch.items():\n    setattr(holder, name, part)\nz = holder.y"
 PROPERTY = "class Base:\n    @property\n    def last(self):\n        return self.y\n"
+FIELDS, LAST = "@dataclasses.dataclass\nclass Batch:\n", "    y: object = None"
 WAYS = {
     "star": ("def both(x, y):\n    return y", "z = both(*batch)"),
     "star-with-a-default": ("", "z = second(*batch)"),
@@ -43,6 +44,41 @@ WAYS = {
     "inherited-append": (
         "class Kept(list):\n    def keep(self, part):\n        super().append(part)\nkept = Kept()",
         "kept.keep(y)\nz = kept[-1]",
+    ),
+    "library-base": (HOLDER.format("library.Batch"), "z = Holder(y).labels"),
+    "library-base-method": (HOLDER.format("library.Batch"), "holder.y = y\nz = holder.labels()"),
+    "library-object": ("bag = library.Bag()", "bag.y = y\nz = library.labels(bag)"),
+    "item-read-as-attribute": ("bag = library.Bag()", "bag['y'] = y\nz = bag.y"),
+    "attribute-read-as-item": ("bag = library.Bag()", "bag.y = y\nz = bag['y']"),
+    "item-by-any-key": ("bag = library.Bag()", "bag['y'] = y\nz = bag[library.key]"),
+    "attrs": ("import attr\n@attr.s\nclass Batch:\n    y = attr.ib()", "z = Batch(y).y"),
+    "class-variable": (
+        f"import typing\n{FIELDS}    n: typing.ClassVar[int] = 1\n{LAST}",
+        "z = Batch(y).y",
+    ),
+    "field-that-is-no-argument": (f"{FIELDS}    n: int = dataclasses.field(init=False)\n{LAST}", "z = Batch(y).y"),
+    "fields-over-a-constructor": (
+        "class Base:\n    def __init__(self):\n        pass\n" + FIELDS.replace(":", "(Base):") + LAST,
+        "z = Batch(y).y",
+    ),
+    "descriptor": (
+        "class Last:\n    def __get__(self, it, kind):\n        return it.y\nclass Holder:\n    last = Last()",
+        "holder = Holder()\nholder.y = y\nz = holder.last",
+    ),
+    "default-of-next": ("", "z = next(iter(library.extra), y)"),
+    "default-of-getattr": ("", "z = getattr(library, 'labels', y)"),
+    "cached-function": (
+        f"{HOLDER.format('')}\n@functools.lru_cache()\ndef it():\n    return Holder()",
+        "it().y = y\nz = it().y",
+    ),
+    "cached-property": (
+        "class Holder:\n    @functools.cached_property\n    def kept(self):\n        return []\nholder = Holder()",
+        "holder.kept.append(y)\nz = holder.kept[-1]",
+    ),
+    "singleton": (
+        "class One:\n    it = None\n    def __new__(cls):\n        cls.it = cls.it or super().__new__(cls)\n"
+        "        return cls.it",
+        "One().y = y\nz = One().y",
     ),
     "closure-in-a-library": ("", "def work():\n    return y\nz = library.retry(work)"),
     "method-in-a-library": (HOLDER.format(""), "holder.y = y\nz = library.retry(holder.last)"),
