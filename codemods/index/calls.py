@@ -276,6 +276,8 @@ class Calls(Binding):
                 self.call(self.attribute(owner, name, node), args, kwargs, node)
                 return None
             return self.call(self.attribute(owner, name, node), args, kwargs, node)
+        if not owner.kind and (finder := self.special(owner, "__getattr__")):
+            return self.call(self.call(finder, (Const(name),), {}, self.place.statement), args, kwargs, node)
         inner = options(owner.slots.get("module")) if owner.kind in WRAPPERS else ()
         has_it = inner and any(self.special(each, name) or name in each.slots for each in inner)
         if has_it and f".{name}" not in SAME_VALUE_METHODS:

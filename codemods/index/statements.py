@@ -350,6 +350,9 @@ class Statements(Returns):
         cls.slots, self.scope, self.place = self.scope.slots, outer, place
         for function in self.trace.functions[defined:]:
             function.owner = function.owner or cls
+        hooks = (each.slots.get("__init_subclass__") for each in cls.lineage[1:])
+        if type(hook := next(filter(None, hooks), None)) is Function:
+            self.call(hook, (cls,), {each.arg: self.evaluate(each.value) for each in node.keywords if each.arg}, node)
         for written in node.decorator_list[::-1]:
             if self._is_own_callable(decorator := self.evaluate(written)):
                 result = self.call(decorator, (cls,), {}, written)

@@ -6,23 +6,15 @@ import ast
 from collections.abc import Iterator
 
 from codemods.index.values import Class, Function
-from codemods.model import file_calls
 from codemods.model.facts import Loader
 from codemods.model.program import Program
 from codemods.model.tensor_ops import generator_of
-from codemods.model.unfollowed import WrittenCall, calls_in, classes_of, code_run
+from codemods.model.unfollowed import WrittenCall, calls_in, classes_of, code_run, writes_file
 
 
 def cache_writes(program: Program) -> Iterator[WrittenCall]:
     for cls in classes_of(*(loader.argument("dataset") for loader in program.loaders)):
-        yield from filter(_writes, calls_in(cls, "__getitem__"))
-
-
-def _writes(call: WrittenCall) -> bool:
-    if call.name not in file_calls.OPENS:
-        return call.name in file_calls.WRITES and not call.name.startswith(".")
-    modes = (*call.node.args[1:2], *(each.value for each in call.node.keywords if each.arg == "mode"))
-    return any(type(mode) is ast.Constant and str(mode.value).startswith(("w", "x")) for mode in modes)
+        yield from (each for each in calls_in(cls, "__getitem__") if writes_file(each, modes="wx"))
 
 
 def keeps_own_order(loader: Loader) -> bool:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from codemods.index.names import canonical
 from codemods.index.values import Class, Frame, Function, Lib, Object, Package, Value, options
+from codemods.model import file_calls
 from codemods.source import Source
 
 
@@ -26,7 +27,10 @@ def classes_of(*values: Value | None) -> list[Class]:
 
 def code_run(cls: Class, *first: str) -> list[Function]:
     """Some methods, then the methods of their instance and the project's functions that they name, to any depth."""
-    found = [each for each in map(cls.member, first) if type(each) is Function]
+    return _named_from([each for each in map(cls.member, first) if type(each) is Function], cls)
+
+
+def _named_from(found: list[Function], cls: Class | None) -> list[Function]:
     for function in found:
         for node in ast.walk(function.node):
             if type(named := _named_by(node, function, cls)) is Function and named not in found:
@@ -35,29 +39,44 @@ def code_run(cls: Class, *first: str) -> list[Function]:
 
 
 def calls_in(cls: Class, first: str) -> Iterator[WrittenCall]:
-    for method in code_run(cls, first):
-        for node in ast.walk(method.node):
+    return _calls(code_run(cls, first))
+
+
+def calls_from(function: Function) -> Iterator[WrittenCall]:
+    return _calls(_named_from([function], function.owner))
+
+
+def _calls(functions: list[Function]) -> Iterator[WrittenCall]:
+    for function in functions:
+        for node in ast.walk(function.node):
             if type(node) is ast.Call:
-                name = _library_name(node.func, method.scope) or f".{getattr(node.func, 'attr', '')}"
-                yield WrittenCall(method.scope.source, node, name)
+                name = _library_name(node.func, function.scope) or f".{getattr(node.func, 'attr', '')}"
+                yield WrittenCall(function.scope.source, node, name)
+
+
+def writes_file(call: WrittenCall, modes: str) -> bool:
+    """`modes` has the first letters of those of `open` that count."""
+    if call.name not in file_calls.OPENS:
+        return call.name in file_calls.WRITES and not call.name.startswith(".")
+    given = (*call.node.args[1:2], *(each.value for each in call.node.keywords if each.arg == "mode"))
+    return any(type(mode) is ast.Constant and str(mode.value).startswith(tuple(modes)) for mode in given)
 
 
 def names_read(node: ast.AST) -> set[str]:
     return {each.id for each in ast.walk(node) if type(each) is ast.Name and type(each.ctx) is ast.Load}
 
 
-def _named_by(node: ast.AST, function: Function, cls: Class) -> Value | None:
+def _named_by(node: ast.AST, function: Function, cls: Class | None) -> Value | None:
     """What an expression in `function` stands for, with `cls` in place of its instance."""
+    lineage = cls.lineage if cls else []
     match node:
         case ast.Name(name, ast.Load()):
-            is_instance = function.owner in cls.lineage and any(
-                each.arg == name for each in function.node.args.args[:1]
-            )
+            is_instance = function.owner in lineage and any(each.arg == name for each in function.node.args.args[:1])
             return cls if is_instance else _variable(name, function.scope)
         case ast.Call(ast.Name("type"), [instance]) | ast.Attribute(instance, "__class__"):
             return _named_by(instance, function, cls)
-        case ast.Attribute(ast.Call(ast.Name("super")), name) if function.owner in cls.lineage:
-            above = cls.lineage[cls.lineage.index(function.owner) + 1 :]
+        case ast.Attribute(ast.Call(ast.Name("super")), name) if function.owner in lineage:
+            above = lineage[lineage.index(function.owner) + 1 :]
             return next((each.slots[name] for each in above if name in each.slots), None)
         case ast.Attribute(written, name):
             owner = _named_by(written, function, cls)

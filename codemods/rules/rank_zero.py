@@ -23,6 +23,7 @@ from codemods.model.preparing import attempt_around, is_awaited, may_undo_its_ca
 from codemods.model.program import Program
 from codemods.model.ranks import is_on_ranks
 from codemods.model.skipping import Skipping
+from codemods.model.unfollowed_writes import unfollowed_writes
 from codemods.model.unseen_writes import unseen_writes
 from codemods.rules.base import Proposal, propose
 
@@ -122,6 +123,8 @@ def caches(program: Program) -> Iterator[Proposal]:
 def unknown_writers(program: Program) -> Iterator[Proposal]:
     for op in unseen_writes(program) if program.leaves_data_parallel else ():
         yield propose(EVERY_RANK_WRITES, op, "we cannot see into this call. If it writes a file, every process does")
+    for source, call, _ in unfollowed_writes(program) if program.leaves_data_parallel else ():
+        yield Proposal(EVERY_RANK_WRITES, source, call, "if a library calls this back, every process writes this")
 
 
 def _can_guard(program: Program, access: Access) -> bool:

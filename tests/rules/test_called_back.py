@@ -154,3 +154,37 @@ CENTRED = "class Own(DataLoader):\n    def __iter__(self):\n        for x, y in 
 )
 def test_a_loader_that_looks_across_samples_gets_the_whole_batch(slots, expected):
     assert_rewritten(slots, expected)
+
+
+SAVES = "torch.save(model.state_dict(), 'a.pt')"
+HOOK = f"class Hook:\n    def end(self):\n        {SAVES}\n"
+TEE = "class Tee:\n    def write(self, text):\n        open('log.txt', 'a').write(text)\n"
+WARNED, GUARDED = ("DDP170", "!is_main_process"), (f"if is_main_process():\n            {SAVES}",)
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        case("function", *WARNED, top=f"import library\ndef work():\n    {SAVES}", after_epoch="library.retry(work)"),
+        case("standard-output", *WARNED, top=f"{TEE}sys.stdout = Tee()"),
+        case("copy", *WARNED, top=f"{HOOK}hook = copy.deepcopy(Hook())", after_epoch="hook.end()"),
+        case("library-base", *WARNED, top="import library\n" + HOOK.replace(":", "(library.Hook):", 1) + "Hook()"),
+        case("never-called", "!DDP170", top=f"{HOOK}hook = copy.deepcopy(Hook())"),
+        case(
+            "delegated",
+            *GUARDED,
+            top=f"{HOOK}class Outer:\n    hook = Hook()\n    def __getattr__(self, name):\n"
+            "        return getattr(self.hook, name)",
+            after_epoch="Outer().end()",
+        ),
+        case(
+            "registered-subclass",
+            *GUARDED,
+            top="HOOKS = {}\nclass Base:\n    def __init_subclass__(cls, name):\n        HOOKS[name] = cls\n"
+            + HOOK.replace(":", "(Base, name='last'):", 1),
+            after_epoch="HOOKS[sys.argv[1]]().end()",
+        ),
+    ],
+)
+def test_a_write_in_code_that_no_call_names(slots, expected):
+    assert_rewritten(slots, expected)
