@@ -21,8 +21,11 @@ from codemods.index.values import (
     fed_by,
     inputs,
     is_op,
+    key_of,
+    members,
     options,
     origins,
+    reached,
     root_of,
 )
 from codemods.model.wholes import LISTINGS, taken_from, wholes_of
@@ -177,6 +180,9 @@ def weights_listed(listing: Value) -> set[Value]:
             found |= weights_of(value.args[0]) if is_end(value) else set()
         elif is_end(value):
             found.add(value)
+        elif type(value) is Op and (value.name == "builtins.vars" or key_of(value) == "__dict__"):
+            held = members((each for owner in options(value.argument(0)) for each in owner.slots.values()), depth=0)
+            found = found.union(*(weights_of(each) for each in held if is_module(each)))
         elif type(value) is Object and value.cls is not None:
             found |= weights_of(value) if value.kind == MODULE else set()
         elif (
@@ -194,6 +200,8 @@ def added_later(trace: Trace, optimizer: Value, listings: Sequence[Value]) -> li
     ops = [op for op in trace.named(*_ADDING) if op.name != "+" or type(op.node) is ast.AugAssign]
     parts = fed_by(lambda each: each is optimizer, (op.args[0] for op in ops), taken_from)
     added = [each for op in ops if op.args[0] in parts for each in (*op.args[1:], *op.kwargs.values())]
+    stores = (each for each in trace.writes_to(("[]", "params")) if each.node and type(each.owner) is Op)
+    added += (each.new for each in stores if each.new and optimizer in reached([each.owner], taken_from))
     pending = [*listings, *added]
     while pending:
         lists = {each for each in origins(*pending, stop=_is_computed) if type(each) is Op}

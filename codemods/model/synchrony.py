@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from codemods.index.values import Value
+from codemods.index.gradients import is_layer, is_parameter
+from codemods.index.values import Value, is_op
 from codemods.model.backward_paths import calls_in_training, handed_over, owner_of
 from codemods.model.facts import Optimizer
 from codemods.model.parameters import is_opaque, weights_of
 from codemods.model.program import Program
 from codemods.model.wrap_use import WrapUse
+
+_LOOKS_UP = ("each", "item", "builtins.getattr", "builtins.eval")  # these may give any module
 
 
 class Synchrony:
@@ -57,10 +60,15 @@ class Synchrony:
         }
         hidden = {weight for use in self.uses.values() if use.is_hidden for weight in use.weights}
         # One option may lead to a wrapper that averages, and another to one that does not.
-        found = [
-            each for each in optimizer.listed - (covered - hidden - by_hand) if each in by_hand or each in self._used
-        ]
-        return sorted(found, key=lambda each: each.time)
+        found = optimizer.listed - (covered - hidden - by_hand)
+        unnamed = {each for each in found if is_op(each, *_LOOKS_UP) and not self._strays <= covered}
+        return sorted(found & (by_hand | self._used | unnamed), key=lambda each: each.time)
+
+    @cached_property
+    def _strays(self) -> set[Value]:
+        """The weights that get gradients, and that we find in no optimizer."""
+        listed = {weight for optimizer in self.program.optimizers for weight in optimizer.listed}
+        return {each for each in self._used - listed if is_layer(each) or is_parameter(each)}
 
     @cached_property
     def _used(self) -> set[Value]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Iterator
 from functools import cached_property
 
 from codemods.index.libraries import gives_unseen
@@ -11,6 +12,7 @@ from codemods.index.names import GRADIENT
 from codemods.index.objects import is_module
 from codemods.index.syntax import last_name
 from codemods.index.values import (
+    Const,
     Function,
     Op,
     Value,
@@ -19,12 +21,15 @@ from codemods.index.values import (
     key_of,
     operands,
     options,
+    origins,
     root_of,
     without_grad,
 )
+from codemods.model.facts import library_name
 from codemods.model.library_calls import calls_for_effect, is_applied, is_given, library_has, makers
 from codemods.model.parameters import is_opaque, parts_of
 from codemods.model.program import Program
+from codemods.model.synchrony import Synchrony
 from codemods.model.timeline import Timeline
 from codemods.model.unreached import left_to_libraries
 from codemods.model.weight_changes import changes_of_weights
@@ -99,6 +104,26 @@ def hidden_changes(program: Program) -> list[Op]:
     calls = [op for op in program.derive(calls_for_effect) if optimizers.isdisjoint(makers(op))]
     in_training = [op for op in calls if timeline.is_training(op) and library_has(op, models)]
     return in_training + [op for op in calls if is_given(op, loaders) and library_has(op, models | optimizers)]
+
+
+def unclear_steps(program: Program) -> Iterator[Op]:
+    """What may step an optimizer of which we see no step, where that matters."""
+    stepped = {optimizer for step in program.steps for optimizer in step.optimizers}
+    idle = [each for each in program.optimizers if each not in stepped]
+    if not idle:
+        return
+    values = {each.value for each in idle}
+    unaveraged = {each.value for each in idle if program.derive(Synchrony).left_out(each)}
+    known = {step.op for step in program.steps}
+    for op in (each for each in program.trace.where(lambda name: name.endswith(".step")) if each not in known):
+        made_from = origins(*op.args[:1], stop=lambda each: library_name(each).startswith("torch."))
+        is_element = is_op(op.argument(0), "each", "item") and not values.isdisjoint(made_from)
+        if is_element or (unaveraged and not all(map(_steps_no_weights, options(op.argument(0))))):
+            yield op
+
+
+def _steps_no_weights(receiver: Value) -> bool:
+    return type(receiver) is Const or library_name(receiver).startswith("torch.optim.lr_scheduler.")
 
 
 def _fits(call: Op) -> bool:

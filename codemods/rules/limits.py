@@ -10,9 +10,8 @@ from codemods.findings import Code
 from codemods.index.names import INIT_GROUP
 from codemods.index.objects import is_module
 from codemods.index.syntax import goes_on
-from codemods.index.values import Bound, Function, Op, is_op, operands, origins, slot_name, without_grad
+from codemods.index.values import Bound, Function, is_op, operands, origins, slot_name, without_grad
 from codemods.model.data import Data
-from codemods.model.facts import library_name
 from codemods.model.forward_effects import kept_attributes, kept_items, side_results, weights_set_by_samples
 from codemods.model.hooks import nonlinear_functions, nonlinear_hooks
 from codemods.model.late_values import late_wrappers
@@ -22,7 +21,7 @@ from codemods.model.switches import Switches
 from codemods.model.timeline import Timeline
 from codemods.model.unfollowed import calls_in, classes_of
 from codemods.model.unreached import unreached_wraps
-from codemods.model.unseen_training import UnseenTraining, hidden_changes
+from codemods.model.unseen_training import UnseenTraining, hidden_changes, unclear_steps
 from codemods.rules.base import At, Proposal, propose
 from codemods.source import Source
 
@@ -179,17 +178,8 @@ def unfollowed_steps(program: Program) -> Iterator[Proposal]:
         classes = classes_of(*(each.value for each in step.optimizers))
         if any(call.name == "torch.autograd.grad" for cls in classes for call in calls_in(cls, "step")):
             yield propose(NO_TRAINING_LOOP, step.op, "the optimizer takes gradients of its own, which nothing averages")
-    for op in _unclear_steps(program) if program.leaves_data_parallel and program.trains else ():
+    for op in unclear_steps(program) if program.leaves_data_parallel else ():
         yield propose(NO_TRAINING_LOOP, op, "we cannot tell which optimizers this steps")
-
-
-def _unclear_steps(program: Program) -> Iterator[Op]:
-    """Those of an element of a library's list that was made from an optimizer, if we see no other step of that."""
-    idle = {each.value for each in program.optimizers} - {o.value for step in program.steps for o in step.optimizers}
-    for op in program.trace.named(".step") if idle else ():
-        made_from = origins(op.args[0], stop=lambda each: library_name(each).startswith("torch."))
-        if is_op(op.args[0], "each", "item") and not idle.isdisjoint(made_from):
-            yield op
 
 
 def forward_effects(program: Program) -> Iterator[Proposal]:

@@ -385,3 +385,43 @@ def test_a_repeated_checkpoint_in_a_model_that_each_fold_builds():
     slots = model("", SHARED, f"for _ in range(9):\n    {ONCE}").values[0]
     classes, start, rest = script(**slots).partition("data = ")
     assert BY_HAND in migrate(f"{classes}for fold in sys.argv:\n{textwrap.indent(start + rest, '    ')}").code()
+
+
+WITH_HEAD = {
+    "model": "model = nn.DataParallel(Net().cuda())\nhead = nn.Linear(4, 4).cuda()",
+    "forward": "out = head(model(x))",
+}
+PARTS = "class Parts:\n    pass\nparts = Parts()\n"
+GROUP = "opt.param_groups[0]['params']"
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        "[*globals()[sys.argv[1]].parameters()]",
+        "[*eval(sys.argv[1]).parameters()]",
+        "[each for name in sys.argv for each in getattr(parts, name).parameters()]",
+        "[each for part in vars(parts).values() for each in part.parameters()]",
+    ],
+)
+def test_a_head_that_is_looked_up_by_name_is_averaged(more):
+    optimizer = f"{PARTS}parts.head = head\nopt = torch.optim.SGD([*model.parameters()] + {more}, lr=0.1)"
+    assert_rewritten({**WITH_HEAD, "optimizer": optimizer}, ["average_gradients(opt"])
+
+
+def test_a_head_that_is_stored_into_a_group_is_averaged():
+    assert_rewritten({**WITH_HEAD, "setup": f"{GROUP} = {GROUP} + [*head.parameters()]"}, ["average_gradients(opt"])
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "for each in vars(parts).values():\n    each.step()",
+        "getattr(parts, sys.argv[1]).step()",
+        "torch.optim.SGD.step(parts.second)",
+        "library.Lookahead(parts.second).step()",
+    ],
+)
+def test_a_step_that_may_be_of_unaveraged_weights_needs_a_person(step):
+    setup = f"import library\n{PARTS}parts.second = torch.optim.SGD(head.parameters(), lr=0.1)"
+    assert_refused({**WITH_HEAD, "setup": setup, "update": f"loss.backward()\nopt.step()\n{step}"}, ["DDP190"])
