@@ -14,6 +14,7 @@ from codemods.index.values import (
     Bound,
     Class,
     Function,
+    Lib,
     Object,
     Op,
     Value,
@@ -74,6 +75,13 @@ class Callbacks(Builtins):
         """Followed for what the function does, as where it runs a list of layers."""
         if self.context.module_calls and type(op.argument(0)) is Function and type(op.argument(1)) is Object:
             self._call_back(op, 0, "", [self.op("unknown", op.args[1:], op.node), self.element(op.args[1], op.node)])
+
+    @means("dataclasses.field")
+    def _field(self, op: Op) -> None:
+        """Its default may be drawn, or read off the clock."""
+        factory = op.kwargs.get("default_factory")
+        if type(factory) is Function or (type(factory) is Lib and not factory.name.startswith("builtins.")):
+            op.kwargs = {**op.kwargs, "computed": self._call_back(op, None, "default_factory", ())}
 
     @means("retry.retry_call", "retry.api.retry_call")
     def _retry(self, op: Op) -> Value | None:

@@ -9,7 +9,20 @@ from codemods.index.gradients import is_layer, is_parameter
 from codemods.index.libraries import gives_unseen
 from codemods.index.memory import NONE
 from codemods.index.names import FUNCTIONAL_PARALLEL, is_torch_module
-from codemods.index.values import Guard, Op, Value, all_origins, inputs, is_op, members, options, origins, reached
+from codemods.index.values import (
+    Function,
+    Guard,
+    Op,
+    Place,
+    Value,
+    all_origins,
+    inputs,
+    is_op,
+    members,
+    options,
+    origins,
+    reached,
+)
 from codemods.model.absent_seeds import AbsentSeeds
 from codemods.model.data import Data
 from codemods.model.facts import Pass, module_calls, wrapper_call
@@ -19,14 +32,16 @@ from codemods.model.program import Program
 from codemods.model.synchrony import Synchrony
 from codemods.model.tensor_ops import CLOCKS, RANDOM_INITS, generator_of, random_library
 from codemods.model.timeline import Timeline
+from codemods.model.unfollowed import calls_from
 from codemods.model.weight_changes import is_random, weight_changes
 
 ALL = frozenset({"torch", "numpy", "random"})
+_RESTORES = {"torch": "torch.set_rng_state", "numpy": "numpy.random.set_state", "random": "random.setstate"}
 _SEEDS = {
     **dict.fromkeys(("torch.manual_seed", "torch.random.manual_seed", "torch.seed"), frozenset({"torch"})),
     **dict.fromkeys(("torch.cuda.manual_seed", "torch.cuda.manual_seed_all"), frozenset[str]()),
     **dict.fromkeys(("transformers.set_seed", "pytorch_lightning.seed_everything"), ALL),
-    **dict.fromkeys(("torch.set_rng_state", "numpy.random.set_state", "random.setstate"), frozenset[str]()),
+    **dict.fromkeys(_RESTORES.values(), frozenset[str]()),
     "numpy.random.seed": frozenset({"numpy"}),
     "random.seed": frozenset({"random"}),
 }
@@ -36,6 +51,8 @@ _UNSEEDABLE = (
     *("builtins.hash", ".imap_unordered", "concurrent.futures.as_completed"),
     *("random.SystemRandom", "secrets.choice", "secrets.randbelow"),
 )
+_OWN_SEED = "torch.initial_seed"
+_APPLY = ("builtins.filter", "numpy.vectorize", "numpy.apply_along_axis")  # a function that we may not have followed
 _COPIES = ("copy.deepcopy", ".clone")
 _PARTS_OF_DATA = ("item", "attr", "torch.utils.data.Subset", "torch.utils.data.ConcatDataset")
 _ORDERINGS = ("shuffle", "permutation", "randperm", "choice", "sample", "random_split", "train_test_split")
@@ -47,7 +64,24 @@ def _may_seed(name: str) -> bool:
 
 
 def _may_draw(name: str) -> bool:
-    return is_torch_module(name) or name in ("torch.nn.Parameter", *_COPIES) or bool(generator_of(name))
+    return (
+        is_torch_module(name)
+        or name in ("torch.nn.Parameter", _OWN_SEED, *_COPIES, *_APPLY)
+        or bool(generator_of(name))
+    )
+
+
+def _drawn_from(op: Op) -> str | None:
+    if op.name not in _APPLY:
+        return "torch" if op.name == _OWN_SEED else random_library(op)
+    calls = (call for each in op.args if type(each) is Function for call in calls_from(each))
+    return next(filter(None, (generator_of(call.name) for call in calls)), None)
+
+
+def _unsure_around(place: Place) -> list[Place]:
+    """After these, a seed inside them may not hold: a loop may have no round, and a `try` may fail."""
+    blocks = (each for each in place.context.blocks if each.value is None or is_op(each.value, "torch.random.fork_rng"))
+    return [*(each.place for each in blocks), *(each.place for each in place.loops)]
 
 
 def _is_from_the_clock(seed: Op) -> bool:
@@ -82,7 +116,7 @@ class Randomness:
                 continue
             is_weight = is_layer(op) or is_parameter(op) or (op in self.program.trained_weights and is_opaque(op))
             is_early_copy = op.name in _COPIES and first_weight < op.time < last_wrap
-            library = "torch" if is_weight or is_early_copy else random_library(op) or self._without_its_own(op)
+            library = "torch" if is_weight or is_early_copy else _drawn_from(op) or self._without_its_own(op)
             fills_weight = (
                 op.name.startswith(".") and not wrapped.isdisjoint(origins(op.args[0], stop=wrapped.__contains__))
                 if library
@@ -169,13 +203,16 @@ class Randomness:
         )
 
     def is_seeded(self, library: str, before: int) -> bool:
-        return any(library in _SEEDS.get(op.name, ()) and op.time < before for op in self._sure_seeds)
+        """Whether a sure seed holds then. A script may seed for a while, and put the old state back."""
+        restored = max((op.time for op in self.trace.named(_RESTORES[library]) if op.time < before), default=0)
+        own = (op for op in self._sure_seeds if library in _SEEDS.get(op.name, ()) and restored < op.time < before)
+        return any(all(before <= self.trace.end_of(each) for each in _unsure_around(op.place)) for op in own)
 
     @cached_property
     def _sure_seeds(self) -> list[Op]:
         """Those that always run, and with one number on all ranks."""
         steady = (op for op in self.seeds if not op.place.guards and not self.is_unsteady(op))
-        return [op for op in steady if not any(type(each) is Op and random_library(each) for each in origins(*op.args))]
+        return [op for op in steady if not any(type(each) is Op and _drawn_from(each) for each in origins(*op.args))]
 
     @cached_property
     def own_generators(self) -> list[Op]:

@@ -387,10 +387,7 @@ def test_a_repeated_checkpoint_in_a_model_that_each_fold_builds():
     assert BY_HAND in migrate(f"{classes}for fold in sys.argv:\n{textwrap.indent(start + rest, '    ')}").code()
 
 
-WITH_HEAD = {
-    "model": "model = nn.DataParallel(Net().cuda())\nhead = nn.Linear(4, 4).cuda()",
-    "forward": "out = head(model(x))",
-}
+WITH_HEAD = {**HEAD, "optimizer": "head = nn.Linear(4, 4).cuda()\nopt = torch.optim.SGD(model.parameters(), 1)"}
 PARTS = "class Parts:\n    pass\nparts = Parts()\n"
 GROUP = "opt.param_groups[0]['params']"
 
@@ -405,7 +402,7 @@ GROUP = "opt.param_groups[0]['params']"
     ],
 )
 def test_a_head_that_is_looked_up_by_name_is_averaged(more):
-    optimizer = f"{PARTS}parts.head = head\nopt = torch.optim.SGD([*model.parameters()] + {more}, lr=0.1)"
+    optimizer = f"{PARTS}head = parts.head = nn.Linear(4, 4)\nopt = torch.optim.SGD([*model.parameters()] + {more}, 1)"
     assert_rewritten({**WITH_HEAD, "optimizer": optimizer}, ["average_gradients(opt"])
 
 

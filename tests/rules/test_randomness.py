@@ -223,3 +223,36 @@ def test_a_library_that_may_seed_is_not_relied_on(seeding):
     slots = {"top": f"import zoo\n{seeding}", "forward": NOISY}
     assert_rewritten(slots, ["seed_ranks_apart()\nfor epoch"])
     assert_rewritten({**slots, "loader": TORCH_SPLIT}, ["share_random_state()"])
+
+
+BY_TORCH = "part = torch.utils.data.random_split(data, [24, 8])[0]"
+BY_NUMPY = "part = torch.utils.data.Subset(data, np.random.permutation(24))"
+DRAWN_FIELD = """
+import dataclasses
+@dataclasses.dataclass
+class Settings:
+    seed: int = dataclasses.field(default_factory={})
+np.random.seed(Settings().seed)
+"""
+
+
+@pytest.mark.parametrize(
+    "split",
+    [
+        f"try:\n    torch.manual_seed(int(sys.argv[1]))\nexcept IndexError:\n    pass\n{BY_TORCH}",
+        f"for seed in sys.argv[1:]:\n    torch.manual_seed(0)\n{BY_TORCH}",
+        f"with torch.random.fork_rng():\n    torch.manual_seed(0)\n{BY_TORCH}",
+        f"state = np.random.get_state()\nnp.random.seed(0)\nnp.random.set_state(state)\n{BY_NUMPY}",
+        f"np.random.seed(torch.initial_seed() % 2**32)\n{BY_NUMPY}",
+        DRAWN_FIELD.format("lambda: random.randrange(99)") + BY_NUMPY,
+        DRAWN_FIELD.format("os.getpid") + BY_NUMPY,
+        "part = torch.utils.data.Subset(data, list(filter(lambda at: random.random() < 0.8, range(32))))",
+    ],
+)
+def test_a_split_whose_seed_may_not_hold_is_shared(split):
+    assert_rewritten({"loader": f"{split}\nloader = DataLoader(part, 8)"}, ["share_random_state()"])
+
+
+def test_a_seed_holds_inside_its_own_try():
+    split = f"try:\n    torch.manual_seed(0)\n    {BY_TORCH}\nfinally:\n    print(1)"
+    assert_rewritten({"loader": f"{split}\nloader = DataLoader(part, 8)"}, ["!share_random_state()"])
