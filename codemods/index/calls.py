@@ -1,4 +1,4 @@
-"""Calls: of project functions and classes, of modules, and of methods."""
+"""Calls: of project functions, of modules, and of methods."""
 
 from __future__ import annotations
 
@@ -8,20 +8,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
 
-from codemods.index.binding import Binding
-from codemods.index.blueprint import blueprint, clone, same_module
-from codemods.index.builtins import MEANINGS, means
+from codemods.index.builtins import MEANINGS
 from codemods.index.expectations import known_containers, option_name
 from codemods.index.hidden_calls import calls_modules
+from codemods.index.instances import Instances
 from codemods.index.limits import MAX_CALLS, MAX_DEPTH, TooComplex
 from codemods.index.memory import NONE
-from codemods.index.names import MODULE, SAME_VALUE_METHODS, SEQUENTIAL, WRAPPERS, is_torch_module
+from codemods.index.names import SAME_VALUE_METHODS, SEQUENTIAL, WRAPPERS
 from codemods.index.objects import MAPPINGS, is_module
 from codemods.index.outline import Outline
 from codemods.index.settings import fills_in_settings
 from codemods.index.shortcut import shortcut
 from codemods.index.signatures import able_to_take
-from codemods.index.syntax import field_names
 from codemods.index.values import (
     Arguments,
     Bound,
@@ -32,7 +30,6 @@ from codemods.index.values import (
     Function,
     Keywords,
     Lib,
-    Made,
     Object,
     Op,
     Package,
@@ -57,22 +54,6 @@ def is_optimizer_class(name: str) -> bool:
     return name.startswith(("torch.optim.", "apex.optimizers.")) and "lr_scheduler" not in name and "swa_" not in name
 
 
-def _has_parts(given: Arguments) -> bool:
-    return any(is_module(each) or type(each) is Object for value in given for each in options(value))
-
-
-def _is_plain_module(value: Object | Op) -> bool:
-    return is_module(value) and not is_wrapper(value) and getattr(value, "name", "torch.nn.").startswith("torch.nn.")
-
-
-def _is_constructor(function: Function) -> bool:
-    return getattr(function.node, "name", "") == "__init__"
-
-
-def _is_argument(op: Op) -> bool:
-    return isinstance(op.place.source.parents.get(op.node), (ast.Call, ast.keyword))
-
-
 def _memo_key(function: Function, args: Arguments, kwargs: Keywords) -> object:
     """A function with a cache gives the same object again."""
     if not any(getattr(each, "name", "") in _CACHES for each in function.decorators):
@@ -88,13 +69,12 @@ def _note_call(callee: Value) -> None:
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class Calls(Binding):
+class Calls(Instances):
     splits_batches: bool  # the program may use DataParallel
     commands: dict[Value, list[Value]] = field(default_factory=dict)
     _running: list[ast.AST] = field(default_factory=list)
     _calls: dict[ast.AST, int] = field(default_factory=dict)
     _results: dict[object, Value] = field(default_factory=dict)
-    _building: dict[object, Value] | None = None  # the parts of the module whose constructor is running
 
     @abstractmethod
     def run_function(self, function: Function, frame: Frame) -> Value: ...
@@ -112,7 +92,7 @@ class Calls(Binding):
         if type(callee) is Function:
             return self._call_function(callee, args, kwargs, node)
         if type(callee) is Class:
-            return self._construct(callee, args, kwargs, node)
+            return self.construct(callee, args, kwargs, node)
         if type(callee) is Choice and any(type(each) is not Const for each in options(callee)):
             candidates = [each for each in self.to_follow(callee, node, is_call=True) if type(each) is not Const]
             candidates = able_to_take(candidates, args, kwargs, node)
@@ -298,7 +278,7 @@ class Calls(Binding):
     def call_super(self, named: Value | None, name: str, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
         receiver = self.place.frame.receiver
         if name == "__new__" and len(args) == 1 and type(args[0]) is Class and not kwargs:
-            return self._blank(args[0], node)
+            return self.blank(args[0], node)
         if name != "__new__" and (method := self.inherited(named, name, node)):
             return self.call(method, args, kwargs, node)
         if type(receiver) is not Object or receiver.cls is None:
@@ -313,92 +293,6 @@ class Calls(Binding):
             return self.op("call", (receiver, *args), node, kwargs)
         found = self.container_method(receiver, name, args, kwargs, node) if receiver.kind in ("list", "dict") else None
         return found or self.op(f".{name}", (receiver, *args), node, kwargs)
-
-    def _construct(self, cls: Class, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
-        """Parts of one module that are built alike at one line are one part, as a loop's would be."""
-        given = [*args, *kwargs.values()]
-        # Sizes do not change what a block does, but switches may.
-        switches = [
-            each.value if type(each) is Const and type(each.value) not in (int, float) else ... for each in given
-        ]
-        key, siblings = (cls, node, *kwargs, *switches), self._building
-        if siblings and key in siblings and not _has_parts(given):
-            return siblings[key]
-        self._building = {} if cls.base == MODULE else None
-        build = partial(self._instantiate, cls, args, kwargs, node)
-        if is_torch_module(cls.base):
-            learn = same_module if self.skips_models else blueprint
-            made = self.once((cls, len(args), *kwargs), Outline(given, self.facts), build, learn)
-        else:
-            made = build()
-        self._building = siblings
-        if siblings is not None and cls.base == MODULE:
-            siblings[key] = made
-        return made
-
-    def _instantiate(self, cls: Class, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
-        if cls.is_tuple and Function not in map(type, cls.slots.values()):
-            return self._named_tuple(cls, args, kwargs, node)
-        if type(factory := cls.member("__new__")) is not Function:
-            return self._set_up(self._blank(cls, node), cls, args, kwargs, node)
-        chosen = [each for each in options(self.call(factory, (cls, *args), kwargs, node)) if each is not NONE]
-        if not chosen or not all(type(each) is Object or is_module(each) for each in chosen):
-            return self._set_up(self._blank(cls, node), cls, args, kwargs, node)
-        for each in chosen:
-            if type(each) is Object and each.cls and cls in each.cls.lineage:
-                self._set_up(each, each.cls, args, kwargs, node)
-        return self.either(chosen)
-
-    def _blank(self, cls: Class, node: ast.AST) -> Object:
-        made = self.container(cls.base, (), node)
-        made.cls = cls
-        self.trace.objects.append(made)
-        return made
-
-    def _set_up(self, made: Object, cls: Class, args: Arguments, kwargs: Keywords, node: ast.AST) -> Object:
-        has_own_fields = bool(cls.node.decorator_list and field_names(cls.node)) and "__init__" not in cls.slots
-        if (constructor := cls.member("__init__")) is not None and not has_own_fields:
-            self.call(constructor, (made, *args), kwargs, node)
-        elif cls.fields:
-            self.override_by_keywords(made, kwargs, node)
-            for name, value in self._fields(cls, args, kwargs, node).items():
-                self.write(made, name, value, node)
-            if finish := self.special(made, "__post_init__"):
-                self.call(finish, (), {}, node)
-        else:
-            self.initialise(made, args, kwargs, node)
-        return made
-
-    @means("copy.deepcopy")
-    def _deepcopy(self, op: Op) -> Value | None:
-        copied = op.argument(0)
-        if type(copied) is Object and copied.kind == "dict":
-            return self.copy_of(copied, op.node, depth=3)
-        blocks = [each for each in options(copied) if isinstance(each, (Object, Op)) and _is_plain_module(each)]
-        if blocks and blocks == options(copied) and all(self._becomes_a_part(each, op) for each in blocks):
-            return self.either([each if self.skips_models else clone(self, each) for each in blocks])
-        return None
-
-    def _becomes_a_part(self, block: Made, copying: Op) -> bool:
-        """A copy of a whole model, such as its average or its best state, stays the op that the rules look for."""
-        if block.time < max(self.last_wrap, self.last_patch):
-            return False
-        frames = (place.frame for place in self.place.stack())
-        builders = (each.receiver for each in frames if each.function and _is_constructor(each.function))
-        return any(each and is_module(each) for each in builders) or _is_argument(copying)
-
-    def _fields(self, cls: Class, args: Arguments, kwargs: Keywords, node: ast.AST) -> Keywords:
-        defaults = {name: value for name in cls.fields if (value := cls.member(name))}
-        given = self.spread_over([name for name in cls.fields if name not in kwargs], defaults, args, node)
-        return dict(zip(cls.fields, given, strict=False)) | kwargs
-
-    def _named_tuple(self, cls: Class, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
-        given = self._fields(cls, args, kwargs, node)
-        defaults = {} if "**" in given else {name: cls.member(name) for name in cls.fields}
-        items = [given.get(name) or defaults.get(name) or self.op("unknown", args, node, kwargs) for name in cls.fields]
-        made = self.container("tuple", items, node)
-        made.slots.update(zip(cls.fields, items, strict=True))
-        return made
 
     def _call_function(self, function: Function, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
         if function.helper is not None:

@@ -1,0 +1,136 @@
+"""Makes instances of the project's classes, and copies of them."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+from functools import partial
+
+from codemods.index.binding import Binding
+from codemods.index.blueprint import blueprint, clone, same_module
+from codemods.index.builtins import means
+from codemods.index.memory import NONE
+from codemods.index.names import MODULE, is_torch_module
+from codemods.index.objects import is_module
+from codemods.index.outline import Outline
+from codemods.index.syntax import field_names
+from codemods.index.values import (
+    Arguments,
+    Class,
+    Const,
+    Function,
+    Keywords,
+    Made,
+    Object,
+    Op,
+    Value,
+    is_wrapper,
+    options,
+)
+
+
+def _has_parts(given: Arguments) -> bool:
+    return any(is_module(each) or type(each) is Object for value in given for each in options(value))
+
+
+def _is_plain_module(value: Object | Op) -> bool:
+    return is_module(value) and not is_wrapper(value) and getattr(value, "name", "torch.nn.").startswith("torch.nn.")
+
+
+def _is_constructor(function: Function) -> bool:
+    return getattr(function.node, "name", "") == "__init__"
+
+
+def _is_argument(op: Op) -> bool:
+    return isinstance(op.place.source.parents.get(op.node), (ast.Call, ast.keyword))
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Instances(Binding):
+    _building: dict[object, Value] | None = None  # the parts of the module whose constructor is running
+
+    def construct(self, cls: Class, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
+        """Parts of one module that are built alike at one line are one part, as a loop's would be."""
+        given = [*args, *kwargs.values()]
+        # Sizes do not change what a block does, but switches may.
+        switches = [
+            each.value if type(each) is Const and type(each.value) not in (int, float) else ... for each in given
+        ]
+        key, siblings = (cls, node, *kwargs, *switches), self._building
+        if siblings and key in siblings and not _has_parts(given):
+            return siblings[key]
+        self._building = {} if cls.base == MODULE else None
+        build = partial(self._instantiate, cls, args, kwargs, node)
+        if is_torch_module(cls.base):
+            learn = same_module if self.skips_models else blueprint
+            made = self.once((cls, len(args), *kwargs), Outline(given, self.facts), build, learn)
+        else:
+            made = build()
+        self._building = siblings
+        if siblings is not None and cls.base == MODULE:
+            siblings[key] = made
+        return made
+
+    def _instantiate(self, cls: Class, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
+        if cls.is_tuple and Function not in map(type, cls.slots.values()):
+            return self._named_tuple(cls, args, kwargs, node)
+        if type(factory := cls.member("__new__")) is not Function:
+            return self._set_up(self.blank(cls, node), cls, args, kwargs, node)
+        chosen = [each for each in options(self.call(factory, (cls, *args), kwargs, node)) if each is not NONE]
+        if not chosen or not all(type(each) is Object or is_module(each) for each in chosen):
+            return self._set_up(self.blank(cls, node), cls, args, kwargs, node)
+        for each in chosen:
+            if type(each) is Object and each.cls and cls in each.cls.lineage:
+                self._set_up(each, each.cls, args, kwargs, node)
+        return self.either(chosen)
+
+    def blank(self, cls: Class, node: ast.AST) -> Object:
+        made = self.container(cls.base, (), node)
+        made.cls = cls
+        self.trace.objects.append(made)
+        return made
+
+    def _set_up(self, made: Object, cls: Class, args: Arguments, kwargs: Keywords, node: ast.AST) -> Object:
+        has_own_fields = bool(cls.node.decorator_list and field_names(cls.node)) and "__init__" not in cls.slots
+        if (constructor := cls.member("__init__")) is not None and not has_own_fields:
+            self.call(constructor, (made, *args), kwargs, node)
+        elif cls.fields:
+            self.override_by_keywords(made, kwargs, node)
+            for name, value in self._fields(cls, args, kwargs, node).items():
+                self.write(made, name, value, node)
+            if finish := self.special(made, "__post_init__"):
+                self.call(finish, (), {}, node)
+        else:
+            self.initialise(made, args, kwargs, node)
+        return made
+
+    @means("copy.deepcopy")
+    def _deepcopy(self, op: Op) -> Value | None:
+        copied = op.argument(0)
+        if type(copied) is Object and copied.kind == "dict":
+            return self.copy_of(copied, op.node, depth=3)
+        blocks = [each for each in options(copied) if isinstance(each, (Object, Op)) and _is_plain_module(each)]
+        if blocks and blocks == options(copied) and all(self._becomes_a_part(each, op) for each in blocks):
+            return self.either([each if self.skips_models else clone(self, each) for each in blocks])
+        return None
+
+    def _becomes_a_part(self, block: Made, copying: Op) -> bool:
+        """A copy of a whole model, such as its average or its best state, stays the op that the rules look for."""
+        if block.time < max(self.last_wrap, self.last_patch):
+            return False
+        frames = (place.frame for place in self.place.stack())
+        builders = (each.receiver for each in frames if each.function and _is_constructor(each.function))
+        return any(each and is_module(each) for each in builders) or _is_argument(copying)
+
+    def _fields(self, cls: Class, args: Arguments, kwargs: Keywords, node: ast.AST) -> Keywords:
+        defaults = {name: value for name in cls.fields if (value := cls.member(name))}
+        given = self.spread_over([name for name in cls.fields if name not in kwargs], defaults, args, node)
+        return dict(zip(cls.fields, given, strict=False)) | kwargs
+
+    def _named_tuple(self, cls: Class, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
+        given = self._fields(cls, args, kwargs, node)
+        defaults = {} if "**" in given else {name: cls.member(name) for name in cls.fields}
+        items = [given.get(name) or defaults.get(name) or self.op("unknown", args, node, kwargs) for name in cls.fields]
+        made = self.container("tuple", items, node)
+        made.slots.update(zip(cls.fields, items, strict=True))
+        return made
