@@ -11,7 +11,7 @@ from codemods.index.memory import NONE
 from codemods.index.names import GRADIENT
 from codemods.index.objects import is_module
 from codemods.index.syntax import argument_node
-from codemods.index.values import Object, Op, Place, Value, is_op, key_of, operands, options, origins, reached
+from codemods.index.values import Object, Op, Place, Value, Write, is_op, key_of, operands, options, origins, reached
 from codemods.model.amp_guards import availability
 from codemods.model.amp_setup import FP16_OPTIMIZERS, setups
 from codemods.model.library_calls import is_applied, may_read_gradients
@@ -173,7 +173,7 @@ class Gradients:
     def manual_resets(self) -> list[Event]:
         """`p.grad = None` and `p.grad.zero_()`, which may leave some parameters out."""
         zeroed = [Event(op.node, op.place, op.time) for op in self.ops(".zero_") if any(map(_is_grad, origins(op)))]
-        writes = self.program.trace.writes_to("grad")
+        writes = (each for each in self.program.trace.writes_to("grad") if not _keeps_gradient(each))
         return zeroed + [Event(write.node, write.place, write.time) for write in writes if write.node]
 
     @cached_property
@@ -221,7 +221,7 @@ class Gradients:
             return frozenset(each for each in self.optimizers if holds_exactly(each, first.args[0]))
         return frozenset()
 
-    def reaches(self, backward: Backward, later: Event, optimizers: Optimizers) -> bool:
+    def reaches(self, backward: Event, later: Event, optimizers: Optimizers) -> bool:
         """Whether what `backward` adds to the optimizers' gradients may still be there, unused, at `later`."""
         if backward.time > later.time or self.order.exclusive(backward.place, later.place):
             return False
@@ -323,6 +323,16 @@ def _may_read_what_it_gets(name: str) -> bool:
 
 def _is_grad(value: Value) -> bool:
     return type(value) is Op and value.name == "attr" and key_of(value) in GRADIENT
+
+
+def _keeps_gradient(write: Write) -> bool:
+    """As `p.grad /= n` does."""
+    behind = origins(*options(write.new), stop=is_zeros)
+    return any(map(_is_grad, behind))
+
+
+def is_zeros(value: Value) -> bool:
+    return type(value) is Op and "zero" in value.name.rpartition(".")[2]
 
 
 def _ignores_size(op: Op) -> bool:

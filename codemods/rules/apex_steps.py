@@ -11,7 +11,7 @@ from codemods.edits import Edit, Enclose, Insert, KeepBlock, Replace, ReplaceSta
 from codemods.findings import Code
 from codemods.index.syntax import enclosing, is_repeatable, statement_of
 from codemods.index.values import Made, Op, Place, options
-from codemods.model.amp_accumulation import unsynchronised_stashes
+from codemods.model.amp_accumulation import never_zeroed, presets, unsynchronised_stashes
 from codemods.model.amp_gradients import SCALE_LOSS, Backward, Gradients, Step, holds_exactly, is_inside, is_parameter
 from codemods.model.amp_regions import regions
 from codemods.model.amp_schedule import Schedule, Unscaling, schedule
@@ -180,12 +180,12 @@ def _steps(program: Program, plan: Schedule) -> Iterator[Proposal]:
         is_own_update = is_optional and (statement in updated or step in plan.self_updating)
         counts = [sum(place.statement in updated for place in gradients.order.running(each.time)) for each in runs]
         if step.op.args[1:] or step.op.kwargs:
-            yield propose(codes.NO_COUNTERPART, step, "a GradScaler cannot step an optimizer with a closure")
+            yield propose(codes.NO_COUNTERPART, step, "this step has an argument, and a GradScaler takes no closure")
         elif step.written is None or not isinstance(step.node, ast.Call) or max(counts) > 1:
             yield propose(
                 codes.NOT_FOLLOWED, step, "this step is reached in ways that need different `scaler.update` calls"
             )
-        elif not isinstance(statement, ast.Expr | ast.Assign) or (is_own_update and isinstance(statement, ast.Assign)):
+        elif not isinstance(statement, ast.Expr if is_own_update else ast.Expr | ast.Assign) or _is_conditional(step):
             yield propose(codes.NOT_FOLLOWED, step, "there is no room for `scaler.update()` after this step")
         else:
             call = f"@scaled_step({SCALER}, $optimizer)" if is_optional else f"{SCALER}.step($optimizer)"
@@ -198,6 +198,12 @@ def _steps(program: Program, plan: Schedule) -> Iterator[Proposal]:
     for place in (*(each for each in plan.updates if each.statement in updated), *plan.skips):
         insert = Insert(place.source, place.statement, update, after=place not in plan.skips, order=_BEFORE_OTHERS)
         yield propose(codes.SCALE_LOSS, At(place.statement, place), "the scaler is updated here", insert, group=GROUP)
+
+
+def _is_conditional(step: Step) -> bool:
+    """As in `is_due and optimizer.step()`."""
+    around = enclosing(step.place.source, step.node)
+    return any(isinstance(each, ast.BoolOp | ast.IfExp) for each in around)
 
 
 def unscalings(program: Program, found: list[Unscaling], scaler: str, code: Code) -> Iterator[Proposal]:
@@ -266,6 +272,12 @@ def _doubts(program: Program, plan: Schedule) -> Iterator[Proposal]:
             step,
             "gradients are not zeroed after each step, and a scaler cannot add to unscaled ones",
         )
+    for write in presets(program):
+        at = At(write.place.statement, write.place)
+        yield propose(codes.NOT_FOLLOWED, at, "a scaled backward pass would add to this unscaled gradient")
+    for step in (each for each in plan.feeds if never_zeroed(program, each)):
+        message = "some of this optimizer's gradients are never zeroed; they grew with each step, and now do not"
+        yield propose(codes.CHECK, step, message)
     for step in plan.out_of_turn:
         yield propose(
             codes.CHECK,

@@ -304,6 +304,24 @@ LEFT = [
     ("AMP210", "closure", project(INITIALIZE, loop("model.zero_grad()\nBACKWARD\noptimizer.step(lambda: loss)"))),
     ("AMP211", "no `step()`", project(INITIALIZE, "import library\n", loop("BACKWARD\nlibrary.finish(optimizer)"))),
     ("AMP211", "not zeroed", project(INITIALIZE, loop("BACKWARD\noptimizer.step()\nif i % 2:\n    model.zero_grad()"))),
+    ("AMP211", "zeroed after", project(INITIALIZE, loop("BACKWARD\noptimizer.step()\nmodel[0].weight.grad /= 2"))),
+    ("AMP211", "no room", project(INITIALIZE, loop("model.zero_grad()\nBACKWARD\ni % 2 and optimizer.step()"))),
+    (
+        "AMP211",
+        "add to this unscaled",
+        project(
+            INITIALIZE, loop("for p in model.parameters():\n    p.grad = 0.1 * p.data\nBACKWARD\noptimizer.step()")
+        ),
+    ),
+    (
+        "AMP214",
+        "never zeroed",
+        project(
+            INITIALIZE,
+            "head = torch.nn.Linear(4, 4)\noptimizer.add_param_group({'params': head.parameters()})\n",
+            loop("loss = loss + head(x).sum()\nmodel.zero_grad()\nBACKWARD\noptimizer.step()"),
+        ),
+    ),
     ("AMP211", "not reached", project(INITIALIZE, PLAIN, "def unused(loss):\n    BACKWARD\n")),
     ("AMP211", "no `amp.initialize`", project(SETUP, PLAIN)),
     ("AMP211", "handed on as a value", project(INITIALIZE, PLAIN, "import library\nlibrary.restore(amp)\n")),
