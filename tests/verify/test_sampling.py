@@ -22,6 +22,14 @@ GROUPS = """
                 yield torch.tensor(batch).chunk(W)[R].tolist()
 """
 BY_GROUP = "loader = DataLoader(train_set, batch_sampler=Groups())"
+SHARED_GROUPS = {"loader": BY_GROUP.replace("Groups()", "Share(Groups())")}
+BY_EPOCH = "torch.randperm(24, generator=torch.Generator().manual_seed(getattr(self, 'epoch', 0))).view(6, 4)"
+TELL = "loader.batch_sampler{}.epoch = epoch"
+TOLD = {
+    "data": GROUPS.replace("torch.arange(24).view(6, 4)[torch.randperm(6)]", BY_EPOCH),
+    "loader": BY_GROUP,
+    "new_epoch": TELL.format(""),
+}
 COPIED = """
     loader = copy.copy(DataLoader(train_set, 12, shuffle=True))
     vars(loader)['batch_sampler'] = Share(loader.batch_sampler)
@@ -72,7 +80,7 @@ REWEIGH = "if epoch == 1: loader.sampler.weights = loader.sampler.weights.flip(0
             "a batch sampler, sliced",
             data=GROUPS,
             loader=BY_GROUP,
-            new={"loader": BY_GROUP.replace("Groups()", "Share(Groups())")},
+            new=SHARED_GROUPS,
         ),
         row(
             "a batch sampler, lost",
@@ -82,11 +90,22 @@ REWEIGH = "if epoch == 1: loader.sampler.weights = loader.sampler.weights.flip(0
             new={"loader": "loader = DataLoader(train_set, 2, sampler=DistributedSampler(train_set))"},
         ),
         row(
+            "a batch sampler that is told the epoch",
+            **TOLD,
+            new={**SHARED_GROUPS, "new_epoch": TELL.format(".batches")},
+        ),
+        row(
+            "a batch sampler that is not told",
+            "fixed-order",
+            **TOLD,
+            new={**SHARED_GROUPS, "new_epoch": TELL.format("")},
+        ),
+        row(
             "three batches that change places",
             data=GROUPS.replace("6", "3").replace(", 4)", ", 8)"),
             epochs="12",
             loader=BY_GROUP,
-            new={"loader": BY_GROUP.replace("Groups()", "Share(Groups())")},
+            new=SHARED_GROUPS,
         ),
         row(
             "a new loader for each fold",

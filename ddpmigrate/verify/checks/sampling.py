@@ -221,7 +221,8 @@ def _shuffling(evidence: Evidence, epochs: list[Epoch]) -> Iterator[Finding]:
     pairs = [(a, b) for a, b in pairwise(epochs) if a.old[0]["step"] != b.old[0]["step"]]
     repeated = [b for a, b in pairs if a.new_order == b.new_order]
     reshuffles = any(a.old_order != b.old_order for a, b in pairs if b in repeated)
-    if reshuffles and (not few_orders or len(repeated) == len(pairs) > 1):
+    is_told = len(set(map(str, survey))) == 1 and any(_is_regrouped(a, b) for a, b in pairs if b in repeated)
+    if reshuffles and (not few_orders or is_told or len(repeated) == len(pairs) > 1):
         advice = "Call set_epoch on the loader's own sampler before each pass."
         yield difference("fixed-order", "OLD reshuffles, and NEW repeats the same order", repeated[0].site, advice)
     if first.by_content:
@@ -241,6 +242,11 @@ def _shuffling(evidence: Evidence, epochs: list[Epoch]) -> Iterator[Finding]:
         yield difference("fixed-order", "OLD shuffles, and NEW reads its samples in sequence", first.site)
     elif pairs and not repeated and all(a.old_order == b.old_order for a, b in pairs):
         yield note("reshuffled", "OLD repeats one order in every epoch, and NEW reshuffles", first.site)
+
+
+def _is_regrouped(one: Epoch, other: Epoch) -> bool:
+    """Whether no batch of OLD's comes again. A sampler that leaves nothing to chance was then told of the epoch."""
+    return set(map(frozenset, one.old_order)).isdisjoint(map(frozenset, other.old_order))
 
 
 def _is_reordered(one: Epoch, other: Epoch) -> bool:
