@@ -15,6 +15,7 @@ from codemods.index.values import (
     Class,
     Function,
     Lib,
+    Loop,
     Object,
     Op,
     Value,
@@ -38,7 +39,17 @@ class Callbacks(Builtins):
         rows = (
             zip(*(each for each, _ in columns), strict=False) if is_listed else [[self.either(c) for c, _ in columns]]
         )
-        return self._iterator(op, [self.call(op.args[0], row, {}, node) for row in rows], exact)
+        results: list[Value] = []
+
+        def run() -> None:
+            results.extend(self.call(op.args[0], row, {}, node) for row in rows)
+
+        if exact or not isinstance(op.args[0], (Function, Bound)):
+            run()
+        else:
+            loop = Loop(op.node, self.place, op.time, op.args[1], self.either(columns[0][0]))
+            self.repeat(loop, self.scope, (), run)
+        return self._iterator(op, results, exact)
 
     @means("builtins.filter", "builtins.max", "builtins.min")
     def _choose(self, op: Op) -> None:
@@ -51,10 +62,11 @@ class Callbacks(Builtins):
     @means("builtins.sorted", ".sort")
     def _sort(self, op: Op) -> Value | None:
         """The key may draw random numbers, or look at the samples."""
+        result = None if op.name == ".sort" else self._same_elements(op)
         if op.args and type(op.kwargs.get("key")) is Function:
-            order = self._call_back(op, None, "key", [self.op("unknown", op.args[:1], op.node)])
+            order = self._call_back(op, None, "key", [self.op("unknown", [result or op.args[0]], op.node)])
             op.kwargs = {**op.kwargs, "computed": order}
-        return None if op.name == ".sort" else self._same_elements(op)
+        return result
 
     @means("torch.utils.checkpoint.checkpoint")
     def _checkpoint(self, op: Op) -> Value | None:

@@ -307,6 +307,7 @@ class Calls(Instances):
         frame.given = args, kwargs
         frame.receiver = args[0] if args and function.owner else None
         if function.node in self._running and self._recurs(function, frame.receiver) and not self._meets_leaf(args):
+            self.trace.recursive.add(function.node)
             return self.op("unknown", args, node, kwargs)
         if (memo := _memo_key(function, args, kwargs) if function.decorators else None) in self._results:
             return self._results[memo]

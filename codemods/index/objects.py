@@ -145,7 +145,7 @@ class Objects(Settings, ABC):
             return (owner.frame and self.read(owner.frame, name)) or self.submodule(owner, name)
         if type(owner) is Class:
             return self._bind(self._member(owner, name), None, owner, node)
-        if name in ("batch_size", "sampler", "batch_sampler") and is_loader(owner):
+        if name in ("batch_size", "sampler", "batch_sampler", "generator") and is_loader(owner):
             self.op("setting", (owner, Const(name)), node)  # these change when a loader is rebuilt for one rank
         if type(owner) is Object and owner.kind in MAPPINGS and ("[]", name) in owner.slots:
             return self.read(owner, ("[]", name))

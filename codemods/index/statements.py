@@ -107,6 +107,8 @@ class Statements(Returns):
                 for owner in options(self.evaluate(target.value)):
                     if type(owner) is Object:
                         self.remove(owner, self.evaluate(target.slice))
+                    elif type(owner) is Op:
+                        self.op("delitem", (owner,), target)
 
     def _Expr(self, node: ast.Expr) -> None:
         if type(node.value) is ast.Constant:

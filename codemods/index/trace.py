@@ -77,6 +77,7 @@ class Trace:
     ops: list[Op] = field(default_factory=list)
     objects: list[Object] = field(default_factory=list)  # instances and wrappers
     frames: list[Frame] = field(default_factory=list)  # calls of project functions
+    recursive: set[ast.AST] = field(default_factory=set)  # functions that call themselves, and are followed once
     precedents: dict[Op, Op] = field(default_factory=dict)  # for a module call that was not followed, one like it
     places: list[Place] = field(default_factory=list)
     ends: dict[int, int] = field(default_factory=dict)

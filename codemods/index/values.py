@@ -70,7 +70,7 @@ class Op(Made):
     """The result of something that we do not look into.
 
     `name` is a library function (`torch.cat`), a method (`.sum`, with the receiver first in `args`),
-    an operator (`+`, `<`, `not`), or one of: `attr` and `item` (base, key), `setitem`, `slice`,
+    an operator (`+`, `<`, `not`), or one of: `attr` and `item` (base, key), `setitem`, `delitem`, `slice`,
     `call` (callee first), `each` (an element of what is iterated), `count` (a position in a loop),
     `format`, `expected` (the value under torchrun, and without), `output` (what a wrapper returned,
     and that call), `pick` (some layers, and an unknown key), `part` (layers of unknown number, and a known key or

@@ -22,6 +22,7 @@ from codemods.index.values import (
     is_op,
     is_wrapper,
     members,
+    operands,
     options,
 )
 from codemods.model import tensor_ops as table
@@ -111,6 +112,7 @@ class BatchFlow(FixedPoint[Share]):
         self._mutations = program.derive(mutations)
         self._polls = program.derive(polls)
         self._added_up = program.derive(_added_up)
+        self._kept = self.data.kept_for_each_batch
         self._start = self.timeline.training_loops[0].start if self.timeline.training_loops else 0
         self._unpacking: set[Value] = set()
 
@@ -195,7 +197,7 @@ class BatchFlow(FixedPoint[Share]):
             return self._alike(op)
         if name == "output":
             return self._output(op)
-        if op.time > self._start and self._sees_hidden_batch(op):
+        if op.time > self._start and (self._sees_hidden_batch(op) or (self._kept and self._takes_kept_batch(op))):
             return Share(problem=Problem(op, Fix.GATHER))
         if op in self._polls:
             return self._operation(op).but(rough=True)
@@ -211,6 +213,9 @@ class BatchFlow(FixedPoint[Share]):
         if not hidden or table.is_structural(op):
             return False
         return any(share.may_differ for share in map(self.of, hidden))
+
+    def _takes_kept_batch(self, op: Op) -> bool:
+        return self.timeline.in_batch_loop(op.place) and not self._kept.isdisjoint(operands(op))
 
     def _alike(self, op: Op) -> Share:
         """A module that was followed in an earlier call gives the same share for the same inputs."""

@@ -8,6 +8,7 @@ from functools import cached_property
 from codemods.index.memory import NONE
 from codemods.index.values import Frame, Object, Op, Value, all_origins, constant, is_op, options, origins
 from codemods.model.facts import Loader
+from codemods.model.loader_changes import gets_collate_later
 from codemods.model.program import Program
 from codemods.model.tensor_ops import REDUCING, generator_of, random_library
 from codemods.model.unfollowed import calls_in, classes_of
@@ -20,12 +21,13 @@ _ASKS_FOR_KIND = ("builtins.isinstance", "builtins.type", "builtins.len", "torch
 class Collating:
     def __init__(self, program: Program, loader: Loader) -> None:
         self.trace, self.loader = program.trace, loader
+        self._is_replaced = gets_collate_later(program, loader)  # we have not followed that function
         self.start, self.end = loader.init.time, program.trace.end_of(loader.init.place)
         self._ops = [op for op in self.trace.between(self.start, self.end) if op.place.is_within(loader.init)]
 
     @cached_property
     def is_custom(self) -> bool:
-        return any(
+        return self._is_replaced or any(
             each is not NONE and not getattr(each, "name", "").endswith(".default_collate")
             for each in options(self.loader.argument("collate_fn"))
         )
@@ -33,7 +35,7 @@ class Collating:
     @cached_property
     def pads(self) -> bool:
         """Whether the shape of a batch may depend on its samples."""
-        is_unseen = self.is_custom and not self._ops
+        is_unseen = self._is_replaced or (self.is_custom and not self._ops)
         return is_unseen or any(_PADDING.search(op.name) for op in self._ops)
 
     @cached_property
@@ -53,8 +55,8 @@ class Collating:
         """Whether what becomes of a sample depends on the others in its batch, or on one draw for all of them."""
         if any(random_library(op) or _combines(op.name) or _takes_one_sample(op) for op in self._ops):
             return True
-        dataset = self.loader.argument("dataset")
-        return self._drops_samples() or self._keeps_count() or _may_combine(dataset, "__getitems__")
+        fetches_together = _may_combine(self.loader.argument("dataset"), "__getitems__")
+        return self._is_replaced or self._drops_samples() or self._keeps_count() or fetches_together
 
     def _drops_samples(self) -> bool:
         samples = {op for op in self._ops if op.name == "samples"}

@@ -12,13 +12,13 @@ from codemods.index.names import DISTRIBUTED_SAMPLER
 from codemods.index.objects import is_module
 from codemods.index.values import (
     Const,
-    Function,
     Object,
     Op,
     Value,
     constant,
     is_op,
     is_wrapper,
+    members,
     operands,
     options,
     origins,
@@ -28,12 +28,17 @@ from codemods.model.collating import Collating
 from codemods.model.datasets import keeps_own_order
 from codemods.model.facts import Loader, Pass
 from codemods.model.launch import rank_guards
+from codemods.model.loader_changes import outgrows_copy
 from codemods.model.powers import Powers
 from codemods.model.program import Program
 from codemods.model.shares import ROUGH, Kind, Share
-from codemods.model.timeline import Timeline
+from codemods.model.threads import draws_in_thread
 
 _HARMLESS_PACKAGES = ("undefined.", "yaml.", "PIL.", "cv2.", "scipy.", "sklearn.", "pandas.")
+_MAY_WALK = (
+    *("torch.optim.swa_utils.update_bn", "itertools.", "collections.", "copy.", "functools.reduce", ".__iter__"),
+    *(f"builtins.{name}" for name in ("filter", "max", "min", "sum", "any", "all")),
+)
 _EVEN_BATCHES = ("torch.utils.data.BatchSampler",)
 
 
@@ -61,6 +66,17 @@ class Data:
             return ROUGH
         is_ragged = self.is_uneven or any(self.collating(each.loader).pads for each in self._passes[op])
         return Share(Kind.ROWS, field=2, ragged=is_ragged)
+
+    @cached_property
+    def kept_for_each_batch(self) -> set[Value]:
+        """What an earlier, whole pass put into a list for training to use, as it may a teacher's outputs."""
+        program, found = self.program, set[Value]()
+        for walk in (each for each in program.passes if each.loader in self.training_loaders):
+            for loop in program.walks(walk) if walk not in program.training_passes else ():
+                lists = {each for each in program.trace.containers_changed(loop.start, loop.end) if each.kind == "list"}
+                held = members((item for each in lists for item in each.items), depth=1)
+                found |= {each for each in held if loop.start < each.time < loop.end and type(each) is Op}
+        return found & program.training_inputs
 
     @cached_property
     def batch_sizes(self) -> set[Value]:
@@ -114,7 +130,10 @@ class Data:
         iterable = any("IterableDataset" in each.kind for each in datasets if type(each) is Object)
         size = constant(loader.argument("batch_size") or loader.init.kwargs.get("**") or Const(1))
         is_single = size is not None and size.value in (None, 1) and loader.argument("batch_sampler") is None
-        return iterable or is_single or keeps_own_order(loader) or self.collating(loader).is_changed_later
+        if iterable or is_single or keeps_own_order(loader) or self.collating(loader).is_changed_later:
+            return True
+        is_unfit = outgrows_copy(self.program, loader) or draws_in_thread(self.program, loader)
+        return is_unfit and not self.distributed_samplers(loader)
 
     def has_other_uses(self, loader: Loader) -> bool:
         """Whether any loader that this one's call makes is used for more than training, or for nothing that we see."""
@@ -141,20 +160,8 @@ class Data:
     @cached_property
     def _handed_on(self) -> set[Value]:
         """All that is given to a library which may walk it, as `update_bn` or a metric does with a loader."""
-        takers = self.program.trace.where(lambda name: name == "torch.optim.swa_utils.update_bn" or _is_unseen(name))
-        return {each for op in takers if op.result is None for each in operands(op)}
-
-    def may_change_size(self, loader: Loader) -> bool:
-        """Whether training assigns what the dataset's `__len__` reads. A `DistributedSampler` asks only once."""
-        timeline = self.program.derive(Timeline)
-        for dataset in options(loader.argument("dataset")):
-            length = dataset.cls.member("__len__") if type(dataset) is Object and dataset.cls else None
-            nodes = ast.walk(length.node) if type(length) is Function else ()
-            read = {node.attr for node in nodes if type(node) is ast.Attribute}
-            writes = (write for name in read for write in self.program.trace.writes_to(name) if write.owner is dataset)
-            if any(write.node and timeline.in_training_loop(write.place) for write in writes):
-                return True
-        return False
+        takers = self.program.trace.where(lambda name: name.startswith(_MAY_WALK) or _is_unseen(name))
+        return {each for op in takers if op.result is None for each in operands(op, depth=1)}
 
     def distributed_samplers(self, loader: Loader) -> list[Op]:
         """The constructor calls of the `DistributedSampler`s, and subclasses, that the loader draws from."""

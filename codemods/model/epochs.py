@@ -25,6 +25,12 @@ def repeating_loop(each: Pass) -> Loop | None:
     return loops[-1] if loops else None
 
 
+def recurs(program: Program, each: Pass) -> bool:
+    """Whether a function that calls itself repeats the pass over one loader."""
+    frames = (place.frame for place in each.op.place.stack() if place.frame.time > each.loader.init.time)
+    return any(frame.function and frame.function.node in program.trace.recursive for frame in frames)
+
+
 def epoch_sites(program: Program, each: Pass) -> list[EpochSite]:
     """Innermost first. Every run of such a statement has this kind of loader under that name."""
     trace, loop = program.trace, repeating_loop(each)

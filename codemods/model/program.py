@@ -38,6 +38,7 @@ from codemods.source import Source
 
 T = TypeVar("T")
 SCALERS = ("torch.cuda.amp.GradScaler", "torch.amp.GradScaler", "torch.GradScaler")
+_LISTING = ("builtins.list", "builtins.tuple", "builtins.sorted")
 _SHARDING_HELPERS = ("helper.shard", "helper.WholeBatches")
 
 
@@ -257,20 +258,27 @@ class Program:
         """With them, a look at one batch of the same loaders, such as `next(iter(loader))`."""
         feeding = [each for each in self.passes if each.op in self.training_inputs and not self._is_survey(each)]
         loaders = {each.loader for each in feeding}
-        return [each for each in self.passes if each in feeding or (each.loader in loaders and not self._walks(each))]
+        return [each for each in self.passes if each in feeding or (each.loader in loaders and self._is_look(each))]
+
+    def _is_look(self, each: Pass) -> bool:
+        """As opposed to a walk to the end, by a loop, a `*` or a call such as `list`."""
+        if self.walks(each) or type(each.op.place.source.parents.get(each.op.node)) is ast.Starred:
+            return False
+        listed = (op.result for op in self.trace.named(*_LISTING) if op.result and op.time > each.op.place.time)
+        return each.op not in origins(*listed, stop=lambda value: type(value) is Op)
 
     @cached_property
     def backward_loops(self) -> list[Loop]:
         """Every loop around a backward pass."""
         return list(dict.fromkeys(loop for each in self.backwards for loop in each.op.place.loops))
 
-    def _walks(self, each: Pass) -> list[Loop]:
+    def walks(self, each: Pass) -> list[Loop]:
         """The loops that take their batches from this pass."""
         return [loop for loop, drawn in self._drawn.items() if each.op in drawn]
 
     def is_walked_again(self, each: Pass) -> bool:
         """Whether a loop that the pass was made outside of walks it in each round, as one can a progress bar."""
-        return any({*loop.place.loops} - {*each.op.place.loops} for loop in self._walks(each))
+        return any({*loop.place.loops} - {*each.op.place.loops} for loop in self.walks(each))
 
     @cached_property
     def _drawn(self) -> dict[Loop, set[Value]]:
@@ -280,7 +288,7 @@ class Program:
 
     def _is_survey(self, each: Pass) -> bool:
         """Whether a loop walks the loader to its end without training, say to count its classes."""
-        walking = self._walks(each)
+        walking = self.walks(each)
         yields = (suspends(loop.place.source, loop.node) for loop in walking)
         return bool(walking) and set(walking).isdisjoint(self.backward_loops) and not any(yields)
 

@@ -1,4 +1,4 @@
-"""Each thread has its own current GPU, and a new one starts on GPU 0."""
+"""What runs in a thread. A new one starts on GPU 0, and its collectives would cross those of the training."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from codemods.index.expectations import is_parsed_arguments
 from codemods.index.names import POOL_MAPS, WORKERS
-from codemods.index.values import Const, Op, Value, options
+from codemods.index.values import Const, Op, Value, options, origins
+from codemods.model.facts import Loader, Pass
 from codemods.model.gpu_choices import is_built_text
 from codemods.model.launch import depends_on_rank, trains_in
 from codemods.model.program import Program
@@ -29,6 +30,22 @@ def moves_in_threads(program: Program) -> Iterator[tuple[Source, ast.AST]]:
         calls = list(calls_in(cls, "run"))
         if not any(each.name in _SELECTS for each in calls):
             yield from [(each.source, each.node) for each in calls if each.name in (".cuda", ".to")][:1]
+
+
+def is_walked_in_thread(program: Program, walk: Pass) -> bool:
+    prefetched = (op.result for op in program.trace.named(_PREFETCHER) if op.result)
+    batches = origins(*prefetched, stop=lambda each: type(each) is Op)
+    return walk.op in batches or any(walk.op in ops for ops in _ops_of_threads(program))
+
+
+def draws_in_thread(program: Program, loader: Loader) -> bool:
+    """Whether a thread runs a sampler of the project's, whose batches rank 0 would have to send as training goes on."""
+    if not classes_of(loader.argument("sampler"), loader.argument("batch_sampler")):
+        return False
+    is_built_in = any(
+        each.name == _PREFETCHER for cls in classes_of(loader.value) for each in calls_in(cls, "__iter__")
+    )
+    return is_built_in or any(is_walked_in_thread(program, each) for each in program.passes if each.loader is loader)
 
 
 def _ops_of_threads(program: Program) -> Iterator[list[Op]]:

@@ -10,16 +10,18 @@ from codemods.findings import Code
 from codemods.index.memory import NONE
 from codemods.index.objects import is_loader
 from codemods.index.syntax import enclosing, has_unpacking, is_repeatable
-from codemods.index.values import Op, all_origins, constant, options, root_of
+from codemods.index.values import Op, all_origins, constant, options
 from codemods.model.conditions import when_training
 from codemods.model.data import Data
 from codemods.model.effects import Effects
-from codemods.model.epochs import epoch_sites, repeating_loop
+from codemods.model.epochs import epoch_sites, recurs, repeating_loop
 from codemods.model.exactness import Exactness
 from codemods.model.facts import Loader, Pass
+from codemods.model.loader_changes import may_change_size, uses_replaced_part
 from codemods.model.program import Program
 from codemods.model.redrawing import draws_step_by_step, order_change
 from codemods.model.synchrony import Synchrony
+from codemods.model.threads import is_walked_in_thread
 from codemods.model.timeline import Timeline, exclusive
 from codemods.rules.base import PARALLEL, Proposal, propose
 
@@ -67,7 +69,9 @@ def loaders(program: Program) -> Iterator[Proposal]:
             fit = [
                 each
                 for each in passes
-                if all(map(is_loader, options(each.op.args[0]))) and _others_agree(program, each)
+                if all(map(is_loader, options(each.op.args[0])))
+                and _others_agree(program, each)
+                and not is_walked_in_thread(program, each)
             ]
             edits = [edit for each in fit if (edit := _at_pass(program, each, "@WholeBatches($it)"))]
             edits += _rank_zero_draws(program, loader) if edits else []
@@ -204,7 +208,7 @@ def _suits_plain_sampler(program: Program, loader: Loader, passes: list[Pass], s
         and loader.written("batch_size") is not None
         and not any(loader.argument(name) for name in _NEEDS_GENERAL_FORM)
         and not is_read
-        and not program.derive(Data).may_change_size(loader)
+        and not may_change_size(program, loader)
         and len(options(passes[0].op.args[0])) == 1
         and not regroups
         and not (shuffles and _is_paired(program, passes))
@@ -215,6 +219,8 @@ def _suits_plain_sampler(program: Program, loader: Loader, passes: list[Pass], s
 
 def _set_epoch(program: Program, loader: Loader, walk: Pass) -> list[Edit] | None:
     """None if the pass is repeated, and there is no place to tell the sampler."""
+    if recurs(program, walk):
+        return None
     site = next((site for site in epoch_sites(program, walk) if site.counter), None)
     if site is None:
         return None if repeating_loop(walk) or program.is_walked_again(walk) else []
@@ -254,8 +260,8 @@ def _is_paired(program: Program, passes: list[Pass]) -> bool:
 
 
 def _at_constructor(program: Program, loader: Loader) -> list[Edit]:
-    is_resized = any(root_of(write.owner) is loader.value for write in program.trace.writes_to("batch_size"))
-    if is_resized or not _is_for_training_alone(program, loader) or not isinstance(loader.init.node, ast.Call):
+    is_fit = _is_for_training_alone(program, loader) and not uses_replaced_part(program, loader)
+    if not is_fit or not isinstance(loader.init.node, ast.Call):
         return []
     return [Replace(loader.init.place.source, loader.init.node, "@shard($it)")]
 

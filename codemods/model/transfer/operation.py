@@ -57,7 +57,7 @@ class Operation(Scalars, Indexing, Axes, Losses):
         sizes = [share.global_size for share in self.all if share.kind is Kind.SAME and share.global_size]
         if sizes and name in ("+", "-", "*", "//", "slice"):
             return result.but(global_size=result.global_size or sizes[0])
-        if sizes and name in ("arange", "eye", "randperm", "range", "expand", "repeat"):
+        if sizes and name in ("arange", "eye", "randperm", "range", "expand", "repeat", "split"):
             return result.but(kind=Kind.WHOLE, global_size=None)
         return (
             ZERO
