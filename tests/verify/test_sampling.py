@@ -212,6 +212,10 @@ REWEIGH = "if epoch == 1: loader.sampler.weights = loader.sampler.weights.flip(0
             new={"val_loader": SHARDED_VAL, "evaluate": OLD["evaluate"] + "\ndist.all_reduce(val)"},
         ),
         row(
+            "evaluation reduced by the group's own method",
+            new={"val_loader": SHARDED_VAL, "evaluate": OLD["evaluate"] + "\ndist.group.WORLD.allreduce([val]).wait()"},
+        ),
+        row(
             "evaluation sharded and only printed",
             "evaluation-sharded evaluation-results",
             new={"val_loader": SHARDED_VAL},

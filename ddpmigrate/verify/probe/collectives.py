@@ -9,7 +9,7 @@ import os
 from typing import Any
 
 from . import gpus
-from .patching import Hook, around, pretend, torch
+from .patching import Hook, around, hook_caller, is_internal, pretend, torch
 from .state import here, quietly, run, site
 from .tensors import tensors_in
 
@@ -96,7 +96,14 @@ def _hook_collective(name: str) -> None:
             return real(*call.args, **call.kwargs)
 
 
+def _reduce_in_group(real: Hook, group: Any, *args: Any, **kwargs: Any) -> Any:
+    if not here.quiet and not is_internal(hook_caller()) and group.size() == run.ranks:
+        synchronise("all_reduce", list(tensors_in(args)[0].shape))
+    return real(group, *args, **kwargs)
+
+
 def install() -> None:
+    around(dist.ProcessGroup, "allreduce")(_reduce_in_group)
     for owner in (dist, dist.distributed_c10d):
         around(owner, "init_process_group")(_init)
         around(owner, "new_group")(_new_group)
