@@ -283,6 +283,20 @@ def a_replica_starts_from_rank_zero_and_keeps_its_statistics(rank, ranks):
     assert replica.module[1].running_mean.tolist() == on_main
 
 
+@on_ranks
+def shared_buffers_are_rank_zeros_after_a_training_pass(rank, ranks):
+    alone = nn.BatchNorm1d(4)
+    model = helpers.with_shared_buffers(DistributedDataParallel(copy.deepcopy(alone)))
+    model(table(4, seed=rank)).sum().backward()
+    alone(table(4, seed=0))
+    assert_close(model.module.state_dict(), alone.state_dict())
+
+
+@on_ranks
+def rank_zero_chooses_any_number_of_samples(rank, ranks):
+    assert helpers.chosen_by_rank_zero(torch.arange(2 + rank)) == [0, 1]
+
+
 def whole_batch_models(module, **options):
     yield helpers.WholeBatchDDP(copy.deepcopy(module), **options)
     yield helpers.WholeBatchReplica(copy.deepcopy(module), **options)

@@ -41,6 +41,7 @@ SAME_VALUE_METHODS = MOVES | {
 # Functions that give back their first argument, as far as we care.
 SAME_VALUE_FUNCTIONS = frozenset(
     {
+        "helper.with_shared_buffers",
         "torch.compile",
         "torch.jit.script",
         "torch.nn.SyncBatchNorm.convert_sync_batchnorm",

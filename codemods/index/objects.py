@@ -83,6 +83,16 @@ def _is_figure(value: Value) -> bool:
     return type(value) is Op and value.name.rpartition(".")[2].removesuffix("_like") in _MAKE_FIGURES
 
 
+def _holds_actors(container: Object) -> bool:
+    return container.cls is None and any(map(_is_actor, container.items[:_FEW]))
+
+
+def _is_actor(value: Value) -> bool:
+    """A model, an optimizer or a source of batches."""
+    is_optimizer = type(value) is Op and value.name.startswith("torch.optim.")
+    return is_module(value) or is_loader(value) or is_optimizer or (type(value) is Object and value.kind == "iterator")
+
+
 def _new_among(items: Arguments, held: Arguments) -> list[Value]:
     known = set(held)
     return [each for each in dict.fromkeys(items) if each not in known]
@@ -225,6 +235,8 @@ class Objects(Settings, ABC):
                 self.op("pick", (owner, key), node)
             else:
                 self._note_part(owner, key, node)
+        elif type(owner) is Object and known is None and not self.context.wrapper_call and _holds_actors(owner):
+            self.op("choose", (owner, key), node)  # those that one loop has made are one value, which shows no key
         if method := self.special(owner, "__getitem__"):
             return self.call(method, (key,), {}, node)
         if type(owner) is Object and (known is None or owner.items or type(known.value) is not str):

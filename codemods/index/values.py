@@ -73,7 +73,8 @@ class Op(Made):
     an operator (`+`, `<`, `not`), or one of: `attr` and `item` (base, key), `setitem`, `delitem`, `slice`,
     `call` (callee first), `each` (an element of what is iterated), `count` (a position in a loop),
     `format`, `expected` (the value under torchrun, and without), `output` (what a wrapper returned,
-    and that call), `pick` (some layers, and an unknown key), `part` (layers of unknown number, and a known key or
+    and that call), `pick` (some layers, and an unknown key), `choose` (the same for
+    a plain list of models or loaders), `part` (layers of unknown number, and a known key or
     None for all), `hook` (the `gradient` that one gets, and what it gives back), `replaces` (a module, and what
     its forward hook gives), `rate` (a scheduler's step, and what the project computes for it), `signalled` (whether
     a handler has run), `unknown`, `helper.<one of ours>`.
@@ -174,6 +175,10 @@ class Frame(Value):
     @property
     def start(self) -> int:
         return self.time
+
+    @property
+    def yields(self) -> bool:
+        return self.function is not None and type(self.result) is Object and self.result.node is self.function.node
 
 
 @final

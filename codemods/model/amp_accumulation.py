@@ -7,12 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from codemods.index.gradients import is_layer
 from codemods.index.memory import NONE
 from codemods.index.names import DDP
 from codemods.index.objects import is_module
-from codemods.index.values import Op, Write, key_of, options
+from codemods.index.values import Op, Write, is_op, key_of, options
 from codemods.model.amp_gradients import Event, Gradients, Step, is_parameter, is_zeros
-from codemods.model.parameters import is_opaque, weights_of
+from codemods.model.parameters import weights_of
 from codemods.model.program import Program
 from codemods.model.ranks import setting
 
@@ -50,4 +51,4 @@ def never_zeroed(program: Program, step: Step) -> bool:
         return False
     zeroed = frozenset().union(*map(weights_of, filter(is_module, owners)))
     held = {weight for each in program.optimizers if each.value in step.optimizers for weight in each.weights}
-    return any(not is_opaque(each) for each in (held & program.gradient_path) - zeroed)
+    return any(is_layer(each) or is_op(each, "torch.nn.Parameter") for each in (held & program.gradient_path) - zeroed)

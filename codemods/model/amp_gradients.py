@@ -173,7 +173,7 @@ class Gradients:
     def manual_resets(self) -> list[Event]:
         """`p.grad = None` and `p.grad.zero_()`, which may leave some parameters out."""
         zeroed = [Event(op.node, op.place, op.time) for op in self.ops(".zero_") if any(map(_is_grad, origins(op)))]
-        writes = (each for each in self.program.trace.writes_to("grad") if not _keeps_gradient(each))
+        writes = (each for each in self.program.trace.writes_to("grad") if not takes_gradient(each))
         return zeroed + [Event(write.node, write.place, write.time) for write in writes if write.node]
 
     @cached_property
@@ -325,8 +325,8 @@ def _is_grad(value: Value) -> bool:
     return type(value) is Op and value.name == "attr" and key_of(value) in GRADIENT
 
 
-def _keeps_gradient(write: Write) -> bool:
-    """As `p.grad /= n` does."""
+def takes_gradient(write: Write) -> bool:
+    """Whether what is assigned comes from a gradient, as in `p.grad /= n`."""
     behind = origins(*options(write.new), stop=is_zeros)
     return any(map(_is_grad, behind))
 

@@ -15,13 +15,16 @@ from codemods.index.values import (
     Object,
     Op,
     Value,
+    all_origins,
     constant,
+    inputs,
     is_op,
     is_wrapper,
     members,
     operands,
     options,
     origins,
+    reached,
     root_of,
 )
 from codemods.model.collating import Collating
@@ -39,6 +42,7 @@ _MAY_WALK = (
     *("torch.optim.swa_utils.update_bn", "itertools.", "collections.", "copy.", "functools.reduce", ".__iter__"),
     *(f"builtins.{name}" for name in ("filter", "max", "min", "sum", "any", "all")),
 )
+_SUBSET, _CHOSEN = "torch.utils.data.Subset", "helper.chosen_by_rank_zero"
 _EVEN_BATCHES = ("torch.utils.data.BatchSampler",)
 
 
@@ -163,6 +167,13 @@ class Data:
         takers = self.program.trace.where(lambda name: name.startswith(_MAY_WALK) or _is_unseen(name))
         return {each for op in takers if op.result is None for each in operands(op, depth=1)}
 
+    def chosen_subsets(self) -> list[Op]:
+        """The subsets for training whose samples a model picks, as in active learning."""
+        program = self.program
+        subsets = [op for op in program.trace.named(_SUBSET) if not is_op(op.argument(1, "indices"), _CHOSEN)]
+        used = all_origins(self.training_datasets if subsets else (), ends=("output", "call"))
+        return [op for op in subsets if op in used and any(map(_runs_model, _deciding(op.argument(1, "indices"))))]
+
     def distributed_samplers(self, loader: Loader) -> list[Op]:
         """The constructor calls of the `DistributedSampler`s, and subclasses, that the loader draws from."""
         given = [each for name in ("sampler", "batch_sampler") if (each := loader.argument(name))]
@@ -198,3 +209,12 @@ def _is_chosen_at_run_time(model: Op) -> bool:
 @cache
 def _is_unseen(name: str) -> bool:
     return is_third_party(name) and not name.startswith(_HARMLESS_PACKAGES)
+
+
+def _deciding(value: Value | None) -> list[Value]:
+    """All that a value comes from, with the tests that choose its options."""
+    return reached(filter(None, [value]), lambda each: (*inputs(each), *getattr(each, "conditions", ())))
+
+
+def _runs_model(value: Value) -> bool:
+    return type(value) is Op and (value.name == "output" or (value.name == "call" and is_module(value.args[0])))

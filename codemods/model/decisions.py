@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from codemods.index.names import STOPS
 from codemods.index.syntax import goes_on
 from codemods.index.trace import OptionalItems
-from codemods.index.values import Guard, Loop, Object, Op, Place, Value, all_origins
+from codemods.index.values import Guard, Loop, Object, Op, Place, Value, all_origins, members, options, reached
 from codemods.model.effects import Effects
 from codemods.model.file_races import FileRaces
 from codemods.model.launch import rank_guards
@@ -20,7 +20,27 @@ from codemods.model.timeline import Timeline
 
 def common_loops(program: Program) -> set[Loop]:
     """Those that every rank must go round equally often."""
-    return {loop for op in _exchanges(program) for loop in op.place.loops}
+    return {loop for op in _exchanges(program) for loop in op.place.loops} | program.derive(_driving_loops)
+
+
+def _driving_loops(program: Program) -> set[Loop]:
+    """Those that take from a generator which trains. The trace has its work where it is made."""
+    frames = {place.frame for each in program.backwards for place in each.op.place.stack()}
+    generators = {each.result for each in frames if each.yields}
+    if not generators:
+        return set()
+
+    def drives(value: Value | None) -> bool:
+        return not generators.isdisjoint(reached(options(value), _walked_by))
+
+    asking = (op for op in program.trace.named("builtins.next", ".send") if drives(op.argument(0)))
+    return {each for each in program.trace.loops if drives(each.over)}.union(*(op.place.loops for op in asking))
+
+
+def _walked_by(iterator: Value) -> list[Value]:
+    if type(iterator) is Object and iterator.init:
+        return members(iterator.init.args, depth=0)
+    return members(iterator.args, depth=0) if type(iterator) is Op and iterator.name.startswith("itertools.") else []
 
 
 def _exchanges(program: Program) -> list[Op]:

@@ -78,6 +78,7 @@ def sinks_of(program: Program) -> list[Sink]:
         *_losses(program),
         *(_decision(guard, guard.test, must_agree) for guard, must_agree in decisions(program).items()),
         *_loops(program),
+        *_choices(program),
         *_schedules(program),
         *_saved(program),
         *_totals(program),
@@ -121,6 +122,14 @@ def _loops(program: Program) -> Iterator[Sink]:
                 if op.name == "each" and loop not in op.place.loops
             ]
             yield from (Sink("loop", _user(loop.node, loop.place, each), each, None) for each in sources)
+
+
+def _choices(program: Program) -> Iterator[Sink]:
+    """All ranks must take the same model, loader or optimizer out of a list."""
+    for op in program.trace.named("choose"):
+        if program.derive(Timeline).is_training(op) and not rank_guards(program, op.place):
+            written = op.node.slice if isinstance(op.node, ast.Subscript) else None
+            yield Sink("exact", op, op.args[1], None if isinstance(written, ast.Slice) else written, must_agree=True)
 
 
 def _decision(entry: Guard | Loop, test: Value, must_agree: bool) -> Sink:

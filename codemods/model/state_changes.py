@@ -31,8 +31,8 @@ from codemods.model.parameters import parts_of
 from codemods.model.program import Program
 from codemods.model.shares import operand_node
 from codemods.model.timeline import Timeline
-from codemods.model.weight_changes import is_random, weight_changes
-from codemods.model.wholes import LISTINGS, shares_memory_with, wholes_of
+from codemods.model.weight_changes import is_random, tensors_changed, weight_changes
+from codemods.model.wholes import LISTINGS, may_write, shares_memory_with, wholes_of
 
 _DATA_PACKAGES = ("torch.utils.data.", "torchvision.datasets.")
 _SWITCHES = (".zero_grad", ".train", ".eval", ".update", ".add_param_group", "torch.nn.utils.clip_grad*")
@@ -49,7 +49,7 @@ class StateChange(NamedTuple):
 
 def state_changes(program: Program) -> list[StateChange]:
     state = _State(program)
-    found = [*state.assignments(), *state.calls(), *state.changes_in_place()]
+    found = [*state.assignments(), *state.calls(), *state.changes_in_place(), *state.from_a_first_batch()]
     return [each for each in found if wrapper_call(each.place) is None]
 
 
@@ -115,3 +115,15 @@ class _State:
         for op in ops:
             stored = (item for each in operands(op) for item in stored_items(each))  # as in a state dict
             yield StateChange(op.node, op.place, [(each, None) for each in (*stored, op)])
+
+    def from_a_first_batch(self) -> Iterator[StateChange]:
+        """Weights that are set from a look at the training loader, before the loop."""
+        start = min((loop.start for loop in self.timeline.training_loops), default=0)
+        looks = {each.op for each in self.program.training_passes if each.op.time < start}
+        first = min((op.time for op in looks), default=start)
+        for write in self.trace.writes_between(first, start):
+            if write.node and write.new and self._is_state(write.owner) and not looks.isdisjoint(origins(write.new)):
+                yield StateChange(write.node, write.place, [(write.new, None)])
+        for op in (each for each in self.trace.between(first, start) if may_write(each.name)):
+            if any(map(self._is_state, tensors_changed(op))) and not looks.isdisjoint(origins(op)):
+                yield StateChange(op.node, op.place, [(op, None)])

@@ -5,9 +5,11 @@ from __future__ import annotations
 from functools import cached_property
 
 from codemods.index.gradients import is_layer, is_parameter
-from codemods.index.values import Value, is_op
+from codemods.index.trace import between
+from codemods.index.values import Value, is_op, options, origins
+from codemods.model.amp_gradients import takes_gradient
 from codemods.model.backward_paths import calls_in_training, handed_over, owner_of
-from codemods.model.facts import Optimizer
+from codemods.model.facts import Optimizer, Step
 from codemods.model.parameters import is_opaque, weights_of
 from codemods.model.program import Program
 from codemods.model.wrap_use import WrapUse
@@ -63,6 +65,16 @@ class Synchrony:
         found = optimizer.listed - (covered - hidden - by_hand)
         unnamed = {each for each in found if is_op(each, *_LOOKS_UP) and not self._strays <= covered}
         return sorted(found & (by_hand | self._used | unnamed), key=lambda each: each.time)
+
+    def gets_local_gradients(self, step: Step) -> bool:
+        """Whether the step's gradients are assigned from those of other weights, which DDP has not averaged."""
+        earlier = [each for each in self.program.backwards if each.op.time < step.op.time]
+        if not earlier or any(each.weights for each in step.optimizers):
+            return False
+        if any(earlier[-1] in use.backwards for use in self.reduced):
+            return False
+        writes = between(self.program.trace.writes_to("grad"), earlier[-1].op.time, step.op.time)
+        return any(takes_gradient(each) and each.owner not in origins(*options(each.new)) for each in writes)
 
     @cached_property
     def _strays(self) -> set[Value]:

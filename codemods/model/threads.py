@@ -54,7 +54,7 @@ def _ops_of_threads(program: Program) -> Iterator[list[Op]]:
         yield [op for op in trace.between(start.time, trace.end_of(start.place)) if op.place.is_within(start)]
     walked = {each for op in trace.named(_PREFETCHER) for each in options(op.argument(0, "generator"))}
     for frame in (each for each in trace.frames if each.result in walked) if walked else ():
-        if getattr(frame.result, "node", None) is getattr(frame.function, "node", frame):  # it yields
+        if frame.yields:
             yield trace.between(frame.start, frame.end)
 
 

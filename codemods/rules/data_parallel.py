@@ -14,6 +14,7 @@ from codemods.model.exactness import Exactness
 from codemods.model.facts import Wrap, wrapper_call
 from codemods.model.parameters import parts_of
 from codemods.model.program import Program
+from codemods.model.running_statistics import are_used_elsewhere
 from codemods.model.synchrony import Synchrony
 from codemods.model.timeline import exclusive
 from codemods.model.unreached import foreign_wraps
@@ -196,6 +197,8 @@ def _replaced(program: Program, use: WrapUse) -> Proposal:
         if wrap.value.cls.member("__init__"):
             others = _own_arguments(call, named)
     code = f"{new_class}({', '.join([module, *others])})"
+    if any(are_used_elsewhere(each.program, each) for each in program.derive(Synchrony).runs_of(use)):
+        code = f"@with_shared_buffers({code})"
     if works_alone:
         code += " if @torch.distributed.is_initialized() else $it"
     edits.append(Replace(source, target, code, parts=parts(**named)))

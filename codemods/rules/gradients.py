@@ -9,7 +9,7 @@ from codemods.edits import Edit, Insert, Replace, parts
 from codemods.findings import Code
 from codemods.index.names import GRADIENT
 from codemods.index.syntax import enclosing, is_repeatable
-from codemods.index.values import Made, Op, Place, key_of, options
+from codemods.index.values import Made, Op, Place, Value, key_of, options
 from codemods.model.facts import Backward, Optimizer, Step
 from codemods.model.library_calls import may_read_gradients
 from codemods.model.perturbations import is_input, moves_samples
@@ -48,6 +48,9 @@ def unsynchronised(program: Program) -> Iterator[Proposal]:
     for step in program.steps:
         if program.is_resumed and _is_averaged(program, step):
             continue
+        if synchrony.gets_local_gradients(step):
+            yield propose(CANNOT_AVERAGE, step.op, "this steps on gradients that are copied from an unwrapped model")
+            continue
         needy = [each for each in step.optimizers if synchrony.left_out(each) or (is_by_hand and not each.weights)]
         needy = [each for each in needy if not moves_samples(program, each)]
         if needy and (edits := _averaging(program, step, needy)):
@@ -57,6 +60,27 @@ def unsynchronised(program: Program) -> Iterator[Proposal]:
             yield from map(_in_one_order, program.derive(weight_sets))
         elif needy:
             yield propose(CANNOT_AVERAGE, step.op, "this optimizer's gradients are read before we can average them")
+
+
+def read_without_a_step(program: Program) -> Iterator[Proposal]:
+    """As for the importance of each weight, once a task is learnt."""
+    if not program.leaves_data_parallel or program.is_resumed:
+        return
+    for optimizer in filter(program.derive(Synchrony).left_out, program.optimizers):
+        last = max((step.op.time for step in program.steps if optimizer in step.optimizers), default=0)
+        for backward in (each for each in program.backwards if last and each.op.time > last):
+            readers = [op for op in _gradient_reads(program, {*optimizer.weights}) if op.time > backward.op.time]
+            if not readers or optimizer.weights.isdisjoint(backward.path):
+                continue
+            if edit := _after(program, backward, [optimizer], readers):
+                yield propose(NOT_AVERAGED, readers[0], "this reads one process's gradients", edit, group=PARALLEL)
+            else:
+                yield propose(CANNOT_AVERAGE, readers[0], "these gradients are read where we cannot average them")
+
+
+def _gradient_reads(program: Program, weights: set[Value]) -> list[Op]:
+    grads = [op for op in program.trace.named("attr") if key_of(op) in GRADIENT]
+    return [op for op in grads if not is_input(program, op.args[0], weights)]
 
 
 def _in_one_order(weights: Made) -> Proposal:
@@ -79,11 +103,9 @@ def _averaging(program: Program, step: Step, optimizers: list[Optimizer]) -> lis
         if each.op.time < step.op.time and not exclusive(each.op.place, step.op.place)
     ]
     feeding = [each for each in earlier if not weights.isdisjoint(each.path)] or earlier
-    grads = [op for op in program.trace.named("attr") if key_of(op) in GRADIENT]
-    grads = [op for op in grads if not is_input(program, op.args[0], weights)]
     readers = [
         op
-        for op in (*program.trace.named(*_READERS), *grads)
+        for op in (*program.trace.named(*_READERS), *_gradient_reads(program, weights))
         if feeding and feeding[0].op.time < op.time < step.op.time
     ]
     held = {each.value for each in program.optimizers}

@@ -1,0 +1,99 @@
+"""Whether training uses a model's buffers where DDP has not just shared them.
+
+DataParallel kept the first GPU's running statistics. Under DDP each rank has its own until the next forward pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from codemods.index.values import Op, Value, all_origins, inputs, is_op, key_of, options, root_of, without_grad
+from codemods.model.facts import Wrap, is_statement, library_name, wrapper_call
+from codemods.model.library_calls import is_applied
+from codemods.model.modes import modes
+from codemods.model.parameters import is_opaque, parts_of
+from codemods.model.program import Program
+from codemods.model.state_changes import state_changes
+from codemods.model.synchrony import Synchrony
+from codemods.model.timeline import Timeline
+from codemods.model.weight_changes import weight_changes
+from codemods.model.wholes import wholes_of
+from codemods.model.wrap_use import WrapUse
+
+_LISTINGS = (".state_dict", ".buffers", ".named_buffers")
+_STATISTICS = ("running_mean", "running_var")
+
+
+def are_used_elsewhere(program: Program, use: WrapUse) -> bool:
+    """As by a teacher that is a copy or an average of the model, or by features that `model.module` gives."""
+    if not use.is_trained or not use.has_buffers or program.options.sync_bn:
+        return False
+    used = program.derive(_used_in_training)
+    if _rests_unshared(program, use) or any(op.name == "attr" and op.args[0] in use.weights for op in used):
+        return True
+    holders = {part for each in (use.wrap.module, *_takers(program, use.wrap)) for part in parts_of(each)}
+    # A loop may replace its teacher after we have followed the call.
+    timeline = program.derive(Timeline)
+    looks = (each for each in program.trace.looks if each.is_call and timeline.in_batch_loop(each.place))
+    later = [each for look in looks for each in options(look.choice) if each not in look.seen]
+    return not holders.isdisjoint([*later, *(each for op in used for each in _called(op))])
+
+
+def _rests_unshared(program: Program, use: WrapUse) -> bool:
+    """Whether training uses the wrapper in evaluation mode. DDP shares nothing after a pass without gradients."""
+    forwards = [op for op in program.forwards if op.args[0] is use.wrap.value]
+    if not use.runs_twice and not any(without_grad(op.place) and modes(program, op) == {True} for op in forwards):
+        return False
+    results = (op for op in program.trace.named("output") if op in program.derive(_feeding))
+    return any(False in modes(program, op) for op in {each.args[1] for each in results}.intersection(forwards))
+
+
+def _feeding(program: Program) -> set[Value]:
+    """All that losses, weights and training data come from."""
+    given = [value for change in program.derive(state_changes) for value, _ in change.given]
+    given += [each for loader in program.loaders for each in inputs(loader.init)]
+    return program.training_inputs | all_origins(given)
+
+
+def _is_shared_first(program: Program, op: Op) -> bool:
+    outer = wrapper_call(op.place)
+    return outer is not None and any(
+        use.is_trained and outer.args[0] is wrap.value for wrap, use in program.derive(Synchrony).uses.items()
+    )
+
+
+def _used_in_training(program: Program) -> list[Op]:
+    """The statistics, and the calls that may normalise by them."""
+    found = program.derive(_feeding)
+    timeline = program.derive(Timeline)
+    ops = (op for op in found if type(op) is Op and timeline.is_training(op) and not _is_shared_first(program, op))
+    return [op for op in ops if key_of(op) in _STATISTICS or _called(op)]
+
+
+def _called(op: Op) -> list[Value]:
+    """The BatchNorm that an op runs, or the model that we cannot see into."""
+    if not is_applied(op.name) or not op.args[1:] or is_statement(op):
+        return []
+    roots = map(root_of, options(op.args[0]))
+    return [each for each in roots if "BatchNorm" in library_name(each) or (is_opaque(each) and _is_model(each))]
+
+
+def _is_model(value: Value) -> bool:
+    return type(value) is Op and (value.is_called or value.name == "copy.deepcopy")
+
+
+def _takers(program: Program, wrap: Wrap) -> Iterator[Value]:
+    """The models that get its buffers once training has begun."""
+    own, timeline = {wrap.value, *parts_of(wrap.module)}, program.derive(Timeline)
+
+    def is_own(op: Op) -> bool:
+        is_repeated = not set(op.place.loops).isdisjoint(program.backward_loops)
+        return (timeline.is_training(op) or is_repeated) and not own.isdisjoint(wholes_of(op.args[0]))
+
+    yield from (op for op in program.trace.named("copy.deepcopy") if op.args and is_own(op))
+    listings = set(filter(is_own, program.trace.named(*_LISTINGS)))
+    for change in program.derive(weight_changes) if listings else ():
+        behind = all_origins([change], ends=_LISTINGS)
+        if not listings.isdisjoint(behind):
+            others = (op.args[0] for op in behind if type(op) is Op and is_op(op, *_LISTINGS))
+            yield from (root_of(each) for value in (change.args[0], *others) for each in options(value))
