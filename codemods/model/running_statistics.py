@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from codemods.index.values import Op, Value, all_origins, inputs, is_op, key_of, options, root_of, without_grad
+from codemods.index.values import Op, Value, all_origins, inputs, is_op, key_of, members, options, root_of, without_grad
 from codemods.model.facts import Wrap, is_statement, library_name, wrapper_call
 from codemods.model.library_calls import is_applied
 from codemods.model.modes import modes
@@ -31,7 +31,9 @@ def are_used_elsewhere(program: Program, use: WrapUse) -> bool:
     used = program.derive(_used_in_training)
     if _rests_unshared(program, use) or any(op.name == "attr" and op.args[0] in use.weights for op in used):
         return True
-    holders = {part for each in (use.wrap.module, *_takers(program, use.wrap)) for part in parts_of(each)}
+    models = members([use.wrap.module, *_takers(program, use.wrap)], depth=0)
+    holders = {part for each in models for part in parts_of(each)}
+    used = [op for op in used if op.name == "call" or any(each in models for each in _called(op))]
     # A loop may replace its teacher after we have followed the call.
     timeline = program.derive(Timeline)
     looks = (each for each in program.trace.looks if each.is_call and timeline.in_batch_loop(each.place))
@@ -42,6 +44,8 @@ def are_used_elsewhere(program: Program, use: WrapUse) -> bool:
 def _rests_unshared(program: Program, use: WrapUse) -> bool:
     """Whether training uses the wrapper in evaluation mode. DDP shares nothing after a pass without gradients."""
     forwards = [op for op in program.forwards if op.args[0] is use.wrap.value]
+    if use not in program.derive(Synchrony).reduced:
+        return False  # a `Replica` shares them before each call that needs it
     if not use.runs_twice and not any(without_grad(op.place) and modes(program, op) == {True} for op in forwards):
         return False
     results = (op for op in program.trace.named("output") if op in program.derive(_feeding))
