@@ -181,6 +181,8 @@ class Statements(Returns):
         for case in node.cases:
             for name in captured_names(case.pattern):
                 self._capture(name, subject, case)
+            for pattern in (each for each in ast.walk(case.pattern) if type(each) is ast.MatchClass):
+                self.op("==", (subject, self.evaluate(pattern.cls)), pattern)
             guards = [self.evaluate(case.guard)] if case.guard else []
             self.branch(case, self.op("unknown", (subject, *guards), node), self.run_block, (case.body, []))
 

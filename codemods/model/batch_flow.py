@@ -34,6 +34,7 @@ from codemods.model.file_calls import PROBES
 from codemods.model.file_races import FileRaces
 from codemods.model.fixed_point import FixedPoint
 from codemods.model.hidden_inputs import hidden_inputs
+from codemods.model.known_tensors import is_known_tensor
 from codemods.model.mutations import mutations
 from codemods.model.outputs import is_column, is_flat, is_masked, is_reduced, is_tensor
 from codemods.model.own_gradients import weight_gradients
@@ -334,12 +335,12 @@ class BatchFlow(FixedPoint[Share]):
         given = [*call.args[1:], *call.kwargs.values()]
         if any(map(self._was_given_whole, members(given, depth=2))):
             return True
-        for value, share in zip(given, shares, strict=True):
-            is_made = any(
-                type(each) is Op and each.name.startswith("torch.") and each.name != "torch.device"
-                for each in options(value)
-            )
-            if (share.kind is Kind.SAME and is_made) or share.kind not in (Kind.SAME, Kind.ROWS):
+        if any(
+            self.of(each).kind is Kind.SAME and is_known_tensor(self.program, each) for each in members(given, depth=2)
+        ):
+            return True
+        for share in shares:
+            if share.kind not in (Kind.SAME, Kind.ROWS):
                 return True
             if share.kind is Kind.ROWS and (share.axis != 0 or share.positions or share.scaled):
                 return True

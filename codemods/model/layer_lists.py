@@ -17,6 +17,7 @@ from codemods.index.values import (
     Object,
     Op,
     Value,
+    all_origins,
     constant,
     inputs,
     is_op,
@@ -34,12 +35,18 @@ def partial_uses(program: Program) -> list[Op | Exit]:
     found: list[Op | Exit] = []
     uses: dict[Object, list[Op]] = {}
     for op in program.trace.named("pick", "part"):
-        if op.name == "pick" and not any(map(_counts_layers, origins(op.args[1]))):
+        if op.name == "pick" and (not any(map(_counts_layers, origins(op.args[1]))) or _is_routed(program, op)):
             found.append(op)
         elif type(layers := op.args[0]) is Object and not layers.exact:
             uses.setdefault(layers, []).append(op)
     found += [op for layers, ops in uses.items() if not _List(layers).is_covered_by(ops) for op in ops]
     return [*found, *filter(_leaves_layers, program.trace.exits), *_only_for_the_next_round(program)]
+
+
+def _is_routed(program: Program, pick: Op) -> bool:
+    """Whether the samples choose, as where a loop goes over the experts that have any."""
+    behind = all_origins(pick.args[1:], ends=("builtins.len", ".size", "attr"))
+    return any(each.op in behind for each in program.training_passes)
 
 
 def _leaves_layers(leaving: Exit) -> bool:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from codemods.index.values import Op, Value, constant
+from codemods.index.values import Op, constant
 from codemods.model.parameters import weights_of
 from codemods.model.program import Program
 
 
-def modes(program: Program, forward: Value) -> set[bool]:
+def modes(program: Program, forward: Op) -> set[bool]:
     """What `training` may be: as the last switch left it, or one at the end of a loop that has none before the call."""
-    assert type(forward) is Op
     weights = weights_of(forward.args[0])
     switches = [op for op in program.trace.named(".eval", ".train") if not weights.isdisjoint(weights_of(op.args[0]))]
     earlier = [op for op in switches if op.time < forward.time]

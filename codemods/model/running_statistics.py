@@ -7,7 +7,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from codemods.index.values import Op, Value, all_origins, inputs, is_op, key_of, members, options, root_of, without_grad
+from codemods.index.values import (
+    Op,
+    Value,
+    all_origins,
+    inputs,
+    is_op,
+    key_of,
+    members,
+    operands,
+    options,
+    root_of,
+    without_grad,
+)
 from codemods.model.facts import Wrap, is_statement, library_name, wrapper_call
 from codemods.model.library_calls import is_applied
 from codemods.model.modes import modes
@@ -16,8 +28,8 @@ from codemods.model.program import Program
 from codemods.model.state_changes import state_changes
 from codemods.model.synchrony import Synchrony
 from codemods.model.timeline import Timeline
-from codemods.model.weight_changes import weight_changes
-from codemods.model.wholes import wholes_of
+from codemods.model.weight_changes import tensors_changed, weight_changes
+from codemods.model.wholes import may_write, wholes_of
 from codemods.model.wrap_use import WrapUse
 
 _LISTINGS = (".state_dict", ".buffers", ".named_buffers")
@@ -26,6 +38,8 @@ _STATISTICS = ("running_mean", "running_var")
 
 def are_used_elsewhere(program: Program, use: WrapUse) -> bool:
     """As by a teacher that is a copy or an average of the model, or by features that `model.module` gives."""
+    if use.is_trained and _uses_own_statistics(program, use):
+        return True
     if not use.is_trained or not use.has_buffers or program.options.sync_bn:
         return False
     used = program.derive(_used_in_training)
@@ -41,15 +55,34 @@ def are_used_elsewhere(program: Program, use: WrapUse) -> bool:
     return not holders.isdisjoint([*later, *(each for op in used for each in _called(op))])
 
 
+def _uses_own_statistics(program: Program, use: WrapUse) -> bool:
+    """Buffers that `forward` keeps of its samples, as a running centre or a codebook."""
+    forwards, batches = set(_forwards(program, use)), {each.op for each in program.training_passes}
+    changes = (op for op in program.trace.where(may_write) if wrapper_call(op.place) in forwards)
+    targets = [(op, each) for op in changes for whole in tensors_changed(op) for each in wholes_of(whole)]
+    old = [(op, each) for op, each in targets if type(each) is Op and each.time < use.wrap.value.time]
+    kept = {each for pair in old if not batches.isdisjoint(all_origins(pair[:1])) for each in pair}
+    if not kept or _leaves_unshared(program, use):
+        return bool(kept)
+    outside = (op for op in program.derive(_feeding) if type(op) is Op and wrapper_call(op.place) is None)
+    return any(not kept.isdisjoint(operands(op)) for op in outside if op.time > use.wrap.value.time)
+
+
+def _forwards(program: Program, use: WrapUse) -> list[Op]:
+    return [op for op in program.forwards if op.args[0] is use.wrap.value]
+
+
+def _leaves_unshared(program: Program, use: WrapUse) -> bool:
+    """DDP shares nothing after a pass without gradients, or if it runs twice. A `Replica` always does."""
+    quiet = (op for op in _forwards(program, use) if without_grad(op.place) and modes(program, op) == {True})
+    return use in program.derive(Synchrony).reduced and (use.runs_twice or any(quiet))
+
+
 def _rests_unshared(program: Program, use: WrapUse) -> bool:
-    """Whether training uses the wrapper in evaluation mode. DDP shares nothing after a pass without gradients."""
-    forwards = [op for op in program.forwards if op.args[0] is use.wrap.value]
-    if use not in program.derive(Synchrony).reduced:
-        return False  # a `Replica` shares them before each call that needs it
-    if not use.runs_twice and not any(without_grad(op.place) and modes(program, op) == {True} for op in forwards):
-        return False
-    results = (op for op in program.trace.named("output") if op in program.derive(_feeding))
-    return any(False in modes(program, op) for op in {each.args[1] for each in results}.intersection(forwards))
+    """Whether training then uses the wrapper in evaluation mode."""
+    results = program.trace.named("output") if _leaves_unshared(program, use) else []
+    calls = {op.args[1] for op in results if op in program.derive(_feeding)}
+    return any(False in modes(program, op) for op in _forwards(program, use) if op in calls)
 
 
 def _feeding(program: Program) -> set[Value]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections import Counter
 from functools import cached_property
 from itertools import pairwise
@@ -13,8 +14,10 @@ from codemods.index.values import (
     Op,
     Value,
     all_origins,
+    constant,
     is_op,
     key_of,
+    options,
     root_of,
 )
 from codemods.model.backward_paths import calls_in_training, read_outside
@@ -24,6 +27,7 @@ from codemods.model.parameters import is_opaque, may_have_batchnorm, parts_of, w
 from codemods.model.program import Program
 from codemods.model.ranks import setting
 from codemods.model.rebuilding import Rebuilding
+from codemods.model.tensor_ops import short_name
 from codemods.model.timeline import Timeline, exclusive
 from codemods.model.unused_weights import UnusedWeights
 
@@ -114,7 +118,9 @@ class WrapUse:
             return "layers are added after the wrap"
         if rebuilt := Rebuilding(self.program, self.wrap).reason:
             return rebuilt
-        if self.unused.reason and (self._is_read_outside() or _may_checkpoint(self.program)):
+        if any(map(self._may_reach_no_weight, self.backwards)):
+            return "a rank's loss may be a constant, and DDP would wait for its gradients"
+        if self.unused.reason and (self._is_read_outside() or self._gives_a_weight() or _may_checkpoint(self.program)):
             return "the search for unused weights would count some twice"
         if self._repeats_a_checkpoint():
             return "a re-entrant checkpoint gives a weight two gradients in one backward pass"
@@ -144,6 +150,18 @@ class WrapUse:
         read = (each for each in self.program.derive(read_outside) & path if not is_layer(each))
         owners = (root_of(each) if type(each) is Op and key_of(each) in ("weight", "bias") else each for each in read)
         return not self.weights.isdisjoint(owners) or any(is_op(v, ".parameters", ".named_parameters") for v in path)
+
+    def _outputs(self, backward: Backward) -> list[Op]:
+        return [op for op in self.program.trace.named("output") if op in backward.path and op.args[1] in self.forwards]
+
+    def _gives_a_weight(self) -> bool:
+        given = (each for backward in self.backwards for op in self._outputs(backward) for each in options(op.args[0]))
+        return any(type(each) is Op and root_of(each) in self.weights for each in given)
+
+    def _may_reach_no_weight(self, backward: Backward) -> bool:
+        """As where `forward` returns a zero if its part of the batch has no targets."""
+        results = [[each for each in options(op.args[0]) if type(each) is Op] for op in self._outputs(backward)]
+        return bool(results) and all(len(ops) > 1 and any(map(_is_constant, ops)) for ops in results)
 
     def _is_made_for_each_batch(self) -> bool:
         """One that is kept after its first use is made under a test of its own."""
@@ -186,6 +204,12 @@ class WrapUse:
     @cached_property
     def unused(self) -> UnusedWeights:
         return UnusedWeights(self)
+
+
+def _is_constant(op: Op) -> bool:
+    """A new tensor that is returned as it is."""
+    is_new = short_name(op) in ("zeros", "new_zeros") or (short_name(op) == "tensor" and bool(constant(op.argument(0))))
+    return is_new and isinstance(op.place.statement, ast.Return)
 
 
 def reentrant_checkpoints(program: Program) -> list[Op]:

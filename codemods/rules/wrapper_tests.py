@@ -96,7 +96,7 @@ def _with_classes(program: Program, runs: list[Op], written: ast.expr, missing: 
 
 def _comparisons(program: Program) -> Iterator[Proposal]:
     uses = program.derive(Synchrony).uses.values()
-    for op in program.trace.named("==", "!=", "is", "is not", "in", "not in"):
+    for op in program.trace.named("==", "!=", "is", "is not", "in", "not in", ".startswith", ".find"):
         sides = operands(op, 1)
         if any(map(_names_data_parallel, sides)):
             names_new = any(type(each) is Lib and each.name == DDP for each in sides)
