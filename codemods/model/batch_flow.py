@@ -333,11 +333,10 @@ class BatchFlow(FixedPoint[Share]):
     def _splits_differently(self, call: Op, shares: list[Share]) -> bool:
         """Whether a replica got other inputs under DataParallel than a rank gets now."""
         given = [*call.args[1:], *call.kwargs.values()]
-        if any(map(self._was_given_whole, members(given, depth=2))):
+        held = members(given, depth=2)
+        if any(map(self._was_given_whole, held)):
             return True
-        if any(
-            self.of(each).kind is Kind.SAME and is_known_tensor(self.program, each) for each in members(given, depth=2)
-        ):
+        if any(self.of(each).kind is Kind.SAME and is_known_tensor(self.program, each) for each in held):
             return True
         for share in shares:
             if share.kind not in (Kind.SAME, Kind.ROWS):

@@ -5,16 +5,50 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from codemods.index.values import Class, Function
+from codemods.index.libraries import is_third_party
+from codemods.index.values import Class, Const, Function, Op, Value, members, options, reached
+from codemods.model import file_calls
 from codemods.model.facts import Loader
 from codemods.model.program import Program
 from codemods.model.tensor_ops import generator_of
 from codemods.model.unfollowed import WrittenCall, calls_in, classes_of, code_run, writes_file
 
+_READS = (*file_calls.READS, *file_calls.LOADS, *file_calls.OPENS)
+
 
 def cache_writes(program: Program) -> Iterator[WrittenCall]:
     for cls in classes_of(*(loader.argument("dataset") for loader in program.loaders)):
         yield from (each for each in calls_in(cls, "__getitem__") if writes_file(each, modes="wx"))
+
+
+def paths_read(loader: Loader) -> list[Value]:
+    """If its datasets read files as they load, the texts, attributes and globals that they may find them by."""
+    found: list[Value] = []
+    for dataset in reached(options(loader.argument("dataset")), _datasets_in):
+        for cls in filter(_reads_files, classes_of(dataset)):
+            for function in code_run(cls, "__getitem__"):
+                for node in ast.walk(function.node):
+                    found += options(_named(node, dataset, function))
+    return list(dict.fromkeys(members(found, depth=2)))
+
+
+def _named(node: ast.AST, dataset: Value, function: Function) -> Value | None:
+    match node:
+        case ast.Constant(str() as text):
+            return Const(text)
+        case ast.Attribute(ast.Name(), name):
+            return dataset.slots.get(name)
+        case ast.Name(name):
+            return function.scope.slots.get(name)
+    return None
+
+
+def _datasets_in(value: Value) -> list[Value]:
+    return members(value.args[:1], depth=1) if type(value) is Op and value.name.startswith("torch.utils.data.") else []
+
+
+def _reads_files(cls: Class) -> bool:
+    return any(each.name in _READS or is_third_party(each.name) for each in calls_in(cls, "__getitem__"))
 
 
 def keeps_own_order(loader: Loader) -> bool:

@@ -82,6 +82,7 @@ FOLDERS = ("os.mkdir", "os.makedirs", ".mkdir")
 CHECKPOINTS = ("torch.save", "shutil.copy", "shutil.copyfile")
 LOADS = ("torch.load", "torch.jit.load", ".from_pretrained", "safetensors.torch.load_file")
 REMOVALS = ("os.remove", "os.unlink", ".unlink")
+MOVES = ("os.rename", "os.replace", "shutil.move", ".rename", ".replace")
 FOLDER_REMOVALS = ("shutil.rmtree", "distutils.dir_util.remove_tree", "send2trash.send2trash")
 INSPECTIONS = ("os.stat", ".stat", *(f"os.path.get{what}" for what in ("size", "mtime", "ctime", "atime")))
 READS = (

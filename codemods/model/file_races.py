@@ -6,6 +6,7 @@ import ast
 import math
 from collections.abc import Iterator, Sequence
 from functools import cache, cached_property
+from itertools import islice
 
 from codemods.index.libraries import gives_unseen
 from codemods.index.trace import between
@@ -15,6 +16,8 @@ from codemods.index.values import (
     Value,
     all_origins,
     constant,
+    inputs,
+    is_op,
     options,
 )
 from codemods.model import file_calls as calls
@@ -28,6 +31,7 @@ from codemods.model.access import (
     overlap,
     spelling,
 )
+from codemods.model.datasets import paths_read
 from codemods.model.effects import Effects
 from codemods.model.facts import is_statement
 from codemods.model.launch import all_ranks_meet
@@ -49,6 +53,7 @@ class FileRaces:
         meetings = [*self.program.lockstep, *waits, *(read.op for _, read in self.rereads)]
         found = []
         removals = [each for each in self.effects.preparations if each.op.name in calls.FOLDER_REMOVALS]
+        removals += [access_of(each.op, 0, "src") for each in self.effects.writes if each.op.name in calls.MOVES]
         for read in dict.fromkeys([*self.effects.reads, *(read for _, read in self.rereads)]):
             later = (op for op in meetings if op.time > read.op.time and {*op.place.guards} <= {*read.place.guards})
             end = min((op.time for op in later), default=math.inf)
@@ -80,7 +85,7 @@ class FileRaces:
     def rereads(self) -> list[tuple[Access, Access]]:
         """Each read of a file that this run may have written, with the last write before it."""
         found = []
-        for read in (*self.effects.reads, *self._other_readers()):
+        for read in (*self.effects.reads, *self._other_readers(), *self._dataset_reads()):
             if (earlier := self.feeding(read)) and all_ranks_meet(self.program, read.place):
                 found.append((max(earlier, key=lambda write: write.op.time), read))
         return found
@@ -99,6 +104,20 @@ class FileRaces:
                 Access(op, each, None) for value in given for each in _paths_in(value) if spelling(each) in paths
             )
 
+    def _dataset_reads(self) -> Iterator[Access]:
+        """The passes whose samples may come from files that a model's results went to, as pseudo-labels do."""
+        results = self._written_results if self.program.passes else []
+        for walk in self.program.passes if results else ():
+            reads = (Access(walk.op, path, None) for path in paths_read(walk.loader))
+            yield from islice((each for each in reads if any(_holds(each, write) for write in results)), 1)
+
+    @cached_property
+    def _written_results(self) -> list[Access]:
+        writes = (each for each in self.effects.writes if each.path is not None)
+        given = ((each, all_origins(inputs(each.op), ends=("output",))) for each in writes)
+        fed = [(each, ops) for each, ops in given if any(is_op(op, "output") for op in ops)]
+        return [each for each, ops in fed if not any(is_op(op, ".state_dict") for op in ops)]
+
     def feeding(self, read: Access) -> list[Access]:
         writes = () if self.effects.is_private(read) else self.effects.changes
         return [write for write in writes if self._feeds(write, read)]
@@ -110,6 +129,10 @@ class FileRaces:
         if read.op.name in ("torch.load", "torch.jit.load", "os.listdir", "glob.glob") and is_text(write.op):
             return False  # a log or a dump of the options is not what these look for
         if _may_read(read.op.name) and spelling(read.path) in write.folders:
+            return True
+        if read.op.name == "each":
+            return write in self._written_results and _holds(read, write)
+        if read.op.name in calls.LISTINGS and write in self._written_results and _holds(read, write):
             return True
         first, second = constant(write.path), constant(read.path)
         if first and second and read.op.name not in calls.SHELLS:
@@ -163,6 +186,13 @@ def _is_same_file(change: Access, read: Access) -> bool:
     """Or the folder that holds it, or one that a command names."""
     is_named = change.pieces <= read.pieces if read.op.name in calls.SHELLS else change.pieces == read.pieces
     return spelling(change.path) in (spelling(read.path), *read.folders) or (bool(change.pieces) and is_named)
+
+
+def _holds(read: Access, write: Access) -> bool:
+    """Whether a path is that of the written file, or lies in or names its folder."""
+    if spelling(read.path) == spelling(write.path):
+        return True
+    return not write.folders.isdisjoint({spelling(read.path), *read.folders})
 
 
 def _paths_in(argument: Value) -> Sequence[Value]:
