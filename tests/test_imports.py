@@ -131,3 +131,16 @@ def test_a_model_that_is_moved_through_a_computed_name_is_seen(name):
     top = "class Task:\n    def __init__(self, net):\n        self.net_a = net"
     outcome = migrate(script(top=top, after_epoch=f"getattr(Task(model), {name}).cpu().cuda()"))
     assert "DDP107" in outcome.codes
+
+
+@pytest.mark.parametrize(("addition", "is_reported"), [("insert(0, 'v2')", True), ("append('v2')", False)])
+def test_a_folder_that_may_hide_the_scripts_own_module_is_reported(addition, is_reported):
+    train = script(top=f"sys.path.{addition}\nimport utils")
+    assert ("GEN006" in migrate({"train.py": train, "utils.py": "", "v2/utils.py": ""}).codes) == is_reported
+
+
+@pytest.mark.parametrize(("library", "may_lack"), [("fancy_losses", True), ("torchvision", False)])
+def test_what_stands_in_for_a_missing_library_is_migrated_too(library, may_lack):
+    top = f"try:\n    import {library}\n    HAS_IT = True\nexcept ImportError:\n    HAS_IT = False"
+    outcome = migrate(script(top=top, end="if not HAS_IT:\n    torch.save(model.state_dict(), 'last.pt')"))
+    assert ("is_main_process()" in outcome.code()) == may_lack

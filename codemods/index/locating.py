@@ -9,6 +9,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from codemods.blocks import statements
 from codemods.index.names import KNOWN_LIBRARIES
@@ -29,6 +30,13 @@ class ComputedImports:
     ends: list[str]
 
 
+class Addition(NamedTuple):
+    """A folder for `sys.path`. `is_first`: it goes before the script's own."""
+
+    folder: str
+    is_first: bool
+
+
 @dataclass(frozen=True)
 class Located:
     """`file` is None for a folder with no `__init__.py`. `root` is the folder on `sys.path`."""
@@ -46,17 +54,19 @@ class Locator:
         self._roots_of: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
         self._names_in: dict[str, set[str]] = defaultdict(set)
         self._added: dict[str, list[str]] = defaultdict(list)  # by a file, and by all the files of a folder
+        self._put_first: dict[str, list[str]] = defaultdict(list)  # by the files of a folder
         for path in files:
             self._register(path.removesuffix(".py"))
 
-    def note_additions(self, path: str, additions: Iterable[str]) -> None:
+    def note_additions(self, path: str, additions: Iterable[Addition]) -> None:
         """Each is a folder below the file's own, or below one of those above that."""
         home = posixpath.dirname(path)
-        for addition in additions:
+        for addition, is_first in additions:
             folders = (posixpath.join(folder, addition) for folder in _upwards(home))
             if found := next(filter(self._folders.__contains__, folders), None):
                 self._added[path].append(found)
                 self._added[home].append(found)
+                self._put_first[home] += [found] * is_first
 
     def _register(self, stem: str) -> None:
         root, name = posixpath.split(stem)
@@ -112,6 +122,9 @@ class Locator:
         """Another module that an absolute import may mean just as well as the one that we found."""
         first = dotted.partition(".")[0]
         root = found[0].root
+        shadows = (self._from_root(each, dotted) for each in self._put_first.get(home, ()) if root == home != each)
+        if (shadow := next(filter(None, shadows), None)) and shadow[-1].file:
+            return shadow[-1]
         above = _upwards(home)
         is_sure = root in (*above, posixpath.dirname(importer), *self._added.get(home, ()))
         if is_sure or root in self._added.get(importer, ()) or not found[-1].file:
@@ -157,7 +170,7 @@ class Locator:
         return chain
 
 
-def path_additions(source: Source) -> list[str]:
+def path_additions(source: Source) -> list[Addition]:
     """The folders that a file puts on `sys.path` by name: `lib` for `os.path.join(here, "..", "lib")`."""
     found = []
     for statement in statements(source.tree.body) if "sys.path" in source.text else ():
@@ -166,8 +179,9 @@ def path_additions(source: Source) -> list[str]:
                 texts = (each for arg in args for each in ast.walk(arg) if isinstance(each, ast.Constant))
                 pieces = [each.value for each in sorted(texts, key=lambda each: (each.lineno, each.col_offset))]
                 names = (name for piece in pieces if isinstance(piece, str) for name in piece.split("/"))
-                found.append("/".join(name for name in names if name.strip(".")))
-    return list(filter(None, found))
+                is_first = len(args) == 2 and getattr(args[0], "value", None) == 0
+                found.append(Addition("/".join(name for name in names if name.strip(".")), is_first))
+    return [each for each in found if each.folder]
 
 
 def imports_by_name(source: Source) -> ComputedImports:

@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from codemods.blocks import statements
 from codemods.index.folding import fold
-from codemods.index.locating import ComputedImports, Located, Locator, imports_by_name, path_additions
+from codemods.index.locating import Addition, ComputedImports, Located, Locator, imports_by_name, path_additions
 from codemods.index.syntax import last_name, mutable_keys
 from codemods.jobs import Runner, batches, in_turn, is_large
 from codemods.source import Source
@@ -35,7 +35,7 @@ _PASSIVE = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, a
 class _Summary:
     imports: tuple[_Import, ...]
     imports_by_name: ComputedImports
-    path_additions: list[str]
+    path_additions: list[Addition]
     bases: list[tuple[str, str]]  # each class, with the name of a class that it derives from
     has_main_guard: bool
     acts: bool  # it has a loop or a bare call at the top level

@@ -13,6 +13,7 @@ from codemods.helpers import recognise
 from codemods.index.expectations import truth
 from codemods.index.expressions import OPERATORS
 from codemods.index.folding import Folded
+from codemods.index.libraries import is_third_party
 from codemods.index.memory import NONE
 from codemods.index.names import WRAPPERS
 from codemods.index.objects import SEQUENCES, decorated_with
@@ -249,14 +250,16 @@ class Statements(Returns):
         return self.element(manager, node) if is_generator else manager
 
     def _Try(self, node: ast.Try) -> str:
-        place = self.place
+        place, imported = self.place, len(self.trace.imports)
         only_imports = any(isinstance(each, (ast.Import, ast.ImportFrom)) for each in node.body)
         with self.inside(Within(node, None, place)):
             left = self.run_block(node.body)
         left = left or self.run_block(node.orelse)
         if not only_imports and any(map(goes_on, node.handlers)):
             self.blur_since(place.time, self.scope)
-        ways_on = [way for handler in node.handlers if (way := self._handle(handler, place, only_imports))]
+        libraries = [each.name for each in self.trace.imports[imported:] if each.node in node.body]
+        is_sure = only_imports and _are_installed(libraries)
+        ways_on = [way for handler in node.handlers if (way := self._handle(handler, place, is_sure))]
         if left in ("return", "jump") and ways_on:  # only an error gets to what follows
             self._assume(ways_on[0])
             left = ""
@@ -362,6 +365,12 @@ class Statements(Returns):
                 result = self.call(decorator, (cls,), {}, written)
                 cls = result if type(result) is Class else cls
         self.write(outer, node.name, cls, node)
+
+
+def _are_installed(names: list[str]) -> bool:
+    """apex was. Any library that we know nothing of may be missing, and its stand-in then runs."""
+    packages = {name.partition(".")[0] for name in names}
+    return "apex" in packages or not any(is_third_party(f"{each}.") for each in packages)
 
 
 def _is_set_up_already(node: ast.If, test: Value) -> bool:

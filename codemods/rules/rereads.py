@@ -44,7 +44,8 @@ def races(program: Program) -> Iterator[Proposal]:
             place = next((each for each in (*planned, *loops) if _covers(each, own, writes)), own)
             edits = []
             # Ranks are made to agree on such tests only in a program that we take off DataParallel.
-            if program.leaves_data_parallel or not any(guard.place.loops for guard in place.guards):
+            is_agreed = program.leaves_data_parallel or not any(guard.place.loops for guard in place.guards)
+            if is_agreed and not place.time < write.op.time < read.op.time:  # as in `load(save(model))`
                 edits.append(Insert(place.source, place.statement, "@wait_for_main_process()", order=-2))
                 planned.append(place)
             yield propose(READ_RACE, read, f"this reads what {write.place} writes", *edits)

@@ -50,3 +50,8 @@ def test_a_listing_waits_for_them_too():
 def test_a_file_is_moved_only_once_all_have_read_it():
     end = "torch.save(model.state_dict(), 'a.pt')\nsaved = open('a.pt', 'rb').read()\nos.rename('a.pt', 'b.pt')"
     assert_rewritten({"end": end}, [".read()\nwait_for_main_process()"])
+
+
+def test_a_write_and_its_read_in_one_statement_get_a_warning_and_no_useless_barrier():
+    save = "def save(path):\n    torch.save(model.state_dict(), path)\n    return path\n"
+    assert_rewritten({"end": f"{save}model.load_state_dict(torch.load(save('a.pt')))"}, ["DDP172", "!wait_for_main"])
