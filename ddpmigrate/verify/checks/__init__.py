@@ -2,14 +2,24 @@
 
 from typing import Any
 
-from ddpmigrate.verify.checks import checkpoints, devices, evaluation, execution, files, precision, sampling, training
+from ddpmigrate.verify.checks import (
+    checkpoints,
+    devices,
+    evaluation,
+    execution,
+    files,
+    precision,
+    sampling,
+    schedules,
+    training,
+)
 from ddpmigrate.verify.checks.evidence import Evidence, counted
 from ddpmigrate.verify.trace import Run
 from ddpmigrate.verify.verdict import Finding, Verdict, Weight, note, obstacle
 
-CHECKS = (execution, devices, sampling, training, precision, files, checkpoints, evaluation)
+CHECKS = (execution, devices, sampling, training, schedules, precision, files, checkpoints, evaluation)
 NUMERIC = ("gradients", "checkpoint-values", "evaluation-results", "plateau", "initial-weights")
-FOLLOW_FROM_BATCHES = ("not-split", "step-count", "checkpoint-missing", "evaluation-missing", "printed")
+FOLLOW_FROM_BATCHES = ("not-split", "step-count", "scheduler", "checkpoint-missing", "evaluation-missing", "printed")
 
 
 def judge(evidence: Evidence, facts: dict[str, Any]) -> Verdict:

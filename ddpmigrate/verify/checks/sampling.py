@@ -227,6 +227,9 @@ def _shuffling(evidence: Evidence, epochs: list[Epoch]) -> Iterator[Finding]:
         yield difference("fixed-order", "OLD reshuffles, and NEW repeats the same order", repeated[0].site, advice)
     if first.by_content:
         return
+    if not repeated and any(starmap(_keeps_shards, pairs)):
+        advice = "Shuffle all the samples before they are shared out, as a DistributedSampler does."
+        yield difference("fixed-shards", "each rank keeps the same samples in every epoch", first.site, advice)
     new_in_sequence = all(each["in_sequence"] for epoch in epochs for each in epoch.new)
     old_in_sequence = all(each["in_sequence"] for epoch in epochs for each in epoch.old)
     distinct = len(set(map(str, survey)))
@@ -242,6 +245,16 @@ def _shuffling(evidence: Evidence, epochs: list[Epoch]) -> Iterator[Finding]:
         yield difference("fixed-order", "OLD shuffles, and NEW reads its samples in sequence", first.site)
     elif pairs and not repeated and all(a.old_order == b.old_order for a, b in pairs):
         yield note("reshuffled", "OLD repeats one order in every epoch, and NEW reshuffles", first.site)
+
+
+def _keeps_shards(one: Epoch, other: Epoch) -> bool:
+    """Whether NEW's first rank sees the same samples twice, where OLD's first GPU saw many others."""
+    if len(one.old) > 1 or len(one.new) == 1 or one.whole or not one.complete:
+        return False
+    new = [set(flat(each.order_of(each.new[0]))) for each in (one, other)]
+    old = [{item for batch in each.old_order for item in batch[: len(batch) // len(one.new)]} for each in (one, other)]
+    is_split = len(new[0]) >= FEWEST_TO_JUDGE_ORDER and len(new[0]) < len(set(flat(one.new_order)))
+    return is_split and new[0] == new[1] and len(old[0] - old[1]) > len(old[0]) // 8 + 1
 
 
 def _is_regrouped(one: Epoch, other: Epoch) -> bool:

@@ -31,7 +31,6 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             break
     if evidence.both_ran:
         yield from _length(evidence)
-        yield from _plateau(evidence)
     if pairs and len(new.ranks) > 1 and len(old.ranks) == 1:
         mine, theirs = pairs[-1]
         whole = all(each["whole"] for each in training_passes(old.ranks[0]))
@@ -190,20 +189,6 @@ def _length(evidence: Evidence) -> Iterator[Finding]:
         evidence.unreached.append(f"the end of the scripts, which were stopped after {counted(totals[0], 'step')}")
     if old.steps and not any(norm for step in old.steps for norm, _ in step["gradients"] if math.isfinite(norm)):
         yield obstacle("no-gradients", "OLD's gradients are all zero or not finite, so their agreement shows nothing")
-
-
-def _plateau(evidence: Evidence) -> Iterator[Finding]:
-    """The rate may not fall within a short run, so what the scheduler is fed is compared too."""
-    old = evidence.old
-    if len(old.ranks) > 1 or old["unaligned"]:
-        return
-    for rank in evidence.new.ranks:
-        for mine, theirs in zip(old["plateau"], rank["plateau"], strict=False):
-            if not close(mine["value"], theirs["value"], GRADIENT_LIMIT * evidence.slack):
-                message = (
-                    f"rank {rank.number} gives ReduceLROnPlateau {theirs['value']:.6g}, and OLD {mine['value']:.6g}"
-                )
-                yield difference("plateau", message, theirs["site"], "Reduce the number over all ranks first.")
 
 
 def _epsilons(old: Run, new: Run) -> Iterator[Finding]:

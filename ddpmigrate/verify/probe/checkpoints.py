@@ -1,8 +1,10 @@
-"""Records what `torch.save` is given, entry by entry, and how checkpoints are loaded."""
+"""Records what torch, pickle and numpy are given to save, entry by entry, and how checkpoints are loaded."""
 
 from __future__ import annotations
 
 import os
+import pickle
+import sys
 from typing import Any, Iterator
 
 from . import files
@@ -81,10 +83,26 @@ def _file_name(file: Any) -> Any:
 
 
 def _save(real: Hook, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+    _note(obj, f)
+    real(obj, files.for_writing(f, content="drop"), *args, **kwargs)
+
+
+def _note(obj: Any, f: Any) -> None:
     if _file_name(f) not in (None, os.devnull):
         with quietly():
             run.emit("save", path=files.shown(_file_name(f)), site=site(), entries=list(_entries(obj, ())))
-    real(obj, files.for_writing(f, content="drop"), *args, **kwargs)
+
+
+def _dump(real: Hook, obj: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
+    if run.steps and is_project(hook_caller()):  # before that it is a cache, which any rank may make
+        _note(obj, file)
+    return real(obj, file, *args, **kwargs)
+
+
+def _save_array(real: Hook, file: Any, arr: Any, *args: Any, **kwargs: Any) -> Any:
+    if run.steps and is_project(hook_caller()):
+        _note(arr, file)
+    return real(file, arr, *args, **kwargs)
 
 
 def _load(real: Hook, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -112,4 +130,6 @@ def install() -> None:
     for owner in (torch, torch.serialization):
         around(owner, "save")(_save)
         around(owner, "load")(_load)
+    around(pickle, "dump")(_dump)
+    around(sys.modules.get("numpy"), "save")(_save_array)
     around(torch.nn.Module, "load_state_dict")(_load_state)

@@ -1,11 +1,13 @@
-"""Records what a script reports after an evaluation, by print, by logging or to an experiment logger."""
+"""Records what a script reports after an evaluation, by print, by logging, to a text file or to a tracker."""
 
 from __future__ import annotations
 
 import builtins
 import contextlib
+import io
 import json
 import logging
+import sys
 from typing import Any
 
 from . import loaders
@@ -27,7 +29,26 @@ def report(text: str) -> None:
         run.emit("line", text=text[:LONGEST].replace(run.root + run.job.top, ""), site=site())
 
 
+class ReportingFile(io.TextIOWrapper):
+    def write(self, text: str) -> int:
+        if wanted() and is_project(sys._getframe(1).f_code.co_filename):
+            report(text)
+        return super().write(text)
+
+
+def _open(real: Hook, file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
+    plain = real(file, mode, *args, **options)
+    if type(plain) is not io.TextIOWrapper or not set(mode) & set("wa") or len(args) > 2:
+        return plain
+    settings = {key: getattr(plain, key) for key in ("encoding", "errors", "line_buffering")}
+    reporting = ReportingFile(plain.detach(), newline=options.get("newline"), **settings)
+    vars(reporting)["mode"] = mode
+    return reporting
+
+
 def install() -> None:
+    around(builtins, "open")(_open)
+
     @around(builtins, "print")
     def show(real: Hook, *values: Any, **options: Any) -> None:
         if wanted() and is_project(hook_caller()):

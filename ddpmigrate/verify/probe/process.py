@@ -35,6 +35,7 @@ from . import (
     precision,
     printing,
     randomness,
+    schedules,
     steps,
     streams,
     tape,
@@ -75,7 +76,7 @@ def main(job: Job, root: str, rank: int, ranks: int) -> NoReturn:
     _become(rank, ranks)
     os.register_at_fork(after_in_child=lambda: setattr(run, "trace", None))
     around(torch.multiprocessing, "spawn", "start_processes")(_spawn)
-    for part in (cuda_api, data_parallel, collectives, ddp, precision, modules, loaders, steps, randomness):
+    for part in (cuda_api, data_parallel, collectives, ddp, precision, modules, loaders, steps, schedules, randomness):
         part.install()
     for part in (files, checkpoints, printing, clock, apex, datasets, loggers, weights, small_model, old_syntax):
         part.install()
@@ -161,6 +162,7 @@ def _live(body: Callable[[], object]) -> NoReturn:
         if not (isinstance(error, SystemExit) and not error.code):
             _crash(error)
     loaders.survey_samplers()
+    schedules.forecast()
     run.end("finished")
 
 

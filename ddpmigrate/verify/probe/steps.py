@@ -11,7 +11,7 @@ import os
 import weakref
 from typing import Any
 
-from . import clock, ddp, gpus, loaders, overflow, precision, printing, tape
+from . import clock, ddp, gpus, loaders, overflow, precision, printing, schedules, tape
 from .distances import adopt_weights, compare_gradients, sketch
 from .patching import Hook, around, torch
 from .state import here, quietly, run, setting, site
@@ -42,6 +42,7 @@ def _stop_if_done() -> None:
         run.end("alone")
     if run.steps >= run.job.size.steps:
         loaders.survey_samplers()
+        schedules.forecast()
         run.end("stopped")
 
 
@@ -200,11 +201,6 @@ def install() -> None:
         if type(optimizer) not in hooked:
             hooked.add(type(optimizer))
             around(type(optimizer), "step")(_step)
-
-    @around(torch.optim.lr_scheduler.ReduceLROnPlateau, "step")
-    def plateau(real: Hook, scheduler: Any, metrics: Any, *args: Any, **kwargs: Any) -> Any:
-        run.emit("plateau", value=float(metrics), site=site())
-        return real(scheduler, metrics, *args, **kwargs)
 
     around(torch.autograd, "backward")(_backward)
     around(torch.autograd, "grad")(_autograd_grad)
