@@ -64,6 +64,11 @@ class Sharding:
         given = [each for op in self._seeds for each in op.args]
         return any(map(may_tell_ranks_apart, numbers_behind(*given)))
 
+    @property
+    def draws_apart(self) -> bool:
+        """Whether the ranks are sure to draw different numbers."""
+        return not self._seeds or all(any(map(depends_on_rank, op.args)) for op in self._seeds)
+
     def unsharded(self) -> Iterator[Loader]:
         """Training loaders with which every rank reads all the data."""
         passes = self.program.training_passes

@@ -1,6 +1,6 @@
 """The rules for programs that already use DDP, whoever migrated them."""
 
-from codemods.rules import advice, lockstep, placement, reducer, set_epoch, sharding
+from codemods.rules import advice, disagreements, lockstep, placement, reducer, set_epoch, sharding
 from codemods.rules.base import Rule
 
 RULES: tuple[Rule, ...] = (
@@ -16,7 +16,9 @@ RULES: tuple[Rule, ...] = (
     lockstep.lone_forwards,
     lockstep.local_figures,
     lockstep.evaluations,
+    disagreements.silent_mistakes,
     advice.loaders,
     advice.training,
 )
-CODES = tuple(code for module in (set_epoch, sharding, placement, reducer, lockstep, advice) for code in module.CODES)
+_MODULES = (set_epoch, sharding, placement, reducer, lockstep, disagreements, advice)
+CODES = tuple(code for module in _MODULES for code in module.CODES)

@@ -1,0 +1,98 @@
+"""Where the ranks of a program that already uses DDP are sure to share out samples, or weigh gradients, wrongly."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from codemods.index.gradients import gradient_path
+from codemods.index.values import Object, Op, Value, all_origins, is_op, options, without_grad
+from codemods.model.data import Data
+from codemods.model.launch import depends_on_rank
+from codemods.model.loader_changes import may_change_size
+from codemods.model.parameters import weights_of
+from codemods.model.program import Program
+from codemods.model.ranks import Ranks, is_local_rank, is_world_size, setting
+from codemods.model.sharding import Sharding
+from codemods.model.tensor_ops import CLOCKS, random_library
+from codemods.model.weight_changes import is_random, weight_changes
+from codemods.model.wholes import wholes_of
+
+
+def uneven_samplers(program: Program) -> Iterator[tuple[Op, str]]:
+    """Each with what is wrong."""
+    if program.trace.named("torch.distributed.new_*"):
+        return  # each group may have data of its own
+    data = program.derive(Data)
+    for loader in data.training_loaders:
+        inits = (op for op in data.distributed_samplers(loader) if op.result is None and not op.place.dormant)
+        for init in (op for op in inits if setting(op, "num_replicas", 1) != 1):
+            yield from _orders(program, init)
+            size = init.argument(1, "num_replicas")
+            if is_local_rank(init.argument(2, "rank")) and (size is None or is_world_size(size)):
+                yield init, "on several machines, the processes with one local rank take the same shard"
+            if may_change_size(program, loader):
+                yield init, "this keeps the length that the dataset has now, and that changes later"
+
+
+def _orders(program: Program, init: Op) -> Iterator[tuple[Op, str]]:
+    told = (op for op in program.trace.named(".set_epoch") if init in options(op.args[0]))
+    given = [(init, init.argument(4, "seed")), *((op, op.argument(1, "epoch")) for op in told)]
+    for op, number in given if setting(init, "shuffle", 3) is not False else ():
+        if number is not None and _differs_by_rank(program, number, op):
+            yield op, "each process shuffles its own way before it takes its part"
+
+
+def _differs_by_rank(program: Program, number: Value, user: Op) -> bool:
+    if any(op.time < user.time for op in program.derive(Ranks).exchanges) or program.trace.named("helper.*"):
+        return False
+    ops = [each for each in all_origins([number], ends=("call", "each", "torch.load")) if type(each) is Op]
+    is_drawn = any(map(random_library, ops)) and program.derive(Sharding).draws_apart
+    return is_drawn or any(op.name in CLOCKS for op in ops) or all(map(depends_on_rank, options(number)))
+
+
+def averaged_twice(program: Program) -> Iterator[Op]:
+    """Divisions of a whole loss by the number of processes, where no gradient passes between them but through DDP."""
+    ranks = program.derive(Ranks)
+    if ranks.average_by_hand or program.trace.named(".register_comm_hook", "torch.distributed.nn.*", "autograd"):
+        return
+    for backward in (each for each in program.backwards if each.forwards):
+        value, divisions, has_factor = backward.loss, [], False
+        while type(value) is Op and value.name in ("/", "*"):
+            has_factor |= value.name == "*" and any(map(is_world_size, all_origins(value.args, ends=("output",))))
+            divisions += [value] * (value.name == "/" and is_world_size(value.args[1]))
+            value = value.args[0]
+        if divisions and not has_factor:
+            yield divisions[0]
+
+
+def gathers_without_gradient(program: Program) -> Iterator[Op]:
+    """The loss takes a model's results from `all_gather` alone, which gives copies."""
+    for op in program.trace.named("torch.distributed.all_gather"):
+        parts, sent = op.argument(0, "tensor_list"), op.argument(1, "tensor")
+        has_own_backward = any(is_op(each.value, "autograd") for each in op.place.context.blocks)
+        if type(parts) is not Object or sent is None or without_grad(op.place) or has_own_backward:
+            continue
+        results = {each for each in gradient_path(sent) if is_op(each, "output")}
+        is_changed = parts in program.trace.containers_changed(op.time, program.trace.ops[-1].time)
+        if results and parts in program.gradient_path and not is_changed and not _has_own_way(program, sent, parts):
+            yield op
+
+
+def _has_own_way(program: Program, sent: Value, parts: Object) -> bool:
+    """Whether the loss also takes the tensor itself, and not only its shape for the list."""
+    losses = [each.loss for each in program.backwards]
+    return sent in all_origins(losses, last=[parts, *parts.items])
+
+
+def drawn_after_wrap(program: Program) -> Iterator[Op]:
+    """DDP shares the weights once, as it wraps them."""
+    ranks = program.derive(Ranks)
+    if not program.derive(Sharding).draws_apart:
+        return
+    later = program.trace.named("torch.distributed.broadcast", ".load_state_dict", "helper.*")
+    for op in (each for each in program.derive(weight_changes) if each.args and is_random(program, each)):
+        wholes = wholes_of(op.args[0])
+        owners = [wrap for wrap in ranks.wraps if not {wrap.module, *weights_of(wrap.module)}.isdisjoint(wholes)]
+        is_undone = any(each.time > op.time for each in later) or ranks.average_by_hand
+        if owners and all(wrap.value.time < op.time for wrap in owners) and not is_undone:
+            yield op

@@ -1,0 +1,58 @@
+"""Mistakes in a program that already uses DDP, after which it still runs and trains worse."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from codemods.findings import Code
+from codemods.model.disagreements import averaged_twice, drawn_after_wrap, gathers_without_gradient, uneven_samplers
+from codemods.model.program import Program
+from codemods.model.ranks import Ranks
+from codemods.rules.base import Proposal, propose
+
+OVERLAPPING_SHARDS = Code(
+    "DDP307",
+    "shards-overlap",
+    "warning",
+    "Every `DistributedSampler` shuffles all the samples, and then takes its rank's part. The parts add up to the "
+    "dataset only if all have one seed, one epoch, the dataset's present length, and a rank of their own.",
+    "Give all processes the same seed and epoch, leave `rank` out, and make a new sampler when the dataset changes.",
+)
+AVERAGED_TWICE = Code(
+    "DDP328",
+    "averaged-twice",
+    "warning",
+    "DDP already averages the gradients, and `all_reduce` on a loss changes none of them. A loss that is divided by "
+    "the number of processes thus gives a gradient that many times too small.",
+    "Call `backward` on the process's own loss. Reduce a detached copy for the log.",
+)
+DRAWN_AFTER_WRAP = Code(
+    "DDP329",
+    "weights-drawn-after-wrap",
+    "warning",
+    "DDP gives all processes rank 0's weights once, as it wraps the model. Random values that come later differ "
+    "between them for good.",
+    "Initialise the weights before the wrap, or broadcast them afterwards.",
+)
+GATHER_WITHOUT_GRADIENT = Code(
+    "DDP336",
+    "gather-without-gradient",
+    "warning",
+    "`all_gather` fills the list with copies that have no gradient. A loss on them alone teaches the model nothing.",
+    "Use `torch.distributed.nn.all_gather`, through which gradients pass.",
+)
+CODES = (OVERLAPPING_SHARDS, AVERAGED_TWICE, DRAWN_AFTER_WRAP, GATHER_WITHOUT_GRADIENT)
+
+
+def silent_mistakes(program: Program) -> Iterator[Proposal]:
+    ranks = program.derive(Ranks)
+    if not ranks.share_batches or not ranks.wraps or not program.trains:
+        return
+    for op, why in uneven_samplers(program):
+        yield propose(OVERLAPPING_SHARDS, op, why)
+    for op in averaged_twice(program):
+        yield propose(AVERAGED_TWICE, op, "DDP divides the gradients by the number of processes once more")
+    for op in drawn_after_wrap(program):
+        yield propose(DRAWN_AFTER_WRAP, op, "each process draws other values, after DDP has shared the weights")
+    for op in gathers_without_gradient(program):
+        yield propose(GATHER_WITHOUT_GRADIENT, op, "the loss takes these results only as copies, with no gradient")

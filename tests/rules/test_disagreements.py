@@ -1,0 +1,53 @@
+"""Programs that already use DDP, still run, and train worse."""
+
+import pytest
+
+from tests.rules.support import case
+from tests.rules.test_distributed import WRAP, distributed
+from tests.support import migrate
+
+GATHER = "parts = [torch.empty_like(out) for _ in range(dist.get_world_size())]\ndist.all_gather(parts, {})\n"
+ON_PARTS = "loss = torch.cat(parts).std() + net.head.weight.sum()"
+REDRAW = "nn.init.normal_(net.head.weight)"
+
+
+def sampled(arguments, before=""):
+    return f"{before}\nsampler = DistributedSampler(data, {arguments})\nloader = DataLoader(data, 8, sampler=sampler)"
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        case("seed-by-rank", "DDP307", loader=sampled("seed=seed", "seed = 3 + dist.get_rank()")),
+        case("seed-by-clock", "DDP307", loader=sampled("seed=int(time.time())")),
+        case("seed-by-chance", "DDP307", loader=sampled("seed=random.randrange(99)")),
+        case("seed-by-a-common-chance", loader=sampled("seed=random.randrange(99)", "random.seed(1)")),
+        case(
+            "seed-that-is-sent",
+            loader=sampled("seed=box[0]", "box = [random.randrange(99)]\ndist.broadcast_object_list(box)"),
+        ),
+        case("seed-that-is-not-used", loader=sampled("shuffle=False, seed=dist.get_rank()")),
+        case("epoch-by-rank", "DDP307", epoch="sampler.set_epoch(epoch + dist.get_rank())"),
+        case("local-rank", "DDP307", loader=sampled("dist.get_world_size(), local")),
+        case("global-rank", loader=sampled("dist.get_world_size(), dist.get_rank()")),
+        case("dataset-that-changes", "DDP307", after_epoch="data.tensors = [each[:8] for each in data.tensors]"),
+        case("loss-divided", "DDP328", loss="loss = F.cross_entropy(out, y) / dist.get_world_size() / 4"),
+        case(
+            "count-divided",
+            loss="count = y.sum()\ndist.all_reduce(count)\nloss = out.sum() / (count / dist.get_world_size())",
+        ),
+        case("copy-divided", after_epoch="shown = loss.detach() / dist.get_world_size()"),
+        case("drawn-after-the-wrap", "DDP329", setup=REDRAW),
+        case("drawn-with-a-seed-by-rank", "DDP329", top="torch.manual_seed(dist.get_rank())", setup=REDRAW),
+        case("drawn-with-one-seed", top="torch.manual_seed(0)", setup=REDRAW),
+        case("drawn-and-sent", setup=f"{REDRAW}\ndist.broadcast(net.head.weight, 0)"),
+        case("drawn-before-the-wrap", model=f"net = Net().cuda()\n{REDRAW}\n{WRAP}"),
+        case("gathered", "DDP336", loss=GATHER.format("out") + ON_PARTS),
+        case("gathered-with-its-own-part", loss=GATHER.format("out") + f"parts[dist.get_rank()] = out\n{ON_PARTS}"),
+        case("gathered-as-targets", loss=GATHER.format("out") + "loss = (out @ torch.cat(parts).t()).mean()"),
+        case("gathered-detached", loss=GATHER.format("out.detach()") + ON_PARTS),
+    ],
+)
+def test_warnings(slots, expected):
+    outcome = migrate(distributed(**slots))
+    assert {each.code for each in outcome.findings if each.severity != "note"} == set(expected)
