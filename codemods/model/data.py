@@ -29,7 +29,7 @@ from codemods.index.values import (
 )
 from codemods.model.collating import Collating
 from codemods.model.datasets import keeps_own_order
-from codemods.model.facts import Loader, Pass
+from codemods.model.facts import Loader, Pass, is_model_result
 from codemods.model.launch import rank_guards
 from codemods.model.loader_changes import outgrows_copy
 from codemods.model.powers import Powers
@@ -172,7 +172,7 @@ class Data:
         program = self.program
         subsets = [op for op in program.trace.named(_SUBSET) if not is_op(op.argument(1, "indices"), _CHOSEN)]
         used = all_origins(self.training_datasets if subsets else (), ends=("output", "call"))
-        return [op for op in subsets if op in used and any(map(_runs_model, _deciding(op.argument(1, "indices"))))]
+        return [op for op in subsets if op in used and any(map(is_model_result, _deciding(op.argument(1, "indices"))))]
 
     def distributed_samplers(self, loader: Loader) -> list[Op]:
         """The constructor calls of the `DistributedSampler`s, and subclasses, that the loader draws from."""
@@ -214,7 +214,3 @@ def _is_unseen(name: str) -> bool:
 def _deciding(value: Value | None) -> list[Value]:
     """All that a value comes from, with the tests that choose its options."""
     return reached(filter(None, [value]), lambda each: (*inputs(each), *getattr(each, "conditions", ())))
-
-
-def _runs_model(value: Value) -> bool:
-    return type(value) is Op and (value.name == "output" or (value.name == "call" and is_module(value.args[0])))

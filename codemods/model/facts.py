@@ -8,6 +8,7 @@ from functools import cached_property
 
 from codemods.index.expectations import implied
 from codemods.index.names import DATA_PARALLEL, FUNCTIONAL_PARALLEL
+from codemods.index.objects import is_module
 from codemods.index.syntax import argument_node
 from codemods.index.values import Guard, Object, Op, Place, Value, key_of, options
 
@@ -114,6 +115,10 @@ def module_calls(place: Place) -> tuple[Op, ...]:
 def wrapper_call(place: Place) -> Op | None:
     """The call of a wrapper that `place` is inside of."""
     return place.context.wrapper_call
+
+
+def is_model_result(value: Value) -> bool:
+    return type(value) is Op and (value.name == "output" or (value.name == "call" and is_module(value.args[0])))
 
 
 def asks_if_training(guard: Guard) -> bool:

@@ -12,10 +12,12 @@ from codemods.index.names import FUNCTIONAL_PARALLEL, is_torch_module
 from codemods.index.values import (
     Function,
     Guard,
+    Object,
     Op,
     Place,
     Value,
     all_origins,
+    constant,
     inputs,
     is_op,
     members,
@@ -25,7 +27,7 @@ from codemods.index.values import (
 )
 from codemods.model.absent_seeds import AbsentSeeds
 from codemods.model.data import Data
-from codemods.model.facts import Pass, module_calls, wrapper_call
+from codemods.model.facts import Loader, Pass, module_calls, wrapper_call
 from codemods.model.launch import all_ranks_meet, depends_on_rank, rank_guards
 from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
@@ -86,6 +88,11 @@ def _unsure_around(place: Place) -> list[Place]:
 
 def _is_from_the_clock(seed: Op) -> bool:
     return any(is_op(each, *CLOCKS) for each in all_origins(inputs(seed)))
+
+
+def _may_shuffle(loader: Loader) -> bool:
+    given = (loader.argument(name) for name in ("shuffle", "sampler", "batch_sampler"))
+    return any(each is not None and getattr(constant(each), "value", True) for each in given)
 
 
 def _cut_from(dataset: Value) -> list[Value]:
@@ -149,8 +156,7 @@ class Randomness:
             for each in datasets
             if type(each) is Op and is_opaque(each) and not each.name.startswith("torchvision.")
         ]
-        surveys = [each for each in self.program.passes if each not in self.program.training_passes]
-        unseen += [each.op for each in surveys if each.op in self.program.training_inputs or self._prepares(each)]
+        unseen += [each.op for each in self._surveys if self._feeds_training(each) or self._prepares(each)]
         for op in self.program.derive(weight_changes):
             is_between = not (self.timeline.in_training_loop(op.place) or self._is_after_training(op))
             unseen += [op] if not self.timeline.is_training(op) or (is_between and is_random(self.program, op)) else []
@@ -166,6 +172,19 @@ class Randomness:
         early = (op for op in (*self.seeds, *draws, *looks) if op.time < end)
         return {guard: op for op in early for guard in rank_guards(program, op.place)[:1]}
 
+    @cached_property
+    def _surveys(self) -> list[Pass]:
+        return [each for each in self.program.passes if each not in self.program.training_passes]
+
+    @cached_property
+    def _behind_datasets(self) -> set[Value]:
+        datasets = self.program.derive(Data).training_datasets
+        held = (each for dataset in datasets if type(dataset) is Object for each in dataset.contents())
+        return all_origins([*datasets, *held], last={each.op for each in self.program.passes})
+
+    def _feeds_training(self, survey: Pass) -> bool:
+        return survey.op in self.program.training_inputs or survey.op in self._behind_datasets
+
     def _prepares(self, survey: Pass) -> bool:
         """A look at the training data may leave its counts in place, where we do not see who reads them."""
         is_of_training_data = survey.loader in self.program.derive(Data).training_loaders
@@ -178,11 +197,7 @@ class Randomness:
     @cached_property
     def reorderings(self) -> list[Op]:
         """Data that is drawn anew between passes."""
-        between = [
-            op
-            for op, _ in self.draws
-            if self.timeline.in_training_loop(op.place) and not self.timeline.in_batch_loop(op.place)
-        ]
+        between = [op for op, _ in self.draws if self._is_between_passes(op)]
         evaluating = {
             step.frame
             for op in self.program.forwards
@@ -191,7 +206,12 @@ class Randomness:
         }
         evaluating -= {step.frame for each in self.program.backwards for step in each.op.place.stack()}
         ordering = [op for op in between if op.name.rpartition(".")[2] in _ORDERINGS]
-        return [op for op in ordering if evaluating.isdisjoint(step.frame for step in op.place.stack())]
+        found = [op for op in ordering if evaluating.isdisjoint(step.frame for step in op.place.stack())]
+        shuffled = (each for each in self._surveys if _may_shuffle(each.loader) and self._feeds_training(each))
+        return found + [each.op for each in shuffled if self._is_between_passes(each.op)]
+
+    def _is_between_passes(self, op: Op) -> bool:
+        return self.timeline.in_training_loop(op.place) and not self.timeline.in_batch_loop(op.place)
 
     def is_unsteady(self, seed: Op) -> bool:
         """Whether a seed is taken from the clock, the system or the rank, and so differs between ranks."""

@@ -33,7 +33,7 @@ from codemods.model.own_gradients import weight_gradients
 from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
 from codemods.model.shares import Fix, Kind, Problem, operand_node
-from codemods.model.state_changes import new_data, state_changes
+from codemods.model.state_changes import imprints, new_data, state_changes
 from codemods.model.timeline import Timeline
 
 
@@ -83,6 +83,7 @@ def sinks_of(program: Program) -> list[Sink]:
         *_saved(program),
         *_totals(program),
         *_lasting(program),
+        *_imprints(program),
         *_running_statistics(program),
         *_read_by_models(program),
         *_new_data(program),
@@ -162,6 +163,12 @@ def _lasting(program: Program) -> Iterator[Sink]:
     for change in program.derive(state_changes):
         for value, node in change.given:
             yield Sink("state", _user(change.node, change.place, value), value, node, must_agree=change.sets_rate)
+
+
+def _imprints(program: Program) -> Iterator[Sink]:
+    """Augmentation, dropout and rounding give each rank features of its own, and the weights would stay apart."""
+    for change in imprints(program):
+        yield from (Sink("exact", _user(change.node, change.place, v), v, node, True) for v, node in change.given)
 
 
 def _running_statistics(program: Program) -> Iterator[Sink]:

@@ -24,15 +24,15 @@ from codemods.index.values import (
     origins,
     reached,
 )
-from codemods.model.facts import library_name, wrapper_call
+from codemods.model.facts import is_model_result, library_name, wrapper_call
 from codemods.model.hidden_inputs import stored_items
 from codemods.model.mutations import changes_in_place
 from codemods.model.parameters import parts_of
 from codemods.model.program import Program
 from codemods.model.shares import operand_node
 from codemods.model.timeline import Timeline
-from codemods.model.weight_changes import is_random, tensors_changed, weight_changes
-from codemods.model.wholes import LISTINGS, may_write, shares_memory_with, wholes_of
+from codemods.model.weight_changes import changes_of_weights, is_random, tensors_changed, weight_changes
+from codemods.model.wholes import LISTINGS, TENSOR_LISTINGS, may_write, shares_memory_with, wholes_of
 
 _DATA_PACKAGES = ("torch.utils.data.", "torchvision.datasets.")
 _SWITCHES = (".zero_grad", ".train", ".eval", ".update", ".add_param_group", "torch.nn.utils.clip_grad*")
@@ -48,9 +48,24 @@ class StateChange(NamedTuple):
 
 
 def state_changes(program: Program) -> list[StateChange]:
-    state = _State(program)
+    state = program.derive(_State)
     found = [*state.assignments(), *state.calls(), *state.changes_in_place(), *state.from_a_first_batch()]
     return [each for each in found if wrapper_call(each.place) is None]
+
+
+def imprints(program: Program) -> Iterator[StateChange]:
+    """Weights that are set between passes from a model's results, as a classifier's are from class means."""
+    timeline, is_state = program.derive(Timeline), program.derive(_State).is_state
+    ops = (op for op in program.derive(changes_of_weights) if op.args[1:])
+    changes = [(op.node, op.place, op.args[-1], operand_node(op, len(op.args) - 1)) for op in ops]
+    writes = program.trace.writes_to("data")
+    changes += [(w.node, w.place, w.new, None) for w in writes if w.node and w.new and is_state(w.owner)]
+    for node, place, value, written in changes:
+        is_between = timeline.is_training(value) and not timeline.in_batch_loop(place)
+        if is_between and any(map(is_model_result, origins(value, ends=TENSOR_LISTINGS))):
+            if isinstance(place.statement, ast.Assign) and place.statement.targets == [node]:
+                written = place.statement.value
+            yield StateChange(node, place, [(value, written)])
 
 
 def new_data(program: Program) -> list[Op]:
@@ -73,7 +88,7 @@ class _State:
         held += [each for one in self._lasting for each in one.slots.values()]
         self._held = set(reached(members(held, depth=1), shares_memory_with))
 
-    def _is_state(self, value: Value) -> bool:
+    def is_state(self, value: Value) -> bool:
         """A module of the project's that is in no wrapper may keep its rank's figures, as a loss often does."""
         if type(value) is not Op:
             return value in self._lasting
@@ -94,7 +109,7 @@ class _State:
                 statement = write.place.statement
                 written = statement.value if isinstance(statement, ast.Assign) else None
                 yield StateChange(statement, write.place, [(write.new, written)], sets_rate=True)
-            elif is_in_loop and self._is_state(write.owner):
+            elif is_in_loop and self.is_state(write.owner):
                 yield StateChange(write.node, write.place, [(write.new, None)])
 
     def calls(self) -> Iterator[StateChange]:
@@ -102,7 +117,7 @@ class _State:
             if not op.args or not self.timeline.in_training_loop(op.place):
                 continue
             sets_rate = op.name.startswith("torch.optim.") or self._sets_rate(op.args[0])
-            if sets_rate or op.name[0] != "." or self._is_state(op.args[0]):
+            if sets_rate or op.name[0] != "." or self.is_state(op.args[0]):
                 given: list[tuple[int | str, Value]] = [*enumerate(op.args), *op.kwargs.items()]
                 yield StateChange(op.node, op.place, [(v, operand_node(op, at)) for at, v in given[1:]], sets_rate)
 
@@ -122,8 +137,8 @@ class _State:
         looks = {each.op for each in self.program.training_passes if each.op.time < start}
         first = min((op.time for op in looks), default=start)
         for write in self.trace.writes_between(first, start):
-            if write.node and write.new and self._is_state(write.owner) and not looks.isdisjoint(origins(write.new)):
+            if write.node and write.new and self.is_state(write.owner) and not looks.isdisjoint(origins(write.new)):
                 yield StateChange(write.node, write.place, [(write.new, None)])
         for op in (each for each in self.trace.between(first, start) if may_write(each.name)):
-            if any(map(self._is_state, tensors_changed(op))) and not looks.isdisjoint(origins(op)):
+            if any(map(self.is_state, tensors_changed(op))) and not looks.isdisjoint(origins(op)):
                 yield StateChange(op.node, op.place, [(op, None)])

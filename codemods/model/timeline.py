@@ -7,7 +7,7 @@ from functools import cached_property
 
 from codemods.index.expectations import contradicts, implied
 from codemods.index.names import FUNCTIONAL_PARALLEL
-from codemods.index.values import Loop, Made, Op, Place
+from codemods.index.values import Loop, Op, Place, Value
 from codemods.model.facts import Wrap, module_calls
 from codemods.model.parameters import weights_of
 from codemods.model.program import Program
@@ -35,7 +35,7 @@ class Timeline:
         """The innermost loop around each training step."""
         return {loop for step in self.program.steps for loop in step.op.place.loops[-1:]}
 
-    def is_training(self, value: Made) -> bool:
+    def is_training(self, value: Value) -> bool:
         """Whether `value` is made once training has begun."""
         return bool(self.training_loops) and value.time > self.training_loops[0].start
 

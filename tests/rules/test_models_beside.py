@@ -151,3 +151,38 @@ STEPS += "        opt.step()\n        yield fit.item()\n"
 )
 def test_all_ranks_make_the_same_choice(slots, expected):
     assert_rewritten(slots, expected)
+
+
+SURVEY = "with torch.no_grad():\n    rows = torch.cat([model(a.cuda()) for a, b in DataLoader(data, 8, shuffle={})])\n"
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        case(
+            "imprinted-weights",
+            "weight.data[0] = from_rank_zero(rows.mean(0))",
+            after_epoch=SURVEY.format(False) + "model.module.head.weight.data[0] = rows.mean(0)",
+        ),
+        case(
+            "imprinted-between-phases",
+            "bias.data = from_rank_zero(rows.mean(0))",
+            end=SURVEY.format(False) + "model.module.head.bias.data = rows.mean(0)\n" + SECOND_ROUND.format("[1, 2]"),
+        ),
+        case("scaled-weights", "!from_rank_zero", after_epoch="model.module.head.weight.data *= 0.9"),
+        case(
+            "a-dataset-from-a-shuffled-pass",
+            "share_random_state()\nwith torch.no_grad():",
+            end=SURVEY.format(True) + "data = TensorDataset(rows, rows)\n" + SECOND_ROUND.format("[1, 2]"),
+        ),
+        case(
+            "a-centre-from-a-shuffled-pass",
+            "    share_random_state()\n    with torch.no_grad():",
+            setup="centre = 0",
+            forward="out = model(x) - centre",
+            after_epoch=SURVEY.format(True) + "centre = rows[:8].mean(0)",
+        ),
+    ],
+)
+def test_what_a_survey_gives_to_training_is_the_same_on_all_ranks(slots, expected):
+    assert_rewritten(slots, expected)
