@@ -16,7 +16,7 @@ from codemods.model.needs import Needs, WholeBatchReason
 from codemods.model.own_gradients import weight_gradients
 from codemods.model.program import Program
 from codemods.model.shares import Fix
-from codemods.model.sinks import Sink
+from codemods.model.sinks import REPORTS, Sink
 from codemods.model.timeline import Timeline
 
 
@@ -84,10 +84,7 @@ class Exactness:
     def printed_part(self) -> Op | None:
         """The first report of a figure that stays one rank's."""
         flow = self.flow
-        reports = self.trace.named(
-            "builtins.print", ".info", ".write", ".add_scalar", ".set_description", "logging.info"
-        )
-        for op in filter(self.timeline.is_training, reports) if flow else ():
+        for op in filter(self.timeline.is_training, self.trace.named(*REPORTS)) if flow else ():
             if flow and any(share.may_differ for share in map(flow.of, op.args)):
                 return op
         return None

@@ -25,6 +25,7 @@ from codemods.model.launch import rank_guards
 from codemods.model.one_stream import common_draws
 from codemods.model.own_gradients import unmanaged_gradients
 from codemods.model.program import Program
+from codemods.model.replica_losses import counted_for_each_gpu
 from codemods.model.shares import Fix, Kind, Problem, operand_node
 from codemods.model.side_doors import side_doors
 from codemods.model.sinks import Sink, sinks_of
@@ -119,6 +120,8 @@ class Needs:
         for optimizer in (each for each in program.optimizers if self.timeline.in_batch_loop(each.init.place)):
             if any(program.derive(unchanged_flow).of(each).is_local for each in optimizer.listed):
                 return WholeBatchReason(optimizer.init.node, optimizer.init.place, "this optimizes the samples")
+        if not program.is_distributed and (total := counted_for_each_gpu(program)):
+            return WholeBatchReason(total.node, total.place, "this takes one loss for each GPU")
         for door in side_doors(program):
             return WholeBatchReason(*door)
         if look := late_use_of_batch(program):

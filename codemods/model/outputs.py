@@ -16,6 +16,8 @@ from codemods.index.values import (
 from codemods.model import tensor_ops as table
 
 _ACTIVATIONS = ("torch.nn.Sigmoid", "torch.nn.Tanh", "torch.nn.ReLU", "torch.nn.Softplus")
+_REDUCE = frozenset({"mean", *table.CLASS_LOSSES, *table.ELEMENT_LOSSES})
+_HOW_TO_REDUCE = ("reduction", "reduce", "size_average", "dim", "axis", "**")
 
 
 def is_tensor(result: Value) -> bool:
@@ -32,18 +34,27 @@ def _is_tensor(value: Value) -> bool:
 
 def is_reduced(value: Value) -> bool:
     """Whether it is a loss that the model has already reduced."""
+    return bool(_reductions(value))
 
+
+def is_mean(value: Value) -> bool:
+    """The same, and sure to be an average."""
+    made = (op.args[0] if op.name == "call" else op for op in _reductions(value))
+    return any(type(op) is Op and op.kwargs.keys().isdisjoint(_HOW_TO_REDUCE) for op in made)
+
+
+def _reductions(value: Value) -> list[Op]:
     def is_arithmetic(each: Value) -> bool:
         return type(each) is Choice or is_op(each, "+", "-", "*", "/")
 
-    ends = [each for each in origins(value, stop=lambda each: not is_arithmetic(each)) if type(each) is Op]
-    names = [
-        getattr(op.args[0], "name", "") if op.name == "call" else op.name
-        for op in ends
-        if len(op.args) == 1 or "mean" not in op.name
-    ]
-    is_loss = any(name.rpartition(".")[2] in {"mean", *table.CLASS_LOSSES, *table.ELEMENT_LOSSES} for name in names)
-    return is_loss or any(is_reduced(op.result) for op in ends if op.name == "alike" and op.result)
+    found = []
+    for op in (each for each in origins(value, stop=lambda each: not is_arithmetic(each)) if type(each) is Op):
+        name = getattr(op.args[0], "name", "") if op.name == "call" else op.name
+        if name.rpartition(".")[2] in _REDUCE and (len(op.args) == 1 or "mean" not in op.name):
+            found.append(op)
+        elif op.name == "alike" and op.result:
+            found += _reductions(op.result)
+    return found
 
 
 def is_masked(result: Value) -> bool:

@@ -36,6 +36,12 @@ from codemods.model.shares import Fix, Kind, Problem, operand_node
 from codemods.model.state_changes import imprints, new_data, state_changes
 from codemods.model.timeline import Timeline
 
+REPORTS = ("builtins.print", ".info", ".write", ".add_scalar", ".set_description", "logging.info")
+_SAVES = (
+    *("torch.save", "json.dump", "pickle.dump", "joblib.dump", "scipy.io.savemat"),
+    *("numpy.save", "numpy.savez", "numpy.savez_compressed", "numpy.savetxt"),
+)
+
 
 @dataclass(frozen=True)
 class Sink:
@@ -81,6 +87,7 @@ def sinks_of(program: Program) -> list[Sink]:
         *_choices(program),
         *_schedules(program),
         *_saved(program),
+        *_results(program),
         *_totals(program),
         *_lasting(program),
         *_imprints(program),
@@ -219,10 +226,23 @@ def _counts(total: Value) -> bool:
 
 
 def _saved(program: Program) -> Iterator[Sink]:
-    for op in program.trace.named("torch.save", "json.dump", "pickle.dump", "numpy.save"):
-        if not rank_guards(program, op.place):
-            for position, value in enumerate(op.args[:2]):
-                yield from _leaves(op, value, operand_node(op, position), set())
+    for op in program.trace.named(*_SAVES):
+        given: list[tuple[int | str, Value]] = [*enumerate(op.args[:2]), *op.kwargs.items()]
+        for position, value in given if not rank_guards(program, op.place) else ():
+            yield from _leaves(op, value, operand_node(op, position), set())
+
+
+def _results(program: Program) -> Iterator[Sink]:
+    """What is reported of a pass that takes gradients and no step, as an evaluation under attack does."""
+    stepping = {loop for step in program.steps for loop in step.op.place.loops}
+    walks = {each.op: program.walks(each) for each in program.training_passes if not each.op.place.frame.yields}
+    tests: dict[Value, list[Loop]] = {op: loops for op, loops in walks.items() if loops and stepping.isdisjoint(loops)}
+    for op in program.trace.named(*REPORTS) if tests else ():
+        for position, value in enumerate(op.args):
+            behind = tests.keys() & all_origins([value], last=walks)
+            is_total = behind and all(loop not in op.place.loops for each in behind for loop in tests[each])
+            if is_total and not rank_guards(program, op.place):
+                yield Sink("saved", op, value, operand_node(op, position))
 
 
 def _leaves(user: Op, value: Value, node: ast.expr | None, seen: set[Value]) -> Iterator[Sink]:

@@ -62,3 +62,37 @@ def test_rewritten(slots, expected):
 )
 def test_other_ways_to_ask_for_the_old_wrapper_need_a_person(end):
     assert_refused({"end": end}, ["DDP106"])
+
+
+def loss_inside(settings, shown):
+    loss = f"F.mse_loss(self.head(self.body(x)), y{settings})"
+    top = f"class Inner(Net):\n    def forward(self, x, y):\n        return {loss}"
+    return {
+        "top": top,
+        "model": "model = nn.DataParallel(Inner().cuda())",
+        "forward": "",
+        "loss": "loss = model(x, x).mean()",
+        "end": f"with torch.no_grad():\n    rows = torch.load('held.pt')\n    print(model(rows, rows).{shown}())",
+    }
+
+
+@pytest.mark.parametrize(
+    ("settings", "shown", "expected"),
+    [("", "sum", "DDP132"), ("", "tolist", "DDP132"), ("", "mean", "!DDP132"), (", reduction='sum'", "sum", "!DDP132")],
+)
+def test_an_evaluation_that_adds_up_the_means_of_the_gpus_is_still_split(settings, shown, expected):
+    assert_rewritten(loss_inside(settings, shown), [expected])
+
+
+def test_the_result_of_an_attack_counts_all_samples():
+    attack = (
+        "right = seen = 0\nfor a, b in DataLoader(data, 8):\n    a = a.cuda().requires_grad_()\n"
+        "    F.cross_entropy(model(a), b).backward()\n    seen += len(b)\n"
+        "    right += (model(a + a.grad.sign()).argmax(1) == b).sum().item()\nprint(right / seen)"
+    )
+    assert_rewritten({"end": attack}, ["over_ranks(right"])
+
+
+@pytest.mark.parametrize("save", ["np.savez('h.npz', last=loss.item())", "np.savetxt('h.txt', [loss.item()])"])
+def test_a_figure_that_numpy_saves_is_the_whole_batchs(save):
+    assert_rewritten({"after_epoch": save}, ["mean_over_ranks("])
