@@ -57,6 +57,7 @@ from codemods.model.shares import (
     rows_like,
     same_as,
 )
+from codemods.model.surveys import kept_for_each_batch
 from codemods.model.timeline import Timeline
 from codemods.model.transfer.operation import Operation
 from codemods.model.waking import woken
@@ -113,7 +114,7 @@ class BatchFlow(FixedPoint[Share]):
         self._mutations = program.derive(mutations)
         self._polls = program.derive(polls)
         self._added_up = program.derive(_added_up)
-        self._kept = self.data.kept_for_each_batch
+        self._kept = program.derive(kept_for_each_batch)
         self._start = self.timeline.training_loops[0].start if self.timeline.training_loops else 0
         self._unpacking: set[Value] = set()
 

@@ -15,21 +15,17 @@ from codemods.index.values import (
     Object,
     Op,
     Value,
-    all_origins,
     constant,
-    inputs,
     is_op,
     is_wrapper,
-    members,
     operands,
     options,
     origins,
-    reached,
     root_of,
 )
 from codemods.model.collating import Collating
 from codemods.model.datasets import keeps_own_order
-from codemods.model.facts import Loader, Pass, is_model_result
+from codemods.model.facts import Loader, Pass
 from codemods.model.launch import rank_guards
 from codemods.model.loader_changes import outgrows_copy
 from codemods.model.powers import Powers
@@ -42,7 +38,6 @@ _MAY_WALK = (
     *("torch.optim.swa_utils.update_bn", "itertools.", "collections.", "copy.", "functools.reduce", ".__iter__"),
     *(f"builtins.{name}" for name in ("filter", "max", "min", "sum", "any", "all")),
 )
-_SUBSET, _CHOSEN = "torch.utils.data.Subset", "helper.chosen_by_rank_zero"
 _EVEN_BATCHES = ("torch.utils.data.BatchSampler",)
 
 
@@ -70,17 +65,6 @@ class Data:
             return ROUGH
         is_ragged = self.is_uneven or any(self.collating(each.loader).pads for each in self._passes[op])
         return Share(Kind.ROWS, field=2, ragged=is_ragged)
-
-    @cached_property
-    def kept_for_each_batch(self) -> set[Value]:
-        """What an earlier, whole pass put into a list for training to use, as it may a teacher's outputs."""
-        program, found = self.program, set[Value]()
-        for walk in (each for each in program.passes if each.loader in self.training_loaders):
-            for loop in program.walks(walk) if walk not in program.training_passes else ():
-                lists = {each for each in program.trace.containers_changed(loop.start, loop.end) if each.kind == "list"}
-                held = members((item for each in lists for item in each.items), depth=1)
-                found |= {each for each in held if loop.start < each.time < loop.end and type(each) is Op}
-        return found & program.training_inputs
 
     @cached_property
     def batch_sizes(self) -> set[Value]:
@@ -167,13 +151,6 @@ class Data:
         takers = self.program.trace.where(lambda name: name.startswith(_MAY_WALK) or _is_unseen(name))
         return {each for op in takers if op.result is None for each in operands(op, depth=1)}
 
-    def chosen_subsets(self) -> list[Op]:
-        """The subsets for training whose samples a model picks, as in active learning."""
-        program = self.program
-        subsets = [op for op in program.trace.named(_SUBSET) if not is_op(op.argument(1, "indices"), _CHOSEN)]
-        used = all_origins(self.training_datasets if subsets else (), ends=("output", "call"))
-        return [op for op in subsets if op in used and any(map(is_model_result, _deciding(op.argument(1, "indices"))))]
-
     def distributed_samplers(self, loader: Loader) -> list[Op]:
         """The constructor calls of the `DistributedSampler`s, and subclasses, that the loader draws from."""
         given = [each for name in ("sampler", "batch_sampler") if (each := loader.argument(name))]
@@ -209,8 +186,3 @@ def _is_chosen_at_run_time(model: Op) -> bool:
 @cache
 def _is_unseen(name: str) -> bool:
     return is_third_party(name) and not name.startswith(_HARMLESS_PACKAGES)
-
-
-def _deciding(value: Value | None) -> list[Value]:
-    """All that a value comes from, with the tests that choose its options."""
-    return reached(filter(None, [value]), lambda each: (*inputs(each), *getattr(each, "conditions", ())))

@@ -8,7 +8,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Hashable, Iterator
 
-from codemods.index.trace import between
+from codemods.index.trace import Trace, between
 from codemods.index.values import Function, Object, Op, Value, inputs, members, options, root_of
 from codemods.model.facts import Loader
 from codemods.model.program import Program
@@ -20,32 +20,29 @@ _REPLACED_BY_SHARD = ("batch_sampler", "generator")
 
 
 def may_change_size(program: Program, loader: Loader) -> bool:
-    changes = list(_changes(program, program.trace.end_of(loader.init.place)))
-    if not changes:
-        return False
     measured = _measured(loader)
     walks = [each.op.place for each in program.passes if each.loader is loader]
     repeats = {loop for place in walks for loop in place.loops if loop.start > loader.init.time}
-    last = max((place.time for place in walks), default=0)
-    return any(
-        owner in measured
-        and (key is None or (key not in _PER_SAMPLE if measured[owner] is None else key in (measured[owner] or ())))
-        and (time < last or any(loop.start < time <= loop.end for loop in repeats))
-        for owner, key, time in changes
-    )
+    end = max([*(place.time for place in walks), *(loop.end for loop in repeats)], default=0)
+
+    def matters(owner: Value, key: Hashable) -> bool:
+        names = measured[owner]
+        return key is None or (key not in _PER_SAMPLE if names is None else key in names)
+
+    changes = _changes(program.trace, program.trace.end_of(loader.init.place), end)
+    return any(owner in measured and matters(owner, key) for owner, key in changes)
 
 
-def _changes(program: Program, start: int) -> Iterator[tuple[Value, Hashable, int]]:
-    """What changes, under which name if any, and when."""
-    trace = program.trace
-    for write in trace.writes_between(start, max(trace.ends.values(), default=start)):
-        if write.node and write.owner.time <= start:
-            yield write.owner, write.key, write.time
-        elif write.node and (root := root_of(write.owner)).time <= start:
-            yield root, None if write.key not in _PER_SAMPLE else write.key, write.time
-    yield from ((each.container, None, each.time) for each in trace.refills if each.time > start)
-    for op in between(trace.named(*_RESIZING), start, trace.ops[-1].time):
-        yield from ((part, None, op.time) for each in options(op.args[0]) for part in {each, root_of(each)})
+def _changes(trace: Trace, start: int, end: int) -> Iterator[tuple[Value, Hashable]]:
+    """What changes, and under which name if any."""
+    for write in (each for each in trace.writes_between(start, end) if each.node):
+        if write.owner.time <= start:
+            yield write.owner, write.key
+        elif write.key not in _PER_SAMPLE:
+            yield root_of(write.owner), None
+    yield from ((each, None) for each in trace.containers_changed(start + 1, end))
+    for op in between(trace.named(*_RESIZING), start, end):
+        yield from ((part, None) for each in options(op.args[0]) for part in (each, root_of(each)))
 
 
 def _measured(loader: Loader) -> dict[Value, set[str] | None]:

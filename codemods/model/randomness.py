@@ -31,6 +31,7 @@ from codemods.model.facts import Loader, Pass, module_calls, wrapper_call
 from codemods.model.launch import all_ranks_meet, depends_on_rank, rank_guards
 from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
+from codemods.model.surveys import surveys
 from codemods.model.synchrony import Synchrony
 from codemods.model.tensor_ops import CLOCKS, RANDOM_INITS, generator_of, random_library
 from codemods.model.timeline import Timeline
@@ -156,7 +157,7 @@ class Randomness:
             for each in datasets
             if type(each) is Op and is_opaque(each) and not each.name.startswith("torchvision.")
         ]
-        unseen += [each.op for each in self._surveys if self._feeds_training(each) or self._prepares(each)]
+        unseen += [each.op for each in surveys(self.program) if self._feeds_training(each) or self._prepares(each)]
         for op in self.program.derive(weight_changes):
             is_between = not (self.timeline.in_training_loop(op.place) or self._is_after_training(op))
             unseen += [op] if not self.timeline.is_training(op) or (is_between and is_random(self.program, op)) else []
@@ -171,10 +172,6 @@ class Randomness:
         looks = (each.op for each in program.passes if each.op not in program.training_inputs)
         early = (op for op in (*self.seeds, *draws, *looks) if op.time < end)
         return {guard: op for op in early for guard in rank_guards(program, op.place)[:1]}
-
-    @cached_property
-    def _surveys(self) -> list[Pass]:
-        return [each for each in self.program.passes if each not in self.program.training_passes]
 
     @cached_property
     def _behind_datasets(self) -> set[Value]:
@@ -207,7 +204,7 @@ class Randomness:
         evaluating -= {step.frame for each in self.program.backwards for step in each.op.place.stack()}
         ordering = [op for op in between if op.name.rpartition(".")[2] in _ORDERINGS]
         found = [op for op in ordering if evaluating.isdisjoint(step.frame for step in op.place.stack())]
-        shuffled = (each for each in self._surveys if _may_shuffle(each.loader) and self._feeds_training(each))
+        shuffled = (each for each in surveys(self.program) if _may_shuffle(each.loader) and self._feeds_training(each))
         return found + [each.op for each in shuffled if self._is_between_passes(each.op)]
 
     def _is_between_passes(self, op: Op) -> bool:

@@ -33,7 +33,8 @@ from codemods.model.own_gradients import weight_gradients
 from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
 from codemods.model.shares import Fix, Kind, Problem, operand_node
-from codemods.model.state_changes import imprints, new_data, state_changes
+from codemods.model.state_changes import new_data, state_changes
+from codemods.model.surveys import imprints
 from codemods.model.timeline import Timeline
 
 REPORTS = ("builtins.print", ".info", ".write", ".add_scalar", ".set_description", "logging.info")

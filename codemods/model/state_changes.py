@@ -24,15 +24,15 @@ from codemods.index.values import (
     origins,
     reached,
 )
-from codemods.model.facts import is_model_result, library_name, wrapper_call
+from codemods.model.facts import library_name, wrapper_call
 from codemods.model.hidden_inputs import stored_items
 from codemods.model.mutations import changes_in_place
 from codemods.model.parameters import parts_of
 from codemods.model.program import Program
 from codemods.model.shares import operand_node
 from codemods.model.timeline import Timeline
-from codemods.model.weight_changes import changes_of_weights, is_random, tensors_changed, weight_changes
-from codemods.model.wholes import LISTINGS, TENSOR_LISTINGS, may_write, shares_memory_with, wholes_of
+from codemods.model.weight_changes import is_random, tensors_changed, weight_changes
+from codemods.model.wholes import LISTINGS, may_write, shares_memory_with, wholes_of
 
 _DATA_PACKAGES = ("torch.utils.data.", "torchvision.datasets.")
 _SWITCHES = (".zero_grad", ".train", ".eval", ".update", ".add_param_group", "torch.nn.utils.clip_grad*")
@@ -48,24 +48,9 @@ class StateChange(NamedTuple):
 
 
 def state_changes(program: Program) -> list[StateChange]:
-    state = program.derive(_State)
+    state = program.derive(State)
     found = [*state.assignments(), *state.calls(), *state.changes_in_place(), *state.from_a_first_batch()]
     return [each for each in found if wrapper_call(each.place) is None]
-
-
-def imprints(program: Program) -> Iterator[StateChange]:
-    """Weights that are set between passes from a model's results, as a classifier's are from class means."""
-    timeline, is_state = program.derive(Timeline), program.derive(_State).is_state
-    ops = (op for op in program.derive(changes_of_weights) if op.args[1:])
-    changes = [(op.node, op.place, op.args[-1], operand_node(op, len(op.args) - 1)) for op in ops]
-    writes = program.trace.writes_to("data")
-    changes += [(w.node, w.place, w.new, None) for w in writes if w.node and w.new and is_state(w.owner)]
-    for node, place, value, written in changes:
-        is_between = timeline.is_training(value) and not timeline.in_batch_loop(place)
-        if is_between and any(map(is_model_result, origins(value, ends=TENSOR_LISTINGS))):
-            if isinstance(place.statement, ast.Assign) and place.statement.targets == [node]:
-                written = place.statement.value
-            yield StateChange(node, place, [(value, written)])
 
 
 def new_data(program: Program) -> list[Op]:
@@ -74,7 +59,7 @@ def new_data(program: Program) -> list[Op]:
     return [op for op in made if program.derive(Timeline).in_training_loop(op.place)]
 
 
-class _State:
+class State:
     def __init__(self, program: Program) -> None:
         self.program, self.trace, self.timeline = program, program.trace, program.derive(Timeline)
         given = [each for loader in program.loaders for each in inputs(loader.init)]

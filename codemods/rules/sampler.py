@@ -21,6 +21,7 @@ from codemods.model.launch import all_ranks_meet
 from codemods.model.loader_changes import may_change_size, uses_replaced_part
 from codemods.model.program import Program
 from codemods.model.redrawing import draws_step_by_step, order_change
+from codemods.model.surveys import chosen_subsets
 from codemods.model.synchrony import Synchrony
 from codemods.model.threads import is_walked_in_thread
 from codemods.model.timeline import Timeline, exclusive
@@ -105,7 +106,7 @@ def loaders(program: Program) -> Iterator[Proposal]:
 
 
 def subsets(program: Program) -> Iterator[Proposal]:
-    for op in program.derive(Data).chosen_subsets() if program.leaves_data_parallel else ():
+    for op in chosen_subsets(program) if program.leaves_data_parallel else ():
         if (written := argument_node(op.node, 1, "indices")) and all_ranks_meet(program, op.place):
             edit = Replace(op.place.source, written, "@chosen_by_rank_zero($it)")
             yield propose(UNSHARDED, op, "all processes must share out the same samples", edit, group=PARALLEL)

@@ -1,0 +1,57 @@
+"""What training takes from a pass that does not train: cached targets, chosen samples, imprinted weights."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from codemods.index.values import Op, Value, all_origins, inputs, is_op, members, origins, reached
+from codemods.model.data import Data
+from codemods.model.facts import Pass, is_model_result
+from codemods.model.program import Program
+from codemods.model.shares import operand_node
+from codemods.model.state_changes import State, StateChange
+from codemods.model.timeline import Timeline
+from codemods.model.weight_changes import changes_of_weights
+from codemods.model.wholes import TENSOR_LISTINGS
+
+
+def surveys(program: Program) -> list[Pass]:
+    return [each for each in program.passes if each not in program.training_passes]
+
+
+def kept_for_each_batch(program: Program) -> set[Value]:
+    """What a whole pass over a training loader put into a list, as it may a teacher's outputs."""
+    found: set[Value] = set()
+    own = (each for each in surveys(program) if each.loader in program.derive(Data).training_loaders)
+    for loop in (loop for each in own for loop in program.walks(each)):
+        lists = {each for each in program.trace.containers_changed(loop.start, loop.end) if each.kind == "list"}
+        held = members((item for each in lists for item in each.items), depth=1)
+        found |= {each for each in held if loop.start < each.time < loop.end and type(each) is Op}
+    return found & program.training_inputs
+
+
+def chosen_subsets(program: Program) -> Iterator[Op]:
+    """The subsets for training whose samples a model picks, as in active learning."""
+    subsets = program.trace.named("torch.utils.data.Subset")
+    used = all_origins(program.derive(Data).training_datasets if subsets else (), ends=("output", "call"))
+    for op in filter(used.__contains__, subsets):
+        indices = op.argument(1, "indices")
+        if indices and not is_op(indices, "helper.chosen_by_rank_zero"):
+            deciding = reached([indices], lambda each: (*inputs(each), *getattr(each, "conditions", ())))
+            yield from [op] * any(map(is_model_result, deciding))
+
+
+def imprints(program: Program) -> Iterator[StateChange]:
+    """Weights that are set between passes from a model's results, as a classifier's are from class means."""
+    timeline, is_state = program.derive(Timeline), program.derive(State).is_state
+    ops = (op for op in program.derive(changes_of_weights) if op.args[1:])
+    changes = [(op.node, op.place, op.args[-1], operand_node(op, len(op.args) - 1)) for op in ops]
+    writes = program.trace.writes_to("data")
+    changes += [(w.node, w.place, w.new, None) for w in writes if w.node and w.new and is_state(w.owner)]
+    for node, place, value, written in changes:
+        is_between = timeline.is_training(value) and not timeline.in_batch_loop(place)
+        if is_between and any(map(is_model_result, origins(value, ends=TENSOR_LISTINGS))):
+            if isinstance(place.statement, ast.Assign) and place.statement.targets == [node]:
+                written = place.statement.value
+            yield StateChange(node, place, [(value, written)])
