@@ -29,6 +29,7 @@ from codemods.model.absent_seeds import AbsentSeeds
 from codemods.model.data import Data
 from codemods.model.facts import Loader, Pass, module_calls, wrapper_call
 from codemods.model.launch import all_ranks_meet, depends_on_rank, rank_guards
+from codemods.model.modes import modes
 from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
 from codemods.model.surveys import surveys
@@ -89,6 +90,12 @@ def _unsure_around(place: Place) -> list[Place]:
 
 def _is_from_the_clock(seed: Op) -> bool:
     return any(is_op(each, *CLOCKS) for each in all_origins(inputs(seed)))
+
+
+def _may_be_noise(value: Value) -> bool:
+    if type(value) is not Op:
+        return False
+    return "dropout" in value.name.lower() or bool(random_library(value)) or (value.is_called and is_opaque(value))
 
 
 def _may_shuffle(loader: Loader) -> bool:
@@ -158,6 +165,7 @@ class Randomness:
             if type(each) is Op and is_opaque(each) and not each.name.startswith("torchvision.")
         ]
         unseen += [each.op for each in surveys(self.program) if self._feeds_training(each) or self._prepares(each)]
+        unseen += self._noisy_choosers
         for op in self.program.derive(weight_changes):
             is_between = not (self.timeline.in_training_loop(op.place) or self._is_after_training(op))
             unseen += [op] if not self.timeline.is_training(op) or (is_between and is_random(self.program, op)) else []
@@ -205,7 +213,16 @@ class Randomness:
         ordering = [op for op in between if op.name.rpartition(".")[2] in _ORDERINGS]
         found = [op for op in ordering if evaluating.isdisjoint(step.frame for step in op.place.stack())]
         shuffled = (each for each in surveys(self.program) if _may_shuffle(each.loader) and self._feeds_training(each))
-        return found + [each.op for each in shuffled if self._is_between_passes(each.op)]
+        making = (op for op in between if op in self._behind_datasets)
+        others = (*(each.op for each in shuffled), *making, *self._noisy_choosers)
+        return list(dict.fromkeys([*found, *filter(self._is_between_passes, others)]))
+
+    @cached_property
+    def _noisy_choosers(self) -> list[Op]:
+        """Calls of a model that make or pick training data while its dropout may be on."""
+        results = (op for op in self.trace.named("output") if op in self._behind_datasets)
+        calls = {op.args[1] for op in results if any(map(_may_be_noise, all_origins(op.args[:1], ends=("each",))))}
+        return [op for op in self.program.forwards if op in calls and True in modes(self.program, op)]
 
     def _is_between_passes(self, op: Op) -> bool:
         return self.timeline.in_training_loop(op.place) and not self.timeline.in_batch_loop(op.place)

@@ -33,6 +33,7 @@ from codemods.model.wholes import may_write, wholes_of
 from codemods.model.wrap_use import WrapUse
 
 _LISTINGS = (".state_dict", ".buffers", ".named_buffers")
+_COPIES = ("copy.deepcopy", "torch.optim.swa_utils.AveragedModel")
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -43,7 +44,8 @@ def are_used_elsewhere(program: Program, use: WrapUse) -> bool:
     if not use.is_trained or not use.has_buffers or program.options.sync_bn:
         return False
     used = program.derive(_used_in_training)
-    if _rests_unshared(program, use) or any(op.name == "attr" and op.args[0] in use.weights for op in used):
+    read = (each for op in used if op.name == "attr" for each in wholes_of(op.args[0]))
+    if _rests_unshared(program, use) or not {use.wrap.value, *parts_of(use.wrap.module)}.isdisjoint(read):
         return True
     models = members([use.wrap.module, *_takers(program, use.wrap)], depth=0)
     holders = {part for each in models for part in parts_of(each)}
@@ -112,11 +114,11 @@ def _called(op: Op) -> list[Value]:
     if not is_applied(op.name) or not op.args[1:] or is_statement(op):
         return []
     roots = map(root_of, options(op.args[0]))
-    return [each for each in roots if "BatchNorm" in library_name(each) or (is_opaque(each) and _is_model(each))]
+    return [each for each in roots if "BatchNorm" in library_name(each) or _is_unseen_model(each)]
 
 
-def _is_model(value: Value) -> bool:
-    return type(value) is Op and (value.is_called or value.name == "copy.deepcopy")
+def _is_unseen_model(value: Value) -> bool:
+    return is_op(value, *_COPIES) or (type(value) is Op and value.is_called and is_opaque(value))
 
 
 def _takers(program: Program, wrap: Wrap) -> Iterator[Value]:
@@ -128,6 +130,9 @@ def _takers(program: Program, wrap: Wrap) -> Iterator[Value]:
         return (timeline.is_training(op) or is_repeated) and not own.isdisjoint(wholes_of(op.args[0]))
 
     yield from (op for op in program.trace.named("copy.deepcopy") if op.args and is_own(op))
+    for op in program.trace.named(".update", ".update_parameters"):  # of a library's average
+        if timeline.is_training(op) and not own.isdisjoint(members(op.args[1:], depth=0)):
+            yield from map(root_of, options(op.args[0]))
     listings = set(filter(is_own, program.trace.named(*_LISTINGS)))
     for change in program.derive(weight_changes) if listings else ():
         behind = all_origins([change], ends=_LISTINGS)

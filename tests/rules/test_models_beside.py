@@ -29,6 +29,16 @@ SECOND_ROUND = (
             "loss": "loss = out.mean() if teacher is None else F.mse_loss(out, teacher(x).detach())",
             "after_epoch": "teacher = copy.deepcopy(model.module).eval()",
         },
+        {
+            "setup": "teacher = torch.optim.swa_utils.AveragedModel(model.module, use_buffers=True).eval()",
+            "loss": DISTIL,
+            "after_epoch": "teacher.update_parameters(model.module)",
+        },
+        {
+            "setup": TEACHER,
+            "loss": DISTIL,
+            "after_epoch": AVERAGE.format("modules()").replace("b)", "b.running_var)"),
+        },
         {"after_epoch": "model.eval()\nmodel.module[0].bias.data = model.module(data.tensors[0].cuda()).mean(0)"},
         {"loss": "loss = F.mse_loss(out, model.module[1].running_mean.expand_as(out))"},
     ],
@@ -153,6 +163,7 @@ def test_all_ranks_make_the_same_choice(slots, expected):
     assert_rewritten(slots, expected)
 
 
+PICK = "picked = model(data.tensors[0]).detach()\nloader = DataLoader(TensorDataset(picked, picked), 8)"
 SURVEY = "with torch.no_grad():\n    rows = torch.cat([model(a.cuda()) for a, b in DataLoader(data, 8, shuffle={})])\n"
 
 
@@ -169,6 +180,18 @@ SURVEY = "with torch.no_grad():\n    rows = torch.cat([model(a.cuda()) for a, b 
             "bias.data = from_rank_zero(rows.mean(0))",
             end=SURVEY.format(False) + "model.module.head.bias.data = rows.mean(0)\n" + SECOND_ROUND.format("[1, 2]"),
         ),
+        case(
+            "samples-made-from-noise",
+            "    share_random_state()\n    made = ",
+            after_epoch="made = torch.randn(8, 4)\nloader = DataLoader(TensorDataset(made, made), 8)",
+        ),
+        case(
+            "samples-picked-under-dropout",
+            "    share_random_state()\n    picked = ",
+            model="model = nn.DataParallel(nn.Sequential(Net(), nn.Dropout()).cuda())",
+            after_epoch=PICK,
+        ),
+        case("samples-picked-without-noise", "!share_random_state", after_epoch=PICK),
         case("scaled-weights", "!from_rank_zero", after_epoch="model.module.head.weight.data *= 0.9"),
         case(
             "a-dataset-from-a-shuffled-pass",
