@@ -11,12 +11,14 @@ from codemods.index.values import (
     Op,
     Value,
     all_origins,
+    fed_by,
     inputs,
     is_op,
     key_of,
     members,
     operands,
     options,
+    reached,
     root_of,
     without_grad,
 )
@@ -29,7 +31,7 @@ from codemods.model.state_changes import state_changes
 from codemods.model.synchrony import Synchrony
 from codemods.model.timeline import Timeline
 from codemods.model.weight_changes import tensors_changed, weight_changes
-from codemods.model.wholes import may_write, wholes_of
+from codemods.model.wholes import may_write, taken_from, wholes_of
 from codemods.model.wrap_use import WrapUse
 
 _LISTINGS = (".state_dict", ".buffers", ".named_buffers")
@@ -60,10 +62,11 @@ def are_used_elsewhere(program: Program, use: WrapUse) -> bool:
 def _uses_own_statistics(program: Program, use: WrapUse) -> bool:
     """Buffers that `forward` keeps of its samples, as a running centre or a codebook."""
     forwards, batches = set(_forwards(program, use)), {each.op for each in program.training_passes}
-    changes = (op for op in program.trace.where(may_write) if wrapper_call(op.place) in forwards)
-    targets = [(op, each) for op in changes for whole in tensors_changed(op) for each in wholes_of(whole)]
-    old = [(op, each) for op, each in targets if type(each) is Op and each.time < use.wrap.value.time]
-    kept = {each for pair in old if not batches.isdisjoint(all_origins(pair[:1])) for each in pair}
+    changes = [op for op in program.trace.where(may_write) if wrapper_call(op.place) in forwards]
+    changes = list(filter(fed_by(batches.__contains__, changes).__contains__, changes))
+    changed = reached((each for op in changes for each in tensors_changed(op)), taken_from)
+    buffers = {each for each in changed if type(each) is Op and each.time < use.wrap.value.time}
+    kept = fed_by(buffers.__contains__, changes, taken_from)
     if not kept or _leaves_unshared(program, use):
         return bool(kept)
     outside = (op for op in program.derive(_feeding) if type(op) is Op and wrapper_call(op.place) is None)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from codemods.index.values import Op, Value, all_origins, inputs, is_op, members, origins, reached
+from codemods.index.values import Op, Value, all_origins, fed_by, inputs, is_op, members, reached
 from codemods.model.data import Data
 from codemods.model.facts import Pass, is_model_result
 from codemods.model.program import Program
@@ -49,9 +49,14 @@ def imprints(program: Program) -> Iterator[StateChange]:
     changes = [(op.node, op.place, op.args[-1], operand_node(op, len(op.args) - 1)) for op in ops]
     writes = program.trace.writes_to("data")
     changes += [(w.node, w.place, w.new, None) for w in writes if w.node and w.new and is_state(w.owner)]
+    changes = [each for each in changes if timeline.is_training(each[2]) and not timeline.in_batch_loop(each[1])]
+    results = fed_by(is_model_result, (each[2] for each in changes), _behind)
     for node, place, value, written in changes:
-        is_between = timeline.is_training(value) and not timeline.in_batch_loop(place)
-        if is_between and any(map(is_model_result, origins(value, ends=TENSOR_LISTINGS))):
+        if value in results:
             if isinstance(place.statement, ast.Assign) and place.statement.targets == [node]:
                 written = place.statement.value
             yield StateChange(node, place, [(value, written)])
+
+
+def _behind(value: Value) -> Iterable[Value]:
+    return () if is_op(value, *TENSOR_LISTINGS) or is_model_result(value) else inputs(value)
