@@ -106,9 +106,11 @@ class FileRaces:
 
     def _dataset_reads(self) -> Iterator[Access]:
         """The passes whose samples may come from files that a model's results went to, as pseudo-labels do."""
-        results = self._written_results if self.program.passes else []
-        paths = {each: paths_read(each) for each in {walk.loader for walk in self.program.passes}} if results else {}
-        for walk in self.program.passes if results else ():
+        passes = self.program.passes
+        if not passes or not (results := self._written_results):
+            return
+        paths = {each: paths_read(each) for each in {walk.loader for walk in passes}}
+        for walk in passes:
             reads = (Access(walk.op, path, None) for path in paths[walk.loader])
             yield from islice((each for each in reads if any(_holds(each, write) for write in results)), 1)
 

@@ -78,10 +78,15 @@ def _asks_base(method: Function) -> bool:
     )
 
 
+def settings_read(program: Program, loader: Loader) -> set[object]:
+    """Of those that change when a loader is rebuilt for one rank."""
+    reads = (op for op in program.trace.named("setting") if loader.value in options(op.args[0]))
+    return {getattr(op.args[1], "value", None) for op in reads}
+
+
 def uses_replaced_part(program: Program, loader: Loader) -> bool:
     """Whether the script needs the loader as it made it, so that only a loop may have the copy."""
-    reads = (op for op in program.trace.named("setting") if getattr(op.args[1], "value", "") in _REPLACED_BY_SHARD)
-    return any(loader.value in options(op.args[0]) for op in reads)
+    return not settings_read(program, loader).isdisjoint(_REPLACED_BY_SHARD)
 
 
 def gets_collate_later(program: Program, loader: Loader) -> bool:

@@ -260,6 +260,11 @@ class Program:
         loaders = {each.loader for each in feeding}
         return [each for each in self.passes if each in feeding or (each.loader in loaders and self._is_look(each))]
 
+    @cached_property
+    def surveys(self) -> list[Pass]:
+        """The passes that do not train."""
+        return [each for each in self.passes if each not in self.training_passes]
+
     def _is_look(self, each: Pass) -> bool:
         """As opposed to a walk to the end, by a loop, a `*` or a call such as `list`."""
         if self.walks(each) or type(each.op.place.source.parents.get(each.op.node)) is ast.Starred:

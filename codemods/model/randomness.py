@@ -32,7 +32,6 @@ from codemods.model.launch import all_ranks_meet, depends_on_rank, rank_guards
 from codemods.model.modes import modes
 from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
-from codemods.model.surveys import surveys
 from codemods.model.synchrony import Synchrony
 from codemods.model.tensor_ops import CLOCKS, RANDOM_INITS, generator_of, random_library
 from codemods.model.timeline import Timeline
@@ -164,7 +163,7 @@ class Randomness:
             for each in datasets
             if type(each) is Op and is_opaque(each) and not each.name.startswith("torchvision.")
         ]
-        unseen += [each.op for each in surveys(self.program) if self._feeds_training(each) or self._prepares(each)]
+        unseen += [each.op for each in self.program.surveys if self._feeds_training(each) or self._prepares(each)]
         unseen += self._noisy_choosers
         for op in self.program.derive(weight_changes):
             is_between = not (self.timeline.in_training_loop(op.place) or self._is_after_training(op))
@@ -212,7 +211,7 @@ class Randomness:
         evaluating -= {step.frame for each in self.program.backwards for step in each.op.place.stack()}
         ordering = [op for op in between if op.name.rpartition(".")[2] in _ORDERINGS]
         found = [op for op in ordering if evaluating.isdisjoint(step.frame for step in op.place.stack())]
-        shuffled = (each for each in surveys(self.program) if _may_shuffle(each.loader) and self._feeds_training(each))
+        shuffled = (each for each in self.program.surveys if _may_shuffle(each.loader) and self._feeds_training(each))
         making = (op for op in between if op in self._behind_datasets)
         others = (*(each.op for each in shuffled), *making, *self._noisy_choosers)
         return list(dict.fromkeys([*found, *filter(self._is_between_passes, others)]))

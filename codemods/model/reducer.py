@@ -63,7 +63,7 @@ class Reducer:
     def __init__(self, program: Program, use: WrapUse) -> None:
         self.program, self.trace, self.use, self.wrap = program, program.trace, use, use.wrap
         self.is_native = self.wrap.kind == DDP
-        self.calls = [op for op in program.forwards if op.args[0] is self.wrap.value]
+        self.calls = use.calls
         own = [each for each in program.derive(switches) if each.weights & use.weights]
         self.before = [each for each in own if each.place.time < self.wrap.value.time]
         self.after = [each for each in own if each not in self.before]

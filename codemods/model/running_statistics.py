@@ -41,9 +41,11 @@ _STATISTICS = ("running_mean", "running_var")
 
 def are_used_elsewhere(program: Program, use: WrapUse) -> bool:
     """As by a teacher that is a copy or an average of the model, or by features that `model.module` gives."""
-    if use.is_trained and _uses_own_statistics(program, use):
+    if not use.is_trained:
+        return False
+    if _uses_own_statistics(program, use):
         return True
-    if not use.is_trained or not use.has_buffers or program.options.sync_bn:
+    if not use.has_buffers or program.options.sync_bn:
         return False
     used = program.derive(_used_in_training)
     read = (each for op in used if op.name == "attr" for each in wholes_of(op.args[0]))
@@ -61,7 +63,7 @@ def are_used_elsewhere(program: Program, use: WrapUse) -> bool:
 
 def _uses_own_statistics(program: Program, use: WrapUse) -> bool:
     """Buffers that `forward` keeps of its samples, as a running centre or a codebook."""
-    forwards, batches = set(_forwards(program, use)), {each.op for each in program.training_passes}
+    forwards, batches = set(use.calls), {each.op for each in program.training_passes}
     changes = [op for op in program.trace.where(may_write) if wrapper_call(op.place) in forwards]
     changes = list(filter(fed_by(batches.__contains__, changes).__contains__, changes))
     changed = reached((each for op in changes for each in tensors_changed(op)), taken_from)
@@ -73,13 +75,9 @@ def _uses_own_statistics(program: Program, use: WrapUse) -> bool:
     return any(not kept.isdisjoint(operands(op)) for op in outside if op.time > use.wrap.value.time)
 
 
-def _forwards(program: Program, use: WrapUse) -> list[Op]:
-    return [op for op in program.forwards if op.args[0] is use.wrap.value]
-
-
 def _leaves_unshared(program: Program, use: WrapUse) -> bool:
     """DDP shares nothing after a pass without gradients, or if it runs twice. A `Replica` always does."""
-    quiet = (op for op in _forwards(program, use) if without_grad(op.place) and modes(program, op) == {True})
+    quiet = (op for op in use.calls if without_grad(op.place) and modes(program, op) == {True})
     return use in program.derive(Synchrony).reduced and (use.runs_twice or any(quiet))
 
 
@@ -87,7 +85,7 @@ def _rests_unshared(program: Program, use: WrapUse) -> bool:
     """Whether training then uses the wrapper in evaluation mode."""
     results = program.trace.named("output") if _leaves_unshared(program, use) else []
     calls = {op.args[1] for op in results if op in program.derive(_feeding)}
-    return any(False in modes(program, op) for op in _forwards(program, use) if op in calls)
+    return any(False in modes(program, op) for op in use.calls if op in calls)
 
 
 def _feeding(program: Program) -> set[Value]:

@@ -175,8 +175,8 @@ def _lasting(program: Program) -> Iterator[Sink]:
 
 def _imprints(program: Program) -> Iterator[Sink]:
     """Augmentation, dropout and rounding give each rank features of its own, and the weights would stay apart."""
-    for change in imprints(program):
-        yield from (Sink("exact", _user(change.node, change.place, v), v, node, True) for v, node in change.given)
+    for node, place, value, written in imprints(program):
+        yield Sink("exact", _user(node, place, value), value, written, must_agree=True)
 
 
 def _running_statistics(program: Program) -> Iterator[Sink]:

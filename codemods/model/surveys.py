@@ -4,26 +4,32 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from codemods.index.values import Op, Value, all_origins, fed_by, inputs, is_op, members, reached
+from codemods.index.values import Op, Place, Value, all_origins, fed_by, inputs, is_op, members, reached
 from codemods.model.data import Data
-from codemods.model.facts import Pass, is_model_result
+from codemods.model.facts import is_model_result
 from codemods.model.program import Program
 from codemods.model.shares import operand_node
-from codemods.model.state_changes import State, StateChange
+from codemods.model.state_changes import State
 from codemods.model.timeline import Timeline
 from codemods.model.weight_changes import changes_of_weights
 from codemods.model.wholes import TENSOR_LISTINGS
 
 
-def surveys(program: Program) -> list[Pass]:
-    return [each for each in program.passes if each not in program.training_passes]
+class Imprint(NamedTuple):
+    """A weight gets `value`, which is `written` in that change."""
+
+    node: ast.AST
+    place: Place
+    value: Value
+    written: ast.expr | None
 
 
 def kept_for_each_batch(program: Program) -> set[Value]:
     """What a whole pass over a training loader put into a list, as it may a teacher's outputs."""
     found: set[Value] = set()
-    own = (each for each in surveys(program) if each.loader in program.derive(Data).training_loaders)
+    own = (each for each in program.surveys if each.loader in program.derive(Data).training_loaders)
     for loop in (loop for each in own for loop in program.walks(each)):
         lists = {each for each in program.trace.containers_changed(loop.start, loop.end) if each.kind == "list"}
         held = members((item for each in lists for item in each.items), depth=1)
@@ -42,20 +48,22 @@ def chosen_subsets(program: Program) -> Iterator[Op]:
             yield from [op] * any(map(is_model_result, deciding))
 
 
-def imprints(program: Program) -> Iterator[StateChange]:
+def imprints(program: Program) -> list[Imprint]:
     """Weights that are set between passes from a model's results, as a classifier's are from class means."""
     timeline, is_state = program.derive(Timeline), program.derive(State).is_state
     ops = (op for op in program.derive(changes_of_weights) if op.args[1:])
-    changes = [(op.node, op.place, op.args[-1], operand_node(op, len(op.args) - 1)) for op in ops]
+    found = [_imprint(op.node, op.place, op.args[-1], operand_node(op, len(op.args) - 1)) for op in ops]
     writes = program.trace.writes_to("data")
-    changes += [(w.node, w.place, w.new, None) for w in writes if w.node and w.new and is_state(w.owner)]
-    changes = [each for each in changes if timeline.is_training(each[2]) and not timeline.in_batch_loop(each[1])]
-    results = fed_by(is_model_result, (each[2] for each in changes), _behind)
-    for node, place, value, written in changes:
-        if value in results:
-            if isinstance(place.statement, ast.Assign) and place.statement.targets == [node]:
-                written = place.statement.value
-            yield StateChange(node, place, [(value, written)])
+    found += [_imprint(w.node, w.place, w.new, None) for w in writes if w.node and w.new and is_state(w.owner)]
+    found = [each for each in found if timeline.is_training(each.value) and not timeline.in_batch_loop(each.place)]
+    results = fed_by(is_model_result, (each.value for each in found), _behind)
+    return [each for each in found if each.value in results]
+
+
+def _imprint(node: ast.AST, place: Place, value: Value, written: ast.expr | None) -> Imprint:
+    if isinstance(place.statement, ast.Assign) and place.statement.targets == [node]:
+        written = place.statement.value
+    return Imprint(node, place, value, written)
 
 
 def _behind(value: Value) -> Iterable[Value]:

@@ -88,7 +88,7 @@ def _initialises(name: str) -> bool:
 
 def is_random(program: Program, change: Op) -> bool:
     loops = [loop for loop in change.place.loops if loop in program.derive(Timeline).training_loops]
-    surveys = {each.op for each in program.passes if each not in program.training_passes}  # which may shuffle
+    surveys = {each.op for each in program.surveys}  # which may shuffle
 
     def is_drawn(value: Value) -> bool:
         """So are the weights of a model that the loop makes, as in `model.load_state_dict(Net().state_dict())`."""

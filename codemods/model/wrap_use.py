@@ -42,6 +42,7 @@ class WrapUse:
     def __init__(self, program: Program, wrap: Wrap) -> None:
         self.program, self.wrap = program, wrap
         self.weights = weights_of(wrap.module)
+        self.calls = [op for op in program.forwards if op.args[0] is wrap.value]
         self.forwards = [op for op in program.training_forwards if op.args[0] is wrap.value]
         self.freezes = [each for each in program.derive(grad_settings) if not each.weights.isdisjoint(self.weights)]
 

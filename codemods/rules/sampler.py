@@ -18,7 +18,7 @@ from codemods.model.epochs import epoch_sites, recurs, repeating_loop
 from codemods.model.exactness import Exactness
 from codemods.model.facts import Loader, Pass
 from codemods.model.launch import all_ranks_meet
-from codemods.model.loader_changes import may_change_size, uses_replaced_part
+from codemods.model.loader_changes import may_change_size, settings_read, uses_replaced_part
 from codemods.model.program import Program
 from codemods.model.redrawing import draws_step_by_step, order_change
 from codemods.model.surveys import chosen_subsets
@@ -207,7 +207,6 @@ def _suits_plain_sampler(program: Program, loader: Loader, passes: list[Pass], s
     """`shuffles` is `...` if only a run can tell."""
     call = loader.init.node
     is_plain_call = isinstance(call, ast.Call) and not has_unpacking(call) and len(call.args) <= 2
-    is_read = any(loader.value in options(op.args[0]) for op in program.trace.named("setting"))
     # A DistributedSampler deals ordered samples out in turn, which would regroup them for BatchNorm or a gather.
     has_buffers = any(use.has_buffers for use in program.derive(Synchrony).uses.values())
     regroups = shuffles is not True and (has_buffers or bool(program.derive(Exactness).gatherings))
@@ -216,7 +215,7 @@ def _suits_plain_sampler(program: Program, loader: Loader, passes: list[Pass], s
         and len(passes) == 1  # two passes with one epoch number would have one order
         and loader.written("batch_size") is not None
         and not any(loader.argument(name) for name in _NEEDS_GENERAL_FORM)
-        and not is_read
+        and not settings_read(program, loader)
         and not may_change_size(program, loader)
         and len(options(passes[0].op.args[0])) == 1
         and not regroups

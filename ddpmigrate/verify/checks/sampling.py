@@ -217,11 +217,12 @@ def _shuffling(evidence: Evidence, epochs: list[Epoch]) -> Iterator[Finding]:
     first, survey = epochs[0], _survey(evidence, epochs)
     if len(set(flat(first.old_order))) < FEWEST_TO_JUDGE_ORDER:
         return
-    few_orders = len(set(map(str, survey))) < len(survey)  # as where only a few whole batches change places
+    distinct = len(set(map(str, survey)))
+    few_orders = distinct < len(survey)  # as where only a few whole batches change places
     pairs = [(a, b) for a, b in pairwise(epochs) if a.old[0]["step"] != b.old[0]["step"]]
     repeated = [b for a, b in pairs if a.new_order == b.new_order]
     reshuffles = any(a.old_order != b.old_order for a, b in pairs if b in repeated)
-    is_told = len(set(map(str, survey))) == 1 and any(_is_regrouped(a, b) for a, b in pairs if b in repeated)
+    is_told = distinct == 1 and any(_is_regrouped(a, b) for a, b in pairs if b in repeated)
     if reshuffles and (not few_orders or is_told or len(repeated) == len(pairs) > 1):
         advice = "Call set_epoch on the loader's own sampler before each pass."
         yield difference("fixed-order", "OLD reshuffles, and NEW repeats the same order", repeated[0].site, advice)
@@ -232,7 +233,6 @@ def _shuffling(evidence: Evidence, epochs: list[Epoch]) -> Iterator[Finding]:
         yield difference("fixed-shards", "each rank keeps the same samples in every epoch", first.site, advice)
     new_in_sequence = all(each["in_sequence"] for epoch in epochs for each in epoch.new)
     old_in_sequence = all(each["in_sequence"] for epoch in epochs for each in epoch.old)
-    distinct = len(set(map(str, survey)))
     if (old_in_sequence and not distinct) or (distinct == 1 and not first.old[0]["needs_epoch"]):
         old, new = (list(map(set, order))[:-1] for order in (first.old_order, first.new_order))
         same_samples = set(flat(first.old_order)) == set(flat(first.new_order))

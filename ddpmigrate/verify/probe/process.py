@@ -161,9 +161,7 @@ def _live(body: Callable[[], object]) -> NoReturn:
     except BaseException as error:
         if not (isinstance(error, SystemExit) and not error.code):
             _crash(error)
-    loaders.survey_samplers()
-    schedules.forecast()
-    run.end("finished")
+    steps.finish("finished")
 
 
 def _crash(error: BaseException) -> NoReturn:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import os
 import weakref
-from typing import Any
+from typing import Any, NoReturn
 
 from . import clock, ddp, gpus, loaders, overflow, precision, printing, schedules, tape
 from .distances import adopt_weights, compare_gradients, sketch
@@ -41,9 +41,13 @@ def _stop_if_done() -> None:
     if run.ranks > 1 and run.job.launcher != "python" and not run.grouped:
         run.end("alone")
     if run.steps >= run.job.size.steps:
-        loaders.survey_samplers()
-        schedules.forecast()
-        run.end("stopped")
+        finish("stopped")
+
+
+def finish(how: str) -> NoReturn:
+    loaders.survey_samplers()
+    schedules.forecast()
+    run.end(how)
 
 
 def _backward(real: Hook, tensors: Any, *args: Any, **kwargs: Any) -> None:
