@@ -26,11 +26,32 @@ elif gpus > 1:
 ON_RANKS = "if args.local_rank != -1:\n    "
 ON_FIRST = "if args.local_rank in (-1, 0):\n    "
 SCORE = "sum(F.cross_entropy(net(x.cuda()), y.cuda(), reduction='sum') for x, y in val_loader).item() / 12"
+OWN_SAMPLER = """
+class Part(Sampler):
+    def __init__(self):
+        self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    def __iter__(self):
+        order = torch.randperm(24, generator=torch.Generator().manual_seed(epoch))
+        return iter(order.tolist()[self.rank :: self.ranks])
+    def __len__(self):
+        return 24 // self.ranks
+"""
+RANKS = "(dist.get_world_size() if args.local_rank != -1 else 1)"
+SGD = "opt = torch.optim.SGD(net.parameters(), {})"
 
 
 def loader(size="args.size", alone="RandomSampler(train_set)", ranks="DistributedSampler(train_set)"):
     sampler = f"sampler = {alone} if args.local_rank == -1 else {ranks}"
     return f"{sampler}\nloader = DataLoader(train_set, batch_size={size}, sampler=sampler)"
+
+
+def in_both(ranks, alone):
+    return f"{ON_RANKS}{ranks}\nelse:\n    {alone}"
+
+
+def two_loaders(ranks, alone, more=""):
+    sharded = f"loader = DataLoader(train_set, {ranks}, sampler=DistributedSampler(train_set){more})"
+    return in_both(sharded, f"loader = DataLoader(train_set, {alone}, shuffle=True)")
 
 
 def two_branches(**parts):

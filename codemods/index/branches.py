@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
-from codemods.index.expectations import by_settings, expected, implied, is_for_ranks
+from codemods.index.expectations import by_settings, expected, implied, is_as_before, is_for_ranks
 from codemods.index.memory import NONE, Memory, Slot
 from codemods.index.names import WRAPPERS
 from codemods.index.trace import Rival
@@ -28,10 +28,12 @@ from codemods.index.values import (
     Value,
     Within,
     Write,
+    is_op,
     options,
 )
 
 T = TypeVar("T")
+_SCALINGS = ("*", "/", "//", "builtins.int")
 Changes: TypeAlias = dict[Slot, Value | None]
 ArmRunner: TypeAlias = Callable[[T], str | Value]  # gives how a block was left, or the value of an expression
 
@@ -87,7 +89,8 @@ class Branches(Memory):
             return self._merge(results, test, start)
         live = [arm for arm, guard in ((yes, passed), (no, failed)) if not guard.dormant and arm.left != "raise"]
         if expect is not None and not isinstance(node, ast.ExceptHandler):
-            passed.as_before = failed.as_before = by_settings(test, self._as_before) is not None
+            is_alike = by_settings(test, self._as_before) is not None or is_as_before(test, expect)
+            passed.as_before = failed.as_before = is_alike
             self.note_dormant(results[not expect], results[expect], passed)
         merged = self._merge(live or results, test, start)
         if not merged.left and bool(yes.left) != bool(no.left):
@@ -103,17 +106,27 @@ class Branches(Memory):
 
     def note_dormant(self, live: Arm, dormant: Arm, guard: Guard) -> None:
         if not guard.as_before:
-            self._note_rivals(live, dormant)
+            self._note_rivals(live, dormant, guard)
         self._blur_constants(live, dormant, guard)
 
-    def _note_rivals(self, live: Arm, dormant: Arm) -> None:
-        pairs = [(live.value, dormant.value)]
+    def _note_rivals(self, live: Arm, dormant: Arm, guard: Guard) -> None:
+        if self.dormant or dormant.left == "raise":
+            return
+        live.value = self._with_rival(live.value, dormant.value, guard)
         for slot in live.changes | dormant.changes:
             before = slot[0].slots.get(slot[1])
-            pairs.append((live.changes.get(slot, before), dormant.changes.get(slot, before)))
-        for value, other in pairs if not (self.dormant or dormant.left == "raise") else ():
-            if value is not None and other is not None and other is not value and type(value) is not Const:
-                self.trace.rivals.setdefault(value, []).append(Rival(other, self.tick()))
+            value = live.changes.get(slot, before)
+            if (noted := self._with_rival(value, dormant.changes.get(slot, before), guard)) is not value:
+                live.changes[slot] = noted
+
+    def _with_rival(self, value: Value | None, other: Value | None, guard: Guard) -> Value | None:
+        if value is None or other is None or other is value or type(value) is Const:
+            return value
+        is_older = is_op(value, "attr", "item") or (type(value) in (Op, Choice) and value.time < guard.place.time)
+        if is_older and is_op(other, *_SCALINGS):
+            value = Choice([value], (), self.place, self.tick())  # other names for the number have no rival
+        self.trace.rivals.setdefault(value, []).append(Rival(other, self.tick(), guard.node))
+        return value
 
     def _blur_constants(self, live: Arm, dormant: Arm, guard: Guard) -> None:
         """A constant that holds only under torchrun must not hide the code that it switches off."""

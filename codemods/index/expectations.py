@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from codemods.index.names import MODULE, MODULE_LISTS, OUR_BASES, WRAPPERS, is_torch_module
+from codemods.index.names import DEVICE_COUNT, MODULE, MODULE_LISTS, OUR_BASES, WRAPPERS, is_torch_module
 from codemods.index.values import (
     Choice,
     Class,
@@ -187,6 +187,25 @@ def by_settings(value: Value, settings: Mapping[Value, Any], depth: int = 0) -> 
         return None
     operands = [by_settings(each, settings, depth + 1) for each in value.args]
     return _logic(value, operands) if any(operands) else None
+
+
+def is_as_before(test: Value, outcome: bool) -> bool:
+    """Whether a test of the number of GPUs that a process uses came out so beside DataParallel too."""
+    return {bool(each) for each in _beside_data_parallel(test) or ()} == {outcome} and not counts_gpus(test)
+
+
+def _beside_data_parallel(value: Value, depth: int = 0) -> tuple[Any, ...] | None:
+    """Sample values, in one process with several GPUs, of something that their number decides."""
+    if type(value) is Const:
+        return (value.value,)
+    if type(value) is not Op or depth > 12:
+        return None
+    if value.name in _LOGIC and Lib not in map(type, value.args):
+        operands = [_beside_data_parallel(each, depth + 1) for each in value.args]
+        return _logic(value, operands) if any(operands) else None
+    if value.name == "expected":
+        return _beside_data_parallel(value.args[1], depth + 1)
+    return _WORLD_SIZES if value.name == DEVICE_COUNT else None
 
 
 def is_switch(value: Value) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from codemods.index.branches import Arm, Changes, held_before
@@ -28,7 +29,13 @@ class Returns(Expressions):
         tests = [guard.test for each in live for guard in each.guards if guard.place.frame is frame]
         if left := self._left_by_ways(frame, ways):
             self._merge_ways(frame, ways, left, tests)
-        return self.either(self.without_wrapped([each.value for each in live], frame.start), tests)
+        result = Arm(self.either(self.without_wrapped([each.value for each in live], frame.start), tests), "", {})
+        if len(live) < len(ways) and (fork := _fork(frame, reversed(ways))):
+            other = next(each for each in reversed(ways) if each.dormant)
+            was_dormant, self.dormant = self.dormant, False
+            self.note_dormant(result, Arm(other.value, "", {}), fork)
+            self.dormant = was_dormant
+        return result.value or NONE
 
     def _left_by_ways(self, frame: Frame, ways: list[Returned]) -> list[Changes]:
         """For each way, what it left in the older slots that are assigned after the first."""
@@ -42,10 +49,16 @@ class Returns(Expressions):
         live = [arm for arm, is_dormant in arms if not is_dormant]
         self.dormant = not live
         self._merge(live or [arm for arm, _ in arms], self.op("unknown", tests, self.place.statement), frame.start)
-        own = (guard for way in ways for guard in way.guards if guard.place.frame is frame)
-        deciding = next((each for each in own if each.dormant or each.decided), None)
+        deciding = _fork(frame, ways)
         dormant = next((arm for arm, is_dormant in arms if is_dormant), None)
-        if live and dormant and deciding and not isinstance(deciding.node, ast.ExceptHandler):
+        if live and dormant and deciding:
             self.note_dormant(merged := Arm(None, "", {}), dormant, deciding)
             for (owner, key), value in merged.changes.items():
                 self.write(owner, key, value)
+
+
+def _fork(frame: Frame, ways: Iterable[Returned]) -> Guard | None:
+    """The first test of the function's own that leaves some way dormant."""
+    own = (guard for way in ways for guard in way.guards if guard.place.frame is frame)
+    found = next((each for each in own if each.dormant or each.decided), None)
+    return None if found is None or isinstance(found.node, ast.ExceptHandler) else found

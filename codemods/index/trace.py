@@ -59,6 +59,7 @@ class Rival(NamedTuple):
 
     value: Value
     time: int
+    fork: ast.AST  # the branch that parts them
 
 
 @dataclass(slots=True)

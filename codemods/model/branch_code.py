@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from codemods.index.expectations import is_local_rank_option
-from codemods.index.values import Guard, Op, options, origins
+from codemods.index.values import Guard, Op, options
 from codemods.model.exactness import Exactness
 from codemods.model.facts import wrapper_call
+from codemods.model.forks import Forks
 from codemods.model.program import Program
 from codemods.model.shares import Fix
 from codemods.model.waking import woken
@@ -17,21 +17,19 @@ _WORK = {
     ".load_state_dict": "this load",
     ".backward": "this backward pass",
     ".step": "this step",
-    "torch.nn.utils.clip_grad_norm_": "this clipping",
-    "torch.nn.utils.clip_grad_value_": "this clipping",
 }
 _EXCHANGES = ("torch.distributed.all_reduce", "torch.distributed.all_gather*", "torch.distributed.nn.*")
-_SYNCHRONISERS = ("torch.nn.SyncBatchNorm*", "apex.parallel.convert_syncbn_model", "apex.parallel.SyncBatchNorm")
+SYNCHRONISERS = ("torch.nn.SyncBatchNorm*", "apex.parallel.convert_syncbn_model", "apex.parallel.SyncBatchNorm")
 
 
 def only_alone(program: Program) -> dict[Guard, str]:
-    """The tests of `local_rank` that now skip some work, each with the foremost of it."""
+    """The forks that now skip some work, each with the foremost of it."""
     loaders, found = {loader.value for loader in program.loaders}, {}
     for name, what in reversed(_WORK.items()):
         twins = [op for op in program.trace.named(name) if name != "each"]
         has_twin = any(guard.decided for op in twins for guard in op.place.guards[-1:])
         for op in program.trace.named(name, dormant=True) if not has_twin else ():
-            skipping = [g for g in op.place.guards if g.dormant and any(map(is_local_rank_option, origins(g.test)))]
+            skipping = [g for g in op.place.guards if g.dormant and g.node in program.derive(Forks).by_node]
             if skipping and (name != "each" or op.args[0] in loaders):
                 found[skipping[0]] = what
     return found
@@ -40,9 +38,9 @@ def only_alone(program: Program) -> dict[Guard, str]:
 def only_on_ranks(program: Program) -> list[Op]:
     """Synchronised BatchNorm, and exchanges, that a launcher switches on. A DDP branch may exchange its figures."""
     exchanges = (op for op in program.trace.named(*_EXCHANGES) if wrapper_call(op.place))
-    found = [*program.trace.named(*_SYNCHRONISERS), *exchanges]
+    found = [*program.trace.named(*SYNCHRONISERS), *exchanges]
     if not program.is_distributed:
-        return woken(program, *_SYNCHRONISERS, *_EXCHANGES)
+        return woken(program, *SYNCHRONISERS, *_EXCHANGES)
     return [op for op in found if any(_is_for_ranks(guard) for guard in op.place.guards)]
 
 

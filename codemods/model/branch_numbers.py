@@ -4,20 +4,38 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 from codemods.index.libraries import gives_unseen
 from codemods.index.names import LOADER
 from codemods.index.objects import is_module
-from codemods.index.values import Choice, Object, Op, Place, Value, all_origins, inputs, operands, options, reached
+from codemods.index.trace import Rival
+from codemods.index.values import (
+    Choice,
+    Object,
+    Op,
+    Place,
+    Value,
+    all_origins,
+    inputs,
+    operands,
+    options,
+    reached,
+)
 from codemods.model.data import Data
+from codemods.model.forks import Forks
+from codemods.model.launch import among_ranks
 from codemods.model.powers import OF_SAME_SIZE, PRODUCTS, QUOTIENTS, SUMS, Powers, counts_processes
 from codemods.model.program import Program
 from codemods.model.shares import operand_node
+from codemods.model.state_changes import sets_rate
 from codemods.model.timeline import Timeline
+from codemods.model.weight_changes import weight_changes
+from codemods.model.wholes import is_gradient
 
 _SCALING = (*PRODUCTS, *QUOTIENTS, *OF_SAME_SIZE)
-_NO_SETTINGS = frozenset({LOADER, "each", "count", "call", "output", "expected", "builtins.len", ".parameters"})
+NO_SETTINGS = frozenset({LOADER, "each", "count", "call", "output", "expected", "builtins.len", ".parameters"})
 
 
 class Use(NamedTuple):
@@ -25,6 +43,7 @@ class Use(NamedTuple):
     written: ast.expr | None
     place: Place
     time: int
+    old: Rival | None = None  # what a twin of its user was given
 
 
 class Correction(NamedTuple):
@@ -45,8 +64,8 @@ def corrections(program: Program) -> list[Correction]:
     counts = program.trace.named("torch.distributed.get_world_size", "item", "os.environ.get", "os.getenv")
     if not program.is_distributed and not any(map(counts_processes, counts)):
         return []
-    numbers = _Numbers(program)
-    return list(dict.fromkeys(each for use in numbers.uses() for each in numbers.corrected(use)))
+    numbers = program.derive(Numbers)
+    return list(dict.fromkeys(each for use in numbers.uses for each in numbers.corrected(use)))
 
 
 def _uses_in(op: Op) -> list[Use]:
@@ -61,27 +80,34 @@ def _held_numbers(value: Value) -> list[Value]:
     return [*value.slots.values(), *value.items]
 
 
-class _Numbers:
+class Numbers:
     def __init__(self, program: Program) -> None:
         self.program, self.trace, self.powers = program, program.trace, program.derive(Powers)
-        data = program.derive(Data)
-        self._unsharded = [each for each in data.training_loaders if not data.distributed_samplers(each)]
-        sizes = (each.argument("batch_size") for each in data.training_loaders if each not in self._unsharded)
-        self._batch_sizes = all_origins(filter(None, sizes), _NO_SETTINGS)  # these are rightly one rank's
+        self.forks, data = program.derive(Forks), program.derive(Data)
+        self._unsharded = [each for each in data.training_loaders if not data.is_split(each)]
+        sizes = (
+            data.batch_maker(each).argument(1, "batch_size") for each in data.training_loaders if data.is_split(each)
+        )
+        self._batch_sizes = all_origins(filter(None, sizes), NO_SETTINGS)  # these are rightly one rank's
         self._found: dict[Value, list[Correction]] = {}
 
-    def uses(self) -> Iterator[Use]:
+    @cached_property
+    def uses(self) -> list[Use]:
         """Each whole product of numbers that steers the training."""
+        return list(self._uses())
+
+    def _uses(self) -> Iterator[Use]:
         for backward in self.program.backwards:
             yield Use(backward.loss, None, backward.op.place, backward.op.time)
         for loader in self._unsharded:
             if size := loader.argument("batch_size"):
-                yield Use(size, loader.written("batch_size"), loader.init.place, loader.init.time)
-        settings = [*self._rates(), *self._lengths()]
+                old = self.forks.old_argument(loader.init, 1, "batch_size")
+                yield Use(size, loader.written("batch_size"), loader.init.place, loader.init.time, old)
+        settings = [*self._rates(), *self._updates(), *self._lengths()]
         yield from settings
-        behind = (op for op in all_origins((each.value for each in settings), _NO_SETTINGS) if type(op) is Op)
+        behind = (op for op in all_origins((each.value for each in settings), NO_SETTINGS) if type(op) is Op)
         for op in sorted(behind, key=lambda each: each.time):
-            if op.name not in _SCALING and op.name not in _NO_SETTINGS and op not in self._batch_sizes:
+            if op.name not in _SCALING and op.name not in NO_SETTINGS and op not in self._batch_sizes:
                 yield from _uses_in(op)
 
     def _rates(self) -> Iterator[Use]:
@@ -89,26 +115,53 @@ class _Numbers:
         takers = [*self.trace.named("torch.optim.*"), *self.trace.where(gives_unseen)]
         takers = [op for op in takers if op.name[0] != "." and not optimizers.isdisjoint(operands(op))]
         for op in (*(each.init for each in self.program.optimizers), *takers, *self.trace.named("rate")):
-            for use in (each for each in _uses_in(op) if each.value not in optimizers):
+            for use in (each for each in self._settings_of(op) if each.value not in optimizers):
                 yield use
                 yield from (Use(each, None, op.place, op.time) for each in reached([use.value], _held_numbers)[1:])
-        for write in self.trace.writes_to(("[]", "lr")):
-            if write.new and isinstance(write.place.statement, ast.Assign) and not write.place.dormant and write.node:
-                yield Use(write.new, write.place.statement.value, write.place, write.time + 1)
+        for write in self.trace.writes:
+            is_item = type(write.key) is tuple and write.node and not write.place.dormant
+            if is_item and write.new and (write.key == ("[]", "lr") or sets_rate(write.owner)):
+                statement = write.place.statement
+                written = statement.value if isinstance(statement, ast.Assign) else None
+                if written or isinstance(statement, ast.AugAssign):
+                    yield Use(write.new, written, write.place, write.time + 1)
+
+    def _settings_of(self, op: Op) -> Iterator[Use]:
+        """The second argument may be named in one twin and not in the other."""
+        for at, use in zip([*range(len(op.args)), *op.kwargs], _uses_in(op), strict=True):
+            is_second = at in (1, "lr", "max_norm")
+            keywords = ("lr", "max_norm") if at == 1 else (str(at),)
+            position = 1 if is_second else at if isinstance(at, int) else None
+            olds = (self.forks.old_argument(op, position, each) for each in keywords)
+            yield use._replace(old=next(filter(None, olds), None))
+
+    def _updates(self) -> Iterator[Use]:
+        """Limits of clipping, and the numbers that change weights by hand. Gradients may be averaged by hand."""
+        for op in self.trace.named("torch.nn.utils.clip_grad*"):
+            yield from list(self._settings_of(op))[1:]
+        for op in self.program.derive(weight_changes):
+            if op.args and not is_gradient(op.args[0]):
+                yield from _uses_in(op)[1:]
 
     def _lengths(self) -> Iterator[Use]:
-        """What ends the training, unless it looks at a batch, which is now smaller."""
-        timeline, batches = self.program.derive(Timeline), {each.op for each in self.program.passes}
-        ends = [(loop.over, loop.place) for loop in self.program.backward_loops if loop.over]
-        for leaving in self.trace.exits:
-            if isinstance(leaving.node, ast.Break) and timeline.in_training_loop(leaving.place):
-                ends += [(guard.test, guard.place) for guard in leaving.place.guards if not leaving.place.dormant]
+        """What ends the training or times its updates, unless it looks at a batch, which is now smaller."""
+        program, timeline = self.program, self.program.derive(Timeline)
+        batches = {each.op for each in program.passes}
+        ends = [(loop.over, loop.place) for loop in program.backward_loops if loop.over]
+        exits = (each.place for each in self.trace.exits if isinstance(each.node, ast.Break))
+        rates = (each.place for each in self.trace.writes_to(("[]", "lr")) if each.node)
+        timed = (*exits, *rates, *(op.place for op in self.trace.named(".step")))
+        guards = {
+            g: None for each in timed if timeline.in_training_loop(each) and not each.dormant for g in each.guards
+        }
+        parting = among_ranks(program, guards)
+        ends += [(guard.test, guard.place) for guard in guards if not guard.decided and guard not in parting]
         for value, place in ends:
             if batches.isdisjoint(all_origins([value], ("count",))):
                 yield Use(value, None, place, place.time)
 
     def corrected(self, use: Use) -> list[Correction]:
-        if not (drift := self.powers.drift(use.value, use.time)):
+        if not (drift := self.powers.drift(use.value, use.time, use.old)):
             return []
         at_source = self._at_source(use)
         is_small = drift == -1 and use.written is not None
@@ -118,12 +171,12 @@ class _Numbers:
 
     def _at_source(self, use: Use) -> list[Correction] | None:
         """Where the number is computed, if it may be changed for all who use it."""
-        value, rival = use.value, self.trace.rival(use.value, use.time)
+        value, rival = use.value, use.old or self.trace.rival(use.value, use.time)
         if value in self._batch_sizes:
             return None
         if type(value) is Op and (factor := self._world_factor(value)) is not None:
-            kept = _uses_in(value)[1 - factor]
-            is_all = rival is None or rival.value is kept.value
+            kept = _uses_in(value)[1 - factor]._replace(old=use.old)
+            is_all = rival is None or rival is use.old or rival.value is kept.value
             return [Correction(value.node, value.place, factor), *self.corrected(kept)] if is_all else None
         if rival is not None or not (parts := self._parts(use)):
             return None

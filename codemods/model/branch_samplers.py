@@ -5,11 +5,13 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from codemods.index.expectations import expected
 from codemods.index.memory import NONE
-from codemods.index.names import DISTRIBUTED_SAMPLER
+from codemods.index.names import DISTRIBUTED_SAMPLER, LOADER
 from codemods.index.values import Const, Op, Value, is_op, options
 from codemods.model.data import Data
 from codemods.model.facts import Loader, library_name
+from codemods.model.forks import Forks
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks, setting
 
@@ -28,7 +30,8 @@ def old_orders(program: Program, loader: Loader, sampler: Op) -> set[bool | str]
     if rival := trace.rival(sampler, time):
         return {order for each in options(rival.value) for order in _order(loader, each)}
     twins = [each for rival in trace.rivals.get(loader.value, ()) for each in options(rival.value)]
-    olds = (each for each in program.loaders if each.value in twins)
+    twin = program.derive(Forks).twin(loader.init)
+    olds = (each for each in program.loaders if each.value in twins or each.init is twin)
     return {order for old in olds for each in options(old.argument("sampler") or NONE) for order in _order(old, each)}
 
 
@@ -48,6 +51,22 @@ def _order(loader: Loader, sampler: Value) -> set[bool | str]:
         return {name if draws_more else name == _SHUFFLING}
     node = getattr(sampler, "node", None)
     return {ast.unparse(node.func)} if isinstance(node, ast.Call) and name != DISTRIBUTED_SAMPLER else set()
+
+
+def drop_position(maker: Op) -> int | None:
+    return Loader.position("drop_last") if maker.name == LOADER else 2
+
+
+def changed_last_batches(program: Program) -> Iterator[tuple[Op, bool]]:
+    """The makers of training batches whose `drop_last` was another beside DataParallel, each with that."""
+    forks = program.derive(Forks)
+    for op in program.derive(Data).batch_makers:
+        now, old = (each.argument(drop_position(op), "drop_last") or NONE for each in (op, forks.twin(op) or op))
+        drops, dropped = expected(now, {}), expected(old, {})
+        if forks.parts(old):
+            dropped = None if dropped is None else not dropped
+        if drops is not None and dropped not in (None, drops) and "**" not in op.kwargs:
+            yield op, not drops
 
 
 def lost_shards(program: Program) -> Iterator[tuple[Loader, Op]]:

@@ -16,6 +16,7 @@ from codemods.index.values import (
     Op,
     Value,
     constant,
+    inputs,
     is_op,
     is_wrapper,
     operands,
@@ -26,8 +27,10 @@ from codemods.index.values import (
 from codemods.model.collating import Collating
 from codemods.model.datasets import keeps_own_order
 from codemods.model.facts import Loader, Pass
+from codemods.model.forks import Forks
 from codemods.model.launch import rank_guards
 from codemods.model.loader_changes import outgrows_copy
+from codemods.model.own_shards import own_sharders
 from codemods.model.powers import Powers
 from codemods.model.program import Program
 from codemods.model.shares import ROUGH, Kind, Share
@@ -77,14 +80,34 @@ class Data:
         if program.is_distributed and not program.has_ddp_branch:
             return []
         loaders = (each for each in self.training_loaders if not self.is_per_rank(each))
-        return [size for loader in loaders if (size := loader.argument("batch_size"))]
+        return [size for loader in loaders if (size := self.batch_maker(loader).argument(1, "batch_size"))]
+
+    def batch_maker(self, loader: Loader) -> Op:
+        """The call that takes the batch size as its second argument: the loader's, or a `BatchSampler`'s."""
+        samplers = options(loader.argument("batch_sampler")) if self.program.has_ddp_branch else []
+        return next((each for each in samplers if type(each) is Op and each.name in _EVEN_BATCHES), loader.init)
+
+    @cached_property
+    def batch_makers(self) -> list[Op]:
+        return [self.batch_maker(each) for each in self.training_loaders]
 
     def is_per_rank(self, loader: Loader) -> bool:
         """Whether a program's DDP branch gives the loader one GPU's part of what DataParallel's batch was."""
-        size = loader.argument("batch_size")
-        if size is None or not self.program.has_ddp_branch:
+        if not self.program.has_ddp_branch:
             return False
-        return self.program.derive(Powers).drift(size, loader.init.time) < 0
+        powers, maker = self.program.derive(Powers), self.batch_maker(loader)
+        if size := maker.argument(1, "batch_size"):
+            forks = self.program.derive(Forks)
+            old = forks.old_argument(maker, 1, "batch_size") or forks.old_argument(loader.init, 1, "batch_size")
+            return powers.drift(size, maker.time, old) < 0
+        batchers = options(loader.argument("batch_sampler"))
+        return any(
+            powers.drift(held, maker.time) < 0 for each in batchers for held in (*inputs(each), *each.slots.values())
+        )
+
+    def is_split(self, loader: Loader) -> bool:
+        """Whether its sampler gives each rank other samples already."""
+        return bool(self.distributed_samplers(loader) or own_sharders(self.program, loader))
 
     @cached_property
     def _literal_sizes(self) -> set[object]:
@@ -121,7 +144,7 @@ class Data:
         if iterable or is_single or keeps_own_order(loader) or self.collating(loader).is_changed_later:
             return True
         is_unfit = outgrows_copy(self.program, loader) or draws_in_thread(self.program, loader)
-        return is_unfit and not self.distributed_samplers(loader)
+        return is_unfit and not self.is_split(loader)
 
     def has_other_uses(self, loader: Loader) -> bool:
         """Whether any loader that this one's call makes is used for more than training, or for nothing that we see."""

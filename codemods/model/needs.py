@@ -85,7 +85,7 @@ class Needs:
     def _chosen_before(self) -> WholeBatchReason | None:
         """The flow knows nothing of our own reductions, and would add each a second time."""
         data, first = self.program.derive(Data), self.program.backwards[0].op
-        if any(map(data.distributed_samplers, data.training_loaders)) or self.trace.named(*_FOR_SHARDS):
+        if any(map(data.is_split, data.training_loaders)) or self.trace.named(*_FOR_SHARDS):
             return None
         return WholeBatchReason(first.node, first.place, "an earlier run left the batches whole")
 

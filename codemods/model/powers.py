@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from codemods.index.expectations import environment_variable
 from codemods.index.names import DEVICE_COUNT, DISTRIBUTED_SAMPLER
-from codemods.index.values import Choice, Op, Value, constant, is_op, operands, origins
+from codemods.index.trace import Rival
+from codemods.index.values import Choice, Op, Value, constant, is_op, operands, options, origins
 from codemods.model.program import Program
 
 PRODUCTS = ("*", ".mul", ".mul_")
 QUOTIENTS = ("/", "//", ".div", ".div_")
 SUMS = ("+", "-")
+_COMBINING = (*PRODUCTS, *QUOTIENTS, *SUMS)
 OF_SAME_SIZE = (
     *("builtins.int", "builtins.float", "builtins.max", "builtins.min", "builtins.round", "builtins.sum", "neg"),
     *("math.ceil", "math.floor", "numpy.ceil", "numpy.floor", ".mean", ".sum", ".item"),
@@ -40,18 +42,28 @@ class Powers:
         switches = (op for op in origins(*tests, ends=("expected",)) if type(op) is Op and op.name == "expected")
         # As `n_gpu` in `if n_gpu > 1`, however it was counted.
         self._known: dict[Value, Power] = {op: Power(0, 1) for op in switches if _is_one(op.args[0])}
+        self._known |= dict.fromkeys(_listed_gpus(program), Power(1, 1))
 
-    def drift(self, value: Value, time: int) -> int:
-        """Above 0 if the number that is used at `time` is larger than it was, and below 0 if it is smaller."""
+    def drift(self, value: Value, time: int, old: Rival | None = None) -> int:
+        """Above 0 if the number that is used at `time` is larger than it was, and below 0 if it is smaller.
+
+        `old` is what a twin of its user was given.
+        """
         power = self._of(value, time)
-        return power.now - power.before
+        return power.now - (self._of(old.value, old.time) if old else power).before
+
+    def is_count(self, value: Value) -> bool:
+        """Whether it is the number of GPUs or processes in either branch."""
+        found = origins(value, stop=lambda each: type(each) is Op and each.name not in OF_SAME_SIZE)
+        plain = (each for each in found if type(each) is Op and each.name not in (*OF_SAME_SIZE, *_COMBINING))
+        return any(max(self._of(each, each.time)) > 0 for each in plain)
 
     def _of(self, value: Value, time: int) -> Power:
         if value not in self._known:
             self._known[value] = Power()  # a loop may compute it from itself
             self._known[value] = self._computed(value)
         own, rival = self._known[value], self.trace.rival(value, time)
-        return Power(own.now, self._of(*rival).before) if rival else own
+        return Power(own.now, self._of(rival.value, rival.time).before) if rival else own
 
     def _computed(self, value: Value) -> Power:
         if type(value) is Choice:
@@ -73,6 +85,15 @@ class Powers:
             sign = 1 if value.name in PRODUCTS else -1
             return Power(left.now + sign * right.now, left.before + sign * right.before)
         return Power()
+
+
+def _listed_gpus(program: Program) -> list[Value]:
+    """The length of DataParallel's `device_ids`, or the `n` of its `range(n)`. As many ranks take over."""
+    given = (each for wrap in program.data_parallel_wraps for each in options(wrap.init.argument(1, "device_ids")))
+    lists = {*origins(*given, stop=lambda each: not is_op(each, "builtins.list"))}
+    ranges = (each for each in lists if type(each) is Op and each.name == "builtins.range" and len(each.args) == 1)
+    lengths = [op for op in program.trace.named("builtins.len", dormant=True) if lists and lists & {*op.args}]
+    return [*lengths, *(each.args[0] for each in ranges if type(each.args[0]) is Op)]
 
 
 def _most_telling(powers: list[Power]) -> Power:

@@ -59,6 +59,12 @@ def new_data(program: Program) -> list[Op]:
     return [op for op in made if program.derive(Timeline).in_training_loop(op.place)]
 
 
+def sets_rate(owner: Value) -> bool:
+    wholes = [each for each in wholes_of(owner) if type(each) is Op or each is owner]
+    is_group = any(each.name == "attr" and key_of(each) == "param_groups" for each in wholes if type(each) is Op)
+    return is_group or any(type(each) is Op and each.name.startswith("torch.optim.") for each in wholes)
+
+
 class State:
     def __init__(self, program: Program) -> None:
         self.program, self.trace, self.timeline = program, program.trace, program.derive(Timeline)
@@ -80,17 +86,12 @@ class State:
         wholes = (each for each in wholes_of(value) if type(each) is Op)
         return any(each in self._lasting or is_module(each) or is_op(each, *LISTINGS) for each in wholes)
 
-    def _sets_rate(self, owner: Value) -> bool:
-        wholes = [each for each in wholes_of(owner) if type(each) is Op or each is owner]
-        is_group = any(each.name == "attr" and key_of(each) == "param_groups" for each in wholes if type(each) is Op)
-        return is_group or any(type(each) is Op and each.name.startswith("torch.optim.") for each in wholes)
-
     def assignments(self) -> Iterator[StateChange]:
         for write in self.trace.writes:
             if write.node is None or write.new is None or type(write.owner) is Frame:
                 continue
             is_in_loop = self.timeline.in_training_loop(write.place)
-            if (is_in_loop or type(write.key) is tuple) and self._sets_rate(write.owner):
+            if (is_in_loop or type(write.key) is tuple) and sets_rate(write.owner):
                 statement = write.place.statement
                 written = statement.value if isinstance(statement, ast.Assign) else None
                 yield StateChange(statement, write.place, [(write.new, written)], sets_rate=True)
@@ -101,10 +102,10 @@ class State:
         for op in self.trace.named(*_SWITCHES, "torch.optim.*"):
             if not op.args or not self.timeline.in_training_loop(op.place):
                 continue
-            sets_rate = op.name.startswith("torch.optim.") or self._sets_rate(op.args[0])
-            if sets_rate or op.name[0] != "." or self.is_state(op.args[0]):
+            is_rate = op.name.startswith("torch.optim.") or sets_rate(op.args[0])
+            if is_rate or op.name[0] != "." or self.is_state(op.args[0]):
                 given: list[tuple[int | str, Value]] = [*enumerate(op.args), *op.kwargs.items()]
-                yield StateChange(op.node, op.place, [(v, operand_node(op, at)) for at, v in given[1:]], sets_rate)
+                yield StateChange(op.node, op.place, [(v, operand_node(op, at)) for at, v in given[1:]], is_rate)
 
     def changes_in_place(self) -> Iterator[StateChange]:
         changes = self.program.derive(changes_in_place)

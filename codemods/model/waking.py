@@ -11,10 +11,10 @@ from codemods.model.program import Program
 def woken(program: Program, *names: str) -> list[Op]:
     """The ops of these names that now run, in a program with no DDP branch."""
     ops = program.trace.named(*names) if not program.is_distributed else []
-    return [op for op in ops if any(map(_tells_of_ranks, deciding(*(g.test for g in op.place.guards))))]
+    return [op for op in ops if any(map(tells_of_ranks, deciding(*(g.test for g in op.place.guards))))]
 
 
-def _tells_of_ranks(value: Value) -> bool:
+def tells_of_ranks(value: Value) -> bool:
     return is_op(value, "torch.distributed.is_initialized") or counts_processes(value) or is_rank(value)
 
 

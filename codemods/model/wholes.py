@@ -102,3 +102,7 @@ def is_collection(value: Value) -> bool:
     if type(value) is not Op or value.name != "+":
         return type(value) is Op and value.name in _COLLECTING
     return any(type(each) is Op and each.name in _COLLECTING for each in value.args)
+
+
+def is_gradient(value: Value) -> bool:
+    return any(type(each) is Op and key_of(each) == "grad" for each in wholes_of(value))

@@ -4,19 +4,30 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from typing import cast
 
 from codemods.edits import Edit, KeepBlock, Replace, ReplaceStatement, SetArgument, parts
 from codemods.findings import Code
+from codemods.index.memory import NONE
 from codemods.index.names import DISTRIBUTED_SAMPLER
-from codemods.index.syntax import is_repeatable
+from codemods.index.syntax import argument_node, is_repeatable
 from codemods.index.values import Op, options
 from codemods.model.branch_code import exchanged_losses, only_alone, only_on_ranks
+from codemods.model.branch_differences import differences
 from codemods.model.branch_numbers import Correction, corrections
-from codemods.model.branch_samplers import lost_shards, old_orders, plain_samplers, surveyed_shards
+from codemods.model.branch_samplers import (
+    changed_last_batches,
+    drop_position,
+    lost_shards,
+    old_orders,
+    plain_samplers,
+    surveyed_shards,
+)
 from codemods.model.data import Data
 from codemods.model.launch import rank_guards
 from codemods.model.local_values import LocalValues
 from codemods.model.lone_changes import lone_changes, lone_evaluations
+from codemods.model.own_shards import fixed_part, own_sharders
 from codemods.model.program import Program
 from codemods.model.ranks import setting
 from codemods.model.waking import woken
@@ -76,15 +87,53 @@ CODES = (BRANCH_BATCH, BRANCH_FACTOR, BRANCH_SAMPLER, ONLY_ON_RANKS, LONE_CHANGE
 
 def _batches(program: Program) -> Iterator[Proposal]:
     data = program.derive(Data)
-    for loader in data.training_loaders:
-        init = loader.init
-        if loader.argument("batch_size") is None or not data.distributed_samplers(loader) or data.is_per_rank(loader):
-            continue
-        if isinstance(init.node, ast.Call) and loader.written("batch_size"):
-            edit = SetArgument(init.place.source, init.node, "batch_size", "@per_rank($it)", 1)
+    for loader in (each for each in data.training_loaders if data.is_split(each) and not data.is_per_rank(each)):
+        maker = data.batch_maker(loader)
+        if edit := _divided(maker):
             message = "the batch size is divided between the processes"
-            yield propose(BRANCH_BATCH, init, message, edit, group=PARALLEL, exclusive=True)
-        yield propose(BRANCH_BATCH, init, "this batch size is the whole batch, as it was for DataParallel")
+            yield propose(BRANCH_BATCH, maker, message, edit, group=PARALLEL, exclusive=True)
+            yield propose(BRANCH_BATCH, maker, "this batch size is the whole batch, as it was for DataParallel")
+        elif maker.argument(1, "batch_size") or loader.argument("batch_sampler") not in (None, NONE):
+            yield propose(NEEDS_WHOLE_BATCH, maker, "each process would get as many samples as all GPUs had together")
+
+
+def _divided(maker: Op) -> Edit | None:
+    call, source = maker.node, maker.place.source
+    if not isinstance(call, ast.Call) or maker.argument(1, "batch_size") is None:
+        return None
+    if argument_node(call, 1, "batch_size"):
+        return SetArgument(source, call, "batch_size", "@per_rank($it)", 1)
+    match [each.value for each in call.keywords if each.arg is None]:
+        case [given] if is_repeatable(given) and "batch_size" in maker.kwargs:
+            return Replace(
+                source, given, "{**$it, 'batch_size': @per_rank($all['batch_size'])}", parts=parts(all=given)
+            )
+    return None
+
+
+def _last_batches(program: Program) -> Iterator[Proposal]:
+    for op, dropped in changed_last_batches(program):
+        if isinstance(op.node, ast.Call):
+            edit = SetArgument(op.place.source, op.node, "drop_last", str(dropped), drop_position(op))
+            message = f"beside DataParallel a short last batch was {'dropped' if dropped else 'kept'}"
+            yield propose(BRANCH_SAMPLER, op, message, edit, group=PARALLEL, exclusive=True)
+
+
+def _own_shards(program: Program) -> Iterator[Proposal]:
+    data = program.derive(Data)
+    for loader in data.training_loaders:
+        sharders = own_sharders(program, loader)
+        if sharders and not program.is_distributed:
+            yield propose(NEEDS_WHOLE_BATCH, sharders[0], "the process group would make this sampler shard by itself")
+        elif sharders and not data.distributed_samplers(loader):
+            yield propose(BRANCH_SAMPLER, sharders[0], "we take this sampler's shards for DataParallel's batches")
+        elif not data.is_split(loader) and (part := fixed_part(program, loader)):
+            yield propose(NEEDS_WHOLE_BATCH, part, "each process keeps one part of the data, which DataParallel mixed")
+
+
+def _differences(program: Program) -> Iterator[Proposal]:
+    for each in differences(program):
+        yield propose(NEEDS_WHOLE_BATCH if each.is_sure else ONLY_ON_RANKS, each, each.what)
 
 
 def _factors(program: Program) -> Iterator[Proposal]:
@@ -108,10 +157,17 @@ def _corrected(each: Correction) -> Edit | None:
         targets = statement.targets if isinstance(statement, ast.Assign) and statement.value is node else []
         if list(map(ast.unparse, targets)) != [ast.unparse(kept)]:
             return Replace(source, node, "$kept", parts=parts(kept=kept))
-    test = source.parents[statement]
-    if isinstance(test, ast.If) and [statement] == test.body + test.orelse and is_repeatable(test.test):
-        return KeepBlock(source, test, "orelse")  # nothing is left of it
+    while _holds_only(outer := source.parents[statement], statement):
+        statement = cast("ast.stmt", outer)
+    if isinstance(statement, ast.If):
+        return KeepBlock(source, statement, "orelse")  # nothing is left of it
     return ReplaceStatement(source, statement, "")
+
+
+def _holds_only(outer: ast.AST, statement: ast.stmt) -> bool:
+    if not isinstance(outer, (ast.If, ast.For)) or [statement] != outer.body + outer.orelse:
+        return False
+    return is_repeatable(outer.test if isinstance(outer, ast.If) else outer.iter)
 
 
 def _training_orders(program: Program) -> Iterator[Proposal]:
@@ -191,8 +247,8 @@ def same_training(program: Program) -> Iterator[Proposal]:
     """Without a DDP branch, a script may still ask for its rank, or for the size of a group."""
     if not program.leaves_data_parallel or program.is_resumed:
         return
-    rules: list[Rule] = [_factors, _woken, _on_rank_zero]
+    rules: list[Rule] = [_factors, _differences, _own_shards, _woken, _on_rank_zero]
     if program.has_ddp_branch:
-        rules += [_batches, _training_orders, _evaluations, _short_means, _skipped]
+        rules += [_batches, _last_batches, _training_orders, _evaluations, _short_means, _skipped]
     for rule in rules:
         yield from rule(program)

@@ -61,9 +61,7 @@ def loaders(program: Program) -> Iterator[Proposal]:
     data, is_whole = program.derive(Data), program.derive(Exactness).whole_batch
     for loader in data.training_loaders:
         passes = [each for each in data.common_passes if each.loader is loader]
-        is_split = all(each.through for each in passes) or (
-            program.is_distributed and data.distributed_samplers(loader)
-        )
+        is_split = all(each.through for each in passes) or (program.is_distributed and data.is_split(loader))
         if is_split or data.is_iterable(loader):
             continue
         if is_whole:

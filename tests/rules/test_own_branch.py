@@ -4,7 +4,7 @@ import pytest
 
 from tests.rules.support import case
 from tests.support import assert_sound, migrate
-from tests.two_branches import ON_FIRST, ON_RANKS, SCORE, START, loader, one_branch, two_branches
+from tests.two_branches import ON_FIRST, ON_RANKS, OWN_SAMPLER, SCORE, START, loader, one_branch, two_branches
 
 PLATEAU = "plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(opt)"
 DECAY = "schedule = torch.optim.lr_scheduler.CosineAnnealingLR(opt, total)"
@@ -248,6 +248,7 @@ def test_the_order_of_a_set_is_shared():
     ("parts", "expected"),
     [
         case("sampler", "DDP134", loader=loader().replace("args.local_rank == -1", "not dist.is_initialized()")),
+        case("own-sampler", "DDP134", data=OWN_SAMPLER, loader="loader = DataLoader(train_set, 12, sampler=Part())"),
         case("early-stop", "DDP139", save="if not dist.is_initialized() or dist.get_rank() == 0:\n    break"),
         case("sum-of-scores", "DDP128", evaluate="if dist.is_initialized():\n    dist.all_reduce(loss.detach())"),
     ],

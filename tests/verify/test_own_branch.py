@@ -3,7 +3,18 @@
 import pytest
 
 from tests.support import assert_sound, migrate
-from tests.two_branches import ON_FIRST, ON_RANKS, SCORE, loader, one_branch, two_branches
+from tests.two_branches import (
+    ON_FIRST,
+    ON_RANKS,
+    OWN_SAMPLER,
+    RANKS,
+    SCORE,
+    in_both,
+    loader,
+    one_branch,
+    two_branches,
+    two_loaders,
+)
 
 WORLD = "dist.get_world_size()"
 PER_GPU = loader("args.size // 2 * max(1, gpus)")
@@ -26,6 +37,13 @@ COUNTER = "class Patience:\n    waited = 0\n    def look(self):\n        if args
 COUNTER += "        self.waited += 1\npatience = Patience()"
 SPLIT = "train_set, val_set = random_split(TensorDataset(X, Y), [24, 12])"
 PEEK = "if int(os.environ.get('RANK', 0)) == 0:\n    print(next(iter(loader))[0].shape)"
+ORDER = "RandomSampler(train_set) if args.local_rank == -1 else DistributedSampler(train_set)"
+IDS = "parser.add_argument('--ids', default=[0, 1])\nargs = parser.parse_args()"
+EVERY = f"every = 2 // {RANKS}"
+
+
+def by_function(name, ranks, alone):
+    return f"def {name}():\n    if args.local_rank != -1:\n        return {ranks}\n    return {alone}\n"
 
 
 def decay(length, **parts):
@@ -50,6 +68,38 @@ SCRIPTS = {
     },
     "batch-times-all-gpus": {"loader": loader("6 * torch.cuda.device_count()")},
     "batch-size-in-a-shape": {"loss": "loss = F.cross_entropy(model(x.view(args.size, 6)), y)"},
+    "loader-in-each-arm": {"loader": two_loaders("6", "6 * gpus")},
+    "loaders-of-a-function": {
+        "loader": by_function(
+            "batches",
+            "DataLoader(train_set, 6, sampler=DistributedSampler(train_set))",
+            "DataLoader(train_set, 6 * gpus)",
+        )
+        + "loader = batches()",
+        "net": "net[1] = nn.Tanh()",
+    },
+    "size-of-a-function": {"loader": by_function("size", "args.size", "args.size * gpus") + loader("size()")},
+    "size-that-has-another-use": {
+        "loader": loader("args.size if args.local_rank != -1 else args.size * gpus"),
+        "optimizer": RATE.format("args.size / 100"),
+    },
+    "size-by-the-listed-gpus": {
+        "data": IDS,
+        "loader": loader("6 if args.local_rank != -1 else 6 * len(args.ids)"),
+        "wrap": in_both("model = DDP(net, [args.local_rank])", "model = nn.DataParallel(net, args.ids)"),
+    },
+    "size-if-there-is-a-gpu": {"loader": loader("6 * gpus if gpus > 0 else 5")},
+    "size-in-a-dict": {"loader": f"kw = dict(batch_size=12, sampler={ORDER})\nloader = DataLoader(train_set, **kw)"},
+    "size-of-a-batch-sampler": {
+        "loader": f"order = {ORDER}\nloader = DataLoader(train_set, batch_sampler=BatchSampler(order, 12, True))"
+    },
+    "last-batch-dropped-on-ranks": {"loader": two_loaders("16", "16", ", drop_last=True")},
+    "sampler-of-its-own": {"data": OWN_SAMPLER, "loader": loader(ranks="Part()")},
+    "optimizer-in-each-arm": {"optimizer": in_both(RATE.format(f"0.1 * {WORLD}"), RATE.format("0.1 * gpus"))},
+    "rate-of-each-group": {"before": f"{ON_RANKS}for group in opt.param_groups:\n        group['lr'] *= {WORLD}"},
+    "limit-of-the-clipping": {"step": f"nn.utils.clip_grad_norm_(net.parameters(), 0.1 * {RANKS})\nopt.step()"},
+    "steps-between-updates": {"before": EVERY, "step": "if epoch % every == 0:\n    opt.step()"},
+    "decay-of-the-weights": {"step": f"opt.step()\nnet[0].weight.data.mul_(0.99 ** (args.size * {RANKS}))"},
     "no-sampler": {"loader": "loader = DataLoader(train_set, 6 * gpus, shuffle=True)"},
     "unshuffled": {"loader": loader(alone="SequentialSampler(train_set)"), "net": "net[1] = nn.Tanh()"},
     "shuffled": {"loader": loader(ranks="DistributedSampler(train_set, shuffle=False)")},

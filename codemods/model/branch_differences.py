@@ -1,0 +1,146 @@
+"""Where a program's DDP branch trains otherwise than its DataParallel did, and the number of GPUs is not why."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+from typing import NamedTuple
+
+from codemods.index.memory import NONE
+from codemods.index.names import WRAPPERS, is_torch_module
+from codemods.index.values import Const, Made, Op, Place, Value, Write, inputs, is_op, options, origins
+from codemods.model.branch_code import SYNCHRONISERS
+from codemods.model.branch_numbers import NO_SETTINGS, Numbers
+from codemods.model.data import Data
+from codemods.model.facts import Loader
+from codemods.model.forks import Forks
+from codemods.model.formulas import Formulas
+from codemods.model.powers import PRODUCTS, QUOTIENTS, Powers
+from codemods.model.program import Program
+from codemods.model.state_changes import sets_rate
+from codemods.model.timeline import Timeline
+from codemods.model.wholes import is_gradient
+
+_CLIPS = ("torch.nn.utils.clip_grad*",)
+_ONE_SIDED = {
+    "an optimizer or a schedule": ("torch.optim.*", "apex.optimizers.*", ".add_param_group"),
+    "clipping": _CLIPS,
+    "freezing": (".requires_grad_",),
+}
+_FOR_SPEED = ("foreach", "fused", "verbose", "params", "optimizer", "parameters")
+
+
+class Difference(NamedTuple):
+    node: ast.AST
+    place: Place
+    what: str
+    is_sure: bool = True  # or it takes an option too
+
+
+def differences(program: Program) -> list[Difference]:
+    forks = program.derive(Forks)
+    if not forks.by_node:
+        return []
+    searches = (_other_values, _other_settings, _other_data, _one_sided, _summed_again)
+    found = [each for search in searches for each in search(program)]
+    return list({each.node: each for each in reversed(found)}.values())
+
+
+def _other_values(program: Program) -> Iterator[Difference]:
+    forks, formulas, numbers = program.derive(Forks), program.derive(Formulas), program.derive(Numbers)
+    used = [(each.value, each.time) for each in numbers.uses]
+    used += [(size, op.time) for op in program.derive(Data).batch_makers if (size := op.argument(1, "batch_size"))]
+    users = {*origins(*(value for value, _ in used), ends=NO_SETTINGS), *program.gradient_path}
+    used += [(each, user.time) for user in users if not is_op(user, *NO_SETTINGS) for each in inputs(user)]
+    for value, time in used:
+        if rival := forks.rival(value, time):
+            fork, pair = rival.fork, (value, rival.value)
+        elif type(value) is Op and value.name == "expected" and value.node in forks.by_node:
+            fork, pair = value.node, (value, value.args[1])
+        else:
+            continue
+        if not formulas.are_alike(*pair):
+            yield Difference(fork, forks.by_node[fork].place, "a number or a loss differs between these two arms")
+
+
+def _other_settings(program: Program) -> Iterator[Difference]:
+    forks, formulas = program.derive(Forks), program.derive(Formulas)
+    for op in program.trace.named("torch.optim.*", *_CLIPS):
+        if (twin := forks.twin(op)) and not all(formulas.are_alike(*pair) for pair in _paired_settings(op, twin)):
+            yield Difference(op.node, op.place, f"this has other settings than beside DataParallel ({twin.place})")
+    for op in program.derive(Data).batch_makers:
+        size, old = op.argument(1, "batch_size"), forks.old_argument(op, 1, "batch_size")
+        if size and old and not formulas.are_alike(size, old.value):
+            yield Difference(op.node, op.place, "this batch size is not the one that DataParallel had")
+
+
+def _paired_settings(op: Op, twin: Op) -> Iterator[tuple[Value, Value]]:
+    """One call may name what the other passes by position."""
+    if "**" in op.kwargs or "**" in twin.kwargs:
+        return
+    named = (op.kwargs.keys() & twin.kwargs.keys()).difference(_FOR_SPEED)
+    yield from ((op.kwargs[name], twin.kwargs[name]) for name in named)
+    own, old = (
+        [*each.args[1:], *(value for name, value in each.kwargs.items() if name not in (*named, *_FOR_SPEED))]
+        for each in (op, twin)
+    )
+    yield from zip_longest(own, old, fillvalue=Const(None))
+
+
+def _other_data(program: Program) -> Iterator[Difference]:
+    forks = program.derive(Forks)
+    for loader in program.derive(Data).training_loaders:
+        own, old = loader.argument("dataset"), forks.old_argument(loader.init, 0, "dataset")
+        pairs = [(one, other) for one in options(own) for other in options(old.value)] if old else []
+        if pairs and all(_are_other_datasets(forks, *pair) for pair in pairs):
+            yield Difference(loader.init.node, loader.init.place, "this dataset is not the one that DataParallel had")
+        if (twin := forks.twin(loader.init)) and "**" not in (*twin.kwargs, *loader.init.kwargs):
+            collaters = (each.argument("collate_fn") or NONE for each in (loader, Loader(twin, twin)))
+            if len({each is NONE for each in collaters}) > 1:
+                yield Difference(loader.init.node, loader.init.place, "only one of the two loaders has a `collate_fn`")
+
+
+def _are_other_datasets(forks: Forks, one: Value, other: Value) -> bool:
+    """Each arm may build its own, or look it up."""
+    if one is other or not (isinstance(one, Made) and isinstance(other, Made)) or is_op(one, "attr", "item"):
+        return False
+    return not (forks.around(one.place) and forks.around(other.place))
+
+
+def _one_sided(program: Program) -> Iterator[Difference]:
+    trace, powers = program.trace, program.derive(Powers)
+    for what, names in _ONE_SIDED.items():
+        yield from _without_partner(program, trace.named(*names, dormant=True), what)
+    if not trace.named(*SYNCHRONISERS):
+        layers = [op for op in trace.where(is_torch_module, dormant=True) if op.name not in WRAPPERS]
+        yield from _without_partner(program, [op for op in layers if program.derive(Forks).around(op.place)], "a layer")
+    yield from _without_partner(program, [each for each in trace.writes_to("requires_grad") if each.node], "freezing")
+    rates = [each for each in trace.writes if type(each.key) is tuple and each.node and sets_rate(each.owner)]
+    uncorrected = [each for each in rates if each.place.dormant or not powers.drift(each.new or NONE, each.time + 1)]
+    yield from _without_partner(program, uncorrected, "a change of the optimizer")
+
+
+def _without_partner(program: Program, events: Sequence[Op | Write], what: str) -> Iterator[Difference]:
+    forks, loops = program.derive(Forks), program.derive(Timeline).training_loops
+    end = max([program.steps[-1].op.time, *(loop.end for loop in loops)])
+    for event in (each for each in events if each.time <= end):
+        node, place, fork = event.node or event.place.statement, event.place, forks.around(event.place)
+        others = (each for each in events if getattr(each, "name", "") == getattr(event, "name", ""))
+        if fork and not any(forks.is_opposite(fork, each.place) for each in others):
+            yield Difference(
+                node, place, f"only {'DataParallel had' if place.dormant else 'the ranks have'} {what} here"
+            )
+        elif not (fork or place.dormant) and forks.needs_ranks(place):
+            yield Difference(node, place, f"only the ranks may have {what} here", is_sure=False)
+
+
+def _summed_again(program: Program) -> Iterator[Difference]:
+    """DDP has averaged the gradients already, and DataParallel had their mean."""
+    trace, forks = program.trace, program.derive(Forks)
+    for op in trace.named("torch.distributed.all_reduce"):
+        is_sum = getattr(op.argument(1, "op"), "name", "SUM").endswith("SUM")
+        if is_sum and forks.around(op.place) and op.args and is_gradient(op.args[0]):
+            near = (each for each in trace.named(*QUOTIENTS, *PRODUCTS) if each.place.frame is op.place.frame)
+            if not any(map(program.derive(Powers).is_count, (each for one in near for each in one.args))):
+                yield Difference(op.node, op.place, "this adds up gradients, where DataParallel had their mean")
