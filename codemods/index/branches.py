@@ -28,6 +28,7 @@ from codemods.index.values import (
     Value,
     Within,
     Write,
+    inputs,
     is_op,
     options,
 )
@@ -68,7 +69,6 @@ class _Inside:
 @dataclass(eq=False, slots=True, kw_only=True)
 class Branches(Memory):
     assumptions: Mapping[ast.AST, bool]
-    assumed: dict[Value, bool] = field(default_factory=dict)
     _as_before: dict[Value, Any] = field(default_factory=dict)  # what is assumed of the DataParallel run too
     last_wrap: int = 0
 
@@ -88,7 +88,7 @@ class Branches(Memory):
         if expect is None and not yes.left and not no.left:
             return self._merge(results, test, start)
         live = [arm for arm, guard in ((yes, passed), (no, failed)) if not guard.dormant and arm.left != "raise"]
-        if expect is not None and not isinstance(node, ast.ExceptHandler):
+        if expect is not None and not is_for_imports(passed):
             is_alike = by_settings(test, self._as_before) is not None or is_as_before(test, expect)
             passed.as_before = failed.as_before = is_alike
             self.note_dormant(results[not expect], results[expect], passed)
@@ -267,6 +267,11 @@ class Branches(Memory):
         # A method that gives back its model makes a new choice of the same ones.
         wrapped = [{*options(each.slots.get("module"))} for each in wrappers]
         return [value for value in values if {*options(value)} not in wrapped]
+
+
+def is_for_imports(guard: Guard) -> bool:
+    """Whether a dormant handler is so because a library is there, as it was beside DataParallel."""
+    return isinstance(guard.node, ast.ExceptHandler) and not inputs(guard.test)
 
 
 def held_before(writes: list[Write]) -> Changes:

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias, cast
 
+from codemods.index.expectations import COMPARISONS, expected
 from codemods.index.foresight import ELEMENTS, Foresight
 from codemods.index.limits import MAX_STEPS, TooComplex
 from codemods.index.names import WRAPPERS
@@ -31,6 +32,7 @@ from codemods.index.values import (
 
 NONE = Const(None)
 NO_KEYWORDS: Keywords = {}  # shared by most ops, so the keywords of an op are never changed in place
+_FLAGS = frozenset({"expected", "and", "or", "not", *COMPARISONS})
 _new_tuple = tuple.__new__  # thrice as fast as a named tuple's own constructor
 Slot: TypeAlias = tuple[Value, Hashable]
 
@@ -45,6 +47,7 @@ class Memory:
     context: Context = field(default_factory=Context)
     dormant: bool = False
     facts: dict[Value, bool] = field(default_factory=dict)
+    assumed: dict[Value, bool] = field(default_factory=dict)  # of the switches of a DDP branch
     mutable: set[str] = field(default_factory=set)
     optional: set[Slot] = field(default_factory=set)  # keys and attributes that only some ways assign
     _carried: dict[Slot, Choice] = field(default_factory=dict)
@@ -138,11 +141,16 @@ class Memory:
         return self.narrowed(value) if type(value) is Choice else value
 
     def _in_loop(self, owner: Value, key: Hashable, value: Value) -> Value:
-        if (key[1] if type(key) is tuple else key) in self.mutable:
+        name = key[1] if type(key) is tuple else key
+        if name in self.mutable and (name in self.foresight.keys or not self._is_set_by_launch(value)):
             return self._carry(owner, key, value)
         if type(owner) is not Frame:
             self.foresight.reads[owner, key] = self.time
         return value
+
+    def _is_set_by_launch(self, value: Value) -> bool:
+        """As `args.distributed` and `args.n_gpu` are. If a loop does change one, foresight finds that."""
+        return type(value) is Op and value.name in _FLAGS and expected(value, self.assumed) is not None
 
     def look_into(self, container: Object) -> None:
         """Comes before elements are taken out. One more stands for those that a loop will put in."""

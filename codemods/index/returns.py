@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from codemods.index.branches import Arm, Changes, held_before
+from codemods.index.branches import Arm, Changes, held_before, is_for_imports
 from codemods.index.expressions import Expressions
 from codemods.index.memory import NONE
 from codemods.index.values import Frame, Guard, Value
@@ -61,4 +60,4 @@ def _fork(frame: Frame, ways: Iterable[Returned]) -> Guard | None:
     """The first test of the function's own that leaves some way dormant."""
     own = (guard for way in ways for guard in way.guards if guard.place.frame is frame)
     found = next((each for each in own if each.dormant or each.decided), None)
-    return None if found is None or isinstance(found.node, ast.ExceptHandler) else found
+    return None if found is None or is_for_imports(found) else found

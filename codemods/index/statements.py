@@ -15,7 +15,7 @@ from codemods.index.expressions import OPERATORS
 from codemods.index.folding import Folded
 from codemods.index.libraries import is_third_party
 from codemods.index.memory import NONE
-from codemods.index.names import WRAPPERS
+from codemods.index.names import INIT_GROUP, WRAPPERS
 from codemods.index.objects import SEQUENCES, decorated_with
 from codemods.index.returns import Returned, Returns
 from codemods.index.syntax import (
@@ -254,21 +254,28 @@ class Statements(Returns):
         only_imports = any(isinstance(each, (ast.Import, ast.ImportFrom)) for each in node.body)
         with self.inside(Within(node, None, place)):
             left = self.run_block(node.body)
+        start = self._only_starts_group(place)
         left = left or self.run_block(node.orelse)
-        if not only_imports and any(map(goes_on, node.handlers)):
+        if not (only_imports or start) and any(map(goes_on, node.handlers)):
             self.blur_since(place.time, self.scope)
         libraries = [each.name for each in self.trace.imports[imported:] if each.node in node.body]
-        is_sure = only_imports and _are_installed(libraries)
-        ways_on = [way for handler in node.handlers if (way := self._handle(handler, place, is_sure))]
+        is_sure = bool(start) or (only_imports and _are_installed(libraries))
+        ways_on = [way for handler in node.handlers if (way := self._handle(handler, place, is_sure, start))]
         if left in ("return", "jump") and ways_on:  # only an error gets to what follows
             self._assume(ways_on[0])
             left = ""
         return self.run_block(node.finalbody) or ("" if left == "raise" and node.handlers else left)
 
-    def _handle(self, handler: ast.ExceptHandler, place: Place, is_dormant: bool) -> Guard | None:
+    def _only_starts_group(self, attempt: Place) -> list[Op]:
+        """The start of a process group that a `try` guards alone. It succeeds under torchrun."""
+        ops = self.trace.between(attempt.time, self.time) if self.last_wrap < attempt.time else []
+        starts = [op for op in ops if op.name == INIT_GROUP and not op.place.dormant]
+        return [] if starts and any(op.name == ".backward" for op in ops) else starts
+
+    def _handle(self, handler: ast.ExceptHandler, place: Place, is_dormant: bool, start: list[Op]) -> Guard | None:
         """The way through the handler, if it leads on to the next statement."""
         self.place = place
-        raised, endings = self.op("raised", (), handler), []
+        raised, endings = self.op("raised", start, handler), []
         if handler.name:
             self.write(self.scope, handler.name, raised)
 

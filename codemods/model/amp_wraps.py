@@ -11,6 +11,7 @@ from codemods.model.order import Order
 from codemods.model.parameters import is_opaque, parts_of, weights_of
 from codemods.model.program import Program
 from codemods.model.synchrony import Synchrony
+from codemods.model.wrap_use import TWO_GRADIENTS
 
 # Their encoders end in a pooler, which most heads leave out.
 _WITH_SPARE_LAYERS = ("transformers.", "pytorch_transformers.", "pytorch_pretrained_bert.")
@@ -63,6 +64,9 @@ def unsynchronised(program: Program, wrap: Wrap) -> Iterator[tuple[Op, str]]:
                 "this is a second backward pass for one forward pass: torch's wrapper would not average it",
             )
         spent |= {(forward, backward.op) for forward in forwards}
+    use = program.derive(Synchrony).uses.get(wrap)
+    if use and use.is_trained and (reason := use.new_weights or TWO_GRADIENTS * use.repeats_a_checkpoint()):
+        yield wrap.init, f"{reason}, which torch's wrapper does not follow"
     frozen = _frozen_before(program, wrap.init.time, set(options(wrap.module)))
     if frozen and program.trains and weights.isdisjoint(program.trained_weights):
         yield wrap.init, "torch's wrapper refuses a module whose parameters are all frozen: leave it unwrapped"

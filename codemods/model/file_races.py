@@ -27,6 +27,7 @@ from codemods.model.access import (
     is_built_path,
     is_same_text,
     is_text,
+    made_from,
     mode_of,
     overlap,
     spelling,
@@ -121,6 +122,11 @@ class FileRaces:
         fed = [(each, ops) for each, ops in given if any(is_op(op, "output") for op in ops)]
         return [each for each, ops in fed if not any(is_op(op, ".state_dict") for op in ops)]
 
+    @cached_property
+    def _behind_loads(self) -> set[Value]:
+        """What their paths come from, such as a listing that finds the latest checkpoint."""
+        return set().union(*(made_from(each) for each in self.effects.reads if each.op.name in calls.LOADS))
+
     def feeding(self, read: Access) -> list[Access]:
         writes = () if self.effects.is_private(read) else self.effects.changes
         return [write for write in writes if self._feeds(write, read)]
@@ -135,8 +141,10 @@ class FileRaces:
             return True
         if read.op.name == "each":
             return write in self._written_results and _holds(read, write)
-        if read.op.name in calls.LISTINGS and write in self._written_results and _holds(read, write):
-            return True
+        if read.op.name in calls.LISTINGS and _holds(read, write):
+            is_picked = write.op.name in calls.CHECKPOINTS and read.op in self._behind_loads
+            if is_picked or write in self._written_results:
+                return True
         first, second = constant(write.path), constant(read.path)
         if first and second and read.op.name not in calls.SHELLS:
             return is_same_text(first.value, second.value)

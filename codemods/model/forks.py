@@ -5,8 +5,9 @@ from __future__ import annotations
 import ast
 
 from codemods.index.expectations import expected, implied, is_as_before
+from codemods.index.names import INIT_GROUP
 from codemods.index.trace import Rival
-from codemods.index.values import Guard, Op, Place, Value, options
+from codemods.index.values import Guard, Op, Place, Value, is_op, options
 from codemods.model.program import Program
 from codemods.model.waking import deciding, tells_of_ranks
 
@@ -21,10 +22,13 @@ class Forks:
                 self.by_node.setdefault(guard.node, guard)
 
     def _turns(self, test: Value, outcome: bool) -> bool:
-        def is_flag(value: Value) -> bool:
-            return type(value) is Op and value.name == "expected" and value.node in self.by_node
+        return not is_as_before(test, outcome) and any(map(self._asks_for_launcher, deciding(test)))
 
-        return not is_as_before(test, outcome) and any(tells_of_ranks(each) or is_flag(each) for each in deciding(test))
+    def _asks_for_launcher(self, value: Value) -> bool:
+        if type(value) is Op and value.name in ("in", "not in"):
+            return getattr(value.args[-1], "name", "") == "os.environ"
+        is_flag = type(value) is Op and value.name == "expected" and value.node in self.by_node
+        return is_flag or tells_of_ranks(value) or is_op(value, INIT_GROUP)
 
     def parts(self, test: Value) -> bool:
         """Whether all ranks agree on a test that came out the other way beside DataParallel."""

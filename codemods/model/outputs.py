@@ -26,7 +26,9 @@ def is_tensor(result: Value) -> bool:
 
 
 def _is_tensor(value: Value) -> bool:
-    if type(value) is not Op or value.name in ("unknown", "item", "attr", "each"):
+    if type(value) is Op and value.name == "item":
+        return value.args[1] is NONE  # as in `loss[None]`
+    if type(value) is not Op or value.name in ("unknown", "attr", "each"):
         return False
     layer = getattr(value.args[0], "name", "") if value.name == "call" else "torch.nn."
     return layer.startswith("torch.nn.") and not layer.endswith(("RNN", "LSTM", "GRU", "Attention", "Cell"))

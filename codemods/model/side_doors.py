@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from codemods.index.values import Object, Op, Place, Value, is_op, key_of, options
+from codemods.index.values import Object, Op, Place, Value, is_op, key_of, options, origins
 from codemods.model.batch_flow import unchanged_flow
 from codemods.model.facts import module_calls, wrapper_call
 from codemods.model.program import Program
@@ -20,6 +20,7 @@ def side_doors(program: Program) -> Iterator[Door]:
         if timeline.in_training_loop(place) and wrapper_call(place) is None:
             yield node, place, text
     yield from _switched_losses(program)
+    yield from _parts_by_gpu(program)
 
 
 def _code_from_text(program: Program) -> Iterator[Door]:
@@ -78,3 +79,14 @@ def _switched_losses(program: Program) -> Iterator[Door]:
             is_optional = any(guard.place.time > write.owner.time for guard in write.place.guards)
             if is_optional or not loops or write.time > loops[0].start:
                 yield write.node, write.place, "the criterion does not always reduce in one way"
+
+
+def _parts_by_gpu(program: Program) -> Iterator[Door]:
+    """Each replica got all of a list, and may take its own samples from it by the number of its GPU."""
+    trace, batches = program.trace, {each.op for each in program.training_passes}
+    asked = trace.named(".get_device", "torch.cuda.current_device", "attr")
+    numbers = {op for op in asked if wrapper_call(op.place) and (op.name != "attr" or key_of(op) == "index")}
+    for op in (each for each in trace.named("item") if wrapper_call(each.place)) if numbers else ():
+        is_by_gpu = not numbers.isdisjoint(origins(op.args[1], ends=("call", "output", "each")))
+        if is_by_gpu and not batches.isdisjoint(origins(op.args[0], ends=("call", "output"))):
+            yield op.node, op.place, "the model picks its samples by the number of its GPU"

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from codemods.index.gradients import gradient_path, is_layer
 from codemods.index.objects import is_module
 from codemods.index.trace import Exit
-from codemods.index.values import Choice, Guard, Made, Op, Value, constant, is_op, members, options, origins
+from codemods.index.values import Choice, Guard, Made, Op, Value, constant, inputs, is_op, members, options, origins
 from codemods.model.backward_paths import calls_in_training, handed_over, sure_outputs
 from codemods.model.facts import asks_if_training, library_name, module_calls, wrapper_call
 from codemods.model.layer_lists import partial_uses
@@ -91,7 +91,11 @@ class UnusedWeights:
     def _is_optional(self, weight: Made) -> bool:
         """Whether a weight that is always built is used under tests that have nothing to do with it."""
         uses = self.program.derive(_uses).get(weight)
-        if not uses or _is_built_on_a_condition(weight) or not all(_is_under_test(weight, op) for op in uses):
+        if not uses or _is_built_on_a_condition(weight):
+            return False
+        if all(_is_one_of_several(self.program, op) for op in uses):
+            return True
+        if not all(_is_under_test(weight, op) for op in uses):
             return False
         entered = (module_calls(op.place)[0].place for op in uses)
         return not self.program.derive(Order).surely((op.place for op in uses), *entered)
@@ -161,6 +165,16 @@ def _is_under_test(weight: Made, use: Op) -> bool:
     if all(_asks_if_there(guard, holders) for guard in tests):
         return False
     return not any(weight in origins(guard.test, stop=is_layer) for guard in tests)
+
+
+def _is_one_of_several(program: Program, use: Op) -> bool:
+    """As in `(self.one if flag else self.other)(x)`."""
+    choices = (each.test for each in use.place.guards[-1:] if isinstance(each.node, ast.Call))
+    return any(not program.derive(_tests_in_models).isdisjoint(inputs(each)) for each in choices)
+
+
+def _tests_in_models(program: Program) -> set[Value]:
+    return {each.test for each in program.trace.guards if wrapper_call(each.place) and not asks_if_training(each)}
 
 
 def _asks_if_there(guard: Guard, modules: list[Value]) -> bool:

@@ -34,6 +34,7 @@ from codemods.model.unused_weights import UnusedWeights
 # Those of transformers, diffusers, timm, torchvision, MONAI and OpenMMLab.
 _CHECKPOINT_METHODS = (".gradient_checkpointing_enable", ".enable_gradient_checkpointing", ".set_grad_checkpointing")
 _CHECKPOINT_OPTIONS = ("gradient_checkpointing", "memory_efficient", "use_checkpoint", "with_cp")
+TWO_GRADIENTS = "a re-entrant checkpoint gives a weight two gradients in one backward pass"
 
 
 class WrapUse:
@@ -113,18 +114,14 @@ class WrapUse:
             return "a backward pass is for some of its weights only"
         if any(setting(each.op, "create_graph") is True for each in self.backwards):
             return "a backward pass builds a graph of its gradients"
-        if self.is_frozen_early and any(each.thaws and each.time > made for each in self.freezes):
-            return "weights are unfrozen after the wrap"
-        if self.added_later:
-            return "layers are added after the wrap"
-        if rebuilt := Rebuilding(self.program, self.wrap).reason:
-            return rebuilt
+        if changed := self.new_weights or Rebuilding(self.program, self.wrap).reason:
+            return changed
         if any(map(self._may_reach_no_weight, self.backwards)):
             return "a rank's loss may be a constant, and DDP would wait for its gradients"
         if self.unused.reason and (self._is_read_outside() or self._gives_a_weight() or _may_checkpoint(self.program)):
             return "the search for unused weights would count some twice"
-        if self._repeats_a_checkpoint():
-            return "a re-entrant checkpoint gives a weight two gradients in one backward pass"
+        if self.repeats_a_checkpoint():
+            return TWO_GRADIENTS
         if any(setting(each, "sparse") for each in self.weights if type(each) is Op and "sparse" in each.kwargs):
             return "NCCL cannot average sparse gradients"
         parts = parts_of(self.wrap.module)
@@ -132,7 +129,14 @@ class WrapUse:
             return "it runs twice before one backward pass, and has buffers to share"
         return None
 
-    def _repeats_a_checkpoint(self) -> bool:
+    @property
+    def new_weights(self) -> str | None:
+        """Why there are weights to train that DDP did not find when it was made."""
+        if self.is_frozen_early and any(each.thaws and each.time > self.wrap.value.time for each in self.freezes):
+            return "weights are unfrozen after the wrap"
+        return "layers are added after the wrap" if self.added_later else None
+
+    def repeats_a_checkpoint(self) -> bool:
         """Each re-entrant checkpoint runs a backward pass of its own, and DDP takes a weight from only one."""
         checkpoints = reentrant_checkpoints(self.program)
         calls = [op for op, _ in self.program.derive(calls_in_training) if op.name == "call"] if checkpoints else []

@@ -23,6 +23,7 @@ from codemods.rules import (
     sampler,
     skipped_wraps,
     whole_batch,
+    wrapper_devices,
     wrapper_tests,
 )
 from codemods.rules.base import Rule
@@ -43,6 +44,7 @@ RULES: tuple[Rule, ...] = (
     process_group.local_rank_option,
     process_group.plain_python,
     data_parallel.wraps,
+    wrapper_devices.gpus_of_wrappers,
     wrapper_tests.stale_tests,
     wrapper_tests.moves_to_cpu,
     sampler.loaders,

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from codemods.edits import DropArgument, Edit, Insert, Replace, ReplaceStatement, SetArgument, parts
 from codemods.index.names import APEX_DDP, DDP
 from codemods.index.syntax import has_unpacking, is_repeatable, statement_of
-from codemods.index.values import Object, Op, options
+from codemods.index.values import Object, Op, members, options
 from codemods.model.amp_gradients import Gradients
 from codemods.model.amp_names import Use, apex_names
 from codemods.model.amp_wraps import may_have_buffers, may_leave_weights_unused, unsynchronised, used_before_conversion
@@ -42,6 +42,7 @@ def parallel(program: Program) -> Iterator[Proposal]:
         yield from _batch_norm(program, use)
     if program.derive(apex_names).bindings:
         yield from _wrapper_members(program)
+        yield from _type_tests(program)
         yield from _launcher(program)
 
 
@@ -93,6 +94,14 @@ def _wrapper_arguments(program: Program, source: Source, call: ast.Call, wraps: 
 
 def _is_apex_wrapper(op: Op) -> bool:
     return any(isinstance(each, Object) and each.kind == APEX_DDP for each in options(op.args[0]))
+
+
+def _type_tests(program: Program) -> Iterator[Proposal]:
+    """apex's wrapper is no subclass of torch's."""
+    for op in filter(_is_apex_wrapper, (each for each in program.trace.named("builtins.isinstance") if each.args)):
+        asked = {getattr(each, "name", "") for each in members(op.args[1:], depth=2)}
+        if DDP in asked and APEX_DDP not in asked:
+            yield propose(codes.CHECK, op, "this was false for apex's wrapper, and now holds: saved keys may change")
 
 
 def _wrapper_members(program: Program) -> Iterator[Proposal]:

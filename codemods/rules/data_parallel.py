@@ -9,7 +9,7 @@ from codemods.edits import Comment, Edit, KeepBlock, Replace, ReplaceStatement, 
 from codemods.findings import Code
 from codemods.index.names import DATA_PARALLEL, DEVICE_COUNT, FUNCTIONAL_PARALLEL
 from codemods.index.syntax import argument_node
-from codemods.index.values import Object, Op, is_op, key_of, options, origins
+from codemods.index.values import Object, Op, is_op, options, origins
 from codemods.model.exactness import Exactness
 from codemods.model.facts import Wrap, wrapper_call
 from codemods.model.parameters import parts_of
@@ -71,10 +71,6 @@ def wraps(program: Program) -> Iterator[Proposal]:
             yield from _replication_hooks(program, wrap)
     for backward in (each for each in program.backwards if wrapper_call(each.op.place)):
         yield propose(CUSTOM_SPLIT, backward.op, "each replica ran this, and their gradients were added up")
-    wrapped = {each for wrap in program.wraps for each in options(wrap.module)}
-    for op in program.trace.named("attr"):
-        if op.args[0] in wrapped and key_of(op) in ("device_ids", "src_device_obj", "output_device"):
-            yield propose(CUSTOM_SPLIT, op, f"the wrapper's `{key_of(op)}` will name one GPU only")
 
 
 def _refusal(program: Program, wrap: Wrap) -> str | None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from codemods.edits import Replace, parts
 from codemods.findings import Code
 from codemods.index.expectations import is_parsed_arguments
+from codemods.index.names import APEX_DDP
 from codemods.index.objects import is_module
 from codemods.index.syntax import statement_of
 from codemods.index.values import Made, Object, Value, is_wrapper, options
@@ -15,6 +16,7 @@ from codemods.model.hidden_inputs import stored_items
 from codemods.model.parameters import parts_of
 from codemods.model.program import Program
 from codemods.model.shares import operand_node
+from codemods.rules.apex_snippets import GROUP
 from codemods.rules.base import PARALLEL, At, Proposal, propose
 
 PICKLED_WRAPPER = Code(
@@ -73,8 +75,9 @@ def _readers(program: Program, record: ast.AST, model: ast.expr) -> Iterator[Rep
 
 
 def pickled(program: Program) -> Iterator[Proposal]:
-    if not program.leaves_data_parallel:
+    if not (program.leaves_data_parallel or any(each.kind == APEX_DDP for each in program.wraps)):
         return
+    group = PARALLEL if program.leaves_data_parallel else GROUP
     holds_objects = False
     for op in program.trace.named("torch.save"):
         for value, node, at in _saved(op.args[0], operand_node(op, 0), op) if op.args else ():
@@ -82,7 +85,7 @@ def pickled(program: Program) -> Iterator[Proposal]:
             if is_wrapper(value) and isinstance(node, ast.expr):
                 where, edit = At(node, at.place), Replace(at.place.source, node, _bare(node))
                 edits = edit, *_readers(program, at.place.source.parents[node], node)
-                yield propose(PICKLED_WRAPPER, where, "the wrapper cannot be pickled as it was", *edits, group=PARALLEL)
+                yield propose(PICKLED_WRAPPER, where, "the wrapper cannot be pickled as it was", *edits, group=group)
                 yield propose(PICKLED_WRAPPER, where, "this file now holds the model without its wrapper")
             elif any(map(is_wrapper, parts_of(value) if is_module(value) else stored_items(value))):
                 yield propose(PICKLED_INNER_WRAPPER, op, "this pickles a wrapper that we cannot take off")

@@ -155,17 +155,23 @@ def _is_for_training_alone(program: Program, loader: Loader) -> bool:
 
 
 def _plain_samplers(program: Program) -> dict[Loader, list[Edit]]:
-    """All the loaders that one call makes must take the same form."""
-    edits = {
-        loader: _plain_sampler(program, loader, [each for each in program.training_passes if each.loader is loader])
-        for loader in program.derive(Data).training_loaders
-    }
-    unfit = {loader.init.node for loader, found in edits.items() if not found}
+    """All the loaders that one call makes must take the same form, in every program."""
+    edits = program.derive(_possible_samplers)
+    others = (other for loader in edits for other in program.others_at(loader.init.place.statement))
+    offers = [edits, *(each.derive(_possible_samplers) for each in others if each.leaves_data_parallel)]
+    unfit = {loader.init.node for offer in offers for loader, found in offer.items() if not found}
     # Where a loop does the sharding, it would shard a loader with a sampler a second time.
     by_loop = [each for each in edits if each.init.node in unfit and not _at_constructor(program, each)]
     sharding = {each.op.node for each in program.training_passes if each.loader in by_loop}
     unfit |= {each.loader.init.node for each in program.training_passes if each.op.node in sharding}
     return {loader: [] if loader.init.node in unfit else found for loader, found in edits.items()}
+
+
+def _possible_samplers(program: Program) -> dict[Loader, list[Edit]]:
+    return {
+        loader: _plain_sampler(program, loader, [each for each in program.training_passes if each.loader is loader])
+        for loader in program.derive(Data).training_loaders
+    }
 
 
 def _plain_sampler(program: Program, loader: Loader, passes: list[Pass]) -> list[Edit]:
@@ -217,7 +223,7 @@ def _suits_plain_sampler(program: Program, loader: Loader, passes: list[Pass], s
         and not may_change_size(program, loader)
         and len(options(passes[0].op.args[0])) == 1
         and not regroups
-        and not (shuffles and _is_paired(program, passes))
+        and not (shuffles and (_is_paired(program, passes) or _is_repeated(program, loader)))
         and not program.derive(Timeline).in_training_loop(loader.init.place)
         and _is_for_training_alone(program, loader)
     )
@@ -263,6 +269,16 @@ def _is_paired(program: Program, passes: list[Pass]) -> bool:
         if any(op in feeding and not exclusive(op.place, mine.place) for op in others for mine in own):
             return True
     return False
+
+
+def _is_repeated(program: Program, loader: Loader) -> bool:
+    """With one seed, a second run with a new model would go through the data in the orders of the first."""
+
+    def runs_again(op: Op) -> bool:
+        others = (each for each in program.trace.by_node[op.node] if each is not op and each.name == op.name)
+        return any(not exclusive(each.place, op.place) for each in others)
+
+    return runs_again(loader.init) and any(runs_again(each.init) for each in program.wraps)
 
 
 def _at_constructor(program: Program, loader: Loader) -> list[Edit]:

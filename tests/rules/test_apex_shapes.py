@@ -372,6 +372,20 @@ LEFT = [
             loop("loss.backward()\noptimizer.step()"),
         ),
     ),
+    (
+        "AMP210",
+        "unfrozen after the wrap",
+        project(
+            SETUP + "import apex\nmodel[0].requires_grad_(False)\n",
+            "model = apex.parallel.DistributedDataParallel(model)\nmodel.requires_grad_(True)\n",
+            loop("loss.backward()\noptimizer.step()"),
+        ),
+    ),
+    (
+        "AMP214",
+        "was false",
+        project(WRAPPED, "isinstance(model, torch.nn.parallel.DistributedDataParallel)\n"),
+    ),
     ("AMP214", "holds for both", fused("normalization.FusedLayerNorm(4)\nisinstance(thing, torch.nn.LayerNorm)")),
     (
         "AMP214",

@@ -4,7 +4,7 @@ import pytest
 
 from tests.rules.support import case
 from tests.support import migrate
-from tests.two_branches import ON_RANKS, OWN_SAMPLER, SGD, in_both, loader, two_branches, two_loaders
+from tests.two_branches import ON_RANKS, OWN_SAMPLER, SGD, START, in_both, loader, two_branches, two_loaders
 
 ALONE = "if args.local_rank == -1:\n    "
 CLIP = "nn.utils.clip_grad_norm_(net.parameters(), {})"
@@ -82,3 +82,29 @@ def test_warnings_that_are_left(parts, expected):
     assert outcome.status == "migrated", outcome.findings
     left = {each.code for each in outcome.findings if each.severity != "note" and not each.fixed}
     assert left - {"DDP124"} == set(expected)
+
+
+JOIN = "dist.init_process_group('nccl')"
+SWITCHES = {
+    "environment": f"args.ddp = 'RANK' in os.environ\nif args.ddp:\n    {JOIN}",
+    "early-return": f"def start():\n    if 'RANK' not in os.environ:\n        return False\n    {JOIN}\n"
+    "    return True\nargs.ddp = start()",
+    "attempt": f"try:\n    {JOIN}\n    args.ddp = True\nexcept ValueError:\n    args.ddp = False",
+}
+
+
+def switched(start, **parts):
+    source = two_branches(start=START.partition("if args.local_rank")[0] + f"gpus = 2\n{start}", **parts)
+    return source.replace("args.local_rank != -1", "args.ddp").replace("args.local_rank == -1", "not args.ddp")
+
+
+@pytest.mark.parametrize("start", SWITCHES.values(), ids=SWITCHES)
+def test_any_switch_parts_the_branches_inside_the_loop_too(start):
+    assert migrate(switched(start)).status == "migrated"
+    assert migrate(switched(start, backward=f"{ON_RANKS}loss = loss / 4\nloss.backward()")).blockers == {"DDP134"}
+
+
+def test_a_save_for_want_of_the_branch_is_left_to_rank_0():
+    start = f"args.ddp = args.size > 12\nif args.ddp:\n    {JOIN}"
+    outcome = migrate(switched(start, save="if not args.ddp or dist.get_rank() == 0:\n    torch.save(X, 'x.pt')"))
+    assert "is_main_process()" in outcome.code()

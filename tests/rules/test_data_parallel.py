@@ -222,7 +222,7 @@ def test_sync_batchnorm_on_request():
             "DDP103",
             model="import functools\nwrap = functools.partial(nn.DataParallel, dim=1)\nmodel = wrap(Net().cuda())",
         ),
-        case("reads-device-ids", "DDP103", setup="share = 8 // len(model.device_ids)"),
+        case("reads-device-ids", "DDP103", setup="shares = [8 for each in model.device_ids]"),
         case("by-name", "DDP106", end="wrapped = model.__class__.__name__ == 'DataParallel'"),
         case(
             "pickles-an-inner-wrapper",
@@ -306,3 +306,10 @@ def test_a_subclass_keeps_the_arguments_of_its_own_constructor():
 )
 def test_a_subclass_whose_first_argument_is_not_the_model_needs_a_person(slots):
     assert_refused(slots, ["DDP103"])
+
+
+def test_apex_s_wrapper_is_not_pickled_as_torch_s():
+    wrap = "import apex\ntorch.distributed.init_process_group()\nmodel = apex.parallel.DistributedDataParallel(Net())"
+    assert_rewritten(
+        {"model": wrap, "end": "torch.save(model, 'model.pt')"}, ["DDP180", "getattr(model, 'module', model)"]
+    )

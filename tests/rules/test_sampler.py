@@ -274,3 +274,19 @@ def test_the_length_of_an_optional_progress_bar_counts_batches():
     outcome = migrate(script(top="from tqdm import tqdm", after_epoch=bar))
     assert "['lr'] = 1 / len(bar)\n" in outcome.code() + "\n"
     assert "DDP132" not in outcome.codes
+
+
+@pytest.mark.parametrize(("runs", "form"), [(1, "DistributedSampler("), (2, "shard(DataLoader(")])
+def test_a_second_run_does_not_repeat_the_orders_of_the_first(runs, form):
+    top, data, rest = script().partition("data = TensorDataset")
+    source = f"{top}def run():\n{textwrap.indent(data + rest, '    ')}\n" + "run()\n" * runs
+    assert form in migrate(source).code()
+
+
+def test_scripts_that_share_a_loader_agree_on_its_form():
+    shared = f"from torch.utils.data import DataLoader\n{FACTORY}\n"
+    counted = script(top="from common import batches", loader="loader = batches(data, True)")
+    endless = counted.replace("for epoch in range(3)", "while time.time()")
+    outcome = migrate({"common.py": shared, "counted.py": counted, "endless.py": endless})
+    assert set(outcome.statuses.values()) == {"migrated"}
+    assert b"return shard(DataLoader(" in outcome.after["common.py"]

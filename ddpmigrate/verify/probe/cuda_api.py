@@ -87,7 +87,7 @@ def install() -> None:
         torch.cuda,
         **shared,
         set_device=_set_device,
-        current_device=gpus.current,
+        current_device=lambda: gpus.shown_index(gpus.current()),
         is_initialized=lambda: True,
         is_bf16_supported=lambda *args, **kwargs: True,
         get_device_name=lambda device=None: _properties().name,

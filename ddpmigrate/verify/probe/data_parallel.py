@@ -15,7 +15,7 @@ from .state import here, quietly, run, setting
 
 
 def scatter(value: Any, devices: Any, dim: int = 0) -> list[Any]:
-    """The chunks all stay on the first device, where the shared parameters are."""
+    """The chunks all stay on the first device, where the shared parameters are. Only a replica sees its own."""
     if isinstance(value, torch.Tensor):
         with quietly():
             return list(operations.moved(value, gpus.index_of(devices[0])).chunk(len(devices), dim))
@@ -52,10 +52,12 @@ def replicate(network: Any, devices: Any, detach: bool = False) -> list[Any]:
 
 def parallel_apply(modules: Any, inputs: Any, kwargs_tup: Any = None, devices: Any = None) -> list[Any]:
     outer, autocast, grad = list(here.modules), here.autocast, torch.is_grad_enabled()
+    ids = [gpus.index_of(each) for each in devices or range(len(modules))]
 
     def call(number: int) -> Any:
         args = inputs[number] if isinstance(inputs[number], (list, tuple)) else (inputs[number],)
-        with setting(here, replica=number, modules=list(outer), autocast=autocast), torch.set_grad_enabled(grad):
+        state = {"replica": number, "replica_gpu": (ids[0], ids[number]), "modules": list(outer), "autocast": autocast}
+        with setting(here, **state), torch.set_grad_enabled(grad):
             randomness.enter_replica()
             return modules[number](*args, **(kwargs_tup[number] if kwargs_tup else {}))
 

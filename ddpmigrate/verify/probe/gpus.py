@@ -108,12 +108,11 @@ def use(index: int) -> int:
 
 def parse(device: Any) -> int | None:
     """None for a device that is neither the CPU nor a GPU."""
-    if isinstance(device, int):
-        return device
-    kind, _, index = str(device).partition(":")
-    if kind == "cuda":
-        return int(index) if index else current()
-    return CPU if kind == "cpu" else None
+    kind, _, index = (f"cuda:{device}" if isinstance(device, int) else str(device)).partition(":")
+    if kind != "cuda":
+        return CPU if kind == "cpu" else None
+    where = int(index) if index else current()
+    return here.replica_gpu[0] if here.replica_gpu and where == here.replica_gpu[1] else where
 
 
 def index_of(device: Any) -> int:
@@ -127,4 +126,9 @@ def backing(where: int) -> Any:
 
 
 def shown(where: int) -> Any:
-    return torch.device("cpu" if where == CPU else f"cuda:{current() if where == ANYWHERE else where}")
+    return torch.device("cpu" if where == CPU else f"cuda:{shown_index(current() if where == ANYWHERE else where)}")
+
+
+def shown_index(where: int) -> int:
+    """A replica may pick its part of a list by the number of its GPU."""
+    return here.replica_gpu[1] if here.replica_gpu and where == here.replica_gpu[0] else where

@@ -74,6 +74,7 @@ class Thread(threading.local):
     def __init__(self) -> None:
         self.quiet = False  # the probe's own work, which no hook should see
         self.replica: int | None = None
+        self.replica_gpu: tuple[int, int] | None = None  # where its tensors are kept, and where it believes they are
         self.modules: list[Any] = []
         self.autocast = False
         self.in_backward = False
