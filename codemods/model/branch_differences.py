@@ -18,6 +18,7 @@ from codemods.model.forks import Forks
 from codemods.model.formulas import Formulas
 from codemods.model.powers import PRODUCTS, QUOTIENTS, Powers
 from codemods.model.program import Program
+from codemods.model.ranks import Ranks
 from codemods.model.state_changes import sets_rate
 from codemods.model.timeline import Timeline
 from codemods.model.wholes import is_gradient
@@ -27,6 +28,8 @@ _ONE_SIDED = {
     "an optimizer or a schedule": ("torch.optim.*", "apex.optimizers.*", ".add_param_group"),
     "clipping": _CLIPS,
     "freezing": (".requires_grad_",),
+    "first weights": ("torch.nn.init.*",),
+    "a reset of the gradients": (".zero_grad",),
 }
 _FOR_SPEED = ("foreach", "fused", "verbose", "params", "optimizer", "parameters")
 
@@ -42,7 +45,7 @@ def differences(program: Program) -> list[Difference]:
     forks = program.derive(Forks)
     if not forks.by_node:
         return []
-    searches = (_other_values, _other_settings, _other_data, _one_sided, _summed_again)
+    searches = (_other_values, _other_settings, _other_data, _one_sided, _other_exits, _summed_again)
     found = [each for search in searches for each in search(program)]
     return list({each.node: each for each in reversed(found)}.values())
 
@@ -66,8 +69,8 @@ def _other_values(program: Program) -> Iterator[Difference]:
 
 def _other_settings(program: Program) -> Iterator[Difference]:
     forks, formulas = program.derive(Forks), program.derive(Formulas)
-    for op in program.trace.named("torch.optim.*", *_CLIPS):
-        if (twin := forks.twin(op)) and not all(formulas.are_alike(*pair) for pair in _paired_settings(op, twin)):
+    for op in program.trace.named("torch.optim.*", *_CLIPS) + program.trace.where(_is_criterion):
+        if (twin := forks.twin(op)) and not all(formulas.are_same_setting(*pair) for pair in _paired(op, twin)):
             yield Difference(op.node, op.place, f"this has other settings than beside DataParallel ({twin.place})")
     for op in program.derive(Data).batch_makers:
         size, old = op.argument(1, "batch_size"), forks.old_argument(op, 1, "batch_size")
@@ -75,7 +78,11 @@ def _other_settings(program: Program) -> Iterator[Difference]:
             yield Difference(op.node, op.place, "this batch size is not the one that DataParallel had")
 
 
-def _paired_settings(op: Op, twin: Op) -> Iterator[tuple[Value, Value]]:
+def _is_criterion(name: str) -> bool:
+    return is_torch_module(name) and name.endswith("Loss")
+
+
+def _paired(op: Op, twin: Op) -> Iterator[tuple[Value, Value]]:
     """One call may name what the other passes by position."""
     if "**" in op.kwargs or "**" in twin.kwargs:
         return
@@ -127,12 +134,23 @@ def _without_partner(program: Program, events: Sequence[Op | Write], what: str) 
     for event in (each for each in events if each.time <= end):
         node, place, fork = event.node or event.place.statement, event.place, forks.around(event.place)
         others = (each for each in events if getattr(each, "name", "") == getattr(event, "name", ""))
-        if fork and not any(forks.is_opposite(fork, each.place) for each in others):
-            yield Difference(
-                node, place, f"only {'DataParallel had' if place.dormant else 'the ranks have'} {what} here"
-            )
-        elif not (fork or place.dormant) and forks.needs_ranks(place):
+        if fork is None and not place.dormant and forks.needs_ranks(place):
             yield Difference(node, place, f"only the ranks may have {what} here", is_sure=False)
+        elif fork and not any(forks.is_opposite(fork, each.place) for each in others):
+            is_total, side = forks.is_total(fork), "DataParallel had" if place.dormant else "the ranks have"
+            if is_total or not fork.early:
+                yield Difference(node, place, f"only {side} {what} here", is_total)
+
+
+def _other_exits(program: Program) -> Iterator[Difference]:
+    forks, timeline = program.derive(Forks), program.derive(Timeline)
+    jumps = [each for each in program.trace.exits if isinstance(each.node, (ast.Break, ast.Continue))]
+    for jump in (each for each in jumps if each.place.loops and each.place.loops[-1] in timeline.batch_loops):
+        fork = forks.around(jump.place)
+        if fork and not fork.early and not any(forks.is_opposite(fork, each.place) for each in jumps):
+            yield Difference(jump.node, jump.place, "only one of the two branches skips batches here", is_sure=False)
+        elif not fork and forks.needs_ranks(jump.place) and program.derive(Ranks).side(jump.place) != "first":
+            yield Difference(jump.node, jump.place, "only the ranks may skip batches here", is_sure=False)
 
 
 def _summed_again(program: Program) -> Iterator[Difference]:

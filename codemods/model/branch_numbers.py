@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
+from codemods.index.expectations import COMPARISONS
 from codemods.index.libraries import gives_unseen
 from codemods.index.names import LOADER
 from codemods.index.objects import is_module
@@ -19,8 +20,10 @@ from codemods.index.values import (
     Value,
     all_origins,
     inputs,
+    is_op,
     operands,
     options,
+    origins,
     reached,
 )
 from codemods.model.data import Data
@@ -144,11 +147,11 @@ class Numbers:
                 yield from _uses_in(op)[1:]
 
     def _lengths(self) -> Iterator[Use]:
-        """What ends the training or times its updates, unless it looks at a batch, which is now smaller."""
+        """What ends the training or times its updates."""
         program, timeline = self.program, self.program.derive(Timeline)
         batches = {each.op for each in program.passes}
         ends = [(loop.over, loop.place) for loop in program.backward_loops if loop.over]
-        exits = (each.place for each in self.trace.exits if isinstance(each.node, ast.Break))
+        exits = (each.place for each in self.trace.exits if isinstance(each.node, (ast.Break, ast.Continue)))
         rates = (each.place for each in self.trace.writes_to(("[]", "lr")) if each.node)
         timed = (*exits, *rates, *(op.place for op in self.trace.named(".step")))
         guards = {
@@ -159,6 +162,10 @@ class Numbers:
         for value, place in ends:
             if batches.isdisjoint(all_origins([value], ("count",))):
                 yield Use(value, None, place, place.time)
+            else:  # the batch's own length is made the whole batch's, so what it is compared with must be too
+                tests = origins(value, stop=lambda each: not is_op(each, "and", "or", "not"))
+                sides = (use for op in tests if type(op) is Op and op.name in COMPARISONS for use in _uses_in(op))
+                yield from (each for each in sides if batches.isdisjoint(all_origins([each.value], ("count",))))
 
     def corrected(self, use: Use) -> list[Correction]:
         if not (drift := self.powers.drift(use.value, use.time, use.old)):

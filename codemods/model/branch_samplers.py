@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from codemods.index.expectations import expected
 from codemods.index.memory import NONE
 from codemods.index.names import DISTRIBUTED_SAMPLER, LOADER
-from codemods.index.values import Const, Op, Value, is_op, options
+from codemods.index.values import Const, Made, Op, Value, is_op, options
 from codemods.model.data import Data
 from codemods.model.facts import Loader, library_name
 from codemods.model.forks import Forks
+from codemods.model.own_shards import fixed_part, own_sharders
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks, setting
 
@@ -69,14 +70,24 @@ def changed_last_batches(program: Program) -> Iterator[tuple[Op, bool]]:
             yield op, not drops
 
 
-def lost_shards(program: Program) -> Iterator[tuple[Loader, Op]]:
-    """Loaders that train nothing, each with a sampler whose shards are never brought together again."""
+def _unjoined(program: Program) -> Iterator[Loader]:
+    """Loaders that train nothing, and whose results are never brought together."""
     training = program.derive(Data).training_loaders
     for loader in (each for each in program.loaders if each not in training and not each.init.place.dormant):
         walks = [each.op for each in program.passes if each.loader is loader] or [loader.init]
         if not any(_is_joined(program, walk) for walk in walks):
-            samplers = plain_samplers(program, loader)
-            yield from ((loader, op) for op in samplers if setting(op, "num_replicas", 1) != 1)
+            yield loader
+
+
+def lost_shards(program: Program) -> Iterator[tuple[Loader, Op]]:
+    for loader in _unjoined(program):
+        yield from ((loader, op) for op in plain_samplers(program, loader) if setting(op, "num_replicas", 1) != 1)
+
+
+def own_lost_shards(program: Program) -> Iterator[Made]:
+    for loader in (each for each in _unjoined(program) if not program.derive(Data).distributed_samplers(each)):
+        if found := next(iter(own_sharders(program, loader)), None) or fixed_part(program, loader):
+            yield found
 
 
 def surveyed_shards(program: Program) -> Iterator[Op]:

@@ -7,7 +7,7 @@ import ast
 from codemods.index.expectations import expected, implied, is_as_before
 from codemods.index.names import INIT_GROUP
 from codemods.index.trace import Rival
-from codemods.index.values import Guard, Op, Place, Value, is_op, options
+from codemods.index.values import Guard, Op, Place, Value, is_op, options, origins
 from codemods.model.program import Program
 from codemods.model.waking import deciding, tells_of_ranks
 
@@ -34,6 +34,13 @@ class Forks:
         """Whether all ranks agree on a test that came out the other way beside DataParallel."""
         outcome = expected(test, {})
         return outcome is not None and self._turns(test, outcome)
+
+    def is_total(self, fork: Guard) -> bool:
+        """Whether nothing but the launch decides it. With `not distributed and last`, either arm may have run."""
+        tests = origins(fork.test, stop=lambda each: not is_op(each, "and", "or", "not"))
+        return all(
+            is_op(each, "and", "or", "not") or any(map(self._asks_for_launcher, deciding(each))) for each in tests
+        )
 
     def needs_ranks(self, place: Place) -> bool:
         """As under `if distributed and epoch < 5`."""

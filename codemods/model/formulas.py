@@ -21,6 +21,10 @@ class Formulas:
     def __init__(self, program: Program) -> None:
         self.forks, self.powers = program.derive(Forks), program.derive(Powers)
 
+    def are_same_setting(self, one: Value, other: Value) -> bool:
+        """Texts count here. Elsewhere they name devices and files."""
+        return one.value == other.value if type(one) is Const and type(other) is Const else self.are_alike(one, other)
+
     def are_alike(self, one: Value, other: Value, depth: int = _DEPTH) -> bool:
         if one is other or not depth or self._is_count(one) or self._is_count(other):
             return True

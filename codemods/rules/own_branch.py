@@ -11,15 +11,17 @@ from codemods.findings import Code
 from codemods.index.memory import NONE
 from codemods.index.names import DISTRIBUTED_SAMPLER
 from codemods.index.syntax import argument_node, is_repeatable
-from codemods.index.values import Op, options
+from codemods.index.values import Op, Value, options
 from codemods.model.branch_code import exchanged_losses, only_alone, only_on_ranks
 from codemods.model.branch_differences import differences
+from codemods.model.branch_keys import other_keys
 from codemods.model.branch_numbers import Correction, corrections
 from codemods.model.branch_samplers import (
     changed_last_batches,
     drop_position,
     lost_shards,
     old_orders,
+    own_lost_shards,
     plain_samplers,
     surveyed_shards,
 )
@@ -34,6 +36,7 @@ from codemods.model.waking import woken
 from codemods.rules.base import PARALLEL, At, Proposal, Rule, propose
 from codemods.rules.lockstep import LONE_FORWARD, SHORT_MEAN, UNREDUCED, unwrapping
 from codemods.rules.whole_batch import NEEDS_WHOLE_BATCH
+from codemods.rules.wrapper_tests import STALE_TEST
 
 BRANCH_BATCH = Code(
     "DDP124",
@@ -87,7 +90,9 @@ CODES = (BRANCH_BATCH, BRANCH_FACTOR, BRANCH_SAMPLER, ONLY_ON_RANKS, LONE_CHANGE
 
 def _batches(program: Program) -> Iterator[Proposal]:
     data = program.derive(Data)
-    for loader in (each for each in data.training_loaders if data.is_split(each) and not data.is_per_rank(each)):
+    divided = [each for each in data.training_loaders if data.is_split(each) and not data.is_per_rank(each)]
+    yield from _sizes_read_back(program, {each.value for each in divided if each.argument("batch_size")})
+    for loader in divided:
         maker = data.batch_maker(loader)
         if edit := _divided(maker):
             message = "the batch size is divided between the processes"
@@ -95,6 +100,18 @@ def _batches(program: Program) -> Iterator[Proposal]:
             yield propose(BRANCH_BATCH, maker, "this batch size is the whole batch, as it was for DataParallel")
         elif maker.argument(1, "batch_size") or loader.argument("batch_sampler") not in (None, NONE):
             yield propose(NEEDS_WHOLE_BATCH, maker, "each process would get as many samples as all GPUs had together")
+
+
+def _sizes_read_back(program: Program, divided: set[Value]) -> Iterator[Proposal]:
+    reads = [op for op in program.trace.named("setting") if getattr(op.args[1], "value", None) == "batch_size"]
+    message = "the loader's `batch_size` is now one process's part"
+    for op in (each for each in reads if not divided.isdisjoint(options(each.args[0]))):
+        is_only_use = all(divided.issuperset(options(each.args[0])) for each in reads if each.node is op.node)
+        if is_only_use and isinstance(op.node, ast.Attribute):
+            edit = Replace(op.place.source, op.node, "$it * @get_world_size()")
+            yield propose(BRANCH_BATCH, op, message, edit, group=PARALLEL, exclusive=True)
+        else:
+            yield propose(BRANCH_BATCH, op, message)
 
 
 def _divided(maker: Op) -> Edit | None:
@@ -133,7 +150,20 @@ def _own_shards(program: Program) -> Iterator[Proposal]:
 
 def _differences(program: Program) -> Iterator[Proposal]:
     for each in differences(program):
-        yield propose(NEEDS_WHOLE_BATCH if each.is_sure else ONLY_ON_RANKS, each, each.what)
+        doubt = ONLY_ALONE if each.place.dormant else ONLY_ON_RANKS
+        yield propose(NEEDS_WHOLE_BATCH if each.is_sure else doubt, each, each.what)
+
+
+def _keys(program: Program) -> Iterator[Proposal]:
+    for each in other_keys(program):
+        source, node = each.place.source, each.node
+        edits = []
+        if each.is_wrapped and each.written:
+            edits = [Replace(source, node, "@unwrapped($model)", parts=parts(model=each.written))]
+        elif isinstance(each.written, ast.Attribute) and each.written.attr == "module":
+            edits = [Replace(source, node, "$model", parts=parts(model=each.written.value))]
+        message = f"beside DataParallel these keys had {'no' if each.is_wrapped else 'a'} `module.`"
+        yield propose(STALE_TEST, each, message, *edits, group=PARALLEL, exclusive=True)
 
 
 def _factors(program: Program) -> Iterator[Proposal]:
@@ -192,6 +222,8 @@ def _evaluations(program: Program) -> Iterator[Proposal]:
             yield propose(BRANCH_SAMPLER, op, message, *edits, group=PARALLEL, exclusive=True)
         else:
             yield propose(UNREDUCED, op, "this shards an evaluation too, whose results are never brought together")
+    for sharder in own_lost_shards(program):
+        yield propose(UNREDUCED, sharder, "this shards an evaluation, whose results are never brought together")
     for op in surveyed_shards(program):
         yield propose(UNREDUCED, op, "this now sees one process's part of the training data, and nothing joins them")
 
@@ -212,10 +244,12 @@ def _unsharded(program: Program, sampler: Op, call: ast.Call, shuffles: bool) ->
 
 
 def _short_means(program: Program) -> Iterator[Proposal]:
-    values = program.derive(LocalValues)
+    values, made_whole = program.derive(LocalValues), {loader for loader, _ in lost_shards(program)}
     for op in values.short_means():
         # Elsewhere the total is added up, or the evaluation is made whole.
-        if rank_guards(program, op.place) and values.source(op.args[0]) in program.training_passes:
+        walk = values.source(op.args[0])
+        stays_sharded = walk in program.training_passes or (walk is not None and walk.loader not in made_whole)
+        if rank_guards(program, op.place) and stays_sharded:
             yield propose(SHORT_MEAN, op, "rank 0's total is divided by the length of the whole dataset")
 
 
@@ -249,6 +283,6 @@ def same_training(program: Program) -> Iterator[Proposal]:
         return
     rules: list[Rule] = [_factors, _differences, _own_shards, _woken, _on_rank_zero]
     if program.has_ddp_branch:
-        rules += [_batches, _last_batches, _training_orders, _evaluations, _short_means, _skipped]
+        rules += [_batches, _last_batches, _keys, _training_orders, _evaluations, _short_means, _skipped]
     for rule in rules:
         yield from rule(program)

@@ -28,7 +28,8 @@ def scout(job: Job, run: Callable[[Job], Run]) -> Run:
                 result = run(replace(job, size=replace(size, image_side=IMAGE_SIDE, narrow=True), work_limit=RUN_WORK))
             if not result.ran:
                 result = run(replace(job, size=replace(size, narrow=True), work_limit=10 * RUN_WORK))
-        if result.outcome != "crashed" or not was_thinned(result):
+        skipped_all = result.ran and not result.steps  # as a script does that leaves out short batches
+        if not (result.outcome == "crashed" or skipped_all) or not was_thinned(result):
             break
     return result
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.rules.support import case
 from tests.support import migrate
-from tests.two_branches import ON_RANKS, OWN_SAMPLER, SGD, START, in_both, loader, two_branches, two_loaders
+from tests.two_branches import ON_RANKS, OWN_SAMPLER, SCORE, SGD, START, in_both, loader, two_branches, two_loaders
 
 ALONE = "if args.local_rank == -1:\n    "
 CLIP = "nn.utils.clip_grad_norm_(net.parameters(), {})"
@@ -20,6 +20,7 @@ order = RandomSampler(train_set) if args.local_rank == -1 else DistributedSample
 loader = DataLoader(train_set, batch_sampler=Batches(order, {}))
 """
 WARM_UP = "if args.local_rank != -1 and not epoch:\n    opt.param_groups[0]['lr'] = 0"
+CRITERION = "criterion = nn.CrossEntropyLoss({})"
 LOSS = "loss = F.cross_entropy(model(x), y{})"
 
 
@@ -45,6 +46,8 @@ LOSS = "loss = F.cross_entropy(model(x), y{})"
         case("clipping-on-ranks", "ranks have clipping", step=f"{ON_RANKS}{CLIP.format(1)}\nopt.step()"),
         case("clipping-alone", "DataParallel had clipping", step=f"{ALONE}{CLIP.format(1)}\nopt.step()"),
         case("freezing", "freezing", net=f"{ALONE}net[0].weight.requires_grad = False"),
+        case("first-weights", "first weights", net=f"{ALONE}nn.init.zeros_(net[0].weight)"),
+        case("criterion", "other settings", before=in_both(CRITERION.format("reduction='sum'"), CRITERION.format(""))),
         case("layer", "a layer", net=f"{ON_RANKS}net[1] = nn.GroupNorm(2, 8)"),
         case("gradients-added-up", "adds up gradients", step=f"{SUMMED}opt.step()"),
         case("two-batch-sizes", "not the one", loader=two_loaders("args.size", "24")),
@@ -69,6 +72,20 @@ def test_needs_a_person(parts, expected):
     [
         case("warm-up", "DDP128", new_epoch=WARM_UP),
         case("own-sampler", "DDP127", data=OWN_SAMPLER, loader=loader(ranks="Part()")),
+        case("fewer-batches", "DDP128", step="opt.step()\nif args.local_rank != -1 and epoch:\n    break"),
+        case("more-batches", "DDP194", step="opt.step()\nif args.local_rank == -1 and epoch:\n    break"),
+        case(
+            "own-sampler-for-an-evaluation",
+            "DDP334",
+            data=OWN_SAMPLER,
+            val_loader="val_loader = DataLoader(val_set, 3, sampler=Part())",
+            evaluate=f"print({SCORE})",
+        ),
+        case(
+            "keys-through-a-variable",
+            "DDP105",
+            save="kept = model if args.local_rank == -1 else model.module\ntorch.save(kept.state_dict(), 'net.pt')",
+        ),
         case("mean-of-the-losses", backward="if gpus > 1:\n    loss = loss.mean()\nloss.backward()"),
         case("optimizer-in-each-arm", optimizer=in_both(SGD.format("args.rate"), SGD.format("lr=args.rate"))),
         case("clipping-in-each-arm", step=in_both(CLIP.format(1), CLIP.format("max_norm=1")) + "\nopt.step()"),

@@ -183,12 +183,6 @@ def test_warnings_that_are_left(parts, expected):
             "lr=0.1 * (gpus if args.local_rank == -1 else dist.get_world_size()))",
         ),
         case(
-            "short-batch-left-out",
-            "DDP126",
-            loader="size = 6 * gpus\n" + loader("size"),
-            loss="if len(x) < size:\n    break\nloss = F.cross_entropy(model(x), y)",
-        ),
-        case(
             "evaluation-that-is-joined",
             "DDP127",
             val_loader=SHARDED,

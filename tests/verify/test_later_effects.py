@@ -49,6 +49,7 @@ def written(name, checks, statement):
             new={"step": "opt.step(); sched.step()"},
         ),
         row("a scheduler lost", "scheduler", old={"optimizer": LATE, "report": "sched.step()"}, new={"report": ""}),
+        row("short batches left out", loss="if len(x) * W < 12:\n    continue\nloss = F.cross_entropy(model(x), y)"),
         row("clipping kept", step=CLIP.format("50")),
         row("clipping divided", "clipping", step=CLIP.format("50 / W")),
         row("clipping lost", "clipping", old={"step": CLIP.format("50")}),

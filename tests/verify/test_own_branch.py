@@ -39,6 +39,7 @@ SPLIT = "train_set, val_set = random_split(TensorDataset(X, Y), [24, 12])"
 PEEK = "if int(os.environ.get('RANK', 0)) == 0:\n    print(next(iter(loader))[0].shape)"
 ORDER = "RandomSampler(train_set) if args.local_rank == -1 else DistributedSampler(train_set)"
 IDS = "parser.add_argument('--ids', default=[0, 1])\nargs = parser.parse_args()"
+SAVED = ON_FIRST + "torch.save({}, 'net.pt')"
 EVERY = f"every = 2 // {RANKS}"
 
 
@@ -100,6 +101,13 @@ SCRIPTS = {
     "limit-of-the-clipping": {"step": f"nn.utils.clip_grad_norm_(net.parameters(), 0.1 * {RANKS})\nopt.step()"},
     "steps-between-updates": {"before": EVERY, "step": "if epoch % every == 0:\n    opt.step()"},
     "decay-of-the-weights": {"step": f"opt.step()\nnet[0].weight.data.mul_(0.99 ** (args.size * {RANKS}))"},
+    "short-batch-left-out": {
+        "loader": "size = 8 * gpus\n" + loader("size"),
+        "loss": "if len(x) != size:\n    continue\nloss = F.cross_entropy(model(x), y)",
+    },
+    "size-that-the-loader-tells": {"loss": "loss = F.cross_entropy(model(x), y, reduction='sum') / loader.batch_size"},
+    "keys-of-the-wrapper": {"save": SAVED.format("(model if args.local_rank == -1 else model.module).state_dict()")},
+    "keys-of-the-model": {"save": SAVED.format("model.module.state_dict() if gpus > 1 else model.state_dict()")},
     "no-sampler": {"loader": "loader = DataLoader(train_set, 6 * gpus, shuffle=True)"},
     "unshuffled": {"loader": loader(alone="SequentialSampler(train_set)"), "net": "net[1] = nn.Tanh()"},
     "shuffled": {"loader": loader(ranks="DistributedSampler(train_set, shuffle=False)")},
