@@ -205,7 +205,7 @@ def _beside_data_parallel(value: Value, depth: int = 0) -> tuple[Any, ...] | Non
         return _logic(value, operands) if any(operands) else None
     if value.name == "expected":
         return _beside_data_parallel(value.args[1], depth + 1)
-    return _WORLD_SIZES if value.name == DEVICE_COUNT else None
+    return {DEVICE_COUNT: _WORLD_SIZES, "torch.distributed.is_available": (True,)}.get(value.name)
 
 
 def is_switch(value: Value) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from codemods.index.branches import Arm, Changes, held_before, is_for_imports
@@ -11,7 +10,7 @@ from codemods.index.memory import NONE
 from codemods.index.values import Frame, Guard, Value
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class Returned:
     value: Value
     guards: tuple[Guard, ...]
@@ -29,10 +28,9 @@ class Returns(Expressions):
         if left := self._left_by_ways(frame, ways):
             self._merge_ways(frame, ways, left, tests)
         result = Arm(self.either(self.without_wrapped([each.value for each in live], frame.start), tests), "", {})
-        if len(live) < len(ways) and (fork := _fork(frame, reversed(ways))):
-            other = next(each for each in reversed(ways) if each.dormant)
+        if len(live) < len(ways) and (fork := _fork(frame, ways)):
             was_dormant, self.dormant = self.dormant, False
-            self.note_dormant(result, Arm(other.value, "", {}), fork)
+            self.note_dormant(result, Arm(_taken_before(ways).value, "", {}), fork)
             self.dormant = was_dormant
         return result.value or NONE
 
@@ -49,15 +47,21 @@ class Returns(Expressions):
         self.dormant = not live
         self._merge(live or [arm for arm, _ in arms], self.op("unknown", tests, self.place.statement), frame.start)
         deciding = _fork(frame, ways)
-        dormant = next((arm for arm, is_dormant in arms if is_dormant), None)
-        if live and dormant and deciding:
+        if live and len(live) < len(ways) and deciding:
+            dormant = arms[ways.index(_taken_before(ways))][0]
             self.note_dormant(merged := Arm(None, "", {}), dormant, deciding)
             for (owner, key), value in merged.changes.items():
                 self.write(owner, key, value)
 
 
-def _fork(frame: Frame, ways: Iterable[Returned]) -> Guard | None:
-    """The first test of the function's own that leaves some way dormant."""
+def _fork(frame: Frame, ways: list[Returned]) -> Guard | None:
+    """The first test of the function's own that leaves some way dormant, and did not do so beside DataParallel."""
     own = (guard for way in ways for guard in way.guards if guard.place.frame is frame)
-    found = next((each for each in own if each.dormant or each.decided), None)
+    found = min((each for each in own if each.dormant or each.decided), key=lambda each: each.as_before, default=None)
     return None if found is None or is_for_imports(found) else found
+
+
+def _taken_before(ways: list[Returned]) -> Returned:
+    """The dormant way that the DataParallel run most likely took."""
+    dormant = (each for each in ways if each.dormant)
+    return min(dormant, key=lambda way: any(each.dormant and each.as_before for each in way.guards))

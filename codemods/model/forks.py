@@ -7,9 +7,10 @@ import ast
 from codemods.index.expectations import expected, implied, is_as_before
 from codemods.index.names import INIT_GROUP
 from codemods.index.trace import Rival
-from codemods.index.values import Guard, Op, Place, Value, is_op, options, origins
+from codemods.index.values import Choice, Guard, Op, Place, Value, inputs, is_op, options, origins, reached
+from codemods.model.launch import is_rank
+from codemods.model.powers import counts_processes
 from codemods.model.program import Program
-from codemods.model.waking import deciding, tells_of_ranks
 
 
 class Forks:
@@ -22,13 +23,13 @@ class Forks:
                 self.by_node.setdefault(guard.node, guard)
 
     def _turns(self, test: Value, outcome: bool) -> bool:
-        return not is_as_before(test, outcome) and any(map(self._asks_for_launcher, deciding(test)))
+        return not is_as_before(test, outcome) and any(map(self.asks_for_launcher, deciding(test)))
 
-    def _asks_for_launcher(self, value: Value) -> bool:
+    def asks_for_launcher(self, value: Value) -> bool:
         if type(value) is Op and value.name in ("in", "not in"):
             return getattr(value.args[-1], "name", "") == "os.environ"
         is_flag = type(value) is Op and value.name == "expected" and value.node in self.by_node
-        return is_flag or tells_of_ranks(value) or is_op(value, INIT_GROUP)
+        return is_flag or _tells_of_ranks(value) or is_op(value, INIT_GROUP)
 
     def parts(self, test: Value) -> bool:
         """Whether all ranks agree on a test that came out the other way beside DataParallel."""
@@ -39,7 +40,7 @@ class Forks:
         """Whether nothing but the launch decides it. With `not distributed and last`, either arm may have run."""
         tests = origins(fork.test, stop=lambda each: not is_op(each, "and", "or", "not"))
         return all(
-            is_op(each, "and", "or", "not") or any(map(self._asks_for_launcher, deciding(each))) for each in tests
+            is_op(each, "and", "or", "not") or any(map(self.asks_for_launcher, deciding(each))) for each in tests
         )
 
     def needs_ranks(self, place: Place) -> bool:
@@ -80,3 +81,18 @@ class Forks:
         twin, fork = self.twin(op), self.around(op.place)
         given = twin and twin.argument(position, keyword)
         return Rival(given, twin.time, fork.node) if twin and given and fork else None
+
+
+def _tells_of_ranks(value: Value) -> bool:
+    return is_op(value, "torch.distributed.is_initialized") or counts_processes(value) or is_rank(value)
+
+
+def deciding(*tests: Value) -> list[Value]:
+    """All that tests are computed from, and the tests that choose between those values."""
+    return reached(tests, _behind)
+
+
+def _behind(value: Value) -> list[Value]:
+    if type(value) is Choice:
+        return [*value.options, *value.conditions]
+    return [] if is_op(value, "call", "output", "each") else list(inputs(value))

@@ -14,9 +14,9 @@ from codemods.index.expectations import environment_variable, is_for_ranks, is_l
 from codemods.index.names import DISTRIBUTED_SAMPLER, FUNCTIONAL_PARALLEL, INIT_GROUP, SPAWNS
 from codemods.index.syntax import slot_of
 from codemods.index.values import Guard, Op, Value, is_op, slot_name
+from codemods.model.forks import deciding
 from codemods.model.launch import trains_in
 from codemods.model.program import Program
-from codemods.model.waking import deciding
 
 
 def dormant_branches(program: Program) -> dict[ast.AST, bool]:

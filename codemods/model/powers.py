@@ -83,8 +83,14 @@ class Powers:
         if value.name in (*PRODUCTS, *QUOTIENTS) and len(value.args) == 2:
             left, right = (self._of(each, value.time) for each in value.args)
             sign = 1 if value.name in PRODUCTS else -1
+            if sign < 0 and right.now and self._is_added_up(value.args[0]):
+                return left  # a mean over the ranks
             return Power(left.now + sign * right.now, left.before + sign * right.before)
         return Power()
+
+    def _is_added_up(self, value: Value) -> bool:
+        sent = {each for op in self.trace.named("torch.distributed.all_reduce") for each in options(op.argument(0))}
+        return not sent.isdisjoint(origins(value, stop=lambda each: type(each) is Op and each.name not in OF_SAME_SIZE))
 
 
 def _listed_gpus(program: Program) -> list[Value]:

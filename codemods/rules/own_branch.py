@@ -138,11 +138,12 @@ def _last_batches(program: Program) -> Iterator[Proposal]:
 
 def _own_shards(program: Program) -> Iterator[Proposal]:
     data = program.derive(Data)
+    for loader in program.loaders if not program.is_distributed else ():
+        for sharder in own_sharders(program, loader)[:1]:
+            yield propose(NEEDS_WHOLE_BATCH, sharder, "the process group would make this sampler shard by itself")
     for loader in data.training_loaders:
-        sharders = own_sharders(program, loader)
-        if sharders and not program.is_distributed:
-            yield propose(NEEDS_WHOLE_BATCH, sharders[0], "the process group would make this sampler shard by itself")
-        elif sharders and not data.distributed_samplers(loader):
+        sharders = own_sharders(program, loader) if program.is_distributed else []
+        if sharders and not data.distributed_samplers(loader):
             yield propose(BRANCH_SAMPLER, sharders[0], "we take this sampler's shards for DataParallel's batches")
         elif not data.is_split(loader) and (part := fixed_part(program, loader)):
             yield propose(NEEDS_WHOLE_BATCH, part, "each process keeps one part of the data, which DataParallel mixed")
@@ -281,8 +282,8 @@ def same_training(program: Program) -> Iterator[Proposal]:
     """Without a DDP branch, a script may still ask for its rank, or for the size of a group."""
     if not program.leaves_data_parallel or program.is_resumed:
         return
-    rules: list[Rule] = [_factors, _differences, _own_shards, _woken, _on_rank_zero]
+    rules: list[Rule] = [_factors, _differences, _own_shards, _keys, _woken, _on_rank_zero]
     if program.has_ddp_branch:
-        rules += [_batches, _last_batches, _keys, _training_orders, _evaluations, _short_means, _skipped]
+        rules += [_batches, _last_batches, _training_orders, _evaluations, _short_means, _skipped]
     for rule in rules:
         yield from rule(program)

@@ -259,3 +259,25 @@ def test_code_under_the_switch_of_a_branch_that_stays_off_is_not_woken():
         one_branch(data=switch + start, new_epoch="if epoch:\n    args.ddp = args.ddp or args.many", evaluate=evaluate)
     )
     assert outcome.codes & {"DDP128", "DDP193"} == {"DDP193"}
+
+
+ASKS = """
+def in_group():
+    if not dist.is_available():
+        return False
+    if not dist.is_initialized():
+        return False
+    return True
+"""
+
+
+@pytest.mark.parametrize(
+    ("parts", "expected"),
+    [
+        case("norm", "DDP128", net="if in_group():\n    net = nn.SyncBatchNorm.convert_sync_batchnorm(net)"),
+        case("evaluation", "DDP134", val_loader=SHARDED.replace("args.local_rank != -1", "in_group()")),
+        case("keys", "DDP105", save="torch.save((model.module if in_group() else model).state_dict(), 'net.pt')"),
+    ],
+)
+def test_code_that_asks_a_function_for_the_group_is_woken_too(parts, expected):
+    assert migrate(one_branch(data=ASKS, **parts)).codes >= set(expected)

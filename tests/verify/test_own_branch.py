@@ -108,6 +108,10 @@ SCRIPTS = {
     "size-that-the-loader-tells": {"loss": "loss = F.cross_entropy(model(x), y, reduction='sum') / loader.batch_size"},
     "keys-of-the-wrapper": {"save": SAVED.format("(model if args.local_rank == -1 else model.module).state_dict()")},
     "keys-of-the-model": {"save": SAVED.format("model.module.state_dict() if gpus > 1 else model.state_dict()")},
+    "rate-by-a-mean-over-the-ranks": {
+        "save": f"mean = loss.detach().clone()\n{ON_RANKS}dist.all_reduce(mean)\n    mean = mean / {WORLD}\n"
+        "opt.param_groups[0]['lr'] = 0.1 * mean.item()"
+    },
     "no-sampler": {"loader": "loader = DataLoader(train_set, 6 * gpus, shuffle=True)"},
     "unshuffled": {"loader": loader(alone="SequentialSampler(train_set)"), "net": "net[1] = nn.Tanh()"},
     "shuffled": {"loader": loader(ranks="DistributedSampler(train_set, shuffle=False)")},
