@@ -16,21 +16,16 @@ from codemods.model.data import Data
 from codemods.model.facts import Loader
 from codemods.model.forks import Forks
 from codemods.model.formulas import Formulas
+from codemods.model.parameters import parts_of
 from codemods.model.powers import PRODUCTS, QUOTIENTS, Powers
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
 from codemods.model.state_changes import sets_rate
 from codemods.model.timeline import Timeline
-from codemods.model.wholes import is_gradient
+from codemods.model.wholes import is_gradient, wholes_of
 
 _CLIPS = ("torch.nn.utils.clip_grad*",)
-_ONE_SIDED = {
-    "an optimizer or a schedule": ("torch.optim.*", "apex.optimizers.*", ".add_param_group"),
-    "clipping": _CLIPS,
-    "freezing": (".requires_grad_",),
-    "first weights": ("torch.nn.init.*",),
-    "a reset of the gradients": (".zero_grad",),
-}
+_OPTIMIZERS = ("torch.optim.*", "apex.optimizers.*", ".add_param_group")
 _FOR_SPEED = ("foreach", "fused", "verbose", "params", "optimizer", "parameters")
 
 
@@ -116,16 +111,37 @@ def _are_other_datasets(forks: Forks, one: Value, other: Value) -> bool:
 
 
 def _one_sided(program: Program) -> Iterator[Difference]:
-    trace, powers = program.trace, program.derive(Powers)
-    for what, names in _ONE_SIDED.items():
-        yield from _without_partner(program, trace.named(*names, dormant=True), what)
-    if not trace.named(*SYNCHRONISERS):
-        layers = [op for op in trace.where(is_torch_module, dormant=True) if op.name not in WRAPPERS]
-        yield from _without_partner(program, [op for op in layers if program.derive(Forks).around(op.place)], "a layer")
-    yield from _without_partner(program, [each for each in trace.writes_to("requires_grad") if each.node], "freezing")
+    for what, events in _steering(program).items():
+        yield from _without_partner(program, events, what)
+
+
+def _steering(program: Program) -> dict[str, Sequence[Op | Write]]:
+    """What changes the training, dormant or not. An evaluation may build and freeze models of its own."""
+    trace, powers, timeline = program.trace, program.derive(Powers), program.derive(Timeline)
+    parts = {part for wrap in program.all_wraps for part in (wrap.value, *parts_of(wrap.module))}
+
+    def is_wrapped(value: Value | None) -> bool:
+        return value is not None and not parts.isdisjoint(wholes_of(value))
+
+    def on_the_model(*names: str) -> list[Op]:
+        return [op for op in trace.named(*names, dormant=True) if is_wrapped(op.argument(0))]
+
+    built = max(wrap.value.time for wrap in program.all_wraps)
+    layers = [] if trace.named(*SYNCHRONISERS) else trace.where(is_torch_module, dormant=True)
+    frozen = [each for each in trace.writes_to("requires_grad") if each.node and is_wrapped(each.owner)]
     rates = [each for each in trace.writes if type(each.key) is tuple and each.node and sets_rate(each.owner)]
-    uncorrected = [each for each in rates if each.place.dormant or not powers.drift(each.new or NONE, each.time + 1)]
-    yield from _without_partner(program, uncorrected, "a change of the optimizer")
+    resets = trace.named(".zero_grad", dormant=True)
+    return {
+        "an optimizer or a schedule": trace.named(*_OPTIMIZERS, dormant=True),
+        "clipping": trace.named(*_CLIPS, dormant=True),
+        "freezing": [*on_the_model(".requires_grad_"), *frozen],
+        "first weights": on_the_model("torch.nn.init.*"),
+        "a reset of the gradients": [op for op in resets if timeline.batch_loops.intersection(op.place.loops[-1:])],
+        "a layer": [op for op in layers if op.time < built and op.name not in WRAPPERS and not _is_criterion(op.name)],
+        "a change of the optimizer": [
+            each for each in rates if each.place.dormant or not powers.drift(each.new or NONE, each.time + 1)
+        ],
+    }
 
 
 def _without_partner(program: Program, events: Sequence[Op | Write], what: str) -> Iterator[Difference]:
@@ -133,13 +149,18 @@ def _without_partner(program: Program, events: Sequence[Op | Write], what: str) 
     end = max([program.steps[-1].op.time, *(loop.end for loop in loops)])
     for event in (each for each in events if each.time <= end):
         node, place, fork = event.node or event.place.statement, event.place, forks.around(event.place)
-        others = (each for each in events if getattr(each, "name", "") == getattr(event, "name", ""))
+        others = (each for each in events if _kind(each) == _kind(event))
         if fork is None and not place.dormant and forks.needs_ranks(place):
             yield Difference(node, place, f"only the ranks may have {what} here", is_sure=False)
         elif fork and not any(forks.is_opposite(fork, each.place) for each in others):
             is_total, side = forks.is_total(fork), "DataParallel had" if place.dormant else "the ranks have"
             if is_total or not fork.early:
                 yield Difference(node, place, f"only {side} {what} here", is_total)
+
+
+def _kind(event: Op | Write) -> str:
+    """Freezing has two spellings, but two optimizers or layers are not the same."""
+    return event.name if type(event) is Op and event.name != ".requires_grad_" else ""
 
 
 def _other_exits(program: Program) -> Iterator[Difference]:

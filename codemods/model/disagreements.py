@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from codemods.index.gradients import gradient_path
 from codemods.index.values import Object, Op, Value, all_origins, is_op, options, without_grad
 from codemods.model.data import Data
+from codemods.model.facts import Loader
 from codemods.model.launch import depends_on_rank
 from codemods.model.loader_changes import may_change_size
 from codemods.model.parameters import weights_of
@@ -30,8 +31,19 @@ def uneven_samplers(program: Program) -> Iterator[tuple[Op, str]]:
             size = init.argument(1, "num_replicas")
             if is_local_rank(init.argument(2, "rank")) and (size is None or is_world_size(size)):
                 yield init, "on several machines, the processes with one local rank take the same shard"
+            if _counts_other_data(program, init, loader):
+                yield init, "this counts the samples of another loader's dataset, and not of its own loader's"
             if may_change_size(program, loader):
                 yield init, "this keeps the length that the dataset has now, and that changes later"
+
+
+def _counts_other_data(program: Program, sampler: Op, loader: Loader) -> bool:
+    """Two training loaders may share one sampler on purpose, as for pairs of samples."""
+    counted, training = sampler.argument(0, "dataset"), program.derive(Data).training_loaders
+    if counted is None or sampler is not loader.argument("sampler"):
+        return False
+    is_other = {*options(counted)}.isdisjoint(all_origins(options(loader.argument("dataset"))))
+    return is_other and any(each.argument("dataset") is counted for each in program.loaders if each not in training)
 
 
 def _orders(program: Program, init: Op) -> Iterator[tuple[Op, str]]:

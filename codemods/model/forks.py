@@ -27,7 +27,7 @@ class Forks:
 
     def asks_for_launcher(self, value: Value) -> bool:
         if type(value) is Op and value.name in ("in", "not in"):
-            return getattr(value.args[-1], "name", "") == "os.environ"
+            return getattr(value.args[-1], "name", "") == "os.environ" and expected(value, {}) is not None
         is_flag = type(value) is Op and value.name == "expected" and value.node in self.by_node
         return is_flag or _tells_of_ranks(value) or is_op(value, INIT_GROUP)
 
@@ -39,9 +39,8 @@ class Forks:
     def is_total(self, fork: Guard) -> bool:
         """Whether nothing but the launch decides it. With `not distributed and last`, either arm may have run."""
         tests = origins(fork.test, stop=lambda each: not is_op(each, "and", "or", "not"))
-        return all(
-            is_op(each, "and", "or", "not") or any(map(self.asks_for_launcher, deciding(each))) for each in tests
-        )
+        leaves = (each for each in tests if not is_op(each, "and", "or", "not"))
+        return all(any(map(self.asks_for_launcher, deciding(each))) for each in leaves)
 
     def needs_ranks(self, place: Place) -> bool:
         """As under `if distributed and epoch < 5`."""

@@ -59,9 +59,8 @@ class Formulas:
         if type(value) is not Op or not value.args:
             return value
         if value.name in _KEEPING:
-            return next(
-                (each for each in value.args if type(each) is not Const or value.name == "expected"), value.args[0]
-            )
+            kept = (each for each in value.args if type(each) is not Const)  # not the 1 of `max(1, n)`
+            return value.args[0] if value.name == "expected" else next(kept, value.args[0])
         if value.name in (*PRODUCTS, *QUOTIENTS) and len(value.args) == 2:
             left, right = value.args
             return left if self._is_count(right) else right if self._is_count(left) else value

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from codemods.index.libraries import is_third_party
 from codemods.index.names import DISTRIBUTED_SAMPLER
-from codemods.index.values import Made, Object, Op, Value, all_origins, inputs, options, reached
+from codemods.index.values import Class, Made, Object, Op, Value, all_origins, inputs, options, reached
 from codemods.model.facts import Loader, library_name
 from codemods.model.forks import Forks
 from codemods.model.launch import MAY_BE_RANKS, is_rank
@@ -25,7 +25,7 @@ def own_sharders(program: Program, loader: Loader) -> list[Made]:
 
     def shards(sampler: Made) -> bool:
         if type(sampler) is Object:
-            return sampler.cls is not None and _knows_the_rank(sampler)
+            return sampler.cls is not None and _knows_the_rank(sampler, sampler.cls)
         is_unseen = type(sampler) is Op and is_third_party(sampler.name)
         is_for_ranks = type(sampler) is Op and is_unseen and forks.around(sampler.place) and not forks.twin(sampler)
         is_told = (is_unseen or library_name(sampler) == DISTRIBUTED_SAMPLER) and any(map(is_rank, _behind(sampler)))
@@ -45,11 +45,9 @@ def fixed_part(program: Program, loader: Loader) -> Made | None:
 
 
 def _asks_for_ranks(program: Program) -> bool:
-    trace = program.trace
-    return program.leaves_data_parallel and (
-        any(map(is_rank, trace.named(*MAY_BE_RANKS)))
-        or any("get_rank" in each.source.text for each in trace.modules.values())
-    )
+    """Also in a sampler's `__iter__`, which is not followed."""
+    is_written = any(each.source.has_word("get_rank") for each in program.trace.modules.values())
+    return program.leaves_data_parallel and (is_written or any(map(is_rank, program.trace.named(*MAY_BE_RANKS))))
 
 
 def _samplers_in(value: Value) -> list[Value]:
@@ -66,13 +64,8 @@ def _behind(value: Value) -> set[Value]:
     return all_origins([value, *value.slots.values()], _ENDS)
 
 
-def _knows_the_rank(sampler: Object) -> bool:
-    cls = sampler.cls
-    if cls is None:
-        return False
+def _knows_the_rank(sampler: Object, cls: Class) -> bool:
     code = code_run(cls, "__iter__", "__next__")
-    named = [
-        each for function in code for name in names_read(function.node) if (each := function.scope.slots.get(name))
-    ]
+    named = filter(None, (function.scope.slots.get(name) for function in code for name in names_read(function.node)))
     asks = any(each.name == "torch.distributed.get_rank" for each in calls_in(cls, "__iter__"))
     return asks or any(map(is_rank, _behind(sampler) | all_origins(named, _ENDS)))

@@ -37,7 +37,7 @@ def counts_processes(value: Value) -> bool:
 
 class Powers:
     def __init__(self, program: Program) -> None:
-        self.trace = program.trace
+        self.trace, self._gradient_path = program.trace, program.gradient_path
         tests = (guard.test for wrap in program.data_parallel_wraps for guard in wrap.place.guards)
         switches = (op for op in origins(*tests, ends=("expected",)) if type(op) is Op and op.name == "expected")
         # As `n_gpu` in `if n_gpu > 1`, however it was counted.
@@ -83,8 +83,8 @@ class Powers:
         if value.name in (*PRODUCTS, *QUOTIENTS) and len(value.args) == 2:
             left, right = (self._of(each, value.time) for each in value.args)
             sign = 1 if value.name in PRODUCTS else -1
-            if sign < 0 and right.now and self._is_added_up(value.args[0]):
-                return left  # a mean over the ranks
+            if sign < 0 and right.now and value not in self._gradient_path and self._is_added_up(value.args[0]):
+                return left  # a mean over the ranks, which a gradient would not be
             return Power(left.now + sign * right.now, left.before + sign * right.before)
         return Power()
 

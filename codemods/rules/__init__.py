@@ -6,6 +6,7 @@ from codemods.rules import (
     apex_codes,
     apex_native,
     batch_size,
+    branch_data,
     data_parallel,
     devices,
     distributed,
@@ -51,6 +52,7 @@ RULES: tuple[Rule, ...] = (
     sampler.subsets,
     *distributed.RULES,
     batch_size.batch_sizes,
+    branch_data.same_batches,
     own_branch.same_training,
     whole_batch.same_mathematics,
     gradients.unsynchronised,
@@ -75,6 +77,6 @@ RULES: tuple[Rule, ...] = (
 _MODULES = (
     distributed,
     *(project, limits, process_group, data_parallel, wrapper_tests, sampler, batch_size, whole_batch, gradients),
-    *(randomness, devices, rank_zero, folders, rereads, pickles, skipped_wraps, own_branch, apex_codes),
+    *(randomness, devices, rank_zero, folders, rereads, pickles, skipped_wraps, branch_data, own_branch, apex_codes),
 )
 CODES: dict[str, Code] = dict(sorted((code.id, code) for module in _MODULES for code in module.CODES))

@@ -8,6 +8,7 @@ from tests.support import migrate
 
 GATHER = "parts = [torch.empty_like(out) for _ in range(dist.get_world_size())]\ndist.all_gather(parts, {})\n"
 ON_PARTS = "loss = torch.cat(parts).std() + net.head.weight.sum()"
+HELD_OUT = "held_out = TensorDataset(torch.ones(8, 4))\nchecks = DataLoader(held_out)"
 REDRAW = "nn.init.normal_(net.head.weight)"
 
 
@@ -29,6 +30,8 @@ def sampled(arguments, before=""):
         case("seed-that-is-not-used", loader=sampled("shuffle=False, seed=dist.get_rank()")),
         case("epoch-by-rank", "DDP307", epoch="sampler.set_epoch(epoch + dist.get_rank())"),
         case("local-rank", "DDP307", loader=sampled("dist.get_world_size(), local")),
+        case("other-dataset", "DDP307", loader=sampled("seed=0", HELD_OUT).replace("Sampler(data", "Sampler(held_out")),
+        case("own-dataset", loader=sampled("seed=0", HELD_OUT)),
         case("global-rank", loader=sampled("dist.get_world_size(), dist.get_rank()")),
         case("dataset-that-changes", "DDP307", after_epoch="data.tensors = [each[:8] for each in data.tensors]"),
         case("loss-divided", "DDP328", loss="loss = F.cross_entropy(out, y) / dist.get_world_size() / 4"),

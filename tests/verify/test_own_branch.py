@@ -112,6 +112,7 @@ SCRIPTS = {
         "save": f"mean = loss.detach().clone()\n{ON_RANKS}dist.all_reduce(mean)\n    mean = mean / {WORLD}\n"
         "opt.param_groups[0]['lr'] = 0.1 * mean.item()"
     },
+    "loss-averaged": {"backward": f"{ON_RANKS}dist.all_reduce(loss)\n    loss = loss / {WORLD}\nloss.backward()"},
     "no-sampler": {"loader": "loader = DataLoader(train_set, 6 * gpus, shuffle=True)"},
     "unshuffled": {"loader": loader(alone="SequentialSampler(train_set)"), "net": "net[1] = nn.Tanh()"},
     "shuffled": {"loader": loader(ranks="DistributedSampler(train_set, shuffle=False)")},
