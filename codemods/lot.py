@@ -134,8 +134,9 @@ def _programs(project: Project, entries: list[str], options: Options) -> dict[Pr
         with _blaming(source.path):
             program = _followed(project, source, make)
             is_of_interest = _is_parallel_or_mixed(program) or _mentions_ranks(program)
-            if project.is_folded and _is_bystander(program):
+            if (program.trace.gave_up and program.trace.is_large) or (project.is_folded and _is_bystander(program)):
                 program = make(program.trace.footprint())
+                forget_modules()
                 free_traces()
         project.followed.update(program.trace.modules)
         for statement in program.trace.runs:
@@ -149,7 +150,7 @@ def _followed(project: Project, entry: Source, make: Callable[[Trace], Program])
     assumptions: dict[ast.AST, bool] = {}
     foresight = Foresight()
     program = make(follow(project, entry, assumptions, foresight))
-    for find in (dormant_branches, in_our_group):
+    for find in () if program.trace.gave_up else (dormant_branches, in_our_group):
         if found := find(program):
             assumptions |= found
             is_large = program.trace.is_large

@@ -47,6 +47,12 @@ def test_a_guess_between_equally_near_modules_is_reported():
     assert messages == ["we take this for a/utils.py, but b/utils.py fits too"]
 
 
+def test_a_copy_of_a_library_in_a_distant_package_is_not_the_library():
+    copy = {"old/tools/kit/__init__.py": "", "old/tools/kit/saver/__init__.py": SAVING}
+    outcome = migrate({**copy, "big/train.py": script(top="from saver import save", end="save(model)")})
+    assert all(outcome.after[path] == outcome.before[path] for path in copy)
+
+
 def test_a_module_that_its_package_imports_is_no_script():
     files = {
         "zoo/__init__.py": "from . import nets",

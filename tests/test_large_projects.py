@@ -8,7 +8,10 @@ import pytest
 from codemods import Options, jobs, plan_migration
 from codemods.index import modules
 from codemods.index.folding import Folded, fold
+from codemods.index.modules import Project
 from codemods.index.trace import Trace
+from codemods.jobs import in_turn
+from codemods.lot import plan_lot
 from codemods.source import Source
 from tests.rules.support import script
 from tests.support import CASES, assert_sound, migrate, old_program
@@ -119,3 +122,13 @@ def test_a_large_trace_is_freed_when_its_program_is_followed_again(monkeypatch):
     assert len(traces_in_memory(files)[1]) == 2
     monkeypatch.setattr(Trace, "is_large", True)
     assert len(traces_in_memory(files)[1]) == 1
+
+
+def test_a_refused_program_is_named_after_its_trace_is_freed(monkeypatch):
+    monkeypatch.setattr("codemods.index.memory.MAX_STEPS", 60)
+    monkeypatch.setattr("codemods.index.trace._MANY_OPS", 1)
+    files = {"train.py": script().encode()}
+    [plan] = plan_lot(Project(files, in_turn), ["train.py"], Options(), None)
+    assert not plan.program.trace.ops
+    assert [each.code.id for each in plan.blockers] == ["GEN004"]
+    assert plan.report().status == "needs-person"

@@ -9,6 +9,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import filterfalse
 from typing import NamedTuple
 
 from codemods.blocks import statements
@@ -138,7 +139,8 @@ class Locator:
     def _search_path(self, name: str, importer: str, home: str) -> Iterator[str]:
         """Scripts extend `sys.path` in too many ways to follow. Past the folders that they name, the nearest one wins.
 
-        A package is seldom on the path. It comes after its neighbours and the folders above the script.
+        A package is seldom on the path. It comes after its neighbours and the folders above the script. A package
+        inside a distant one is that one's own copy of a library.
         """
         below = self._roots_of[name]
         above = [folder for folder in _upwards(home) if folder in below.get(folder, ())]
@@ -152,8 +154,13 @@ class Locator:
             is_package = posixpath.join(root, "__init__.py") in self.files and root != posixpath.dirname(importer)
             return is_package, -len(root if root in above else folder), root.count("/"), root
 
+        def is_vendored(root: str) -> bool:
+            is_apart = root not in (*above, *_upwards(importer)) and posixpath.dirname(root) != folder
+            return is_apart and all(f"{each}/__init__.py" in self.files for each in (root, f"{root}/{name}"))
+
         for folder in _upwards(home):
-            yield from sorted({*below[folder], *above}, key=distance) if folder in below else ()
+            roots = {*below[folder], *above} if folder in below else ()
+            yield from sorted(filterfalse(is_vendored, roots), key=distance)
 
     def _from_root(self, root: str, dotted: str) -> list[Located] | None:
         first, *rest = dotted.split(".")

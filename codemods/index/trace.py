@@ -107,10 +107,13 @@ class Trace:
         return len(self.ops) > _MANY_OPS
 
     def footprint(self) -> Trace:
-        """Which files and statements ran, and nothing else."""
+        """Which files and statements ran, and where we gave up."""
         bare = Trace(self.entry, modules={path: Frame(frame.source) for path, frame in self.modules.items()})
         nowhere = [Place(ast.Pass(lineno=1), Frame(self.entry), Context(), 0)]
         bare.runs = dict.fromkeys(self.runs, nowhere)
+        if self.gave_up:
+            reason, place = self.gave_up
+            bare.gave_up = reason, Place(place.statement, Frame(place.source), Context(), 0)
         return bare
 
     @cached_property

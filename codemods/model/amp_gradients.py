@@ -195,8 +195,9 @@ class Gradients:
     def _indirect_reads(self, views: set[Value], seen: set[Op | None]) -> Iterator[Read]:
         start = min([self.backwards[0].time, *(loop.start for loop in self.backwards[0].place.loops)])
         first = min((each.place.loops[0].start if each.place.loops else each.time for each in self.grads), default=0)
+        stepped = {each for op in self.ops(".step") for each in options(op.args[0])}  # as a scheduler, when it is made
         for op in self.program.trace.between(start, self.program.trace.ops[-1].time):
-            is_unseen = op.result is None and _may_read_what_it_gets(op.name)
+            is_unseen = op.result is None and _may_read_what_it_gets(op.name) and op not in stepped
             if is_applied(op.name) and op not in seen and may_read_gradients(op, self.optimizers):
                 yield Read(op.node, op.place, op.time, op, frozenset())
                 continue

@@ -143,7 +143,7 @@ class Numbers:
         for op in self.trace.named("torch.nn.utils.clip_grad*"):
             yield from list(self._settings_of(op))[1:]
         for op in self.program.derive(weight_changes):
-            if op.args and not is_gradient(op.args[0]):
+            if op.args and not is_gradient(op.args[0]) and self.program.derive(Timeline).in_training_loop(op.place):
                 yield from _uses_in(op)[1:]
 
     def _lengths(self) -> Iterator[Use]:

@@ -94,4 +94,5 @@ def deciding(*tests: Value) -> list[Value]:
 def _behind(value: Value) -> list[Value]:
     if type(value) is Choice:
         return [*value.options, *value.conditions]
-    return [] if is_op(value, "call", "output", "each") else list(inputs(value))
+    is_of_a_model = is_op(value, "call", "output", "each", "builtins.hasattr")
+    return [] if is_of_a_model else list(inputs(value))

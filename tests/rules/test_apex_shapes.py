@@ -629,3 +629,12 @@ def test_a_loop_that_wraps_its_own_variable_is_followed_to_its_end(again):
 def test_a_lazy_forward_pass_runs_while_autocast_is_on(lazy):
     _, after = migrate(project(INITIALIZE, PLAIN, f"rows = [torch.ones(4)]\nlater = {lazy}\nprint(next(later))\n"))
     assert "autocast():\n    later = iter(list(" in ast.unparse(ast.parse(after["train.py"]))
+
+
+def test_a_library_s_scheduler_reads_no_gradients_as_it_is_made():
+    run = "optimizer = library.Adam(model.parameters())\nwarm = library.WarmUp(optimizer)\n"
+    run += "model, optimizer = amp.initialize(model, optimizer)\n"
+    run += loop("BACKWARD\nif len(sys.argv) > 1:\n    optimizer.step()\n    warm.step()\n    model.zero_grad()")
+    top = f"import library\nfrom apex import amp\ndef train(model):\n{textwrap.indent(run, '    ')}"
+    files = project(top, "train(network())\ntrain(network())\n")
+    assert [each.status for each in migrate(files)[0].programs] == ["migrated"]

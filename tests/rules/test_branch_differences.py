@@ -87,6 +87,11 @@ def test_needs_a_person(parts, expected):
             save="kept = model if args.local_rank == -1 else model.module\ntorch.save(kept.state_dict(), 'net.pt')",
         ),
         case("judge-that-only-data-parallel-had", save=f"{ALONE}print(nn.Linear(6, 3).requires_grad_(False))"),
+        case(
+            "keys-by-the-attribute",
+            save="kept = model.module if hasattr(model, 'module') else model\ntorch.save(kept.state_dict(), 'net.pt')",
+        ),
+        case("first-weights-averaged", before=f"{ON_RANKS}net[0].weight.data.div_(dist.get_world_size())"),
         case("mean-of-the-losses", backward="if gpus > 1:\n    loss = loss.mean()\nloss.backward()"),
         case("optimizer-in-each-arm", optimizer=in_both(SGD.format("args.rate"), SGD.format("lr=args.rate"))),
         case("clipping-in-each-arm", step=in_both(CLIP.format(1), CLIP.format("max_norm=1")) + "\nopt.step()"),
