@@ -56,7 +56,8 @@ NEEDS_WHOLE_BATCH = Code(
     "needs-whole-batch",
     "blocker",
     "The script has a DDP branch of its own, which does not compute what its DataParallel branch does.",
-    "Choose one: remove the DDP branch to keep DataParallel's results, or remove the `DataParallel`.",
+    "Make the two branches alike. Or remove the DDP branch to keep DataParallel's results, or remove the "
+    "`DataParallel`.",
 )
 PADDED_PER_RANK = Code(
     "DDP135",
