@@ -20,6 +20,7 @@ from codemods.index.values import (
     Package,
     Place,
     Value,
+    is_op,
     is_unsettled,
     key_of,
     members,
@@ -39,7 +40,7 @@ COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "in": lambda a, b: a in b,
     "not in": lambda a, b: a not in b,
 }
-_LOGIC = frozenset({*COMPARISONS, "not", "and", "or"})
+LOGIC = frozenset({*COMPARISONS, "not", "and", "or"})
 NO_LAUNCHER = "<no launcher>"  # marks parsed arguments whose `local_rank` keeps its default on every rank
 _CONTAINER = re.compile(r"builtins\.(list|tuple|dict|set)$|(collections|typing)\.")
 _RANKS, _WORLD_SIZES = (0, 1), (2, 8)
@@ -80,6 +81,12 @@ def implied(test: Value, taken: bool) -> dict[Value, bool]:
                 pending += () if part in known else (part,)
                 known[part] = known[each] != (each.name == "not")
     return known
+
+
+def simple_tests(test: Value) -> list[Value]:
+    """Those that `and`, `or` and `not` join into this one."""
+    found = origins(test, stop=lambda each: not is_op(each, "and", "or", "not"))
+    return [each for each in found if not is_op(each, "and", "or", "not")]
 
 
 def contradicts(place: Place, facts: Mapping[Value, bool]) -> bool:
@@ -183,7 +190,7 @@ def by_settings(value: Value, settings: Mapping[Value, Any], depth: int = 0) -> 
         return (settings[value],)
     if type(value) is Const:
         return (value.value,)
-    if type(value) is not Op or value.name not in _LOGIC or Lib in map(type, value.args) or depth > 12:
+    if type(value) is not Op or value.name not in LOGIC or Lib in map(type, value.args) or depth > 12:
         return None
     operands = [by_settings(each, settings, depth + 1) for each in value.args]
     return _logic(value, operands) if any(operands) else None
@@ -200,7 +207,7 @@ def _beside_data_parallel(value: Value, depth: int = 0) -> tuple[Any, ...] | Non
         return (value.value,)
     if type(value) is not Op or depth > 12:
         return None
-    if value.name in _LOGIC and Lib not in map(type, value.args):
+    if value.name in LOGIC and Lib not in map(type, value.args):
         operands = [_beside_data_parallel(each, depth + 1) for each in value.args]
         return _logic(value, operands) if any(operands) else None
     if value.name == "expected":
@@ -227,7 +234,7 @@ class _Something:
 
 def _computed(op: Op, assumed: Mapping[Value, bool], depth: int) -> tuple[Any, ...] | None:
     name = op.name
-    if name in _LOGIC:
+    if name in LOGIC:
         operands = [under_torchrun(argument, assumed, depth) for argument in op.args]
         return _logic(op, operands) if any(operands) else None
     if name == "attr":

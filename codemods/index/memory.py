@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias, cast
 
-from codemods.index.expectations import COMPARISONS, expected
+from codemods.index.expectations import LOGIC, expected
 from codemods.index.foresight import ELEMENTS, Foresight
 from codemods.index.limits import MAX_STEPS, TooComplex
 from codemods.index.names import WRAPPERS
@@ -32,7 +32,7 @@ from codemods.index.values import (
 
 NONE = Const(None)
 NO_KEYWORDS: Keywords = {}  # shared by most ops, so the keywords of an op are never changed in place
-_FLAGS = frozenset({"expected", "and", "or", "not", *COMPARISONS})
+_FLAGS = LOGIC | {"expected"}
 _new_tuple = tuple.__new__  # thrice as fast as a named tuple's own constructor
 Slot: TypeAlias = tuple[Value, Hashable]
 

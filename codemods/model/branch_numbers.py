@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from codemods.index.expectations import COMPARISONS
+from codemods.index.expectations import COMPARISONS, simple_tests
 from codemods.index.libraries import gives_unseen
 from codemods.index.names import LOADER
 from codemods.index.objects import is_module
@@ -20,10 +20,8 @@ from codemods.index.values import (
     Value,
     all_origins,
     inputs,
-    is_op,
     operands,
     options,
-    origins,
     reached,
 )
 from codemods.model.data import Data
@@ -88,9 +86,8 @@ class Numbers:
         self.program, self.trace, self.powers = program, program.trace, program.derive(Powers)
         self.forks, data = program.derive(Forks), program.derive(Data)
         self._unsharded = [each for each in data.training_loaders if not data.is_split(each)]
-        sizes = (
-            data.batch_maker(each).argument(1, "batch_size") for each in data.training_loaders if data.is_split(each)
-        )
+        makers = (data.batch_maker(each) for each in data.training_loaders if each not in self._unsharded)
+        sizes = (each.argument(1, "batch_size") for each in makers)
         self._batch_sizes = all_origins(filter(None, sizes), NO_SETTINGS)  # these are rightly one rank's
         self._found: dict[Value, list[Correction]] = {}
 
@@ -163,7 +160,7 @@ class Numbers:
             if batches.isdisjoint(all_origins([value], ("count",))):
                 yield Use(value, None, place, place.time)
             else:  # the batch's own length is made the whole batch's, so what it is compared with must be too
-                tests = origins(value, stop=lambda each: not is_op(each, "and", "or", "not"))
+                tests = simple_tests(value)
                 sides = (use for op in tests if type(op) is Op and op.name in COMPARISONS for use in _uses_in(op))
                 yield from (each for each in sides if batches.isdisjoint(all_origins([each.value], ("count",))))
 

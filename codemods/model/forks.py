@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ast
 
-from codemods.index.expectations import expected, implied, is_as_before
+from codemods.index.expectations import expected, implied, is_as_before, simple_tests
 from codemods.index.names import INIT_GROUP
 from codemods.index.trace import Rival
-from codemods.index.values import Choice, Guard, Op, Place, Value, inputs, is_op, options, origins, reached
+from codemods.index.values import Choice, Guard, Op, Place, Value, inputs, is_op, options, reached
 from codemods.model.launch import is_rank
 from codemods.model.powers import counts_processes
 from codemods.model.program import Program
@@ -38,9 +38,7 @@ class Forks:
 
     def is_total(self, fork: Guard) -> bool:
         """Whether nothing but the launch decides it. With `not distributed and last`, either arm may have run."""
-        tests = origins(fork.test, stop=lambda each: not is_op(each, "and", "or", "not"))
-        leaves = (each for each in tests if not is_op(each, "and", "or", "not"))
-        return all(any(map(self.asks_for_launcher, deciding(each))) for each in leaves)
+        return all(any(map(self.asks_for_launcher, deciding(each))) for each in simple_tests(fork.test))
 
     def needs_ranks(self, place: Place) -> bool:
         """As under `if distributed and epoch < 5`."""

@@ -49,8 +49,9 @@ class Formulas:
 
     def _is_extra(self, value: Value, plain: Value) -> bool:
         """Whether one arm calculates, and the other does not."""
-        is_arithmetic = type(value) is Op and value.name in _ARITHMETIC
-        return type(value) is Op and is_arithmetic and bool(_setting(plain) or self.forks.around(value.place))
+        if type(value) is not Op or value.name not in _ARITHMETIC:
+            return False
+        return bool(_setting(plain) or self.forks.around(value.place))
 
     def _is_count(self, value: Value) -> bool:
         return is_world_size(value) or self.powers.is_count(value)

@@ -19,7 +19,7 @@ _RANKS = ("torch.distributed.get_rank", "helper.is_main_process", *SPAWNS)
 # Each rank calls back at a time of its own.
 _RUN_ASIDE = (LOADER, ".submit", *POOL_MAPS, "atexit.register", "signal.signal")
 MAY_BE_RANKS = frozenset({*_RANKS, "attr", "item", "os.environ.get", "os.getenv"})
-_HIDES_RANK = frozenset({"call", "each", "output", "torch.load", "expected"})
+HIDES_RANK = frozenset({"call", "each", "output", "torch.load", "expected"})
 
 
 def is_rank(value: Value) -> bool:
@@ -31,7 +31,7 @@ def is_rank(value: Value) -> bool:
 
 
 def depends_on_rank(value: Value) -> bool:
-    return _has_rank(all_origins([value], _HIDES_RANK))
+    return _has_rank(all_origins([value], HIDES_RANK))
 
 
 def _has_rank(values: set[Value]) -> bool:
@@ -64,7 +64,7 @@ class _RankTests(dict[Value, bool]):
         parts = origins(test, stop=lambda each: not is_op(each, "not", "and", "or", "is", "is not"))
         if any(self[each.test] for each in parts if type(each) is Choice and each.test and is_switch(each)):
             return self.setdefault(test, True)
-        behind = all_origins([test], _HIDES_RANK, self._rankless)
+        behind = all_origins([test], HIDES_RANK, self._rankless)
         self[test] = _has_rank(behind)
         self._rankless.update(() if self[test] else behind)
         return self[test]

@@ -7,12 +7,10 @@ from codemods.index.names import DISTRIBUTED_SAMPLER
 from codemods.index.values import Class, Made, Object, Op, Value, all_origins, inputs, options, reached
 from codemods.model.facts import Loader, library_name
 from codemods.model.forks import Forks
-from codemods.model.launch import MAY_BE_RANKS, is_rank
+from codemods.model.launch import HIDES_RANK, MAY_BE_RANKS, is_rank
 from codemods.model.powers import counts_processes
 from codemods.model.program import Program
 from codemods.model.unfollowed import calls_in, code_run, names_read
-
-_ENDS = ("call", "each", "output", "torch.load", "expected")
 
 
 def own_sharders(program: Program, loader: Loader) -> list[Made]:
@@ -46,8 +44,10 @@ def fixed_part(program: Program, loader: Loader) -> Made | None:
 
 def _asks_for_ranks(program: Program) -> bool:
     """Also in a sampler's `__iter__`, which is not followed."""
+    if not program.leaves_data_parallel:
+        return False
     is_written = any(each.source.has_word("get_rank") for each in program.trace.modules.values())
-    return program.leaves_data_parallel and (is_written or any(map(is_rank, program.trace.named(*MAY_BE_RANKS))))
+    return is_written or any(map(is_rank, program.trace.named(*MAY_BE_RANKS)))
 
 
 def _samplers_in(value: Value) -> list[Value]:
@@ -61,11 +61,11 @@ def _is_sampler(value: Value) -> bool:
 
 
 def _behind(value: Value) -> set[Value]:
-    return all_origins([value, *value.slots.values()], _ENDS)
+    return all_origins([value, *value.slots.values()], HIDES_RANK)
 
 
 def _knows_the_rank(sampler: Object, cls: Class) -> bool:
     code = code_run(cls, "__iter__", "__next__")
     named = filter(None, (function.scope.slots.get(name) for function in code for name in names_read(function.node)))
     asks = any(each.name == "torch.distributed.get_rank" for each in calls_in(cls, "__iter__"))
-    return asks or any(map(is_rank, _behind(sampler) | all_origins(named, _ENDS)))
+    return asks or any(map(is_rank, _behind(sampler) | all_origins(named, HIDES_RANK)))

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from codemods.index.expectations import simple_tests
 from codemods.index.values import (
     Choice,
     Guard,
@@ -213,7 +214,7 @@ def _size_checks(program: Program) -> Iterator[Sink]:
     for op in (each for each in program.trace.named("assert") if wrapper_call(each.place) is None):
         if not timeline.is_training(op):
             continue
-        tests = origins(op.args[0], stop=lambda each: not is_op(each, "and", "or", "not"))
+        tests = simple_tests(op.args[0])
         for test in (each for each in tests if type(each) is Op and each.name in ("==", "!=", "<", "<=", ">", ">=")):
             larger = test.args[test.name.startswith("<")]
             is_count = timeline.in_batch_loop(op.place) and flow.of(larger).kind is Kind.SUM and _counts(larger)

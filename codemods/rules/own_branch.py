@@ -132,6 +132,8 @@ def same_training(program: Program) -> Iterator[Proposal]:
     """Without a DDP branch, a script may still ask for its rank, or for the size of a group."""
     if not program.leaves_data_parallel or program.is_resumed:
         return
-    rules: list[Rule] = [_factors, _differences, _keys, _woken, _on_rank_zero, *[_skipped] * program.has_ddp_branch]
+    rules: list[Rule] = [_factors, _differences, _keys, _woken, _on_rank_zero]
+    if program.has_ddp_branch:
+        rules.append(_skipped)
     for rule in rules:
         yield from rule(program)
