@@ -221,7 +221,9 @@ class Branches(Memory):
                     if None in values:
                         self.optional.add(slot)
                         values = [value or self._set_by_name(owner, key, values) for value in values]
-                self.write(owner, key, self._join(values, test, start))
+                self.write(owner, key, joined := self._join(values, test, start))
+                if self._loops and _starts_empty(owner, before, test):
+                    self.outlasts_round(joined, owner)
         left = "" if "" in lefts else "jump" if "jump" in lefts else "return" if "return" in lefts else "raise"
         return Arm(self._join(results, test, start) if any(results) else None, left, {})
 
@@ -267,6 +269,13 @@ class Branches(Memory):
         # A method that gives back its model makes a new choice of the same ones.
         wrapped = [{*options(each.slots.get("module"))} for each in wrappers]
         return [value for value in values if {*options(value)} not in wrapped]
+
+
+def _starts_empty(owner: Value, before: Value | None, test: Value) -> bool:
+    """Whether a branch may fill a slot only the first time, as `if meter is None` and `if name not in meters` do."""
+    if before is None:
+        return type(owner) is not Frame
+    return NONE in options(before)[:1] and before in (test, *inputs(test))
 
 
 def is_for_imports(guard: Guard) -> bool:

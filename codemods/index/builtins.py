@@ -20,7 +20,7 @@ from codemods.index.names import (
     SAME_VALUE_FUNCTIONS,
     WRAPPERS,
 )
-from codemods.index.objects import MAPPINGS, is_loader
+from codemods.index.objects import MAPPINGS, SETTER, is_loader
 from codemods.index.syntax import argument_node
 from codemods.index.values import (
     Arguments,
@@ -219,7 +219,7 @@ class Builtins(Containers):
     def _insert(self, op: Op) -> None:
         for each in options(op.argument(0)):
             if type(each) is Object:
-                self.extend(each, op.args[1:2], exact=False)
+                self.extend(each, self.ranked(op.args[1:2]), exact=False)
 
     @means("random.shuffle", "numpy.random.shuffle")
     def _shuffle(self, op: Op) -> None:
@@ -261,13 +261,24 @@ class Builtins(Containers):
     def _method(self, op: Op) -> Value | None:
         return Bound(op.args[0], op.args[1:]) if len(op.args) == 2 else None
 
-    @means("builtins.property")
-    def _property(self, op: Op) -> Value | None:
-        if type(getter := op.argument(0, "fget")) is not Function or len(op.args) + len(op.kwargs) > 1:
+    @means(".__get__")
+    def _method_of(self, op: Op) -> Value | None:
+        return Bound(op.args[0], op.args[1:2]) if type(op.args[0]) is Function and op.args[1:] else None
+
+    @means("builtins.property", "builtins.staticmethod", "builtins.classmethod")
+    def _decorate(self, op: Op) -> Value | None:
+        if type(plain := op.argument(0, "fget")) is not Function:
             return None
-        made = Function(getter.node, getter.scope, getter.defaults)
-        made.decorators.append(self.library(op.name))
+        made = Function(plain.node, plain.scope, plain.defaults)
+        made.owner, made.decorators = plain.owner, [*plain.decorators, self.library(op.name)]
+        if setter := op.argument(1, "fset"):
+            made.slots[SETTER] = setter
         return made
+
+    @means("builtins.list.append", "builtins.list.extend", "builtins.list.insert", "builtins.dict.update")
+    def _unbound_method(self, op: Op) -> Value | None:
+        owner, name = op.argument(0), op.name.rpartition(".")[2]
+        return self.container_method(owner, name, op.args[1:], op.kwargs, op.node) if type(owner) is Object else None
 
     @means(FUNCTIONAL_PARALLEL)
     def _data_parallel(self, op: Op) -> Value | None:

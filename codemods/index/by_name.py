@@ -66,7 +66,7 @@ class ByName(Overrides):
         """Where the name is not certain, each attribute that fits it may keep its value."""
         spelled = patterns(name)
         if len(spelled) == 1 and ANYTHING not in spelled[0]:
-            self.write(owner, spelled[0], value, node)
+            self.set_attribute(owner, spelled[0], value, node, owner)
             return
         self.write(owner, f"<{self.time}>", value, node)
         if spelled == [ANYTHING] and not any(type(each) is Object or is_module(each) for each in options(value)):

@@ -5,8 +5,9 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass
 
-from codemods.index.builtins import Builtins, means
-from codemods.index.memory import NONE
+from codemods.index.builtins import means
+from codemods.index.kept import Kept
+from codemods.index.memory import NO_KEYWORDS, NONE
 from codemods.index.names import POOL_MAPS, SPAWNS, WORKERS
 from codemods.index.syntax import argument_node
 from codemods.index.values import (
@@ -14,7 +15,7 @@ from codemods.index.values import (
     Bound,
     Class,
     Function,
-    Lib,
+    Keywords,
     Loop,
     Object,
     Op,
@@ -28,7 +29,7 @@ _BY_FUNCTION = ("torch.optim.lr_scheduler.LambdaLR", "torch.optim.lr_scheduler.M
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class Callbacks(Builtins):
+class Callbacks(Kept):
     @means("builtins.map")
     def _map(self, op: Op) -> Value | None:
         columns = [self._elements_of(op, at) for at in range(1, len(op.args))]
@@ -52,17 +53,23 @@ class Callbacks(Builtins):
         return self._iterator(op, results, exact)
 
     @means("builtins.filter", "builtins.max", "builtins.min")
-    def _choose(self, op: Op) -> None:
+    def _choose(self, op: Op) -> Value | None:
         """In a loop, the function may look at the samples."""
         position, given = (0, op.argument(1)) if op.name == "builtins.filter" else (None, op.argument(0))
         if self._loops and given and type(op.argument(position, "key")) is Function:
             item = self.element(given, op.node) if type(given) is Object else self.op("unknown", (given,), op.node)
             op.kwargs = {**op.kwargs, "computed": self._call_back(op, position, "key", [item])}
+        if op.name != "builtins.filter":
+            return self.pick_one(op)
+        self.hold_elements(op)
+        return None
 
     @means("builtins.sorted", ".sort")
     def _sort(self, op: Op) -> Value | None:
         """The key may draw random numbers, or look at the samples."""
         result = None if op.name == ".sort" else self._same_elements(op)
+        if type(result) is Object and Object in map(type, options(op.argument(0))):
+            result.items = self.ranked(result.items)
         if op.args and type(op.kwargs.get("key")) is Function:
             order = self._call_back(op, None, "key", [self.op("unknown", [result or op.args[0]], op.node)])
             op.kwargs = {**op.kwargs, "computed": order}
@@ -89,11 +96,13 @@ class Callbacks(Builtins):
             self._call_back(op, 0, "", [self.op("unknown", op.args[1:], op.node), self.element(op.args[1], op.node)])
 
     @means("dataclasses.field")
-    def _field(self, op: Op) -> None:
+    def _field(self, op: Op) -> Value | None:
         """Its default may be drawn, or read off the clock."""
         factory = op.kwargs.get("default_factory")
-        if type(factory) is Function or (type(factory) is Lib and not factory.name.startswith("builtins.")):
-            op.kwargs = {**op.kwargs, "computed": self._call_back(op, None, "default_factory", ())}
+        if type(factory) not in (Function, Class) and getattr(factory, "name", "builtins.").startswith("builtins."):
+            return None
+        op.kwargs = {**op.kwargs, "computed": (made := self._call_back(op, None, "default_factory", ()))}
+        return self.either([op, made]) if type(made) is Object and made.cls else None
 
     @means("retry.retry_call", "retry.api.retry_call")
     def _retry(self, op: Op) -> Value | None:
@@ -115,13 +124,16 @@ class Callbacks(Builtins):
         self._run_in_process(op, None, "target")
 
     def _run_in_process(self, op: Op, position: int | None, keyword: str, *first: Value) -> None:
-        passed = op.argument(1, "args")
-        self._call_back(op, position, keyword, [*first, *(passed.items if type(passed) is Object else ())])
+        passed, named = op.argument(1, "args"), op.kwargs.get("kwargs")
+        kwargs = {str(key): value for key, value in self.entries(named)} if type(named) is Object else {}
+        self._call_back(op, position, keyword, [*first, *(passed.items if type(passed) is Object else ())], kwargs)
 
-    def _call_back(self, op: Op, position: int | None, keyword: str, args: Arguments) -> Value:
+    def _call_back(
+        self, op: Op, position: int | None, keyword: str, args: Arguments, kwargs: Keywords = NO_KEYWORDS
+    ) -> Value:
         with self.inside(Within(op.node, op, self.place)):
             callee = op.argument(position, keyword)
-            return self.call(callee, args, {}, _callback_node(op, position, keyword)) if callee else NONE
+            return self.call(callee, args, kwargs, _callback_node(op, position, keyword)) if callee else NONE
 
     @means("torch.load")
     def _load_saved(self, op: Op) -> None:

@@ -92,6 +92,8 @@ class Calls(Instances):
         if type(callee) is Function:
             return self._call_function(callee, args, kwargs, node)
         if type(callee) is Class:
+            if callee.meta and type(maker := callee.meta.member("__call__")) is Function:
+                return self.call(maker, (callee, *args), kwargs, node)
             return self.construct(callee, args, kwargs, node)
         if type(callee) is Choice and any(type(each) is not Const for each in options(callee)):
             candidates = [each for each in self.to_follow(callee, node, is_call=True) if type(each) is not Const]
@@ -208,6 +210,8 @@ class Calls(Instances):
             return self.call(self.attribute(owner, name, node), args, kwargs, node)
         if name == "forward":
             return self._call_module(owner, args, kwargs, node)
+        if name == "__call__" and type(owner) in (Function, Bound):
+            return self.call(owner, args, kwargs, node)
         op = self.op(f".{name}", (owner, *args), node, kwargs)
         if name in ("register_forward_hook", "register_forward_pre_hook") and args:
             seen = self.op("hooked", (owner,), node)
@@ -281,6 +285,8 @@ class Calls(Instances):
             return self.blank(args[0], node)
         if name != "__new__" and (method := self.inherited(named, name, node)):
             return self.call(method, args, kwargs, node)
+        if name == "__call__" and type(receiver) is Class:  # in a metaclass
+            return self.construct(receiver, args, kwargs, node)
         if type(receiver) is not Object or receiver.cls is None:
             return self.op("unknown", args, node)
         if name == "__init__":
@@ -291,6 +297,8 @@ class Calls(Instances):
             return self._call_module(plain, args, kwargs, node)
         if name == "forward":
             return self.op("call", (receiver, *args), node, kwargs)
+        if name == "__setattr__" and not receiver.kind:
+            return self.call_library("builtins.setattr", (receiver, *args), kwargs, node)
         found = self.container_method(receiver, name, args, kwargs, node) if receiver.kind in ("list", "dict") else None
         return found or self.op(f".{name}", (receiver, *args), node, kwargs)
 
@@ -308,7 +316,10 @@ class Calls(Instances):
         frame.receiver = args[0] if args and function.owner else None
         if function.node in self._running and self._recurs(function, frame.receiver) and not self._meets_leaf(args):
             self.trace.recursive.add(function.node)
-            return self.op("unknown", args, node, kwargs)
+            if not self._is_steered_by_constants(function):
+                return self.op("unknown", args, node, kwargs)
+            args = [self._blurred(each, node) for each in args]
+            kwargs = {name: self._blurred(each, node) for name, each in kwargs.items()}
         if (memo := _memo_key(function, args, kwargs) if function.decorators else None) in self._results:
             return self._results[memo]
         if function.decorators and any(map(fills_in_settings, function.decorators)):
@@ -325,6 +336,7 @@ class Calls(Instances):
         frame.end = self.tick()
         if memo and any(type(each) is Object or is_module(each) for each in options(frame.result)):
             self._results[memo] = frame.result
+            self.outlasts_round(frame.result, function)
         return frame.result
 
     def _recurs(self, function: Function, receiver: Value | None) -> bool:
@@ -332,6 +344,21 @@ class Calls(Instances):
         callers = (place.frame for place in self.place.stack())
         again = [each.receiver for each in callers if each.function and each.function.node is function.node]
         return len(again) > 4 or receiver in again or type(receiver) is not Object
+
+    def _is_steered_by_constants(self, function: Function) -> bool:
+        """A function that calls itself under no test has an end that we have not seen, as a constant ruled it out."""
+        frame = self.place.frame
+        is_first = frame.function is function and self._running.count(function.node) == 1
+        is_tested = any(guard.place.frame is frame for guard in self.context.guards)
+        return (
+            is_first
+            and not is_tested
+            and not self.context.module_calls
+            and Const in map(type, frame.parameters.values())
+        )
+
+    def _blurred(self, value: Value, node: ast.AST) -> Value:
+        return self.op("unknown", (value,), node) if type(value) is Const else value
 
     def _meets_leaf(self, args: Arguments) -> bool:
         """A walk through nested lists and dicts does at any depth what it does to a leaf, so one more call will do."""

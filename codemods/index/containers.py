@@ -9,7 +9,7 @@ from codemods.index.memory import NONE
 from codemods.index.names import APEX_DDP
 from codemods.index.objects import MAPPINGS, SEQUENCES, Objects
 from codemods.index.syntax import argument_node
-from codemods.index.values import Arguments, Const, Keywords, Object, Value, options
+from codemods.index.values import Arguments, Choice, Const, Keywords, Object, Value, is_unsettled, members, options
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -42,11 +42,25 @@ class Containers(Objects):
         if name in ("sort", "reverse", "remove", "clear"):
             self.extend(owner, (), exact=False)
             self.note_removal(owner)
+        if name == "sort":
+            owner.items = self.ranked(owner.items)
         if name in ("pop", "next", "__next__"):
             self.extend(owner, (), exact=False)
             self.look_into(owner)
             return self.either(owner.items)
         return self.copy_of(owner, node) if name == "copy" else None
+
+    def ranked(self, items: Arguments) -> list[Value]:
+        """Where training's figures are put in order, they decide which of them is found at each position."""
+        firsts = (each.items[0] if type(each) is Object and each.items else each for each in members(items, depth=0))
+        figures = [each for each in firsts if type(each) is not Const and 0 < self.last_wrap < each.time]
+
+        def decided(item: Value) -> Value:
+            if type(item) is Object and item.kind == "tuple":
+                return self.container("tuple", [*map(decided, item.items)], item.node, item.exact)
+            return Choice([item], figures, self.place, self.tick())
+
+        return [*map(decided, items)] if figures else list(items)
 
     def copy_of(self, original: Object, node: ast.AST, depth: int = 0) -> Object:
         """Of a list or a dict, and of those that it holds down to `depth`."""
@@ -90,21 +104,33 @@ class Containers(Objects):
                 return self.either([self.read(owner, slot), fallback])
             if name == "setdefault" and len(args) == 2:
                 self.store_item(owner, args[0], args[1], node)
+                self.outlasts_round(args[1], owner)
             self.look_into(owner)
             default = args[1] if len(args) > 1 else NONE
             return self.either([*(owner.items if known else self.values_in(owner)), default], () if known else args[:1])
         if name in ("clear", "popitem"):
             self.remove(owner, self.op("unknown", (), node))
-        if name not in ("items", "keys", "values"):
+        if name not in ("items", "keys", "values", "popitem"):
             return self.copy_of(owner, node) if name == "copy" else None
         self.look_into(owner)
         pairs: list[tuple[Value, Value]] = [(Const(key), value) for key, value in self.entries(owner)]
-        pairs += [(self.op("unknown", (), node), value) for value in owner.items]
-        if name == "items":
+        pairs += [(self.unknown_key(owner, node), value) for value in owner.items]
+        if name in ("items", "popitem"):
             found: list[Value] = [self.container("tuple", pair, node) for pair in pairs]
         else:
             found = [pair[name == "values"] for pair in pairs]
-        return self.container("list", found, node, exact=not owner.items)
+        return self.either(found) if name == "popitem" else self.container("list", found, node, exact=not owner.items)
+
+    def merged(self, left: Value, right: Value, node: ast.AST) -> Value | None:
+        """`|` and `|=` of two dicts."""
+        targets = [each for each in options(left) if type(each) is Object and each.kind == "dict" and not each.cls]
+        if targets != options(left) or type(right) is not Object or right.kind != "dict":
+            return None
+        if type(node) is not ast.AugAssign:
+            targets = [self.copy_of(each, node) for each in targets]
+        for each in targets:
+            self.update(each, [right], {}, node)
+        return left if type(node) is ast.AugAssign else self.either([*targets, left if is_unsettled(left) else None])
 
     def update(self, target: Object, args: Arguments, kwargs: Keywords, node: ast.AST) -> None:
         for given in (each for argument in args for each in options(argument)):

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from codemods.index.calls import Calls
 from codemods.index.expectations import COMPARISONS, truth
 from codemods.index.memory import NO_KEYWORDS, NONE
 from codemods.index.names import KNOWN_LIBRARIES
 from codemods.index.objects import SEQUENCES, is_module
 from codemods.index.settings import holds_settings
+from codemods.index.special_methods import MAY_BE_INSTANCES, SpecialMethods
 from codemods.index.syntax import holder
 from codemods.index.trace import Exit
 from codemods.index.values import (
@@ -47,13 +47,12 @@ OPERATOR_NAMES = frozenset(OPERATORS.values())
 _BUILTINS = frozenset(vars(builtins))
 _MODULES = KNOWN_LIBRARIES | {"os", "sys", "shutil", "random", "time", "json", "pickle", "logging", "copy", "math"}
 _CHANGES_OF_A_BUFFER = 4
-_MAY_BE_LISTS = (Object, Choice)
 _MAX_UNROLLED = 8
 _MAX_UNROLLED_PRODUCT = 32
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class Expressions(Calls):
+class Expressions(SpecialMethods):
     yielded: list[Value] = field(default_factory=list)
     unrolled: int = 1
     evaluators: dict[type[ast.AST], Callable[[Any], Value]] = field(default_factory=dict)  # methods named after nodes
@@ -67,6 +66,10 @@ class Expressions(Calls):
                 return self.variable(name)
             return self.narrowed(value) if type(value) is Choice else value
         return self.evaluators[type(node)](node)
+
+    def test_of(self, node: ast.expr) -> Value:
+        value = self.evaluate(node)
+        return self.as_test(value, node) if type(value) is Object else value
 
     def _expr(self, node: ast.expr) -> Value:
         children = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
@@ -88,6 +91,8 @@ class Expressions(Calls):
             return self._carry(self.scope, name, self.op("unknown", (), self.place.statement))
         if name in _BUILTINS:
             return self.library(f"builtins.{name}")
+        if added := self.read(self.library("builtins"), name):
+            return added
         # Where the program runs at all, a library's `import *` has brought in its own imports.
         return self.library(name if name in _MODULES else f"undefined.{name}")
 
@@ -118,8 +123,13 @@ class Expressions(Calls):
         return self.operate(OPERATORS[type(node.op)], self.evaluate(node.left), self.evaluate(node.right), node)
 
     def operate(self, name: str, left: Value, right: Value, node: ast.AST) -> Value:
-        may_join = name in ("+", "*") and (type(left) in _MAY_BE_LISTS or type(right) in _MAY_BE_LISTS)
-        sides = (*options(left), *options(right)) if may_join else ()
+        if type(left) not in MAY_BE_INSTANCES and type(right) not in MAY_BE_INSTANCES:
+            return self.op(name, (left, right), node)
+        if result := self.by_operator(name, left, right, node):
+            return result
+        if name == "|" and (merged := self.merged(left, right, node)):
+            return merged
+        sides = (*options(left), *options(right)) if name in ("+", "*") else ()
         lists = sides and [each for each in sides if type(each) is Object and each.kind in SEQUENCES]
         if not lists:
             return self.op(name, (left, right), node)
@@ -132,6 +142,8 @@ class Expressions(Calls):
 
     def _UnaryOp(self, node: ast.UnaryOp) -> Value:
         name, operand = OPERATORS[type(node.op)], self.evaluate(node.operand)
+        if type(operand) is Object and name == "not":
+            operand = self.as_test(operand, node)
         if type(operand) is Const and name == "not":
             return Const(not operand.value)
         if type(operand) is Const and name == "neg" and isinstance(operand.value, (int, float)):
@@ -144,6 +156,8 @@ class Expressions(Calls):
         if len(node.ops) > 1:
             return self.op("compare", [left, *map(self.evaluate, node.comparators)], node)
         right = self.evaluate(node.comparators[0])
+        if Object in (type(left), type(right)) and (result := self.by_operator(name, left, right, node)):
+            return result
         known = self._compare(name, left, right)
         return self.op(name, (left, right), node) if known is None else Const(known)
 
@@ -202,7 +216,7 @@ class Expressions(Calls):
         return values[0] if len(values) == 1 else self.op(name, values.copy(), node)
 
     def _IfExp(self, node: ast.IfExp) -> Value:
-        test = self.evaluate(node.test)
+        test = self.test_of(node.test)
         if (known := truth(test, self.facts)) is not None:
             return self.evaluate(node.body if known else node.orelse)
         return self.branch(node, test, self.evaluate, (node.body, node.orelse)).value or NONE
@@ -336,13 +350,16 @@ class Expressions(Calls):
 
     def _NamedExpr(self, node: ast.NamedExpr) -> Value:
         value = self.evaluate(node.value)
-        self.assign(node.target, value)
+        scope = self.scope
+        while scope.function is None and scope.outer and scope is not self.place.frame:  # a comprehension
+            scope = scope.outer
+        self.write(scope.redirected.get(node.target.id, scope), node.target.id, value, node.target)
         return value
 
     def _Yield(self, node: ast.Yield) -> Value:
         self.yielded.append(self.evaluate(node.value) if node.value else NONE)
         self.note_optional(self.place.frame, self.yielded[-1:])
-        return NONE
+        return NONE if type(self.place.statement) is ast.Expr else self.op("sent", (), node)
 
     def _YieldFrom(self, node: ast.YieldFrom) -> Value:
         self.yielded.append(self.element(self.evaluate(node.value), node.value))
@@ -425,15 +442,9 @@ class Expressions(Calls):
     def _assign_attribute(self, target: ast.Attribute, value: Value) -> None:
         owner, name = self.evaluate(target.value), target.attr
         for one in options(owner):
-            if setter := self.special(one, f"{name}.setter"):
-                self.call(setter, (value,), {}, target)
-            elif type(one) is Object:
-                key = ("[]", name) if one.kind == "dict" else name
-                self.write(one, key, self.unless_spared(one, key, value, owner), target)
-            elif type(one) is not Const:
-                if isinstance(one, (Lib, Class)):
-                    self.precedents.clear()  # what is read from these is not watched
-                self.write(getattr(one, "frame", None) or one, name, value, target)
+            if isinstance(one, (Lib, Class)):
+                self.precedents.clear()  # what is read from these is not watched
+            self.set_attribute(one, name, value, target, owner)
         if name == "__dict__":
             self.override_part(owner, self.op("unknown", (value,), target), target)
         elif name == "data":

@@ -9,10 +9,11 @@ from functools import partial
 from codemods.index.binding import Binding
 from codemods.index.blueprint import blueprint, clone, same_module
 from codemods.index.builtins import means
+from codemods.index.libraries import gives_unseen
 from codemods.index.memory import NONE
 from codemods.index.names import MODULE, is_torch_module
 from codemods.index.objects import is_module
-from codemods.index.outline import Outline
+from codemods.index.outline import Outline, assigned_slots
 from codemods.index.syntax import field_names
 from codemods.index.values import (
     Arguments,
@@ -25,7 +26,9 @@ from codemods.index.values import (
     Op,
     Value,
     is_wrapper,
+    members,
     options,
+    reached,
 )
 
 
@@ -35,6 +38,21 @@ def _has_parts(given: Arguments) -> bool:
 
 def _is_plain_module(value: Object | Op) -> bool:
     return is_module(value) and not is_wrapper(value) and getattr(value, "name", "torch.nn.").startswith("torch.nn.")
+
+
+def _is_record(value: Value, own_copier: str) -> bool:
+    return type(value) is Object and value.cls is not None and not value.kind and not value.cls.member(own_copier)
+
+
+def _held(value: Value) -> list[Value]:
+    return members(value.contents(), depth=0) if type(value) is Object else []
+
+
+def _is_only_data(value: Value) -> bool:
+    """A copy of a model, an optimizer or anything else of a library's stays the op that the rules look for."""
+    if type(value) is Object:
+        return value.kind in ("", "list", "tuple", "dict")
+    return type(value) is not Op or not (value.name.startswith("torch.") or gives_unseen(value.name))
 
 
 def _is_constructor(function: Function) -> bool:
@@ -104,11 +122,38 @@ class Instances(Binding):
             self.initialise(made, args, kwargs, node)
         return made
 
+    @means("builtins.object.__new__")
+    def _new(self, op: Op) -> Value | None:
+        return self.blank(cls, op.node) if type(cls := op.argument(0)) is Class else None
+
+    @means("builtins.type.__call__")
+    def _call_class(self, op: Op) -> Value | None:
+        return self.construct(cls, op.args[1:], op.kwargs, op.node) if type(cls := op.argument(0)) is Class else None
+
+    @means("copy.copy")
+    def _copy(self, op: Op) -> Value | None:
+        if type(copied := op.argument(0)) is not Object:
+            return None
+        if copied.cls is None:
+            return self.copy_of(copied, op.node) if copied.kind in ("list", "dict") else None
+        return self._twin(copied, op.node, depth=0) if _is_record(copied, "__copy__") else None
+
+    def _twin(self, original: Value, node: ast.AST, depth: int) -> Value:
+        """A copy of an instance, and of the instances, lists and dicts that it holds down to `depth`."""
+        if type(original) is not Object or original.cls is None or depth < 0:
+            return self.copy_of(original, node, depth) if type(original) is Object and depth >= 0 else original
+        made = self.blank(original.cls, node)
+        for key, value in assigned_slots(original, {}).items():
+            self.write(made, key, self._twin(self.read(original, key) or value, node, depth - 1), node)
+        return made
+
     @means("copy.deepcopy")
     def _deepcopy(self, op: Op) -> Value | None:
         copied = op.argument(0)
         if type(copied) is Object and copied.kind == "dict":
             return self.copy_of(copied, op.node, depth=3)
+        if copied and _is_record(copied, "__deepcopy__") and all(map(_is_only_data, reached([copied], _held))):
+            return self._twin(copied, op.node, depth=3)
         blocks = [each for each in options(copied) if isinstance(each, (Object, Op)) and _is_plain_module(each)]
         if blocks and blocks == options(copied) and all(self._becomes_a_part(each, op) for each in blocks):
             return self.either([each if self.skips_models else clone(self, each) for each in blocks])

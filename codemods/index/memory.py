@@ -27,6 +27,7 @@ from codemods.index.values import (
     Value,
     Write,
     constant,
+    members,
     options,
 )
 
@@ -187,6 +188,15 @@ class Memory:
         self.oldest_change = min(self.oldest_change, target.time)
         self.note_optional(target, items)
 
+    def outlasts_round(self, value: Value | None, holder: Value) -> None:
+        """An object that the first round makes, and later ones find, is from now on taken to be older than the loop."""
+        loop = next((each for each in self._loops if each.start > holder.time), None)
+        pending = options(value).copy() if loop and not self.context.wrapper_call else []
+        for each in pending:
+            if loop and type(each) is Object and each.time > loop.start and each.kind in ("", "list", "dict"):
+                each.time = loop.start - 1
+                pending += members(each.contents(), depth=0)
+
     def note_removal(self, target: Object) -> None:
         self.trace.refills.append(Refill(target, self.time))
         self.note_optional(target, target.contents())
@@ -199,8 +209,10 @@ class Memory:
     def _carry(self, owner: Value, key: Hashable, value: Value) -> Value:
         if owner.time > self._loops[-1].start or (owner, key) in self._carried:
             return value
-        # Models and loaders are replaced too rarely to be worth blurring.
+        # Instances are replaced too rarely to be worth blurring. The model asks what took their place.
         if type(value) is Object and (value.cls is not None or value.kind in WRAPPERS):
+            if value.kind not in WRAPPERS and (owner, key, value) not in self.trace.instance_reads:
+                self.trace.instance_reads[owner, key, value] = self.place
             return value
         owner.slots[key] = self._carried[owner, key] = self._head(value)
         return owner.slots[key]

@@ -42,6 +42,7 @@ SAME_VALUE_METHODS = MOVES | {
 SAME_VALUE_FUNCTIONS = frozenset(
     {
         "helper.with_shared_buffers",
+        "weakref.proxy",
         "torch.compile",
         "torch.jit.script",
         "torch.nn.SyncBatchNorm.convert_sync_batchnorm",

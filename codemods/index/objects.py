@@ -43,12 +43,14 @@ from codemods.index.values import (
     is_op,
     is_unsettled,
     is_wrapper,
+    members,
     options,
 )
 
 SEQUENCES = frozenset({"list", "tuple", "iterator", *MODULE_LISTS})
 MAPPINGS = frozenset({"dict", *MODULE_DICTS})
 MAX_OPTIONS = 200
+SETTER = "<setter>"  # the slot of a getter that `property` was called with
 _FEW = 4
 _MAKE_FIGURES = ("float", "zeros", "ones", "full", "empty", "tensor", "array", "clone", "<", "<=", ">", ">=")
 
@@ -93,6 +95,16 @@ def _is_actor(value: Value) -> bool:
     return is_module(value) or is_loader(value) or is_optimizer or (type(value) is Object and value.kind == "iterator")
 
 
+def has_identity(value: Value, depth: int = 2) -> bool:
+    """Whether it has code or a state of the project's, which a stand-in for it would not reach."""
+    if type(value) is not Object:
+        return type(value) is Function or type(value) is Bound
+    if value.cls or value.kind == "dict":
+        return not value.kind.startswith("torch.")
+    parts = members(value.items, depth=0) if depth and value.kind in ("list", "tuple") else ()
+    return any(has_identity(each, depth - 1) for each in parts)
+
+
 def _new_among(items: Arguments, held: Arguments) -> list[Value]:
     known = set(held)
     return [each for each in dict.fromkeys(items) if each not in known]
@@ -109,6 +121,7 @@ def attributes_like(owner: Value, spelled: list[str]) -> list[str]:
 class Objects(Settings, ABC):
     scope: Frame
     option_defaults: dict[str, Value] = field(default_factory=dict)
+    kept: dict[Value, list[Value]] = field(default_factory=dict)  # see kept.py
     _libraries: dict[str, Lib] = field(default_factory=dict)
 
     @abstractmethod
@@ -125,13 +138,13 @@ class Objects(Settings, ABC):
     def library_member(self, owner: Lib, name: str) -> Value:
         if name not in owner.members:
             owner.members[name] = self.library(f"{owner.name}.{name}")
-        return owner.slots.get(name) or owner.members[name]
+        return (name in owner.slots and self.read(owner, name)) or owner.members[name]
 
     def to_follow(self, choice: Choice, node: ast.AST, is_call: bool = False) -> list[Value]:
         """Its options. A whole library's worth is taken as unseen code, since a sample would hide the rest."""
         candidates = options(choice)
         if choice.settled is None:
-            self.trace.looks.append(Look(choice, candidates, self.place, is_call))
+            self.trace.looks.append(Look(choice, candidates, self.place, is_call, node))
         if len(candidates) <= MAX_OPTIONS or sum(type(each) not in (Op, Const) for each in candidates) <= MAX_OPTIONS:
             return candidates
         return [self.op("unknown", candidates, node)]
@@ -154,6 +167,8 @@ class Objects(Settings, ABC):
                 return owner
             return (owner.frame and self.read(owner.frame, name)) or self.submodule(owner, name)
         if type(owner) is Class:
+            if owner.meta and not owner.member(name):
+                return self._bind(self._member(owner.meta, name), owner, owner.meta, node)
             return self._bind(self._member(owner, name), None, owner, node)
         if name in ("batch_size", "sampler", "batch_sampler", "generator") and is_loader(owner):
             self.op("setting", (owner, Const(name)), node)  # these change when a loader is rebuilt for one rank
@@ -181,7 +196,12 @@ class Objects(Settings, ABC):
             return owner if name == "forward" else self.attribute(self.inside_of(owner), name, node)
         if name == "module" and is_module(owner):
             return None
-        return self.first_read(owner, name, self.op("attr", (owner, Const(name)), node))
+        unknown = self.first_read(owner, name, self.op("attr", (owner, Const(name)), node))
+        finder = None if owner.kind else self.special(owner, "__getattr__")
+        given = options(self.call(finder, (Const(name),), {}, self.place.statement)) if finder else ()
+        if objects := [each for each in given if has_identity(each)]:
+            unknown = owner.slots[name] = self.either([unknown, *objects])
+        return unknown
 
     def inside_of(self, wrapper: Object) -> Value:
         """A loop that wraps its own variable makes the wrapper one of the options of what it holds."""
@@ -219,6 +239,23 @@ class Objects(Settings, ABC):
         member = owner.cls.member(name) if type(owner) is Object and owner.cls else None
         return Bound(member, (owner,)) if type(member) is Function else None
 
+    def set_attribute(self, one: Value, name: str, value: Value, node: ast.AST, owner: Value) -> None:
+        """`one` is among the options of `owner`."""
+        if type(one) is not Object:
+            if type(one) is not Const:
+                self.write(getattr(one, "frame", None) or one, name, value, node)
+        elif setter := one.cls and self._setter(one, one.cls, name):
+            self.call(setter, (value,), {}, node)
+        else:
+            key = ("[]", name) if one.kind == "dict" else name
+            self.write(one, key, self.unless_spared(one, key, value, owner), node)
+
+    def _setter(self, instance: Object, cls: Class, name: str) -> Value | None:
+        """That of a property, or of a descriptor."""
+        member = cls.member(name)
+        own = member and (member.slots.get(SETTER) if type(member) is Function else self.special(member, "__set__"))
+        return Bound(own, (instance,)) if own else self.special(instance, f"{name}.setter")
+
     def item(self, owner: Value, key: Value, node: ast.AST) -> Value:
         if type(owner) is Choice and any(not isinstance(each, (Op, Const)) for each in options(owner)):
             found = [self.item(each, key, node) for each in self.to_follow(owner, node) if each is not NONE]
@@ -247,9 +284,20 @@ class Objects(Settings, ABC):
         if type(owner) is Object and is_unlisted and (known is None or owner.items):
             return self.either(owner.items if known else self.values_in(owner), [key])
         made = self.op("item", (owner, key), node)
+        if owner in self.kept and type(owner) is Op:
+            return self.taken_from(owner, made)
         if known is not None and isinstance(known.value, str) and not isinstance(owner, (Const, Lib)):
             return self.first_read(owner, ("[]", known.value), made)
         return made
+
+    def taken_from(self, holder: Value, element: Value) -> Value:
+        """An element that we cannot tell may be any of the program's objects that were put in."""
+        kept = [each for one in options(holder) for each in self.kept.get(one, ())] if self.kept else ()
+        return self.either([element, *kept]) if kept else element
+
+    def keep(self, holder: Value, given: Arguments) -> None:
+        if found := [each for value in given for each in options(value) if has_identity(each)]:
+            self.kept[holder] = [*self.kept.get(holder, ()), *found]
 
     def entries(self, mapping: Object) -> list[tuple[Hashable, Value]]:
         """Its known keys, with their values."""
@@ -325,6 +373,9 @@ class Objects(Settings, ABC):
                 self.write(each, slot := ("[]", known.value), self.unless_spared(each, slot, value, owner), node)
             elif type(each) is Object:
                 self.add_items(each, [value])
+                if self.context.guards and not self.is_beside(each):
+                    self.outlasts_round(value, each)
+                self.keep(each, [one for one in options(key) if type(one) is Object and one.cls])
         for each in options(owner) if known is None else ():
             self.override_part(each, value, node, key)
         return bool(containers)
@@ -371,8 +422,11 @@ class Objects(Settings, ABC):
             if value.kind in MAPPINGS:
                 self.look_into(value)
                 keys: list[Value] = [Const(key[1]) for key in value.slots if isinstance(key, tuple)]
-                return ([*keys, self.op("unknown", (), node)], False) if value.items else (keys, True)
-        return [self.op("each", (value,), node)], False
+                return ([*keys, self.unknown_key(value, node)], False) if value.items else (keys, True)
+        return [self.taken_from(value, self.op("each", (value,), node))], False
+
+    def unknown_key(self, mapping: Object, node: ast.AST) -> Value:
+        return self.taken_from(mapping, self.op("unknown", (), node))
 
     def element(self, value: Value, node: ast.AST) -> Value:
         return self.either(self.elements(value, node)[0])

@@ -42,7 +42,7 @@ class Overrides(Callbacks):
             return None
         return next((each for each in self.trace.modules.values() if each.slots["__name__"] is value.args[1]), None)
 
-    @means(".__setitem__", "builtins.dict.__setitem__")
+    @means(".__setitem__", "builtins.dict.__setitem__", "operator.setitem")
     def _set_item(self, op: Op) -> None:
         if len(op.args) == 3:
             self.store_item(op.args[0], op.args[1], op.args[2], op.node)

@@ -35,13 +35,13 @@ class Settings(Loops):
     def override(self, owner: Value, given: Value, node: ast.AST, name: Value | None = None) -> None:
         """Each constant of `owner` that `name` may stand for may now be `given`. So may those of its sections."""
         spelled = patterns(name) if name else [ANYTHING]
-        named = {key: value for key, value in _entries(owner).items() if _fits(key, spelled)}
+        named = {key: value for key, value in entries_of(owner).items() if _fits(key, spelled)}
         self._replace(owner, named, given, node)
         sections = [each for value in named.values() for each in options(value) if _is_section(each)]
         if sections and any(type(each) is Op for each in options(given)):
             part = self.op("unknown", (given,), node)
             for section in reached(sections, _sections_of):
-                self._replace(section, _entries(section), part, node)
+                self._replace(section, entries_of(section), part, node)
 
     def override_part(self, part: Value, given: Value, node: ast.AST, name: Value | None = None) -> None:
         """For a library's object, which may have been taken from a larger one by a computed name."""
@@ -103,7 +103,8 @@ def _holder(owner: Value) -> Value:
     return (owner.frame or owner) if type(owner) is Package else owner
 
 
-def _entries(owner: Value) -> dict[Hashable, Value]:
+def entries_of(owner: Value) -> dict[Hashable, Value]:
+    """Its attributes and items, with those that its class gives it."""
     cls = owner.cls if type(owner) is Object else owner if type(owner) is Class else None
     inherited = {key: value for each in (cls.lineage[::-1] if cls else ()) for key, value in each.slots.items()}
     return {key: value for key, value in (inherited | _holder(owner).slots).items() if not str(key).startswith("__")}
@@ -127,4 +128,4 @@ def _is_section(value: Value) -> bool:
 
 
 def _sections_of(owner: Value) -> list[Value]:
-    return [each for value in _entries(owner).values() for each in options(value) if _is_section(each)]
+    return [each for value in entries_of(owner).values() for each in options(value) if _is_section(each)]

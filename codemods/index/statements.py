@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard, cast
 
 from codemods.helpers import recognise
 from codemods.index.expectations import truth
@@ -16,7 +16,7 @@ from codemods.index.folding import Folded
 from codemods.index.libraries import is_third_party
 from codemods.index.memory import NONE
 from codemods.index.names import INIT_GROUP, WRAPPERS
-from codemods.index.objects import SEQUENCES, decorated_with
+from codemods.index.objects import SEQUENCES, decorated_with, has_identity
 from codemods.index.returns import Returned, Returns
 from codemods.index.syntax import (
     assigned_names,
@@ -24,6 +24,7 @@ from codemods.index.syntax import (
     changed_in_place,
     field_names,
     goes_on,
+    last_name,
     search,
     statement_of,
 )
@@ -45,10 +46,12 @@ from codemods.index.values import (
     Within,
     is_op,
     key_of,
+    members,
     options,
 )
 
 _APEX_CALL = re.compile(r"(amp\.initialize|\bscale_loss|FP16_Optimizer)\(")
+_GROW_IN_PLACE = SEQUENCES - {"tuple"}
 _PLAIN_BASES = ("builtins.object", "abc.ABC", "typing.")
 _CONTAINER_BASES = {"builtins.dict": "dict", "builtins.list": "list", "collections.OrderedDict": "dict"}
 
@@ -62,6 +65,7 @@ class Statements(Returns):
     returned: list[Returned] = field(default_factory=list)
     runners: dict[type[ast.AST], Callable[[Any], str | None] | None] = field(default_factory=dict)
     _assigned: dict[ast.stmt, list[str]] = field(default_factory=dict)
+    _thrown: dict[ast.ExceptHandler, list[Value]] = field(default_factory=dict)
     _switches: dict[Value, Value] = field(default_factory=dict)
 
     def run_block(self, body: list[ast.stmt]) -> str:
@@ -132,8 +136,11 @@ class Statements(Returns):
 
     def _AugAssign(self, node: ast.AugAssign) -> None:
         current, change = self.evaluate(node.target), self.evaluate(node.value)
-        if type(current) is Object and current.kind in SEQUENCES and isinstance(node.op, ast.Add):
-            self.extend(current, *self.elements(change, node.value))
+        lists = [each for each in options(current) if type(each) is Object and each.kind in _GROW_IN_PLACE]
+        if lists and lists == options(current) and isinstance(node.op, ast.Add):
+            items, exact = self.elements(change, node.value)
+            for each in lists:
+                self.extend(each, items, exact and each is current)
         else:
             self.assign(node.target, self.operate(OPERATORS[type(node.op)], current, change, node))
 
@@ -147,6 +154,8 @@ class Statements(Returns):
         return "return"
 
     def _Raise(self, node: ast.Raise) -> str:
+        if handler := _catcher(node, self.context.blocks):
+            self._thrown.setdefault(handler, []).append(self.evaluate(cast("ast.expr", node.exc)))
         self.trace.exits.append(Exit(node, self.place))
         return "raise"
 
@@ -159,7 +168,7 @@ class Statements(Returns):
     _Continue = _Break
 
     def _If(self, node: ast.If) -> str:
-        test = self.evaluate(node.test)
+        test = self.test_of(node.test)
         if type(test) is Const:
             test = self._undecided(node, test)
         if _is_set_up_already(node, test):
@@ -190,7 +199,8 @@ class Statements(Returns):
     def _capture(self, name: str, subject: Value, case: ast.match_case) -> None:
         """A pattern that fails may have bound some of its names, or none."""
         part = self.op("unknown", (subject,), self.place.statement)
-        self.write(self.scope, name, self.either([self.scope.slots.get(name), part]), case.pattern)
+        objects = filter(has_identity, members([subject], depth=2))
+        self.write(self.scope, name, self.either([self.scope.slots.get(name), part, *objects]), case.pattern)
 
     def _assigned_in(self, loop: ast.For | ast.While) -> list[str]:
         if loop not in self._assigned:
@@ -220,7 +230,7 @@ class Statements(Returns):
         loop, exits = Loop(node, self.place, self.tick()), len(self.trace.exits)
 
         def once() -> None:
-            loop.over = self.evaluate(node.test)
+            loop.over = self.test_of(node.test)
             self.run_block(node.body)
 
         self.repeat(loop, self.scope, self._assigned_in(node), once)
@@ -231,23 +241,17 @@ class Statements(Returns):
         for item in node.items:
             manager = self.evaluate(item.context_expr)
             entries.append(Within(node, manager, self.place))
+            entered = self.enter(manager, item.context_expr)
             if item.optional_vars is not None:
-                self.assign(item.optional_vars, self._entered(manager, item.context_expr))
+                self.assign(item.optional_vars, entered)
         with self.inside(*entries):
             left = self.run_block(node.body)
         if any(is_op(entry.value, "contextlib.suppress") for entry in entries):
             self.blur_since(entries[0].place.time, self.scope)
             left = ""
         for entry in entries[::-1]:
-            if entry.value and (method := self.special(entry.value, "__exit__")):
-                self.call(method, [self.op("unknown", (), node)] * 3, {}, node)
+            self.leave(entry.value or NONE, node)
         return left
-
-    def _entered(self, manager: Value, node: ast.AST) -> Value:
-        if method := self.special(manager, "__enter__"):
-            return self.call(method, (), {}, node)
-        is_generator = type(manager) is Object and manager.kind == "iterator" and manager.init is None
-        return self.element(manager, node) if is_generator else manager
 
     def _Try(self, node: ast.Try) -> str:
         place, imported = self.place, len(self.trace.imports)
@@ -277,7 +281,7 @@ class Statements(Returns):
         self.place = place
         raised, endings = self.op("raised", start, handler), []
         if handler.name:
-            self.write(self.scope, handler.name, raised)
+            self.write(self.scope, handler.name, self.either([raised, *self._thrown.pop(handler, ())]))
 
         def run(body: list[ast.stmt]) -> str:
             endings.append(self.run_block(body))
@@ -345,17 +349,29 @@ class Statements(Returns):
         if (helper := recognise(node)) is not None:
             self.write(self.scope, node.name, self.library(f"helper.{helper}"), node)
             return
+        bases = [self.evaluate(each) for each in node.bases]
+        varying = next((each for each in bases if _is_one_of_several_classes(each)), None)
+
+        def define(chosen: Value) -> Value:
+            return self._define_class(node, [chosen if each is varying else each for each in bases])
+
+        defined = self.alternatives(node, define, options(varying), varying.conditions) if varying else define(NONE)
+        self.write(self.scope, node.name, defined, node)
+
+    def _define_class(self, node: ast.ClassDef, bases: list[Value]) -> Value:
         cls = Class(node, self.scope.source)
-        for base in (each for written in node.bases for each in options(self.evaluate(written))):
+        for base in members(bases, depth=0):
             if type(base) is Class:
                 cls.lineage = [each for each in cls.lineage if each not in base.lineage] + base.lineage
-                cls.base, cls.fields = cls.base or base.base, cls.fields + base.fields
+                cls.base, cls.fields, cls.meta = cls.base or base.base, cls.fields + base.fields, cls.meta or base.meta
             elif type(base) is Lib and base.name == "typing.NamedTuple":
                 cls.is_tuple = True
             elif type(base) is Lib and not base.name.startswith(_PLAIN_BASES):
                 cls.base = (
                     base.name if base.name in WRAPPERS else cls.base or _CONTAINER_BASES.get(base.name, base.name)
                 )
+        for meta in (self.evaluate(each.value) for each in node.keywords if each.arg == "metaclass"):
+            cls.meta = meta if type(meta) is Class else cls.meta
         cls.fields = list(dict.fromkeys([*cls.fields, *field_names(node)]))
         outer, place, defined = self.scope, self.place, len(self.trace.functions)
         self.scope = Frame(outer.source, outer)
@@ -367,11 +383,24 @@ class Statements(Returns):
         hooks = (each.slots.get("__init_subclass__") for each in cls.lineage[1:])
         if type(hook := next(filter(None, hooks), None)) is Function:
             self.call(hook, (cls,), {each.arg: self.evaluate(each.value) for each in node.keywords if each.arg}, node)
+        value: Value = cls
         for written in node.decorator_list[::-1]:
             if self._is_own_callable(decorator := self.evaluate(written)):
-                result = self.call(decorator, (cls,), {}, written)
-                cls = result if type(result) is Class else cls
-        self.write(outer, node.name, cls, node)
+                result = self.call(decorator, (value,), {}, written)
+                value = result if type(result) is Class or type(result) is Function else value
+        return value
+
+
+def _is_one_of_several_classes(base: Value) -> TypeGuard[Choice]:
+    return type(base) is Choice and sum(type(each) is Class for each in options(base)) > 1
+
+
+def _catcher(node: ast.Raise, blocks: tuple[Within, ...]) -> ast.ExceptHandler | None:
+    """The handler that names this very error, and so may read what it carries."""
+    name = last_name(node.exc.func) if type(node.exc) is ast.Call else ""
+    handlers = (each for block in blocks[::-1] for each in getattr(block.node, "handlers", ()) if each.name)
+    own = (each for each in handlers if name in map(last_name, ast.walk(each.type)))
+    return next(own, None) if name not in ("", "Exception") else None
 
 
 def _are_installed(names: list[str]) -> bool:

@@ -108,7 +108,7 @@ def _extended(call: ast.expr) -> ast.expr | None:
 
 
 def _keys_set_by(call: ast.Call) -> list[str]:
-    if last_name(call.func) not in ("update", "setattr", "register_buffer"):
+    if last_name(call.func) not in ("update", "setattr", "__setattr__", "register_buffer"):
         return []
     keys = [key for each in call.args for key in (each.keys if type(each) is ast.Dict else [each])]
     texts = [key.value for key in keys if type(key) is ast.Constant and isinstance(key.value, str)]

@@ -52,6 +52,7 @@ class Look:
     seen: list[Value]
     place: Place
     is_call: bool
+    node: ast.AST | None = None  # None if it may use all that the value has
 
 
 class Rival(NamedTuple):
@@ -89,6 +90,7 @@ class Trace:
     optional_items: list[OptionalItems] = field(default_factory=list)
     exits: list[Exit] = field(default_factory=list)
     looks: list[Look] = field(default_factory=list)
+    instance_reads: dict[tuple[Value, Hashable, Value], Place] = field(default_factory=dict)  # the first in a loop
     rivals: dict[Value, list[Rival]] = field(default_factory=dict)
     imports: list[Import] = field(default_factory=list)
     device_texts: list[tuple[ast.Constant, Place]] = field(default_factory=list)  # literals like "cuda:0"

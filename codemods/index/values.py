@@ -77,7 +77,7 @@ class Op(Made):
     a plain list of models or loaders), `part` (layers of unknown number, and a known key or
     None for all), `hook` (the `gradient` that one gets, and what it gives back), `replaces` (a module, and what
     its forward hook gives), `rate` (a scheduler's step, and what the project computes for it), `signalled` (whether
-    a handler has run), `unknown`, `helper.<one of ours>`.
+    a handler has run), `sent` (what a `yield` gets), `unknown`, `helper.<one of ours>`.
     `result` is set where the call was followed all the same: on modules and wrappers.
     """
 
@@ -218,12 +218,13 @@ class Bound(Value):
 class Class(Value):
     """`lineage` is the class and its project ancestors; `base` the nearest library ancestor, or ''."""
 
-    __slots__ = ("base", "fields", "is_tuple", "lineage", "node", "source")
+    __slots__ = ("base", "fields", "is_tuple", "lineage", "meta", "node", "source")
 
     def __init__(self, node: ast.ClassDef, source: Source) -> None:
         self.slots, self.node, self.source = {}, node, source
         self.lineage = [self]
         self.base = ""
+        self.meta: Class | None = None  # a metaclass of the project's
         self.fields: list[str] = []
         self.is_tuple = False
 

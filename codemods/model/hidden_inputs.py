@@ -21,16 +21,22 @@ from codemods.index.values import (
     key_of,
     members,
     operands,
+    options,
 )
 from codemods.model.unfollowed import names_read
 from codemods.model.wholes import LISTINGS
+
+_UNFOLLOWED_METHODS = (
+    *("__float__", "__int__", "__index__", "__abs__", "__round__", "__neg__", "__bool__", "__eq__", "__ne__"),
+    *("__str__", "__repr__", "__format__", "__contains__", "__missing__", "__getattr__", "__getitem__", "__iter__"),
+)
 
 
 def hidden_inputs(trace: Trace, op: Op) -> list[Value]:
     if op.name == "attr":
         return _behind_attribute(trace, op)
     if op.name == "item":
-        return _behind_item(op)
+        return _behind_item(trace, op)
     if op.name in ("builtins.eval", "builtins.locals", "builtins.globals"):
         return _figures(*trace.variables(op.place).values())
     if "computed" in op.kwargs and op.name != "builtins.len":
@@ -38,7 +44,7 @@ def hidden_inputs(trace: Trace, op: Op) -> list[Value]:
     found: list[Value] = []
     for each in operands(op):
         if _is_instance(each) or op.name == "builtins.vars":
-            found += _contents(each)
+            found += _contents(each) + _read_by_special_methods(each)
         elif type(each) is Function or type(each) is Bound:
             found += _carried_by(each)
         elif op.name in (".values", ".items"):
@@ -64,17 +70,33 @@ def _behind_attribute(trace: Trace, op: Op) -> list[Value]:
     if attributes := owner.slots.get("__dict__"):
         found += (value for each in trace.named(".update") if each.args[0] is attributes for value in inputs(each))
     is_open = found or attributes or owner.kind or _given_to_base(owner) or owner.cls.member("__getattr__")
-    return _figures(*found, owner) if is_open else []
+    return _figures(*found, owner, *_read_by_special_methods(owner)) if is_open else []
 
 
-def _behind_item(op: Op) -> list[Value]:
+def _behind_item(trace: Trace, op: Op) -> list[Value]:
     owner, key = op.args[0], key_of(op)
     if type(owner) is Object and owner.cls is None:  # one that a loop puts in later
         return _figures(*filter(_is_instance, members([owner], depth=1)))
     if type(owner) is not Op:
-        return _figures(owner) if _is_instance(owner) else []
+        return _figures(owner, *_read_by_special_methods(owner)) if _is_instance(owner) else []
+    if holders := attributes_listed_by(owner):
+        writes = trace.writes_to(key) if key else trace.writes
+        return _figures(*(each.new for each in writes if each.new and each.owner in holders))
     found = stored_items(owner) if key is None else [owner.slots[key]] if key in owner.slots else []
     return _figures(*found) if found else found
+
+
+def attributes_listed_by(mapping: Value) -> list[Value]:
+    """The objects that `mapping` is the `vars` or the `__dict__` of."""
+    is_listing = is_op(mapping, "builtins.vars") or (type(mapping) is Op and key_of(mapping) == "__dict__")
+    return options(mapping.argument(0)) if type(mapping) is Op and is_listing else []
+
+
+def _read_by_special_methods(value: Value) -> list[Value]:
+    """The variables outside it that `float`, `in`, `str` and their kin may read through an instance."""
+    cls = value.cls if type(value) is Object else None
+    methods = map(cls.member, _UNFOLLOWED_METHODS) if cls else ()
+    return [each for method in methods if type(method) is Function for each in _closure(method)]
 
 
 def _given_to_base(instance: Object) -> list[Value]:

@@ -5,20 +5,27 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from codemods.index.values import Object, Op, Place, Value, is_op, key_of, options, origins
+from codemods.index.values import Object, Op, Place, Value, inputs, is_op, key_of, operands, options, origins
 from codemods.model.batch_flow import unchanged_flow
 from codemods.model.facts import module_calls, wrapper_call
 from codemods.model.program import Program
 from codemods.model.timeline import Timeline
+from codemods.model.unreached import is_left_to_library, left_to_libraries
 
 Door = tuple[ast.AST, Place, str]
 
 
 def side_doors(program: Program) -> Iterator[Door]:
     timeline = program.derive(Timeline)
-    for node, place, text in (*_code_from_text(program), *_namespaces(program), *_hidden_figures(program)):
+    for node, place, text in (
+        *_code_from_text(program),
+        *_namespaces(program),
+        *_hidden_figures(program),
+        *_left_to_run(program),
+    ):
         if timeline.in_training_loop(place) and wrapper_call(place) is None:
             yield node, place, text
+    yield from _rewirings(program)
     yield from _switched_losses(program)
     yield from _parts_by_gpu(program)
 
@@ -69,6 +76,33 @@ def _hidden_figures(program: Program) -> Iterator[Door]:
     for write in trace.writes if watching else ():
         if write.node and write.owner in watching and is_local(write.new, write.place):
             yield write.node, write.place, "we cannot tell what reads this"
+
+
+def _left_to_run(program: Program) -> Iterator[Door]:
+    """A generator that is sent a figure of the batch, and a function that is left to a library along with one."""
+    trace, timeline, flow = program.trace, program.derive(Timeline), program.derive(unchanged_flow)
+    calls = trace.named(".send") if trace.named("sent") else []
+    unrun = {each for each in left_to_libraries(program) if type(each.node) is not ast.Lambda}
+    for op in trace.where(is_left_to_library) if unrun else ():
+        if any(getattr(each, "callee", each) in unrun for each in operands(op, depth=1)):
+            calls.append(op)
+    for op in (each for each in calls if timeline.in_training_loop(each.place)):
+        if any(flow.of(each).may_differ for each in inputs(op)):
+            yield op.node, op.place, "we do not follow the code that gets this figure of the batch"
+
+
+def _rewirings(program: Program) -> Iterator[Door]:
+    """After these, a call or an attribute means something other than what we followed."""
+    trace = program.trace
+    for write in (
+        each for name in ("__class__", "__bases__", "__defaults__", "__code__") for each in trace.writes_to(name)
+    ):
+        if write.node and type(write.owner) is not Op:
+            yield write.node, write.place, "we do not follow this change of a class or a function"
+    shared = [each for each in trace.writes_to("__dict__") if each.node and each.new is not each.owner]
+    for write in shared:
+        if type(write.new) is Object and sum(each.new is write.new for each in shared) > 1:
+            yield write.node or write.place.statement, write.place, "several objects share these attributes"
 
 
 def _switched_losses(program: Program) -> Iterator[Door]:

@@ -44,10 +44,14 @@ def unreached_wraps(program: Program) -> list[tuple[Source, ast.expr]]:
     return [(source, node) for source, node in unrun if not handed_on.isdisjoint(enclosing(source, node))]
 
 
+def is_left_to_library(name: str) -> bool:
+    return name[0] == "." or gives_unseen(name)
+
+
 def left_to_libraries(program: Program) -> list[Function]:
     """The functions that we never saw called, and that a library was given or can find on a subclass of its own."""
     trace = program.trace
-    calls = (op for op in trace.where(lambda name: name[0] == "." or gives_unseen(name)) if op.result is None)
+    calls = (op for op in trace.where(is_left_to_library) if op.result is None)
     given = [each.callee if type(each) is Bound else each for op in calls for each in operands(op, depth=1)]
     classes = (cls for each in trace.objects if each.cls and is_opaque(each) for cls in each.cls.lineage)
     given += (member for cls in classes for member in cls.slots.values())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from codemods.edits import Replace, parts
 from codemods.findings import Code
@@ -11,13 +11,16 @@ from codemods.index.expectations import is_parsed_arguments
 from codemods.index.names import APEX_DDP
 from codemods.index.objects import is_module
 from codemods.index.syntax import statement_of
-from codemods.index.values import Made, Object, Value, is_wrapper, options
-from codemods.model.hidden_inputs import stored_items
+from codemods.index.values import Made, Object, Value, is_wrapper, members, options, reached
+from codemods.model.hidden_inputs import attributes_listed_by, stored_items
 from codemods.model.parameters import parts_of
 from codemods.model.program import Program
 from codemods.model.shares import operand_node
 from codemods.rules.apex_snippets import GROUP
 from codemods.rules.base import PARALLEL, At, Proposal, propose
+
+_OWN_PICKLING = ("__getstate__", "__reduce__", "__reduce_ex__")
+_SAVES = ("torch.save", "pickle.dump", "joblib.dump", "dill.dump", "cloudpickle.dump")
 
 PICKLED_WRAPPER = Code(
     "DDP180",
@@ -56,6 +59,18 @@ def _saved(
             yield each, node, at
 
 
+def _pickled_with(value: Value) -> Sequence[Value]:
+    """What goes into the file along with a value. A class may leave things out, with a method of its own."""
+    if type(value) is Object and value.cls and any(map(value.cls.member, _OWN_PICKLING)):
+        return ()
+    if is_module(value):
+        return parts_of(value)
+    if type(value) is Object:
+        return members(value.contents(), depth=0)
+    listed = [each for holder in attributes_listed_by(value) for each in holder.slots.values()]
+    return members([*listed, *stored_items(value)], depth=0)
+
+
 def _bare(model: ast.expr) -> str:
     return "getattr($it, 'module', $it)" if isinstance(model, (ast.Name, ast.Attribute)) else "@unwrapped($it)"
 
@@ -79,15 +94,15 @@ def pickled(program: Program) -> Iterator[Proposal]:
         return
     group = PARALLEL if program.leaves_data_parallel else GROUP
     holds_objects = False
-    for op in program.trace.named("torch.save"):
+    for op in program.trace.named(*_SAVES):
         for value, node, at in _saved(op.args[0], operand_node(op, 0), op) if op.args else ():
-            holds_objects = holds_objects or is_module(value) or is_parsed_arguments(value)
+            holds_objects |= op.name == "torch.save" and (is_module(value) or is_parsed_arguments(value))
             if is_wrapper(value) and isinstance(node, ast.expr):
                 where, edit = At(node, at.place), Replace(at.place.source, node, _bare(node))
                 edits = edit, *_readers(program, at.place.source.parents[node], node)
                 yield propose(PICKLED_WRAPPER, where, "the wrapper cannot be pickled as it was", *edits, group=group)
                 yield propose(PICKLED_WRAPPER, where, "this file now holds the model without its wrapper")
-            elif any(map(is_wrapper, parts_of(value) if is_module(value) else stored_items(value))):
+            elif any(map(is_wrapper, reached([value], _pickled_with))):
                 yield propose(PICKLED_INNER_WRAPPER, op, "this pickles a wrapper that we cannot take off")
     for op in program.trace.named("torch.load") if holds_objects else ():
         if "weights_only" not in op.kwargs:

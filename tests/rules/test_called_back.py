@@ -167,7 +167,13 @@ WARNED, GUARDED = ("DDP170", "!is_main_process"), (f"if is_main_process():\n    
     [
         case("function", *WARNED, top=f"import library\ndef work():\n    {SAVES}", after_epoch="library.retry(work)"),
         case("standard-output", *WARNED, top=f"{TEE}sys.stdout = Tee()"),
-        case("copy", *WARNED, top=f"{HOOK}hook = copy.deepcopy(Hook())", after_epoch="hook.end()"),
+        case("copy", *GUARDED, top=f"{HOOK}hook = copy.deepcopy(Hook())", after_epoch="hook.end()"),
+        case(
+            "copy-with-a-model",
+            *WARNED,
+            top=f"{HOOK}first = Hook()\nfirst.net = Net()\nhook = copy.deepcopy(first)",
+            after_epoch="hook.end()",
+        ),
         case("library-base", *WARNED, top="import library\n" + HOOK.replace(":", "(library.Hook):", 1) + "Hook()"),
         case("never-called", "!DDP170", top=f"{HOOK}hook = copy.deepcopy(Hook())"),
         case(

@@ -96,9 +96,12 @@ def test_a_change_of_state_takes_the_values_of_the_whole_batch(change, expected)
 
 
 BAG = "class Bag:\n    def __init__(self, **terms):\n        self.__dict__.update(terms)"
-BOX = (
-    "class Box:\n    def __init__(self, term):\n        self.term = term\n    def __rmul__(self, k):\n        return k"
-)
+BOX = """\
+class Box:
+    def __init__(self, term):
+        self.term = term
+    def __rmul__(self, k):
+        return k * self.term"""
 
 
 @pytest.mark.parametrize(
@@ -118,7 +121,7 @@ BOX = (
 def test_code_that_is_not_followed_may_read_the_batch_from_a_holder(term):
     slots = {"top": f"import functools\n{BOX}\n{BAG}", "setup": "head = Net()"}
     slots["loss"] = f"total = head.penalty = out.sum()\nloss = {LOSS} + {term}"
-    assert not migrate(script(**slots)).codes.isdisjoint({"DDP131", "DDP132"})
+    assert not migrate(script(**slots)).codes.isdisjoint({"DDP130", "DDP131", "DDP132"})
 
 
 def test_a_holder_with_no_figure_of_the_batch_changes_nothing():

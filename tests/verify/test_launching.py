@@ -97,6 +97,11 @@ def in_thread(around):
         ),
         row("a sparse embedding under NCCL", "crash", net="net[2].table = nn.Embedding(2, 2, sparse=True)"),
         row("a pickled wrapper", "pickled-wrapper", save="if R == 0: torch.save(model, 'model.pt')"),
+        row(
+            "a wrapper pickled inside an object",
+            "pickled-wrapper",
+            save="if R == 0: torch.save(__import__('types').SimpleNamespace(net=model), 'model.pt')",
+        ),
         row("a log no longer written", "files", old={"after": "print('done', file=open('log', 'w'))"}),
         row(
             "a checkpoint moved into place",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import sys
+from contextlib import contextmanager
 from typing import Any, Iterator
 
 from . import files
@@ -17,6 +18,7 @@ KEPT_NUMBERS = 24
 DEEPEST, WIDEST = 8, 5000
 
 _unmapped: dict[int, tuple[Any, str, str]] = {}  # tensors that were loaded without map_location
+_targets: list[Any] = []  # the files that are being pickled into
 
 
 def _summary(tensor: Any) -> dict[str, Any]:
@@ -30,8 +32,6 @@ def _entries(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...
     if type(value).__module__ == "numpy" and value.dtype.kind in "fiu":
         value = torch.tensor(value.tolist(), dtype=torch.float64) if value.ndim else value.item()
     if isinstance(value, torch.nn.Module):
-        if any(isinstance(each, torch.nn.parallel.DistributedDataParallel) for each in value.modules()):
-            run.emit_once("pickled_wrapper")
         state = value.state_dict().items()
         value = {".".join(part for part in key.split(".") if part != "module"): each for key, each in state}
     if isinstance(value, torch.Tensor):
@@ -84,7 +84,24 @@ def _file_name(file: Any) -> Any:
 
 def _save(real: Hook, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
     _note(obj, f)
-    real(obj, files.for_writing(f, content="drop"), *args, **kwargs)
+    with _writing(f):
+        real(obj, files.for_writing(f, content="drop"), *args, **kwargs)
+
+
+@contextmanager
+def _writing(file: Any) -> Iterator[None]:
+    """A wrapper gives its state to `deepcopy` too, so it counts only while a file is written."""
+    _targets.append(_file_name(file))
+    try:
+        yield
+    finally:
+        _targets.pop()
+
+
+def _state_of_wrapper(real: Hook, wrapper: Any) -> Any:
+    if _targets and _targets[-1] not in (None, os.devnull):
+        run.emit_once("pickled_wrapper")
+    return real(wrapper)
 
 
 def _note(obj: Any, f: Any) -> None:
@@ -96,7 +113,8 @@ def _note(obj: Any, f: Any) -> None:
 def _dump(real: Hook, obj: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
     if run.steps and is_project(hook_caller()):  # before that it is a cache, which any rank may make
         _note(obj, file)
-    return real(obj, file, *args, **kwargs)
+    with _writing(file):
+        return real(obj, file, *args, **kwargs)
 
 
 def _save_array(real: Hook, file: Any, arr: Any, *args: Any, **kwargs: Any) -> Any:
@@ -130,6 +148,7 @@ def install() -> None:
     for owner in (torch, torch.serialization):
         around(owner, "save")(_save)
         around(owner, "load")(_load)
+    around(torch.nn.parallel.DistributedDataParallel, "__getstate__")(_state_of_wrapper)
     around(pickle, "dump")(_dump)
     around(sys.modules.get("numpy"), "save")(_save_array)
     around(torch.nn.Module, "load_state_dict")(_load_state)

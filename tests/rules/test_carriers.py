@@ -1,0 +1,100 @@
+"""Whatever carries a value from one line to another, the analysis does not lose it.
+
+Each entry of `carriers.txt` sets up a holder of FIRST, stores NEXT after `--`, and reads it back after `->`.
+"""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.rules.support import assert_refused, assert_rewritten, case
+
+IMPORTS = """\
+import argparse, builtins, collections, contextlib, copy, dataclasses, functools, heapq, itertools, operator, pickle
+import queue, string, sys, threading, types, weakref
+"""
+STEP = "opt.zero_grad()\nloss.backward()\nopt.step()\n"
+ENTRY = re.compile(r"^== (\S+)\n(.*?)\n-- (.*?)\n-> (.*?)$", re.MULTILINE | re.DOTALL)
+ENTRIES = ENTRY.findall(Path(__file__).with_name("carriers.txt").read_text())
+carriers = pytest.mark.parametrize(
+    ("setup", "store", "read"), [pytest.param(*each[1:], id=each[0]) for each in ENTRIES]
+)
+
+
+def filled(text, first, then):
+    return text.replace("FIRST", first).replace("NEXT", then)
+
+
+@carriers
+def test_the_entry_carries_its_value(setup, store, read, monkeypatch):
+    monkeypatch.setattr("builtins.cur2", None, raising=False)
+    monkeypatch.setattr("string.v", None, raising=False)
+    variables = {}
+    exec(filled(f"{IMPORTS}{setup}\n{store}\nresult = {read}", "1", "2"), variables)
+    assert variables["result"] == 2
+
+
+@carriers
+def test_a_figure_that_sets_the_next_rate_is_the_whole_batchs(setup, store, read):
+    update = f"opt.param_groups[0]['lr'] = {read}\n{STEP}figure = loss.item()\n{filled(store, '1.0', 'figure')}"
+    assert_rewritten({"top": IMPORTS + filled(setup, "1.0", ""), "update": update}, ["DDP13"])
+
+
+@carriers
+def test_a_switch_that_a_later_step_turns_on_is_not_taken_for_off(setup, store, read):
+    loss = f"loss = F.cross_entropy(out, y)\nif {read}:\n    loss = loss + out.std()"
+    slots = {"top": IMPORTS + filled(setup, "False", ""), "loss": loss, "update": STEP + filled(store, "False", "True")}
+    assert_rewritten(slots, ["DDP13"])
+
+
+def rate_from(name, change, rate):
+    after_epoch = f"opt.param_groups[0]['lr'] = {rate}"
+    setup = "seen = []"
+    return case(
+        name, "mean_over_ranks(loss.item())", top=IMPORTS, setup=setup, update=STEP + change, after_epoch=after_epoch
+    )
+
+
+METER = "class Meter:\n    def __init__(self):\n        self.total = 0\nclass State: pass\nstate = State()"
+STOPPER = "class Stopper:\n    loss = 9\n    def __bool__(self):\n        return self.loss < 1\nstop = Stopper()"
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        rate_from("median", "seen.append(loss.item())", "sorted(seen)[len(seen) // 2]"),
+        rate_from("sorted-in-place", "seen.append(loss.item())\nseen.sort()", "seen[0]"),
+        rate_from("heap", "heapq.heappush(seen, loss.item())", "seen[0]"),
+        rate_from("best-of-pairs", "seen.append((loss.item(), epoch))", "sorted(seen)[0][1]"),
+        case(
+            "truth",
+            "mean_over_ranks(self.loss)",
+            top=STOPPER,
+            update=f"{STEP}stop.loss = loss.item()\nif stop:\n    break",
+        ),
+        case(
+            "a-new-meter-for-each-part-of-a-round",
+            "!DDP132",
+            top=METER,
+            update=f"{STEP}state.meter = Meter()\nprint(state.meter.total)",
+            after_epoch="state.meter = Meter()\nstate.meter.total = loss.item()",
+        ),
+    ],
+)
+def test_figures_in_order_and_in_instances(slots, expected):
+    assert_rewritten(slots, expected)
+
+
+HOLDER = "class Holder:\n    def __init__(self, model):\n        self.model = model\n"
+
+
+@pytest.mark.parametrize("saved", ["Holder(model)", "Holder(model).__dict__", "{'all': vars(Holder(model))}"])
+@pytest.mark.parametrize("save", ["torch.save({}, 'a')", "pickle.dump({}, open('a', 'wb'))"])
+def test_a_wrapper_is_not_pickled_inside_an_object(save, saved):
+    assert_refused({"top": IMPORTS + HOLDER, "end": save.format(saved)}, ["DDP181"])
+
+
+def test_an_object_may_leave_its_wrapper_out_of_a_pickle():
+    top = f"{HOLDER}    def __getstate__(self):\n        return {{}}"
+    assert_rewritten({"top": top, "end": "torch.save(Holder(model), 'a')"}, ["!DDP18"])
