@@ -20,7 +20,7 @@ from codemods.index.names import (
     SAME_VALUE_FUNCTIONS,
     WRAPPERS,
 )
-from codemods.index.objects import MAPPINGS, SETTER, is_loader
+from codemods.index.objects import MAPPINGS, SETTER, has_identity, is_loader
 from codemods.index.syntax import argument_node
 from codemods.index.values import (
     Arguments,
@@ -260,6 +260,10 @@ class Builtins(Containers):
     @means("types.MethodType")
     def _method(self, op: Op) -> Value | None:
         return Bound(op.args[0], op.args[1:]) if len(op.args) == 2 else None
+
+    @means("functools.update_wrapper")
+    def _same_function(self, op: Op) -> Value | None:
+        return op.args[0] if op.args and has_identity(op.args[0]) else None
 
     @means(".__get__")
     def _method_of(self, op: Op) -> Value | None:

@@ -101,6 +101,8 @@ class Calls(Instances):
             return self._any_of(candidates, callee, partial(self.call, args=args, kwargs=kwargs, node=node), node)
         if type(callee) is Op and callee.name in _GETTERS and len(args) == 1 and callee.args:
             return self._call_getter(callee, args[0], node)
+        if type(callee) is Op and callee.name == "functools.wraps" and len(args) == 1:
+            return args[0]
         if type(callee) is Op and callee.name == "attr" and not is_module(callee.args[0]):
             owner = callee.args[0]
             if type(owner) is Object and (found := self.container_method(owner, key_of(callee), args, kwargs, node)):

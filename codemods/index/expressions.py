@@ -46,6 +46,7 @@ OPERATORS: dict[type[ast.AST], str] = {
 OPERATOR_NAMES = frozenset(OPERATORS.values())
 _BUILTINS = frozenset(vars(builtins))
 _MODULES = KNOWN_LIBRARIES | {"os", "sys", "shutil", "random", "time", "json", "pickle", "logging", "copy", "math"}
+_NAMESPACES = frozenset({"attr", "builtins.vars"})
 _CHANGES_OF_A_BUFFER = 4
 _MAX_UNROLLED = 8
 _MAX_UNROLLED_PRODUCT = 32
@@ -105,8 +106,10 @@ class Expressions(SpecialMethods):
         return self.evaluate(call.args[0]) if call.args else None
 
     def _Subscript(self, node: ast.Subscript) -> Value:
-        owner = self.evaluate(node.value)
-        return self.with_later_items(self.item(owner, self.evaluate(node.slice), node), owner, node.value, node)
+        owner, key = self.evaluate(node.value), self.evaluate(node.slice)
+        if type(owner) is Op and owner.name in _NAMESPACES and (named := self.object_named(owner, key)):
+            return named
+        return self.with_later_items(self.item(owner, key, node), owner, node.value, node)
 
     def _Slice(self, node: ast.Slice) -> Value:
         lower = self.evaluate(node.lower) if node.lower else NONE
@@ -434,6 +437,7 @@ class Expressions(SpecialMethods):
                 self.call(method, (key, value), {}, target)
             for each in (namespaces := self.namespace_of(owner)):
                 self.override(each, value, target, key)
+                self.take_objects(each, {str(known.value): value} if (known := constant(key)) else {}, target)
             if not self.store_item(owner, key, value, target):
                 change = self.op("setitem", (owner, key, value), target)
                 if not namespaces:
@@ -447,6 +451,7 @@ class Expressions(SpecialMethods):
             self.set_attribute(one, name, value, target, owner)
         if name == "__dict__":
             self.override_part(owner, self.op("unknown", (value,), target), target)
+            self.take_namespace(owner, value, target)
         elif name == "data":
             change = self.op("setitem", (owner, NONE, value), target)
             if not holds_settings(owner):

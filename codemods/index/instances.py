@@ -40,8 +40,8 @@ def _is_plain_module(value: Object | Op) -> bool:
     return is_module(value) and not is_wrapper(value) and getattr(value, "name", "torch.nn.").startswith("torch.nn.")
 
 
-def _is_record(value: Value, own_copier: str) -> bool:
-    return type(value) is Object and value.cls is not None and not value.kind and not value.cls.member(own_copier)
+def _is_record(value: Value, own_method: str) -> bool:
+    return type(value) is Object and value.cls is not None and not value.kind and not value.cls.member(own_method)
 
 
 def _held(value: Value) -> list[Value]:
@@ -137,6 +137,24 @@ class Instances(Binding):
         if copied.cls is None:
             return self.copy_of(copied, op.node) if copied.kind in ("list", "dict") else None
         return self._twin(copied, op.node, depth=0) if _is_record(copied, "__copy__") else None
+
+    @means("dataclasses.replace", "attr.evolve", "attrs.evolve")
+    def _replace_fields(self, op: Op) -> Value | None:
+        if len(op.args) != 1 or "**" in op.kwargs or not _is_record(op.args[0], "__post_init__"):
+            return None
+        made = self._twin(op.args[0], op.node, depth=0)
+        for name, value in op.kwargs.items():
+            self.write(made, name, value, op.node)
+        return made
+
+    @means("._replace")
+    def _replace_items(self, op: Op) -> Value | None:
+        if type(old := op.args[0]) is not Object or old.kind != "tuple" or "**" in op.kwargs:
+            return None
+        fields = {name: op.kwargs.get(str(name), value) for name, value in assigned_slots(old, {}).items()}
+        made = self.container("tuple", fields.values(), op.node)
+        made.slots.update(fields)
+        return made
 
     def _twin(self, original: Value, node: ast.AST, depth: int) -> Value:
         """A copy of an instance, and of the instances, lists and dicts that it holds down to `depth`."""

@@ -70,4 +70,6 @@ class Kept(Builtins):
 
 
 def _is_standard_container(value: Value) -> bool:
-    return type(value) is Op and (value.name in _HOLD_ELEMENTS or value.name.startswith("queue."))
+    return type(value) is Op and (
+        value.name in _HOLD_ELEMENTS or value.name.startswith(("queue.", "dataclasses.field"))
+    )

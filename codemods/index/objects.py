@@ -96,9 +96,15 @@ def _is_actor(value: Value) -> bool:
 
 
 def has_identity(value: Value, depth: int = 2) -> bool:
-    """Whether it has code or a state of the project's, which a stand-in for it would not reach."""
+    """Whether it has code or a state, which a stand-in for it would not reach."""
+    if (
+        type(value) is Function
+        or type(value) is Bound
+        or (_is_actor(value) and getattr(value, "kind", "") != "iterator")
+    ):
+        return True
     if type(value) is not Object:
-        return type(value) is Function or type(value) is Bound
+        return False
     if value.cls or value.kind == "dict":
         return not value.kind.startswith("torch.")
     parts = members(value.items, depth=0) if depth and value.kind in ("list", "tuple") else ()
@@ -284,8 +290,8 @@ class Objects(Settings, ABC):
         if type(owner) is Object and is_unlisted and (known is None or owner.items):
             return self.either(owner.items if known else self.values_in(owner), [key])
         made = self.op("item", (owner, key), node)
-        if owner in self.kept and type(owner) is Op:
-            return self.taken_from(owner, made)
+        if self.kept and type(owner) is not Object and (taken := self.taken_from(owner, made)) is not made:
+            return taken
         if known is not None and isinstance(known.value, str) and not isinstance(owner, (Const, Lib)):
             return self.first_read(owner, ("[]", known.value), made)
         return made
@@ -368,17 +374,27 @@ class Objects(Settings, ABC):
                     each.items[known.value] = value
                     self.add_items(each, ())
                 else:
-                    self.extend(each, [value], exact=False)
+                    is_part = is_op(key, "slice") and type(value) is Object
+                    self.extend(each, self.elements(value, node)[0] if is_part else [value], exact=False)
             elif known is not None:
                 self.write(each, slot := ("[]", known.value), self.unless_spared(each, slot, value, owner), node)
             elif type(each) is Object:
                 self.add_items(each, [value])
                 if self.context.guards and not self.is_beside(each):
                     self.outlasts_round(value, each)
+                for name in self._keys_like(each, key) if has_identity(value) else ():
+                    self.write(each, ("[]", name), self.either([each.slots["[]", name], value], [key]), node)
                 self.keep(each, [one for one in options(key) if type(one) is Object and one.cls])
         for each in options(owner) if known is None else ():
             self.override_part(each, value, node, key)
         return bool(containers)
+
+    def _keys_like(self, mapping: Object, key: Value) -> list[str]:
+        """Those that a text which is partly written out may stand for."""
+        spelled = patterns(key)
+        return (
+            [] if ANYTHING in spelled else matching([each[1] for each in mapping.slots if type(each) is tuple], spelled)
+        )
 
     def unless_spared(self, one: Value, key: Hashable, value: Value, target: Value) -> Value:
         """A constant that is stored into one of several objects leaves the others as they were."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -10,8 +11,9 @@ from codemods.index.builtins import means
 from codemods.index.callbacks import Callbacks
 from codemods.index.expectations import NO_LAUNCHER
 from codemods.index.memory import NONE
+from codemods.index.objects import has_identity
 from codemods.index.texts import patterns
-from codemods.index.values import Choice, Const, Op, Value, key_of, options
+from codemods.index.values import Choice, Const, Keywords, Object, Op, Value, constant, is_op, key_of, options
 
 _STARTS_WITH_A_PART = re.compile(r"(\w+)[.[]")
 
@@ -51,6 +53,33 @@ class Overrides(Callbacks):
     def _update_namespace(self, op: Op) -> None:
         for owner in self.namespace_of(op.args[0]):
             self.override(owner, self.op("unknown", (*op.args[1:], *op.kwargs.values()), op.node), op.node)
+            self.take_objects(
+                owner, {k: v for each in op.args[1:] for k, v in self._named_in(each).items()} | op.kwargs, op.node
+            )
+
+    def _named_in(self, mapping: Value) -> Keywords:
+        if is_op(mapping, "builtins.locals"):
+            return {str(name): value for name, value in self.scope.slots.items()}
+        is_dict = type(mapping) is Object and mapping.kind == "dict"
+        return (
+            {str(name): value for name, value in self.entries(mapping)} if type(mapping) is Object and is_dict else {}
+        )
+
+    def take_objects(self, owner: Value, named: Keywords, node: ast.AST) -> None:
+        """Models, loaders and code that are assigned through `__dict__` or `globals()`. Settings stay unknown."""
+        for name, value in named.items() if type(owner) is not Const else ():
+            if name != "**" and value is not owner and any(map(has_identity, options(value))):
+                self.write(owner, name, value, node)
+
+    def take_namespace(self, owner: Value, mapping: Value, node: ast.AST) -> None:
+        for each in options(owner) if mapping is not owner else ():
+            self.take_objects(each, self._named_in(mapping), node)
+
+    def object_named(self, mapping: Value, key: Value) -> Value | None:
+        """The model, loader or code that `vars(self)["name"]` stands for."""
+        owners, known = self.namespace_of(mapping), constant(key)
+        found = self.read(owners[0], known.value) if known and len(owners) == 1 else None
+        return found if any(map(has_identity, options(found))) else None
 
     @means(".parse_args", ".parse_known_args")
     def _parse_into(self, op: Op) -> None:

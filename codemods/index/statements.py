@@ -380,6 +380,9 @@ class Statements(Returns):
         cls.slots, self.scope, self.place = self.scope.slots, outer, place
         for function in self.trace.functions[defined:]:
             function.owner = function.owner or cls
+        for name, member in list(cls.slots.items()):
+            if naming := self.special(member, "__set_name__"):
+                self.call(naming, (cls, Const(name)), {}, node)
         hooks = (each.slots.get("__init_subclass__") for each in cls.lineage[1:])
         if type(hook := next(filter(None, hooks), None)) is Function:
             self.call(hook, (cls,), {each.arg: self.evaluate(each.value) for each in node.keywords if each.arg}, node)

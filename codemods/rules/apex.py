@@ -12,6 +12,7 @@ from codemods.rules.apex_amp import initialize
 from codemods.rules.apex_casts import casts
 from codemods.rules.apex_fused import fused
 from codemods.rules.apex_imports import cleaned_up
+from codemods.rules.apex_masters import masters
 from codemods.rules.apex_parallel import parallel
 from codemods.rules.apex_route import own_route, routed
 from codemods.rules.apex_state import state
@@ -28,7 +29,7 @@ def leave_apex(program: Program) -> Iterator[Proposal]:
 
 
 def _conversions(program: Program) -> list[Proposal]:
-    return [each for rule in (initialize, steps, state, casts, parallel, fused) for each in rule(program)]
+    return [each for rule in (initialize, steps, masters, state, casts, parallel, fused) for each in rule(program)]
 
 
 def _preferred_route(program: Program) -> Route:

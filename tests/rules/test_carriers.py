@@ -98,3 +98,33 @@ def test_a_wrapper_is_not_pickled_inside_an_object(save, saved):
 def test_an_object_may_leave_its_wrapper_out_of_a_pickle():
     top = f"{HOLDER}    def __getstate__(self):\n        return {{}}"
     assert_rewritten({"top": top, "end": "torch.save(Holder(model), 'a')"}, ["!DDP18"])
+
+
+INNER = "loss = F.cross_entropy(out, y) + {}(x * 2).mean()"
+RECORD = """\
+@dataclasses.dataclass
+class Run:
+    net: object = None
+    all: list = dataclasses.field(default_factory=list)"""
+KEEPER = "class Keeper:\n    def __init__(self, net):\n        self.net = None\n        {}\nkept = Keeper(model.module)"
+
+
+@pytest.mark.parametrize(
+    ("setup", "read"),
+    [
+        (KEEPER.format("self.__dict__.update(locals())"), "kept.net"),
+        (KEEPER.format("self.__dict__ = {'net': net}"), "kept.net"),
+        (KEEPER.format("vars(self)['net'] = net"), "kept.net"),
+        (KEEPER.format("self.net = net"), "vars(kept)['net']"),
+        ("net = None\nglobals().update(net=model.module)", "net"),
+        (f"{RECORD}\nrun = dataclasses.replace(Run(), net=model.module)", "run.net"),
+        (f"{RECORD}\nrun = Run()\nrun.all.append(model.module)", "run.all[0]"),
+        ("run = collections.namedtuple('Run', 'net')(None)._replace(net=model.module)", "run.net"),
+        ("nets = collections.deque([model.module])", "nets[0]"),
+        ("nets = [None]\nnets[:] = [model.module]", "nets[0]"),
+        ("nets = {'net_1': None}\nnets[f'net_{len(sys.argv)}'] = model.module", "nets['net_1']"),
+        ("run = functools.wraps(print)(lambda x: model.module(x))", "run"),
+    ],
+)
+def test_training_beside_the_wrapper_is_seen_under_any_name(setup, read):
+    assert_rewritten({"top": IMPORTS, "setup": setup, "loss": INNER.format(read)}, ["average_gradients("])

@@ -142,6 +142,20 @@ def fused(old, new):
             },
         ),
         row(
+            "O2 never used the gradients that it clipped in the model",
+            "gradients",
+            old={**apex("opt_level='O2'"), "step": CLIP.format("net.parameters()") + "opt.step()"},
+            new={**NATIVE, "step": "scaler.unscale_(opt)\n" + CLIP.format("net.parameters()") + NATIVE["step"]},
+        ),
+        row(
+            "FP16_Optimizer unscales a loss that the script has scaled",
+            new=NATIVE,
+            old={
+                "optimizer": "from apex.fp16_utils import *\nnet.half(); opt = FP16_Optimizer(opt, 128)",
+                "backward": "(loss * opt.loss_scale).backward(); opt.update_master_grads()",
+            },
+        ),
+        row(
             "FusedAdam without adam_w_mode",
             **fused("FusedAdam({}, adam_w_mode=False, weight_decay=0.1)", "torch.optim.Adam({}, weight_decay=0.1)"),
         ),

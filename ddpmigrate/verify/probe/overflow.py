@@ -7,7 +7,7 @@ import weakref
 from typing import Any, Iterable
 
 from .state import quietly, run
-from .tensors import dense, parameters_of
+from .tensors import dense, is_finite, parameters_of
 
 first_backward: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # for each optimizer
 _reached: set[int] | None = None  # parameters whose gradient the overflow has just reached
@@ -34,14 +34,10 @@ def after_backward(optimizers: Iterable[Any], was_spoilt: bool) -> None:
     if was_spoilt:
         run.emit("overflow_injected")
         with quietly():
-            _reached = {id(each) for opt in optimizers for each in parameters_of(opt) if not _finite(each.grad)}
+            _reached = {id(each) for opt in optimizers for each in parameters_of(opt) if not is_finite(each.grad)}
     elif _reached:
         _reached = set()
 
 
 def has_reached(parameters: list[Any]) -> bool:
     return not (_reached or set()).isdisjoint(map(id, parameters))
-
-
-def _finite(gradient: Any) -> bool:
-    return gradient is None or bool(dense(gradient).isfinite().all())

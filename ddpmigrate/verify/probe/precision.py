@@ -46,6 +46,10 @@ def mark_half(module: Any) -> None:
         weakref.finalize(parameter, _halved.discard, id(parameter))
 
 
+def is_half(weight: Any) -> bool:
+    return id(weight) in _halved
+
+
 def note_scale(factor: float, dynamic: bool) -> None:
     global scale
     scale = factor

@@ -36,8 +36,17 @@ def tensors_in(value: Any) -> list[Any]:
 
 
 def parameters_of(optimizer: Any) -> list[Any]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return [weight_of(parameter) for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def weight_of(parameter: Any) -> Any:
+    """The model's own, for one of apex's master copies."""
+    return vars(parameter).get("copy_of", parameter)
 
 
 def dense(tensor: Any) -> Any:
     return tensor.to_dense() if tensor.is_sparse else tensor
+
+
+def is_finite(gradient: Any) -> bool:
+    return gradient is None or bool(dense(gradient).isfinite().all())

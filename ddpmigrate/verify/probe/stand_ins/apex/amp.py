@@ -6,12 +6,13 @@ import collections
 import contextlib
 import functools
 import types
-from typing import Any, Iterator
+from typing import Any, Iterable, Iterator
 
 from ... import precision
 from ...patching import Hook
 from ...state import setting
-from ...tensors import map_tensors, parameters_of
+from ...tensors import is_finite, map_tensors, parameters_of
+from .masters import give_masters
 
 __all__ = [
     *("initialize", "scale_loss", "master_params", "state_dict", "load_state_dict", "init", "disable_casts"),
@@ -46,7 +47,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def master_params(optimizer: Any) -> Iterator[Any]:
-    return iter(parameters_of(optimizer))
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
 def initialize(
@@ -78,6 +79,9 @@ def initialize(
             model.register_forward_pre_hook(lambda module, inputs: map_tensors(_single_precision, inputs))
             if opt_level != "O0":
                 precision.mark_half(model)
+        has_masters = opt_level == "O2" if master_weights is None else master_weights
+        for optimizer in _listed(optimizers) if has_masters and optimizers is not None else ():
+            give_masters(optimizer)
     return models if optimizers is None else (models, optimizers)
 
 
@@ -88,28 +92,43 @@ def _single_precision(tensor: Any) -> Any:
 _stashed: dict[Any, Any] = {}  # true gradients of earlier backward passes, while scaled ones are being made
 
 
-@contextlib.contextmanager
-def scaled(loss: Any, optimizers: Any, scaler: LossScaler, delay_unscale: bool = False) -> Iterator[Any]:
-    parameters = {parameter: None for optimizer in _listed(optimizers) for parameter in master_params(optimizer)}
+def stash(parameters: Iterable[Any]) -> None:
     for parameter in parameters:
         if parameter not in _stashed:
             _stashed[parameter], parameter.grad = parameter.grad, None
+
+
+def unscale(parameters: Iterable[Any], factor: float) -> bool:
+    """Whether a gradient overflowed."""
+    overflow = False
+    for parameter in parameters:
+        earlier = _stashed.pop(parameter, None)
+        if parameter.grad is None:
+            parameter.grad = earlier
+            continue
+        parameter.grad.data.div_(factor)
+        overflow = overflow or not is_finite(parameter.grad)
+        if earlier is not None:
+            parameter.grad.data.add_(earlier)
+    return overflow
+
+
+@contextlib.contextmanager
+def scaled(loss: Any, optimizers: Any, scaler: LossScaler, delay_unscale: bool = False) -> Iterator[Any]:
+    copies = [optimizer.masters for optimizer in _listed(optimizers) if hasattr(optimizer, "masters")]
+    for masters in copies:
+        masters.make()
+    parameters = {parameter: None for optimizer in _listed(optimizers) for parameter in parameters_of(optimizer)}
+    stash(parameters)
     factor = scaler.loss_scale()
     precision.note_scale(factor, scaler.dynamic)
     yield loss.float() * factor
     if delay_unscale:
         return
-    overflow = False
-    for parameter in parameters:
-        earlier = _stashed.pop(parameter)
-        if parameter.grad is None:
-            parameter.grad = earlier
-            continue
-        parameter.grad.data.div_(factor)
-        overflow = overflow or not (parameter.grad.is_sparse or parameter.grad.isfinite().all())
-        if earlier is not None:
-            parameter.grad.data.add_(earlier)
-    if scaler.update(overflow):
+    overflows = [masters.take_gradients(factor, adds=True) for masters in copies]
+    for weight in (weight for masters in copies for weight in masters.of):
+        del parameters[weight], _stashed[weight]
+    if scaler.update(unscale(parameters, factor) or any(overflows)):
         for optimizer in _listed(optimizers):
             _skip_next_step(optimizer)
 
@@ -120,6 +139,8 @@ def _skip_next_step(optimizer: Any) -> None:
     @functools.wraps(step)
     def skip(closure: Any = None) -> None:
         optimizer.step = step
+        if hasattr(optimizer, "masters"):
+            optimizer.masters.forget_gradients()
 
     if not getattr(step, "skips", False):
         skip.skips = True  # type: ignore[attr-defined]

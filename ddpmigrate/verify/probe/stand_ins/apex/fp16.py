@@ -1,4 +1,4 @@
-"""apex.fp16_utils. Weights stay in float32, so a model's parameters can be their own master copies."""
+"""apex.fp16_utils. Weights stay in float32, and are only marked as halved."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ from typing import Any
 
 from ... import precision
 from ...patching import torch
+from ...tensors import is_finite, parameters_of
 from . import amp
+from .masters import Masters
 
 __all__ = [
     *("FP16_Optimizer", "FP16Model", "network_to_half", "convert_network", "convert_module", "BN_convert_float"),
@@ -28,6 +30,8 @@ class FP16_Optimizer:
     ) -> None:
         self.optimizer, self.dynamic_loss_scale, self.overflow = init_optimizer, dynamic_loss_scale, False
         self.loss_scaler = amp.LossScaler("dynamic" if dynamic_loss_scale else static_loss_scale)
+        self._masters = Masters(init_optimizer)
+        self._masters.make()
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("param_groups", "state", "defaults"):
@@ -42,32 +46,46 @@ class FP16_Optimizer:
 
     def zero_grad(self, set_grads_to_None: bool = False) -> None:
         self.optimizer.zero_grad()
+        self._masters.forget_gradients(of_the_model=True)
+
+    def _own_masters(self) -> list[Any]:
+        return [each for each in parameters_of(self.optimizer) if each not in self._masters.of]
 
     def backward(self, loss: Any, update_master_grads: bool = True, retain_graph: bool = False) -> None:
-        before = self.loss_scale
-        with amp.scaled(loss, self.optimizer, self.loss_scaler) as scaled_loss:
-            scaled_loss.backward(retain_graph=retain_graph)
-        self.overflow = self.loss_scale < before
+        amp.stash(self._own_masters())
+        precision.note_scale(self.loss_scale, self.dynamic_loss_scale)
+        (loss.float() * self.loss_scale).backward(retain_graph=retain_graph)
+        if update_master_grads:
+            self.update_master_grads()
 
     def update_master_grads(self) -> None:
-        pass
+        overflow = self._masters.take_gradients(self.loss_scale, adds=False)
+        self.overflow = self.loss_scaler.update(amp.unscale(self._own_masters(), self.loss_scale) or overflow)
 
     def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> Any:
         return -1 if self.overflow else clip_grad_norm(amp.master_params(self.optimizer), max_norm, norm_type)
 
     def step(self, closure: Any = None) -> Any:
-        return self.optimizer.step() if closure is None else self.optimizer.step(closure)
+        if self.overflow:
+            return None
+        with self._masters.as_weights(steps=True):
+            return self.optimizer.step() if closure is None else self.optimizer.step(closure)
 
     def state_dict(self) -> dict[str, Any]:
+        with self._masters.as_weights():
+            state = self.optimizer.state_dict()
         return {
             "dynamic_loss_scale": self.dynamic_loss_scale,
             "overflow": self.overflow,
-            "optimizer_state_dict": self.optimizer.state_dict(),
-            "fp32_from_fp16": [group["params"] for group in self.optimizer.param_groups],
+            "optimizer_state_dict": state,
+            "fp32_from_fp16": list(self._masters.of.values()),
         }
 
     def load_state_dict(self, state_dict: Any) -> None:
-        self.optimizer.load_state_dict(state_dict["optimizer_state_dict"])
+        with self._masters.as_weights():
+            self.optimizer.load_state_dict(state_dict["optimizer_state_dict"])
+        for master, saved in zip(self._masters.of.values(), state_dict["fp32_from_fp16"]):
+            master.data.copy_(saved.data)
 
 
 class tofp16(torch.nn.Module):  # type: ignore[misc]
@@ -150,7 +168,7 @@ class DynamicLossScaler(LossScaler):
         self.scale_factor, self.scale_window, self.clean = scale_factor, scale_window, 0
 
     def has_overflow(self, params: Any) -> bool:
-        return any(each.grad is not None and not each.grad.isfinite().all() for each in params)
+        return not all(is_finite(each.grad) for each in params)
 
     def update_scale(self, overflow: bool) -> None:
         self.clean = 0 if overflow else self.clean + 1
