@@ -205,7 +205,8 @@ class Needs:
             )
         elif fix in (Fix.SUM, Fix.MEAN) and any(type(each) is Object for each in options(operand)):
             held = (each for each in members(options(operand), depth=2) if type(each) is Op)
-            sites = [(op.node, op.place) for op in held if can_be_fixed_in_place(op)]  # a list cannot be added up
+            made = [(op.node, op.place) for op in held if can_be_fixed_in_place(op)]  # a list cannot be added up
+            sites = [*self._elements_read_from_afar(operand), *made]
         elif fix is not Fix.GATHER:
             is_changed = type(at) is Op and is_in_place(at.name) and operand in at.args[:1]
             sites = [] if is_changed else [(problem.node, at.place)]  # a reduction gives a copy
@@ -219,6 +220,15 @@ class Needs:
             if isinstance(node, ast.expr) and not rank_guards(self.program, place) and wrapper_call(place) is None:
                 is_size = fix is Fix.SIZE and self.program.derive(Data).is_uneven
                 yield Reduction(Fix.SUM if is_size else fix, node, place)
+
+    def _elements_read_from_afar(self, listed: Value | None) -> Iterator[tuple[ast.AST, Place]]:
+        """As the `meter.avg` of a list. Where that is made, each step of each meter would pay for an exchange."""
+        for each in (each for each in options(listed) if type(each) is Object):
+            for value, node in each.written:
+                is_figure = self.flow and self.flow.of(value).kind in (Kind.SUM, Kind.MEAN)
+                is_afar = any(type(op) is Op and op.place.frame is not each.place.frame for op in options(value))
+                if is_figure and is_afar and type(node) is ast.Attribute:
+                    yield node, each.place
 
     def _terms(self, total: Value | None) -> list[tuple[ast.AST | None, Place]]:
         """What `total += term` adds, for a total that cannot be reduced where it is used."""

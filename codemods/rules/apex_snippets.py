@@ -104,5 +104,6 @@ def _renamings(target: ast.expr, value: ast.expr) -> Iterator[tuple[ast.expr, as
             for pair in zip(target.elts, value.elts, strict=True):
                 yield from _renamings(*pair)
             return
-    if ast.unparse(target) != ast.unparse(value):
+    is_filler = ast.unparse(target) == "_" and ast.unparse(value) in ("[]", "None")
+    if ast.unparse(target) != ast.unparse(value) and not is_filler:
         yield target, value

@@ -12,6 +12,7 @@ from codemods.index.objects import is_module
 from codemods.index.syntax import goes_on
 from codemods.index.values import Bound, Function, is_op, operands, origins, slot_name, without_grad
 from codemods.model.data import Data
+from codemods.model.foreign_batches import foreign_batches
 from codemods.model.forward_effects import kept_attributes, kept_items, side_results, weights_set_by_samples
 from codemods.model.hooks import nonlinear_functions, nonlinear_hooks
 from codemods.model.late_values import late_wrappers
@@ -208,6 +209,9 @@ def assumptions(program: Program) -> Iterator[Proposal]:
     trace, first = program.trace, program.backwards[0].op
     if unseen := program.derive(Data).unseen_code():
         yield propose(UNSEEN_CODE, first, f"we cannot see {', '.join(f'`{name}`' for name in unseen[:4])}")
+    for op in foreign_batches(program):
+        message = f"we cannot see whether `{op.name}` gives all processes the same batches; if not, the script stops"
+        yield propose(UNSEEN_CODE, op, message)
     for op in hidden_changes(program):
         yield propose(UNSEEN_CODE, op, "this library has the model, and may change it differently in each process")
     for op in trace.where(_COUNTING_METRIC.match):

@@ -124,7 +124,8 @@ def _asks_for_wrapper(op: Op) -> bool:
 def _unwrappings(program: Program, use: WrapUse, forced: list[Guard]) -> Iterator[Proposal]:
     """As in `model.module if args.parallel else model`."""
     settings = set().union(*(_settings(guard.test) for guard in forced))
-    mentions = cache(lambda source: ".module" in source.text)
+    mentions = cache(lambda source: "module" in source.text)
+    agreeing: set[ast.AST] = set()
     for guard in program.trace.guards:
         node = guard.node
         if guard.place.time < use.wrap.value.time or not isinstance(node, (ast.If, ast.IfExp)):
@@ -134,7 +135,9 @@ def _unwrappings(program: Program, use: WrapUse, forced: list[Guard]) -> Iterato
         if (asked := _settings(guard.test)) and asked <= settings:
             if_true, if_false = (_unwraps(program, use, guard, arm) for arm in _arms(guard.place.source, node))
             if if_true != if_false:
-                yield _force(guard, node.test, if_true, "this test must agree with the wrap's")
+                is_inner = any(each.node in agreeing for each in guard.place.guards)
+                yield _force(guard, node.test, if_true, "this test must agree with the wrap's", comes_first=is_inner)
+                agreeing.add(node)
 
 
 def _settings(test: Value) -> set[Hashable]:
@@ -152,6 +155,14 @@ def _arms(source: Source, node: ast.If | ast.IfExp) -> tuple[list[ast.stmt] | as
 
 
 def _unwraps(program: Program, use: WrapUse, guard: Guard, arm: list[ast.stmt] | ast.expr) -> bool:
-    nodes = (node for each in (arm if isinstance(arm, list) else [arm]) for node in ast.walk(each))
+    nodes = [node for each in (arm if isinstance(arm, list) else [arm]) for node in ast.walk(each)]
     owners = (node.value for node in nodes if type(node) is ast.Attribute and node.attr == "module")
-    return any(may_be(program.trace.value_of(each, guard.place), use.wrap.value) for each in owners)
+    takes_module = any(may_be(program.trace.value_of(each, guard.place), use.wrap.value) for each in owners)
+    return takes_module or any(map(_prefixes_a_key, nodes))
+
+
+def _prefixes_a_key(node: ast.AST) -> bool:
+    match node:
+        case ast.BinOp(ast.Constant("module."), ast.Add()) | ast.JoinedStr([ast.Constant("module."), *_]):
+            return True
+    return False

@@ -63,7 +63,12 @@ def _instance_tests(program: Program) -> Iterator[Proposal]:
         if any(map(_is_data_parallel, members(op.args[1:], 1))) and (written := operand_node(op, 1)):
             runs.setdefault(written, []).append(op)
     for written, ops in runs.items():
-        if missing := sorted({name for op in ops for name in _missing_classes(program, op)}):
+        if any(_missing_classes(program, op) for op in ops):
+            # Programs that share the test all ask for one tuple.
+            asking = [
+                (each, op) for each in (program, *program.others) for op in each.trace.by_node.get(ops[0].node, ())
+            ]
+            missing = sorted({name for each, op in asking if each.runs_on_ranks for name in _missing_classes(each, op)})
             edit = _with_classes(program, ops, written, missing)
             group = PARALLEL * program.leaves_data_parallel
             yield propose(STALE_TEST, ops[0], "this is false for the new wrapper", edit, group=group)
@@ -83,7 +88,7 @@ def _missing_classes(program: Program, test: Op) -> set[str]:
 
 def _with_classes(program: Program, runs: list[Op], written: ast.expr, missing: list[str]) -> Replace:
     source, is_shared = runs[0].place.source, program.is_shared(runs[0].place.statement)
-    if isinstance(written, ast.Tuple) and not is_shared:
+    if isinstance(written, ast.Tuple):
         listed = {f"class{at}": each for at, each in enumerate(written.elts)}
         return Replace(source, written, f"(${', $'.join(listed)}, {', '.join(missing)})", parts=parts(**listed))
     subjects = (each for op in runs for each in options(op.args[0]))

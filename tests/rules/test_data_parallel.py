@@ -313,3 +313,11 @@ def test_apex_s_wrapper_is_not_pickled_as_torch_s():
     assert_rewritten(
         {"model": wrap, "end": "torch.save(model, 'model.pt')"}, ["DDP180", "getattr(model, 'module', model)"]
     )
+
+
+def test_keys_gain_their_prefix_whenever_the_model_is_wrapped():
+    wrap = "gpus = json.loads(sys.argv[1])\nmodel = Net().cuda()\n{0}\n        model = nn.DataParallel(model)"
+    tests = "if type(gpus) is list:\n    if len(gpus) > 1:"
+    end = f"state = torch.load('a')\n{tests}\n        state = {{'module.' + k: v for k, v in state.items()}}"
+    expected = ["if get_world_size() > 1 or len(gpus) > 1:\n        state ="]
+    assert_rewritten({"model": wrap.format(tests), "end": end}, expected)

@@ -119,3 +119,10 @@ def centred(name, setup, change):
 )
 def test_rewritten(slots, expected):
     assert_rewritten(slots, expected)
+
+
+def test_a_meter_in_a_saved_row_is_averaged_there_and_not_at_each_update():
+    meter = "class Meter:\n    avg = 0\n    def update(self, value):\n        self.avg = value / 2\nseen = Meter()"
+    saved = "rows[epoch] = [epoch, seen.avg]\nnp.save('rows', rows)"
+    slots = {"setup": f"{meter}\nrows = np.zeros((3, 2))", "update": STEP + "seen.update(loss.item())"}
+    assert_rewritten({**slots, "after_epoch": saved}, ["[epoch, mean_over_ranks(seen.avg)]"])

@@ -348,3 +348,12 @@ def test_a_second_wrap_that_we_do_not_reach(start, is_named):
 @pytest.mark.parametrize("forward", ["zoo.solve(model, x)", "zoo.Diffusion().losses(model, x)"])
 def test_a_library_that_calls_the_model_is_named(forward):
     assert_rewritten({"top": "import zoo", "forward": f"out = {forward}"}, ["DDP192", "average_gradients(opt)"])
+
+
+@pytest.mark.parametrize(
+    ("source", "is_doubted"),
+    [("tfds.load('a').shuffle(9).batch(8)", True), ("pandas.read_csv('a').iterrows()", False), ("[data[:8]]", False)],
+)
+def test_batches_of_a_library_may_differ_between_the_ranks(source, is_doubted):
+    slots = {"top": "import pandas, tensorflow_datasets as tfds", "loader": f"loader = {source}"}
+    assert_rewritten(slots, ["DDP132", "DDP192" if is_doubted else "!DDP192"])

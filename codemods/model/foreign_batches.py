@@ -1,0 +1,30 @@
+"""Batches that a library makes with no DataLoader. The whole-batch loop needs the same ones on every rank."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from codemods.index.libraries import is_third_party
+from codemods.index.values import Op, Value, inputs, is_op, origins, reached
+from codemods.model.program import Program
+
+_USE_SHARED_CHANCE = ("pandas.", "h5py.", "sklearn.", "scipy.")  # numpy's generator, or none
+
+
+def foreign_batches(program: Program) -> list[Op]:
+    """The calls that make what training walks through, as `tfds.load` does."""
+    if program.training_passes:
+        return []
+    given = origins(
+        *(each for op in program.training_forwards for each in (*op.args[1:], *op.kwargs.values())),
+        ends=("output", "each"),
+    )
+    walked = reached((each.args[0] for each in given if type(each) is Op and each.name == "each"), _made_from)
+    made = (each for each in walked if type(each) is Op and is_third_party(each.name))
+    return sorted((op for op in made if not op.name.startswith(_USE_SHARED_CHANCE)), key=lambda op: op.time)[:1]
+
+
+def _made_from(stream: Value) -> Iterable[Value]:
+    if type(stream) is not Op:
+        return inputs(stream)
+    return stream.args[:1] if stream.name[0] == "." or is_op(stream, "attr", "item") else ()
