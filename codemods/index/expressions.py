@@ -264,10 +264,10 @@ class Expressions(SpecialMethods):
                 self.each_of(first, first.iter, first.target, lambda: produce(generators[1:], guards + passed(first)))
                 return
             if isinstance(node, ast.DictComp):
-                key, item = self.evaluate(node.key), self.evaluate(node.value)
+                key, item = self.evaluate(node.key), self._filtered(node.value, guards)
                 self.store_item(made, key, item, node)
             else:
-                self.extend(made, [item := self._counted(self.evaluate(node.elt), node)])
+                self.extend(made, [item := self._counted(self._filtered(node.elt, guards), node)])
             self.note_optional(made, [item], *guards)
 
         def passed(generator: ast.comprehension) -> list[Guard]:
@@ -281,6 +281,17 @@ class Expressions(SpecialMethods):
             self.blur_since(made.time, outer)
         self.scope = outer
         return made
+
+    def _filtered(self, element: ast.expr, guards: list[Guard]) -> Value:
+        """A call in a comprehension, as in `[each.step() for each in optimizers if ...]`, runs only under its tests."""
+        if not guards or type(element) is not ast.Call or self.context.module_calls:
+            return self.evaluate(element)
+        saved = self.context, self.place
+        for guard in guards:
+            self.only_if(guard)
+        value = self.evaluate(element)
+        self.context, self.place = saved
+        return value
 
     def _counted(self, item: Value, node: ast.expr) -> Value:
         """In `sum(1 for ...)`, what matters is how many there are."""

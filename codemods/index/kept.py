@@ -9,8 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from codemods.index.builtins import Builtins, means
-from codemods.index.objects import has_identity
-from codemods.index.values import Arguments, Bound, Object, Op, Value, options
+from codemods.index.objects import has_identity, is_actor
+from codemods.index.values import Arguments, Bound, Object, Op, Value, members, options, reached
 
 _HOLD_ELEMENTS = (
     *(
@@ -37,6 +37,12 @@ class Kept(Builtins):
     @means(*_HOLD_ELEMENTS)
     def hold_elements(self, op: Op) -> None:
         self.keep(op, self._held_by(op.args))
+        self._note_pick(op, self.kept.get(op, ()))
+
+    def _note_pick(self, op: Op, objects: Arguments) -> None:
+        """All ranks must take the same model, loader or optimizer, and none of those can be sent."""
+        if any(map(is_actor, reached(objects, _parts))):
+            self.op("picked", (op,), op.node)
 
     @means("itertools.chain.from_iterable", "builtins.sum")
     def _hold_inner_elements(self, op: Op) -> None:
@@ -53,7 +59,8 @@ class Kept(Builtins):
     def pick_one(self, op: Op) -> Value | None:
         given = op.args if len(op.args) > 1 else self._held_by(op.args)
         found = [each for value in given for each in options(value) if has_identity(each)]
-        return self.either([op, *found]) if found else None
+        self._note_pick(op, found)
+        return self.either([op, *found], [op]) if found else None
 
     @means(".add", ".append", ".appendleft", ".put", ".put_nowait")
     def _put(self, op: Op) -> None:
@@ -67,6 +74,10 @@ class Kept(Builtins):
     @means("weakref.ref")
     def _weak_reference(self, op: Op) -> Value | None:
         return Bound(self.library("weakref.proxy"), op.args[:1]) if op.args else None
+
+
+def _parts(holder: Value) -> list[Value]:
+    return members(holder.contents(), depth=0) if type(holder) is Object and not is_actor(holder) else []
 
 
 def _is_standard_container(value: Value) -> bool:

@@ -86,10 +86,10 @@ def _is_figure(value: Value) -> bool:
 
 
 def _holds_actors(container: Object) -> bool:
-    return container.cls is None and any(map(_is_actor, container.items[:_FEW]))
+    return container.cls is None and any(map(is_actor, container.items[:_FEW]))
 
 
-def _is_actor(value: Value) -> bool:
+def is_actor(value: Value) -> bool:
     """A model, an optimizer or a source of batches."""
     is_optimizer = type(value) is Op and value.name.startswith("torch.optim.")
     return is_module(value) or is_loader(value) or is_optimizer or (type(value) is Object and value.kind == "iterator")
@@ -100,7 +100,7 @@ def has_identity(value: Value, depth: int = 2) -> bool:
     if (
         type(value) is Function
         or type(value) is Bound
-        or (_is_actor(value) and getattr(value, "kind", "") != "iterator")
+        or (is_actor(value) and getattr(value, "kind", "") != "iterator")
     ):
         return True
     if type(value) is not Object:

@@ -74,7 +74,8 @@ class Op(Made):
     `call` (callee first), `each` (an element of what is iterated), `count` (a position in a loop),
     `format`, `expected` (the value under torchrun, and without), `output` (what a wrapper returned,
     and that call), `pick` (some layers, and an unknown key), `choose` (the same for
-    a plain list of models or loaders), `part` (layers of unknown number, and a known key or
+    a plain list of models or loaders), `picked` (a library call that selects among those),
+    `part` (layers of unknown number, and a known key or
     None for all), `hook` (the `gradient` that one gets, and what it gives back), `replaces` (a module, and what
     its forward hook gives), `rate` (a scheduler's step, and what the project computes for it), `signalled` (whether
     a handler has run), `sent` (what a `yield` gets), `unknown`, `helper.<one of ours>`.

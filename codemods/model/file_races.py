@@ -151,7 +151,8 @@ class FileRaces:
         if read.path in write.renamed_paths:
             return False  # a converted copy
         is_checkpoint = read.op.name in calls.LOADS and write.op.name in calls.CHECKPOINTS
-        return overlap(write, read) or (is_checkpoint and bool(write.place.loops) and write.op.time < read.op.time)
+        is_trained = bool(write.place.loops) or any(each.op.time < write.op.time for each in self.program.backwards)
+        return overlap(write, read) or (is_checkpoint and is_trained and write.op.time < read.op.time)
 
     @cached_property
     def unstable_names(self) -> list[Op]:

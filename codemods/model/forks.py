@@ -17,6 +17,7 @@ class Forks:
     def __init__(self, program: Program) -> None:
         self.program, self.trace = program, program.trace
         self.by_node: dict[ast.AST, Guard] = {}
+        self._parting: dict[Value, bool] = {}
         for guard in self.trace.guards if program.leaves_data_parallel else ():
             is_settled = (guard.decided or guard.dormant) and not (guard.as_before or guard.place.dormant)
             if is_settled and self._turns(guard.test, guard.decided):
@@ -33,8 +34,9 @@ class Forks:
 
     def parts(self, test: Value) -> bool:
         """Whether all ranks agree on a test that came out the other way beside DataParallel."""
-        outcome = expected(test, {})
-        return outcome is not None and self._turns(test, outcome)
+        if test not in self._parting:
+            self._parting[test] = (outcome := expected(test, {})) is not None and self._turns(test, outcome)
+        return self._parting[test]
 
     def is_total(self, fork: Guard) -> bool:
         """Whether nothing but the launch decides it. With `not distributed and last`, either arm may have run."""

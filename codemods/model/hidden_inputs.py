@@ -47,6 +47,8 @@ def hidden_inputs(trace: Trace, op: Op) -> list[Value]:
             found += _contents(each) + _read_by_special_methods(each)
         elif type(each) is Function or type(each) is Bound:
             found += _carried_by(each)
+        elif type(each) is Object and each.kind == "list" and op.result is None:
+            found += filter(_is_instance, members(each.items, depth=0))
         elif op.name in (".values", ".items"):
             found += stored_items(each)
         elif type(each) is Op and each.slots and is_third_party(each.name):

@@ -61,7 +61,7 @@ def _is_namespace(value: Value) -> bool:
 
 
 def _hidden_figures(program: Program) -> Iterator[Door]:
-    """Figures of the batch that order a list, or go to an object's own `__setattr__`."""
+    """Figures of the batch that order a list, pick from one, or go to an object's own `__setattr__`."""
     trace, timeline, flow = program.trace, program.derive(Timeline), program.derive(unchanged_flow)
 
     def is_local(value: Value | None, place: Place) -> bool:
@@ -72,6 +72,9 @@ def _hidden_figures(program: Program) -> Iterator[Door]:
     for op in trace.named("builtins.sorted", ".sort"):
         if is_local(op.kwargs.get("computed"), op.place):
             yield op.node, op.place, "a figure of the batch decides this order"
+    for op in trace.named("picked"):
+        if timeline.in_training_loop(op.place) and (flow.of(op.args[0]).drawn or is_local(op.args[0], op.place)):
+            yield op.node, op.place, "each process could pick another model or loader here"
     watching = {each for each in trace.objects if each.cls and not each.kind and each.cls.member("__setattr__")}
     for write in trace.writes if watching else ():
         if write.node and write.owner in watching and is_local(write.new, write.place):

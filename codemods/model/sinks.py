@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
 
 from codemods.index.expectations import simple_tests
 from codemods.index.values import (
@@ -23,7 +23,7 @@ from codemods.index.values import (
     options,
     origins,
 )
-from codemods.model.batch_flow import BatchFlow, unchanged_flow
+from codemods.model.batch_flow import BatchFlow, can_be_fixed_in_place, unchanged_flow
 from codemods.model.decisions import choices_of_items, common_loops, decisions
 from codemods.model.facts import is_statement, library_name, wrapper_call
 from codemods.model.file_races import FileRaces
@@ -82,9 +82,11 @@ class Sink:
 
 
 def sinks_of(program: Program) -> list[Sink]:
+    decided = decisions(program)
     found = [
         *_losses(program),
-        *(_decision(guard, guard.test, must_agree) for guard, must_agree in decisions(program).items()),
+        *(_decision(guard, guard.test, must_agree) for guard, must_agree in decided.items()),
+        *(each for guard, must_agree in decided.items() if must_agree for each in _unwritten_tests(guard)),
         *_loops(program),
         *_choices(program),
         *_schedules(program),
@@ -118,7 +120,9 @@ def _losses(program: Program) -> Iterator[Sink]:
 
 
 def _loops(program: Program) -> Iterator[Sink]:
-    trace, loops = program.trace, common_loops(program)
+    trace, timeline = program.trace, program.derive(Timeline)
+    changing = (loop for each in program.derive(state_changes) for loop in each.place.loops)
+    loops = common_loops(program) | {each for each in changing if timeline.in_training_loop(each.place)}
     batches = {each.op for each in program.passes}
     for loop in sorted(loops, key=lambda each: each.start):
         if loop.over is not None and isinstance(loop.node, ast.While):
@@ -144,9 +148,15 @@ def _choices(program: Program) -> Iterator[Sink]:
 
 def _decision(entry: Guard | Loop, test: Value, must_agree: bool) -> Sink:
     node = getattr(entry.node, "test", None)
-    is_instance = type(test) is Object and test.cls is not None and test.cls.member("__bool__")
-    asked = Op("builtins.bool", (test,), {}, entry.node, entry.place, entry.place.time) if is_instance else test
-    return Sink("exact", _user(entry.node, entry.place, asked), asked, node, must_agree)
+    return Sink("exact", _user(entry.node, entry.place, test), test, node, must_agree)
+
+
+def _unwritten_tests(guard: Guard) -> Iterator[Sink]:
+    """What picks a callee, a `case` or the rest of an `and`. With no test to enclose, ranks agree where it is made."""
+    if not hasattr(guard.node, "test"):
+        terms = members(inputs(guard.test), depth=0) if is_op(guard.test, "unknown", "and", "or") else [guard.test]
+        for op in (each for each in terms if type(each) is Op and can_be_fixed_in_place(each)):
+            yield Sink("exact", _user(op.node, op.place, op), op, cast("ast.expr", op.node), must_agree=True)
 
 
 def _schedules(program: Program) -> Iterator[Sink]:

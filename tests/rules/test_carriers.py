@@ -128,3 +128,25 @@ KEEPER = "class Keeper:\n    def __init__(self, net):\n        self.net = None\n
 )
 def test_training_beside_the_wrapper_is_seen_under_any_name(setup, read):
     assert_rewritten({"top": IMPORTS, "setup": setup, "loss": INNER.format(read)}, ["average_gradients("])
+
+
+TASK = "class Task:\n    def __init__(self):\n        self.batches = DataLoader(data, batch_size=8)"
+
+
+@pytest.mark.parametrize(
+    "walk",
+    [
+        "random.choice([loader, DataLoader(data, batch_size=8)])",
+        "random.choices([loader, DataLoader(data, batch_size=8)], [1, 2])[0]",
+        "random.choice(tasks).batches",
+    ],
+)
+def test_every_rank_picks_the_same_loader(walk):
+    assert_rewritten({"setup": f"{TASK}\ntasks = [Task(), Task()]", "walk": walk}, ["DDP132"])
+
+
+def test_a_library_that_adds_up_instances_reads_their_figures():
+    meter = f"{METER}\nMeter.__add__ = lambda a, b: b\nseen = []"
+    update = f"{STEP}seen.append(Meter())\nseen[-1].total = loss.item()"
+    after_epoch = "opt.param_groups[0]['lr'] = sum(seen, Meter()).total"
+    assert_rewritten({"top": meter, "update": update, "after_epoch": after_epoch}, ["DDP13"])

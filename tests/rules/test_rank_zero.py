@@ -420,3 +420,11 @@ def test_an_unknown_library_that_seems_to_write_is_left_to_a_person(call, is_nam
 def test_a_star_import_of_the_standard_library_is_seen_through():
     slots = {"top": "from os.path import *\nfrom shutil import *\nif exists('run'):\n    rmtree('run')"}
     assert_rewritten(slots, ["from_rank_zero(exists('run'))", "if is_main_process():\n        rmtree("])
+
+
+@pytest.mark.parametrize(
+    "path", ["'%s/%s.pt' % ('run', 'last')", "next(pathlib.Path('run').glob('*.pt'))", "sys.argv[1] or 'a'"]
+)
+def test_the_final_checkpoint_may_be_loaded_under_any_spelling(path):
+    end = f"torch.save(model.state_dict(), 'run/last.pt')\nmodel.load_state_dict(torch.load({path}))"
+    assert_rewritten({"top": "import pathlib", "end": end}, ["wait_for_main_process()\nmodel.load_state_dict"])

@@ -191,3 +191,21 @@ def test_a_library_that_steers_training_gets_the_loss_of_the_whole_batch(setup, 
 
 def test_a_library_that_only_records_the_loss_changes_nothing():
     assert_rewritten({"top": "import lib", "after_epoch": "lib.plot(epoch, loss.item())"}, ["!DDP130", "!DDP132"])
+
+
+ACTIONS = "def halve():\n    opt.param_groups[0]['lr'] /= 2\ndef keep():\n    pass"
+
+
+@pytest.mark.parametrize(
+    ("after_epoch", "agreed"),
+    [
+        ("[halve, keep][random.randrange(2)]()", "from_rank_zero(random.randrange(2))"),
+        ("act = halve if random.random() < 0.5 else keep\nact()", "decided_by_rank_zero(random.random() < 0.5)"),
+        ("random.random() < 0.5 and halve()", "rank_zero(random.random() < 0.5) and"),
+        ("match random.randrange(2):\n    case 0:\n        halve()", "match from_rank_zero("),
+        ("[halve() for _ in 'ab' if random.random() < 0.5]", "rank_zero(random.random() < 0.5)"),
+        ("for _ in range(random.randrange(3)):\n    halve()", "range(from_rank_zero("),
+    ],
+)
+def test_ranks_agree_on_a_change_that_no_if_statement_decides(after_epoch, agreed):
+    assert_rewritten({"setup": ACTIONS, "after_epoch": after_epoch}, [agreed])
