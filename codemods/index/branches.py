@@ -220,6 +220,7 @@ class Branches(Memory):
                     values = [value or self._unassigned(owner, key) for value in values]
                     if None in values:
                         self.optional.add(slot)
+                        self.assigned_if[slot] = test
                         values = [value or self._set_by_name(owner, key, values) for value in values]
                 self.write(owner, key, joined := self._join(values, test, start))
                 if self._loops and _starts_empty(owner, before, test):

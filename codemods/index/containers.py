@@ -101,7 +101,7 @@ class Containers(Objects):
             if known is not None and slot in owner.slots:
                 if name == "setdefault" and fallback:
                     self.write(owner, slot, self.either([owner.slots[slot], fallback]), node)
-                return self.either([self.read(owner, slot), fallback])
+                return self.either([self.read(owner, slot), fallback], options(self.assigned_if.get((owner, slot))))
             if name == "setdefault" and len(args) == 2:
                 self.store_item(owner, args[0], args[1], node)
                 self.outlasts_round(args[1], owner)

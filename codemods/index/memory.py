@@ -51,6 +51,7 @@ class Memory:
     assumed: dict[Value, bool] = field(default_factory=dict)  # of the switches of a DDP branch
     mutable: set[str] = field(default_factory=set)
     optional: set[Slot] = field(default_factory=set)  # keys and attributes that only some ways assign
+    assigned_if: dict[Slot, Value] = field(default_factory=dict)  # the test that decides it, for some of those
     _carried: dict[Slot, Choice] = field(default_factory=dict)
     _unbound: set[Slot] = field(default_factory=set)  # variables that a loop assigns, and that had no value before it
     _open: set[Object] = field(default_factory=set)  # containers that have an element for their later ones

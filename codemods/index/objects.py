@@ -331,7 +331,9 @@ class Objects(Settings, ABC):
             numbers = [each.value for each in bounds if each and isinstance(each.value, (int, type(None)))]
             if owner.exact and len(numbers) == 3 and numbers[2] != 0:
                 return self.container(owner.kind, owner.items[slice(*numbers)], node)
-            return self.container(owner.kind, owner.items, node, exact=False)
+            part = self.container(owner.kind, owner.items, node, exact=False)
+            part.init = key if owner.kind in ("list", "tuple") else None
+            return part
         index = known.value if (known := self.known(key)) else None
         if owner.exact and isinstance(index, int) and -len(owner.items) <= index < len(owner.items):
             return owner.items[index]

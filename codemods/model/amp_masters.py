@@ -14,6 +14,7 @@ from codemods.model.program import Program
 from codemods.model.weight_changes import changes_of_weights, tensors_changed
 from codemods.model.wholes import LISTINGS, is_gradient
 
+_FUSED = "apex.optimizers.FP16_Optimizer"  # its step took the model's own gradients
 _RESULTS = ("call", "output")
 
 
@@ -24,7 +25,7 @@ def with_masters(program: Program) -> Setup | None:
         asked = [known.value for each in setup.values("master_weights") if (known := constant(each))]
         return any(asked) if {True, False} & {*asked} else usual_level(program, setup) == "O2"
 
-    return next(filter(makes_them, program.derive(setups)), None)
+    return next((each for each in program.derive(setups) if each.kind != _FUSED and makes_them(each)), None)
 
 
 def reads_beside_masters(program: Program) -> list[Read]:

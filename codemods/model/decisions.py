@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from codemods.index.names import STOPS
 from codemods.index.syntax import goes_on
 from codemods.index.trace import OptionalItems
-from codemods.index.values import Guard, Loop, Object, Op, Place, Value, all_origins, members, options, reached
+from codemods.index.values import Guard, Loop, Object, Op, Place, Value, all_origins, is_op, members, options, reached
 from codemods.model.effects import Effects
 from codemods.model.file_races import FileRaces
 from codemods.model.launch import rank_guards
@@ -71,15 +71,17 @@ def _common_places(program: Program) -> list[Place]:
     for leaving in trace.exits:
         own = [loop for loop in leaving.place.loops if loop.place.frame is leaving.place.frame]
         left = own if isinstance(leaving.node, ast.Return) else [] if isinstance(leaving.node, ast.Raise) else own[-1:]
-        is_caught = isinstance(leaving.node, ast.Raise) and _is_caught(leaving.place, loops)
-        places += [leaving.place] if is_caught or loops.intersection(left) else []
+        is_way_out = isinstance(leaving.node, ast.Raise) and _is_caught(leaving.place, loops)
+        places += [leaving.place] if is_way_out or loops.intersection(left) else []
     return places
 
 
 def _is_caught(raising: Place, loops: set[Loop]) -> bool:
     """Whether an error is a way to leave a step or a loop, and does not end the job."""
     tries = [block.node for block in raising.context.blocks if isinstance(block.node, ast.Try)]
-    return not loops.isdisjoint(raising.loops) and any(goes_on(each) for node in tries for each in node.handlers)
+    is_suppressed = any(is_op(block.value, "contextlib.suppress") for block in raising.context.blocks)
+    is_handled = any(goes_on(each) for node in tries for each in node.handlers)
+    return not loops.isdisjoint(raising.loops) and (is_handled or is_suppressed)
 
 
 def choices_of_items(program: Program, results: Iterable[Value]) -> dict[Guard, bool]:

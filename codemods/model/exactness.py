@@ -16,7 +16,8 @@ from codemods.model.needs import Needs, WholeBatchReason
 from codemods.model.own_gradients import weight_gradients
 from codemods.model.program import Program
 from codemods.model.shares import Fix
-from codemods.model.sinks import REPORTS, Sink
+from codemods.model.sink import Sink
+from codemods.model.sinks import REPORTS
 from codemods.model.timeline import Timeline
 
 

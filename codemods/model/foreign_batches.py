@@ -9,6 +9,10 @@ from codemods.index.values import Op, Value, inputs, is_op, origins, reached
 from codemods.model.program import Program
 
 _USE_SHARED_CHANCE = ("pandas.", "h5py.", "sklearn.", "scipy.")  # numpy's generator, or none
+_ITERATE = (
+    *("builtins.iter", "builtins.next", "builtins.enumerate", "builtins.zip"),
+    *("itertools.cycle", "itertools.islice", "itertools.chain", "tqdm.tqdm"),
+)
 
 
 def foreign_batches(program: Program) -> list[Op]:
@@ -19,9 +23,17 @@ def foreign_batches(program: Program) -> list[Op]:
         *(each for op in program.training_forwards for each in (*op.args[1:], *op.kwargs.values())),
         ends=("output", "each"),
     )
-    walked = reached((each.args[0] for each in given if type(each) is Op and each.name == "each"), _made_from)
+    taken = (each for each in given if type(each) is Op and each.name == "each" and _gives_batches(program, each))
+    walked = reached((each.args[0] for each in taken), _made_from)
     made = (each for each in walked if type(each) is Op and is_third_party(each.name))
     return sorted((op for op in made if not op.name.startswith(_USE_SHARED_CHANCE)), key=lambda op: op.time)[:1]
+
+
+def _gives_batches(program: Program, element: Op) -> bool:
+    """It is that of an iterator, or of a loop around a backward pass. Other loops walk the parts of a batch."""
+    statement = element.place.statement
+    is_iterated = any(op.place.statement is statement for op in program.trace.named(*_ITERATE))
+    return is_iterated or any(loop.node is statement for loop in program.backward_loops)
 
 
 def _made_from(stream: Value) -> Iterable[Value]:

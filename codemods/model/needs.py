@@ -28,7 +28,8 @@ from codemods.model.program import Program
 from codemods.model.replica_losses import counted_for_each_gpu
 from codemods.model.shares import Fix, Kind, Problem, operand_node
 from codemods.model.side_doors import side_doors
-from codemods.model.sinks import Sink, sinks_of
+from codemods.model.sink import Sink
+from codemods.model.sinks import sinks_of
 from codemods.model.timeline import Timeline
 from codemods.model.wholes import is_in_place
 

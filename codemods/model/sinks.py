@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal, cast
 
 from codemods.index.expectations import simple_tests
 from codemods.index.values import (
     Choice,
-    Guard,
     Loop,
     Object,
     Op,
-    Place,
     Value,
     all_origins,
     inputs,
@@ -23,8 +19,8 @@ from codemods.index.values import (
     options,
     origins,
 )
-from codemods.model.batch_flow import BatchFlow, can_be_fixed_in_place, unchanged_flow
-from codemods.model.decisions import choices_of_items, common_loops, decisions
+from codemods.model.batch_flow import unchanged_flow
+from codemods.model.decisions import choices_of_items
 from codemods.model.facts import is_statement, library_name, wrapper_call
 from codemods.model.file_races import FileRaces
 from codemods.model.hidden_inputs import stored_items
@@ -33,8 +29,10 @@ from codemods.model.library_calls import calls_for_effect, is_applied, library_h
 from codemods.model.own_gradients import weight_gradients
 from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
-from codemods.model.shares import Fix, Kind, Problem, operand_node
+from codemods.model.shares import Kind, operand_node
+from codemods.model.sink import Sink, user_of
 from codemods.model.state_changes import new_data, state_changes
+from codemods.model.steering import decision, steering
 from codemods.model.surveys import imprints
 from codemods.model.timeline import Timeline
 
@@ -45,50 +43,10 @@ _SAVES = (
 )
 
 
-@dataclass(frozen=True)
-class Sink:
-    """`must_agree`: ranks that differ here, however slightly, hang or drift apart."""
-
-    role: Literal["loss", "exact", "total", "saved", "loop", "path", "state", "effect"]
-    user: Op
-    value: Value
-    node: ast.expr | None
-    must_agree: bool = False
-
-    def problem(self, flow: BatchFlow) -> Problem | None:
-        share = flow.seen_from(self.user, self.value, self.node)
-        if self.role == "total":
-            return (
-                flow.demand(self.user, self.value, self.node) if share.kind is Kind.SUM and not share.problem else None
-            )
-        if share.problem or self.role == "effect":
-            return share.problem
-        if self.role == "loss":
-            if share.kind is Kind.SUM:
-                return Problem(self.user, Fix.TIMES, self.value, self.node)
-            # A backward pass from a wrapper's own loss ran on one GPU only, or with weights for the replicas.
-            is_one_loss = share.direct and len(self.user.args) == 1 and "gradient" not in self.user.kwargs
-            return (
-                None if not share.is_local or share.kind is Kind.MEAN or is_one_loss else Problem(self.user, Fix.GATHER)
-            )
-        is_counted = self.role == "loop" and is_op(self.value, "builtins.range")
-        if share.drawn and (is_counted or (self.role == "state" and not (self.must_agree and self.node))):
-            return Problem(share.drawn, Fix.SHARE, share.drawn)
-        if self.role == "loop":
-            return Problem(self.user, Fix.GATHER) if share.is_local else None
-        if share.direct and self.role in ("exact", "state"):
-            return Problem(self.user, Fix.MEAN, self.value, self.node)
-        return flow.demand(self.user, self.value, self.node)
-
-
 def sinks_of(program: Program) -> list[Sink]:
-    decided = decisions(program)
     found = [
         *_losses(program),
-        *(_decision(guard, guard.test, must_agree) for guard, must_agree in decided.items()),
-        *(each for guard, must_agree in decided.items() if must_agree for each in _unwritten_tests(guard)),
-        *_loops(program),
-        *_choices(program),
+        *steering(program),
         *_schedules(program),
         *_saved(program),
         *_results(program),
@@ -101,12 +59,8 @@ def sinks_of(program: Program) -> list[Sink]:
         *_size_checks(program),
     ]
     choices = choices_of_items(program, [each.value for each in found])
-    found += [_decision(guard, guard.test, must_agree) for guard, must_agree in choices.items()]
+    found += [decision(guard, guard.test, must_agree) for guard, must_agree in choices.items()]
     return [sink for sink in found if not sink.user.place.dormant and wrapper_call(sink.user.place) is None]
-
-
-def _user(node: ast.AST, place: Place, value: Value) -> Op:
-    return Op("sink", (value,), {}, node, place, max(place.time, getattr(value, "time", 0)) + 1)
 
 
 def _losses(program: Program) -> Iterator[Sink]:
@@ -117,46 +71,6 @@ def _losses(program: Program) -> Iterator[Sink]:
     for op in program.derive(weight_gradients):
         if loss := op.argument(0, "outputs"):
             yield Sink("loss", op, loss, operand_node(op, 0 if op.args else "outputs"))
-
-
-def _loops(program: Program) -> Iterator[Sink]:
-    trace, timeline = program.trace, program.derive(Timeline)
-    changing = (loop for each in program.derive(state_changes) for loop in each.place.loops)
-    loops = common_loops(program) | {each for each in changing if timeline.in_training_loop(each.place)}
-    batches = {each.op for each in program.passes}
-    for loop in sorted(loops, key=lambda each: each.start):
-        if loop.over is not None and isinstance(loop.node, ast.While):
-            yield _decision(loop, loop.over, True)
-        elif loop.element is not None and not any(
-            loop.start < op.time < loop.end and loop not in op.place.loops for op in batches
-        ):
-            sources = [
-                op.args[0]
-                for op in trace.between(loop.start, loop.end)
-                if op.name == "each" and loop not in op.place.loops
-            ]
-            yield from (Sink("loop", _user(loop.node, loop.place, each), each, None) for each in sources)
-
-
-def _choices(program: Program) -> Iterator[Sink]:
-    """All ranks must take the same model, loader or optimizer out of a list."""
-    for op in program.trace.named("choose"):
-        if program.derive(Timeline).is_training(op) and not rank_guards(program, op.place):
-            written = op.node.slice if isinstance(op.node, ast.Subscript) else None
-            yield Sink("exact", op, op.args[1], None if isinstance(written, ast.Slice) else written, must_agree=True)
-
-
-def _decision(entry: Guard | Loop, test: Value, must_agree: bool) -> Sink:
-    node = getattr(entry.node, "test", None)
-    return Sink("exact", _user(entry.node, entry.place, test), test, node, must_agree)
-
-
-def _unwritten_tests(guard: Guard) -> Iterator[Sink]:
-    """What picks a callee, a `case` or the rest of an `and`. With no test to enclose, ranks agree where it is made."""
-    if not hasattr(guard.node, "test"):
-        terms = members(inputs(guard.test), depth=0) if is_op(guard.test, "unknown", "and", "or") else [guard.test]
-        for op in (each for each in terms if type(each) is Op and can_be_fixed_in_place(each)):
-            yield Sink("exact", _user(op.node, op.place, op), op, cast("ast.expr", op.node), must_agree=True)
 
 
 def _schedules(program: Program) -> Iterator[Sink]:
@@ -181,13 +95,13 @@ def _unseen_schedules(program: Program) -> list[Op]:
 def _lasting(program: Program) -> Iterator[Sink]:
     for change in program.derive(state_changes):
         for value, node in change.given:
-            yield Sink("state", _user(change.node, change.place, value), value, node, must_agree=change.sets_rate)
+            yield Sink("state", user_of(change.node, change.place, value), value, node, must_agree=change.sets_rate)
 
 
 def _imprints(program: Program) -> Iterator[Sink]:
     """Augmentation, dropout and rounding give each rank features of its own, and the weights would stay apart."""
     for node, place, value, written in imprints(program):
-        yield Sink("exact", _user(node, place, value), value, written, must_agree=True)
+        yield Sink("exact", user_of(node, place, value), value, written, must_agree=True)
 
 
 def _running_statistics(program: Program) -> Iterator[Sink]:
@@ -209,7 +123,7 @@ def _read_by_models(program: Program) -> Iterator[Sink]:
     given = set(members((each for op in forwards for each in inputs(op)), depth=3))
     for op in sorted(outside.intersection(all_origins(results, last=outside)) - given, key=lambda each: each.time):
         if flow.of(op).kind is not Kind.ROWS:
-            yield Sink("state", _user(op.node, op.place, op), op, None)
+            yield Sink("state", user_of(op.node, op.place, op), op, None)
 
 
 def _new_data(program: Program) -> Iterator[Sink]:
@@ -224,12 +138,19 @@ def _size_checks(program: Program) -> Iterator[Sink]:
     for op in (each for each in program.trace.named("assert") if wrapper_call(each.place) is None):
         if not timeline.is_training(op):
             continue
+        if _expects_failure(op):
+            yield Sink("exact", op, op.args[0], getattr(op.node, "test", None), must_agree=True)
         tests = simple_tests(op.args[0])
         for test in (each for each in tests if type(each) is Op and each.name in ("==", "!=", "<", "<=", ">", ">=")):
             larger = test.args[test.name.startswith("<")]
             is_count = timeline.in_batch_loop(op.place) and flow.of(larger).kind is Kind.SUM and _counts(larger)
             if is_count or any(flow.of(each).global_size for each in test.args):
                 yield Sink("exact", op, test, None)
+
+
+def _expects_failure(check: Op) -> bool:
+    handlers = (each for block in check.place.context.blocks for each in getattr(block.node, "handlers", ()))
+    return any(each.type and "AssertionError" in ast.unparse(each.type) for each in handlers)
 
 
 def _counts(total: Value) -> bool:

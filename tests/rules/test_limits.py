@@ -357,3 +357,17 @@ def test_a_library_that_calls_the_model_is_named(forward):
 def test_batches_of_a_library_may_differ_between_the_ranks(source, is_doubted):
     slots = {"top": "import pandas, tensorflow_datasets as tfds", "loader": f"loader = {source}"}
     assert_rewritten(slots, ["DDP132", "DDP192" if is_doubted else "!DDP192"])
+
+
+@pytest.mark.parametrize(
+    ("stream", "taken", "expected"),
+    [
+        ("iter(tfds.load('a'))", "x, y = next(stream)", "DDP192"),
+        ("tfds.load('a').as_numpy_iterator()", "x, y = next(stream)", "DDP192"),
+        ("enumerate(tfds.load('a'))", "_, (x, y) = next(stream)", "DDP192"),
+        ("tfds.Tokenizer()", "x = torch.tensor([[word for word in stream.encode(x)]])", "!DDP192"),
+    ],
+)
+def test_batches_that_are_taken_from_a_library_by_hand(stream, taken, expected):
+    slots = {"top": "import tensorflow_datasets as tfds", "loader": f"loader, stream = [data[:8]], {stream}"}
+    assert_rewritten({**slots, "forward": f"{taken}\nout = model(x)"}, ["DDP132", expected])

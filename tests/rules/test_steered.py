@@ -209,3 +209,33 @@ ACTIONS = "def halve():\n    opt.param_groups[0]['lr'] /= 2\ndef keep():\n    pa
 )
 def test_ranks_agree_on_a_change_that_no_if_statement_decides(after_epoch, agreed):
     assert_rewritten({"setup": ACTIONS, "after_epoch": after_epoch}, [agreed])
+
+
+@pytest.mark.parametrize("test", ["random.random() < 0.5", "time.time() > 9", "loss.item() < 1"])
+@pytest.mark.parametrize(
+    "form",
+    [
+        "best = Box() if TEST else None\nif best is not None:\n    halve()",
+        "best = Box() if TEST else 1\nif isinstance(best, Box):\n    halve()",
+        "box = Box()\nif TEST:\n    box.due = 1\nif hasattr(box, 'due'):\n    halve()",
+        "due = []\nif TEST:\n    due.append(1)\nif len(due) > 0:\n    halve()",
+        "due = []\nif TEST:\n    due.append(halve)\nfor job in due:\n    job()",
+        "due = {}\nif TEST:\n    due['rate'] = 1\nif 'rate' in due:\n    halve()",
+        "due = {}\nif TEST:\n    due['rate'] = 1\nif due.get('rate'):\n    halve()",
+        "def due():\n    if TEST:\n        yield 1\nfor _ in due():\n    halve()",
+        "for _ in [k for k in range(2) if TEST]:\n    halve()",
+        "for _ in [0, 1][: int(TEST)]:\n    halve()",
+        "for _ in range(int(TEST)):\n    halve()",
+        "Box.yes, Box.no = staticmethod(halve), staticmethod(keep)\ngetattr(Box(), 'yes' if TEST else 'no')()",
+        "try:\n    assert TEST\nexcept AssertionError:\n    halve()",
+    ],
+)
+def test_ranks_agree_on_what_decides_through_a_kind_or_a_length(form, test):
+    slots = {"setup": f"{ACTIONS}\nclass Box: pass", "after_epoch": form.replace("TEST", test)}
+    assert_rewritten(slots, ["mean_over_ranks(" if "loss" in test else "rank_zero("])
+
+
+def test_a_batch_that_is_dropped_as_none_is_dropped_by_all_ranks():
+    setup = "def checked(x):\n    if x.sum() == 0:\n        return None\n    return x"
+    forward = "x = checked(x)\nif x is None:\n    continue\nout = model(x)"
+    assert_rewritten({"setup": setup, "forward": forward}, ["sum_over_ranks(x.sum()) == 0"])

@@ -19,7 +19,7 @@ def _named(owner: Any, *names: str) -> dict[str, Any]:
 
 def _contents() -> dict[str, dict[str, Any]]:
     fused = _named(optimizers, "FusedAdam", "FusedSGD", "FusedAdagrad", "FusedLAMB", "FusedNovoGrad")
-    fused["FP16_Optimizer"] = fp16.FP16_Optimizer
+    fused["FP16_Optimizer"] = fp16.FusedFP16Optimizer
     layers = _named(norms, *norms.__all__)
     distributed = _named(parallel, *parallel.__all__)
     utilities = _named(fp16, *fp16.__all__)

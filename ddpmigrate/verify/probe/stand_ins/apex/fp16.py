@@ -88,6 +88,17 @@ class FP16_Optimizer:
             master.data.copy_(saved.data)
 
 
+class FusedFP16Optimizer(FP16_Optimizer):
+    """That of apex.optimizers, which takes the model's gradients at the step."""
+
+    def backward(self, loss: Any) -> None:  # type: ignore[override]
+        super().backward(loss, update_master_grads=False)
+
+    def step(self, closure: Any = None) -> Any:
+        self.update_master_grads()
+        return super().step(closure)
+
+
 class tofp16(torch.nn.Module):  # type: ignore[misc]
     def forward(self, input: Any) -> Any:
         return input.half()

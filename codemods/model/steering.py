@@ -1,0 +1,105 @@
+"""The tests, counts and picks on which all ranks must agree."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from typing import cast
+
+from codemods.index.values import (
+    Guard,
+    Loop,
+    Object,
+    Op,
+    Value,
+    inputs,
+    is_op,
+    members,
+)
+from codemods.model.batch_flow import can_be_fixed_in_place
+from codemods.model.decisions import common_loops, decisions
+from codemods.model.launch import rank_guards
+from codemods.model.program import Program
+from codemods.model.shares import operand_node
+from codemods.model.sink import COUNTS, Sink, user_of
+from codemods.model.state_changes import state_changes
+from codemods.model.structure import tests_behind
+from codemods.model.timeline import Timeline
+
+
+def steering(program: Program) -> Iterator[Sink]:
+    decided = decisions(program)
+    agreed = [guard for guard, must_agree in decided.items() if must_agree]
+    asked = [*(guard.test for guard in agreed), *(each.over for each in _steered_loops(program) if each.over)]
+    known = {(guard.test, guard.node) for guard in agreed}
+    behind = (each for each in tests_behind(program, asked) if (each.test, each.node) not in known)
+    decided |= {each: True for each in behind if not rank_guards(program, each.place)}
+    yield from (decision(guard, guard.test, must_agree) for guard, must_agree in decided.items())
+    yield from (each for guard, must_agree in decided.items() if must_agree for each in _unwritten_tests(guard))
+    yield from _loops(program)
+    yield from _choices(program)
+
+
+def _steered_loops(program: Program) -> set[Loop]:
+    """Those that exchange something, and the counts and lists by which training changes a model or an optimizer."""
+    timeline = program.derive(Timeline)
+    changing = (loop for each in program.derive(state_changes) for loop in each.place.loops)
+    inner = (each for each in changing if timeline.in_training_loop(each.place))
+    return common_loops(program) | set(filter(_may_vary, inner))
+
+
+def _may_vary(loop: Loop) -> bool:
+    """A walk through what a library lists, such as a model's weights, is as long on every rank."""
+    listing = loop.over.init if type(loop.over) is Object and loop.over.kind == "iterator" else loop.over
+    return loop.element is None or type(listing) is not Op or listing.name in COUNTS
+
+
+def _loops(program: Program) -> Iterator[Sink]:
+    trace, loops = program.trace, _steered_loops(program)
+    batches = {each.op for each in program.passes}
+    for loop in sorted(loops, key=lambda each: each.start):
+        if loop.over is not None and isinstance(loop.node, ast.While):
+            yield decision(loop, loop.over, True)
+        elif loop.element is not None and not any(
+            loop.start < op.time < loop.end and loop not in op.place.loops for op in batches
+        ):
+            sources = [
+                op.args[0]
+                for op in trace.between(loop.start, loop.end)
+                if op.name == "each" and loop not in op.place.loops
+            ]
+            yield from (Sink("loop", user_of(loop.node, loop.place, each), each, None) for each in sources)
+            yield from _rounds(program, loop)
+
+
+def _rounds(program: Program, loop: Loop) -> Iterator[Sink]:
+    """The numbers in a loop's `range`, or in the slice or product of a list that it walks."""
+    count = loop.over.init if type(loop.over) is Object else loop.over
+    if type(count) is not Op or not is_op(count, "builtins.range", "slice", "*"):
+        return
+    node = count.node
+    bounds = [node.lower, node.upper, node.step] if type(node) is ast.Slice else []
+    for at, each in enumerate(count.args if program.derive(Timeline).in_training_loop(count.place) else ()):
+        if type(each) is not Object and (written := bounds[at] if bounds else operand_node(count, at)):
+            yield Sink("exact", count, each, written, must_agree=True)
+
+
+def _choices(program: Program) -> Iterator[Sink]:
+    """All ranks must take the same model, loader or optimizer out of a list."""
+    for op in program.trace.named("choose"):
+        if program.derive(Timeline).is_training(op) and not rank_guards(program, op.place):
+            written = op.node.slice if isinstance(op.node, ast.Subscript) else None
+            yield Sink("exact", op, op.args[1], None if isinstance(written, ast.Slice) else written, must_agree=True)
+
+
+def decision(entry: Guard | Loop, test: Value, must_agree: bool) -> Sink:
+    node = getattr(entry.node, "test", None)
+    return Sink("exact", user_of(entry.node, entry.place, test), test, node, must_agree)
+
+
+def _unwritten_tests(guard: Guard) -> Iterator[Sink]:
+    """What picks a callee, a `case` or the rest of an `and`. With no test to enclose, ranks agree where it is made."""
+    if not hasattr(guard.node, "test"):
+        terms = members(inputs(guard.test), depth=0) if is_op(guard.test, "unknown", "and", "or") else [guard.test]
+        for op in (each for each in terms if type(each) is Op and can_be_fixed_in_place(each)):
+            yield Sink("exact", user_of(op.node, op.place, op), op, cast("ast.expr", op.node), must_agree=True)
