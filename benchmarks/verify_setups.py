@@ -179,7 +179,7 @@ def style_based_gan_pytorch():
 def open_reid():
     unneeded("metric_learn", "metric_learn.base_metric")
     scalars_of_torch_0_3()
-    np.bool = bool
+    np.bool = getattr(np, "bool", bool)  # numpy 2 has it again
     people = [[[f"{person:08}_{camera:02}_0000.jpg"] for camera in range(2)] for person in range(124)]
     for name in (shots[0] for person in people for shots in person):
         picture(f"data/viper/images/{name}", 32)

@@ -91,7 +91,7 @@ class Builtins(Containers):
             made.slots.update({key if made.kind in MAPPINGS else slot_name(key): v for key, v in first.slots.items()})
         elif made.kind == "torch.nn.Sequential":
             made.items = list(args)
-        elif made.kind in MODULE_LISTS and first is not None:
+        elif (made.kind in MODULE_LISTS or made.kind == "list") and first is not None:
             made.items, made.exact = self.elements(first, node)
         elif made.kind in MODULE_DICTS and first is not None:
             self.update(made, [first], {}, node)

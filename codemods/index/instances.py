@@ -14,7 +14,7 @@ from codemods.index.memory import NONE
 from codemods.index.names import MODULE, is_torch_module
 from codemods.index.objects import is_module
 from codemods.index.outline import Outline, assigned_slots
-from codemods.index.syntax import field_names
+from codemods.index.syntax import field_names, init_only_fields
 from codemods.index.values import (
     Arguments,
     Class,
@@ -114,10 +114,12 @@ class Instances(Binding):
             self.call(constructor, (made, *args), kwargs, node)
         elif cls.fields:
             self.override_by_keywords(made, kwargs, node)
-            for name, value in self._fields(cls, args, kwargs, node).items():
+            fields = self._fields(cls, args, kwargs, node)
+            for name, value in fields.items():
                 self.write(made, name, value, node)
             if finish := self.special(made, "__post_init__"):
-                self.call(finish, (), {}, node)
+                passed_on = (name for each in cls.lineage[::-1] for name in init_only_fields(each.node))
+                self.call(finish, [fields.get(name) or cls.member(name) or NONE for name in passed_on], {}, node)
         else:
             self.initialise(made, args, kwargs, node)
         return made

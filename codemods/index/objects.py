@@ -198,6 +198,8 @@ class Objects(Settings, ABC):
             return self._bind(member, owner, owner.cls, node)
         if name == "__class__":
             return owner.cls
+        if name == "data" and owner.cls and owner.cls.is_own_data:
+            return owner
         if owner.kind in WRAPPERS and "module" in owner.slots:
             return owner if name == "forward" else self.attribute(self.inside_of(owner), name, node)
         if name == "module" and is_module(owner):

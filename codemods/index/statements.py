@@ -53,7 +53,13 @@ from codemods.index.values import (
 _APEX_CALL = re.compile(r"(amp\.initialize|\bscale_loss|FP16_Optimizer)\(")
 _GROW_IN_PLACE = SEQUENCES - {"tuple"}
 _PLAIN_BASES = ("builtins.object", "abc.ABC", "typing.")
-_CONTAINER_BASES = {"builtins.dict": "dict", "builtins.list": "list", "collections.OrderedDict": "dict"}
+_KEEP_THEIR_DATA = {"collections.UserDict": "dict", "collections.UserList": "list"}
+_CONTAINER_BASES = {
+    "builtins.dict": "dict",
+    "builtins.list": "list",
+    "collections.OrderedDict": "dict",
+    **_KEEP_THEIR_DATA,
+}
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -364,9 +370,11 @@ class Statements(Returns):
             if type(base) is Class:
                 cls.lineage = [each for each in cls.lineage if each not in base.lineage] + base.lineage
                 cls.base, cls.fields, cls.meta = cls.base or base.base, cls.fields + base.fields, cls.meta or base.meta
+                cls.is_own_data |= base.is_own_data
             elif type(base) is Lib and base.name == "typing.NamedTuple":
                 cls.is_tuple = True
             elif type(base) is Lib and not base.name.startswith(_PLAIN_BASES):
+                cls.is_own_data |= base.name in _KEEP_THEIR_DATA
                 cls.base = (
                     base.name if base.name in WRAPPERS else cls.base or _CONTAINER_BASES.get(base.name, base.name)
                 )

@@ -208,7 +208,15 @@ def field_names(cls: ast.ClassDef) -> list[str]:
     return [each.id for each in declared if type(each) is ast.Name]
 
 
+def init_only_fields(cls: ast.ClassDef) -> list[str]:
+    """Those that a dataclass passes on to `__post_init__`."""
+    return [ast.unparse(each.target) for each in cls.body if type(each) is ast.AnnAssign and _kind(each) == "InitVar"]
+
+
+def _kind(field: ast.AnnAssign) -> str:
+    return last_name(field.annotation.value if type(field.annotation) is ast.Subscript else field.annotation)
+
+
 def _is_argument(field: ast.AnnAssign) -> bool:
-    kind = field.annotation.value if type(field.annotation) is ast.Subscript else field.annotation
     is_left_out = getattr(field.value and argument_node(field.value, None, "init"), "value", True) is False
-    return last_name(kind) not in ("ClassVar", "KW_ONLY") and not is_left_out
+    return _kind(field) not in ("ClassVar", "KW_ONLY") and not is_left_out

@@ -219,7 +219,7 @@ class Bound(Value):
 class Class(Value):
     """`lineage` is the class and its project ancestors; `base` the nearest library ancestor, or ''."""
 
-    __slots__ = ("base", "fields", "is_tuple", "lineage", "meta", "node", "source")
+    __slots__ = ("base", "fields", "is_own_data", "is_tuple", "lineage", "meta", "node", "source")
 
     def __init__(self, node: ast.ClassDef, source: Source) -> None:
         self.slots, self.node, self.source = {}, node, source
@@ -228,6 +228,7 @@ class Class(Value):
         self.meta: Class | None = None  # a metaclass of the project's
         self.fields: list[str] = []
         self.is_tuple = False
+        self.is_own_data = False  # an instance stands for its `.data` too
 
     def member(self, name: str) -> Value | None:
         for cls in self.lineage:

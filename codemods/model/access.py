@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from codemods.blocks import statements
+from codemods.index.texts import matching, patterns
 from codemods.index.values import (
     Const,
     Lib,
@@ -78,6 +79,13 @@ class Access:
         return names | {each for each in found if is_op(each, "attr", "item", *CLOCKS)}
 
     @cached_property
+    def names(self) -> set[str]:
+        """What the file may be called, with `*` for parts that only a run knows. A suffix alone says too little."""
+        lasts = (each for each in reached(options(self.path), _end_of) if not _end_of(each))
+        spelled = (_file_name(name) for each in lasts for name in patterns(each))
+        return {name for name in spelled if re.search("[^*._-]", posixpath.splitext(name)[0])}
+
+    @cached_property
     def renamed_paths(self) -> set[Value]:
         """Those that this one is made from by a change of name or suffix."""
         return {op.args[0] for op in made_from(self) if type(op) is Op and op.name in (".replace", ".with_suffix")}
@@ -101,6 +109,11 @@ def _start_of(path: Value) -> list[Value]:
     template = constant(path.args[0]) if path.name in ("%", ".format") else None
     is_open = template is not None and str(template.value).startswith(("%s", "{}", "{0}")) and len(path.args) > 1
     return members(path.args[1:2], depth=1)[:2] if is_open else options(path.args[0])
+
+
+def _end_of(path: Value) -> list[Value]:
+    is_joined = is_op(path, "os.path.join", "pathlib.Path", "builtins.str", "/", ".joinpath")
+    return options(path.args[-1]) if type(path) is Op and is_joined and path.args else []
 
 
 def spelling(path: Value | None) -> object:
@@ -128,7 +141,9 @@ def access_of(op: Op, position: int = 0, keyword: str = "") -> Access:
 
 
 def overlap(one: Access, other: Access) -> bool:
-    return one.path is other.path or not one.pieces.isdisjoint(other.pieces)
+    if one.path is other.path or not one.pieces.isdisjoint(other.pieces):
+        return True
+    return bool(matching(one.names, [*other.names]) or matching(other.names, [*one.names]))
 
 
 def allows_existing(folder: Access) -> bool:

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from codemods.index.memory import NONE
-from codemods.index.values import Class, Op, all_origins, inputs, is_op, key_of, options
+from codemods.index.values import Choice, Class, Op, Value, all_origins, inputs, is_op, key_of, options, reached
 from codemods.model.batch_flow import unchanged_flow
 from codemods.model.custom_backward import is_nonlinear
 from codemods.model.facts import wrapper_call
+from codemods.model.hidden_inputs import hidden_inputs
 from codemods.model.parameters import parts_of
 from codemods.model.program import Program
+from codemods.model.sink import Sink
 from codemods.model.tensor_ops import is_structural, short_name
 from codemods.model.wholes import wholes_of
 
@@ -26,6 +28,21 @@ def nonlinear_hooks(program: Program) -> list[Op]:
     trace = program.trace
     found = [hook for hook in trace.named("hook") if not _is_linear(program, hook)]
     return found + trace.named(".register_post_accumulate_grad_hook")
+
+
+def steering_hooks(program: Program, sinks: list[Sink]) -> list[Op]:
+    """Those that note something of a gradient, which a loss, a rate or a decision later takes."""
+    trace = program.trace
+    if not (hooks := trace.named("hook")):
+        return []
+
+    def behind(value: Value) -> list[Value]:
+        if type(value) is Op:
+            return [] if is_structural(value) else [*inputs(value), *hidden_inputs(trace, value)]
+        return [*inputs(value), *(value.conditions if type(value) is Choice else ())]
+
+    used = set(reached((each.value for each in sinks if each.role != "saved"), behind))
+    return [hook for hook in hooks if hook.args[0] in used]
 
 
 def nonlinear_functions(program: Program) -> list[Op]:

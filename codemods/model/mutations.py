@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from codemods.index.expressions import OPERATOR_NAMES
 from codemods.index.values import Choice, Object, Op, Value, inputs, members, operands, options, reached, root_of
@@ -15,6 +15,7 @@ from codemods.model.wholes import VIEWS, is_array, is_view, shares_memory_with, 
 
 # Only a name that ends in `_` changes a tensor, and nothing that a logger is given comes back from it.
 _KEEPS_NOTHING = (".", "torch.", "apex.", *LOGGERS, "logging.", "wandb.", "tqdm.", "builtins.open")
+_CONTAINERS = ("collections.", "queue.", "builtins.set")
 
 
 def changes_in_place(program: Program) -> dict[Value, list[Op]]:
@@ -46,14 +47,21 @@ def _may_keep_arguments(name: str) -> bool:
     return name in VIEWS or name == "attr" or (name.startswith("torch.nn.") and name.endswith("Loss"))
 
 
-def _targets(op: Op) -> list[Op]:
+def _targets(op: Op) -> Sequence[Value]:
     if op.result:
         return []
     if written := written_by(op):
         arrays = [each for each in reached(written, shares_memory_with) if type(each) is Op]
-        return list(filter(_is_tensor, arrays)) if op.name in OPERATOR_NAMES else arrays  # `+=` leaves a number alone
+        return [each for each in arrays if op.name not in OPERATOR_NAMES or _is_tensor(each)]  # `+=` spares a number
     is_for_effect = is_applied(op.name) and is_statement(op)
-    return [each for each in options(op.args[0]) if type(each) is Op and _may_keep(each)] if is_for_effect else []
+    receivers = options(op.args[0]) if is_for_effect else ()
+    heirs = [root for each in receivers if _inherits_container(root := root_of(each))]
+    return [*(each for each in receivers if type(each) is Op and _may_keep(each)), *heirs]
+
+
+def _inherits_container(value: Value) -> bool:
+    """An instance of the project's subclass of a deque, a set or the like."""
+    return type(value) is Object and value.cls is not None and value.kind.startswith(_CONTAINERS)
 
 
 def _is_tensor(op: Op) -> bool:

@@ -21,6 +21,7 @@ from codemods.index.values import (
     inputs,
     is_op,
     members,
+    operands,
     options,
     origins,
     reached,
@@ -229,11 +230,7 @@ class Randomness:
     def is_unsteady(self, seed: Op) -> bool:
         """Whether a seed is taken from the clock, the system or the rank, and so differs between ranks."""
         given = next(iter(inputs(seed)), NONE)
-        return (
-            self._absent.may_lack(seed, given)
-            or (self.program.has_ddp_branch and depends_on_rank(given))
-            or _is_from_the_clock(seed)
-        )
+        return self._absent.may_lack(seed, given) or depends_on_rank(given) or _is_from_the_clock(seed)
 
     def is_seeded(self, library: str, before: int) -> bool:
         """Whether a sure seed holds then. A script may seed for a while, and put the old state back."""
@@ -252,6 +249,15 @@ class Randomness:
         """Generators that the script makes for itself with no seed."""
         made = [op for op in self.trace.named(*_UNSEEDED) if all_ranks_meet(self.program, op.place)]
         return [op for op in made if self.is_unsteady(op) and not self.timeline.in_batch_loop(op.place)]
+
+    @cached_property
+    def draws_of_replicas(self) -> list[Op]:
+        """From a generator of the script's own. DataParallel's replicas shared it, and so each drew other numbers."""
+        trace, generators = self.trace, self.trace.named(*_UNSEEDED, "torch.Generator")
+        shared = {op for op in generators if wrapper_call(op.place) is None and not depends_on_rank(op)}
+        calls = self.program.training_forwards if shared else ()
+        inside = (op for call in calls for op in trace.between(call.time, trace.end_of(call.place)))
+        return [op for op in inside if op.name != "call" and wrapper_call(op.place) and shared & {*operands(op)}]
 
     @cached_property
     def unseedable(self) -> list[Op]:

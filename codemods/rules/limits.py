@@ -14,8 +14,9 @@ from codemods.index.values import Bound, Function, is_op, operands, origins, slo
 from codemods.model.data import Data
 from codemods.model.foreign_batches import foreign_batches
 from codemods.model.forward_effects import kept_attributes, kept_items, side_results, weights_set_by_samples
-from codemods.model.hooks import nonlinear_functions, nonlinear_hooks
+from codemods.model.hooks import nonlinear_functions, nonlinear_hooks, steering_hooks
 from codemods.model.late_values import late_wrappers
+from codemods.model.needs import Needs
 from codemods.model.parameters import parts_of, weights_of
 from codemods.model.program import Program
 from codemods.model.switches import Switches
@@ -94,9 +95,9 @@ GRADIENT_HOOK = Code(
     "DDP198",
     "gradient-hook",
     "blocker",
-    "Under DDP a hook, like a custom `backward`, gets one process's gradient, before the averaging. Clipping that, or "
-    "adding to it, does not give what it gave for the whole batch's.",
-    "Change a weight's `.grad` after the backward pass instead, or remove the hook.",
+    "Under DDP a hook, like a custom `backward`, gets one process's gradient, before the averaging. Clipping that, "
+    "adding to it or steering by it does not give what it gave for the whole batch's.",
+    "Read or change a weight's `.grad` after the backward pass instead, or remove the hook.",
 )
 KEPT_STATE = Code(
     "DDP199",
@@ -166,9 +167,13 @@ def lost_outputs(program: Program) -> Iterator[Proposal]:
 
 
 def gradient_hooks(program: Program) -> Iterator[Proposal]:
-    for op in nonlinear_hooks(program) if program.leaves_data_parallel else ():
+    if not program.leaves_data_parallel:
+        return
+    for op in nonlinear_hooks(program):
         yield propose(GRADIENT_HOOK, op, "this hook does more than scale or mask a gradient")
-    for op in nonlinear_functions(program) if program.leaves_data_parallel else ():
+    for op in steering_hooks(program, program.derive(Needs).sinks):
+        yield propose(GRADIENT_HOOK, op, "what this hook notes of a gradient steers the training")
+    for op in nonlinear_functions(program):
         yield propose(GRADIENT_HOOK, op, "this function's `backward` bounds, normalises or ignores its gradient")
 
 

@@ -13,6 +13,7 @@ from codemods.model.branch_code import exchanged_losses, only_alone, only_on_ran
 from codemods.model.branch_differences import differences
 from codemods.model.branch_keys import other_keys
 from codemods.model.branch_numbers import Correction, corrections
+from codemods.model.group_numbers import GroupNumbers
 from codemods.model.lone_changes import lone_changes, lone_evaluations
 from codemods.model.program import Program
 from codemods.rules.base import PARALLEL, At, Proposal, Rule, propose
@@ -74,7 +75,7 @@ def _keys(program: Program) -> Iterator[Proposal]:
 
 def _factors(program: Program) -> Iterator[Proposal]:
     message = "this depends on the number of GPUs otherwise than it did beside DataParallel"
-    for each in corrections(program):
+    for each in program.derive(corrections):
         if edit := _corrected(each):
             yield propose(BRANCH_FACTOR, each, message, edit, group=PARALLEL, exclusive=True)
         else:
@@ -118,6 +119,14 @@ def _woken(program: Program) -> Iterator[Proposal]:
         yield propose(ONLY_ON_RANKS, op, "this did not run beside DataParallel")
 
 
+def _group_numbers(program: Program) -> Iterator[Proposal]:
+    numbers = GroupNumbers(program)
+    for op in numbers.uses():
+        yield propose(NEEDS_WHOLE_BATCH, op, "beside DataParallel the rank was 0 here, and the number of ranks 1")
+    for source, node in numbers.uses_in_datasets():
+        yield Proposal(NEEDS_WHOLE_BATCH, source, node, "this dataset gives each process its own part of the samples")
+
+
 def _on_rank_zero(program: Program) -> Iterator[Proposal]:
     for each in lone_changes(program):
         yield propose(LONE_CHANGE, each, f"rank 0 alone {each.what}")
@@ -132,7 +141,7 @@ def same_training(program: Program) -> Iterator[Proposal]:
     """Without a DDP branch, a script may still ask for its rank, or for the size of a group."""
     if not program.leaves_data_parallel or program.is_resumed:
         return
-    rules: list[Rule] = [_factors, _differences, _keys, _woken, _on_rank_zero]
+    rules: list[Rule] = [_factors, _differences, _keys, _woken, _group_numbers, _on_rank_zero]
     if program.has_ddp_branch:
         rules.append(_skipped)
     for rule in rules:

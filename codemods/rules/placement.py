@@ -67,7 +67,8 @@ CODES = (GLOBAL_RANK, NO_SET_DEVICE, MOVED_AFTER_WRAP, DEVICE_IDS, CPU_COLLECTIV
 
 def global_rank(program: Program) -> Iterator[Proposal]:
     # A program that starts its own ranks stays on one machine, or works out their numbers itself.
-    if not program.derive(Ranks).come_from_torchrun:
+    gets_our_group = program.leaves_data_parallel and not program.is_distributed
+    if not (gets_our_group or program.derive(Ranks).come_from_torchrun):
         return
     wrong = [each for each in program.derive(Placement).indices() if all(map(is_global_rank, options(each.value)))]
     for value in dict.fromkeys(each.value for each in wrong):

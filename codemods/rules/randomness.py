@@ -49,6 +49,8 @@ def seeds(program: Program) -> Iterator[Proposal]:
     partings = _parting(program, randomness) if not is_whole and (shares or randomness.seeds) else ()
     for op in randomness.unseedable:
         yield propose(UNSHARED_DRAW, op, "no seed makes this the same on all processes: the data must not depend on it")
+    for op in randomness.draws_of_replicas:
+        yield propose(SAME_NOISE, op, "each process has its own copy of this generator, and all draw the same numbers")
     yield from (each for each in (*shares, *partings) if not any(_is_there(program, edit) for edit in each.edits))
 
 

@@ -7,6 +7,7 @@ from tests.rules.support import assert_left_alone, assert_refused, assert_rewrit
 from tests.support import assert_sound, migrate
 
 STEP = "try:\n    opt.zero_grad()\n    loss.backward()\n    opt.step()\n"
+NOTING = "norms = []\nmodel.module.head.bias.register_hook(lambda g: norms.append(g.norm().item()))"
 
 
 @pytest.mark.parametrize(
@@ -15,6 +16,7 @@ STEP = "try:\n    opt.zero_grad()\n    loss.backward()\n    opt.step()\n"
         case("error-is-raised-again", "!DDP191", update=STEP + "except RuntimeError:\n    print(epoch)\n    raise"),
         case("interrupt", "!DDP191", update=STEP + "except KeyboardInterrupt:\n    break"),
         case("hook-that-scales", "!DDP198", setup="model.module.head.bias.register_hook(lambda g: -g.clone() * 0.5)"),
+        case("hook-for-a-report", "!DDP198", setup=NOTING, end="print(max(norms))\nnp.save('norms', norms)"),
         case("hook-that-records", "!DDP198", setup="model.module.head.bias.register_hook(lambda g: print(g.norm()))"),
         case(
             "schedulers-in-a-list-that-we-lose",
@@ -88,6 +90,10 @@ def test_rewritten(slots, expected):
             loss="loss = F.cross_entropy(out, y) + sum(each.pow(2).sum() for each in kept)",
         ),
         case("hook-that-clips", "DDP198", forward="out = model(x)\nout.register_hook(lambda g: g.clamp(-1, 1))"),
+        case(
+            "hook-that-sets-the-rate", "DDP198", setup=NOTING, after_epoch="opt.param_groups[0]['lr'] = 1 / norms[-1]"
+        ),
+        case("hook-that-stops", "DDP198", setup=NOTING, after_epoch="if max(norms) < 0.1:\n    break"),
         case("hook-that-squares", "DDP198", forward="out = model(x)\nout.register_hook(lambda g: g * g)"),
         case(
             "module-hook-that-clips-in-place",

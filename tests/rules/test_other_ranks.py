@@ -282,3 +282,19 @@ def test_a_mode_that_spawns_ranks_does_not_keep_them_from_meeting_under_torchrun
     code = migrate(f"{imports}def work(rank, many):\n{work}\n{launch}").code()
     assert "from_rank_zero(time.strftime('%S'))" in code
     assert "wait_for_main_process()\n    model.load_state_dict(" in code
+
+
+@pytest.mark.parametrize(
+    ("written", "read", "waits"),
+    [
+        ("'feats_%d' % epoch", "f'feats_{epoch}.npy'", True),
+        ("f'feats_{epoch}.npy'", "'feats_{}.npy'.format(epoch)", True),
+        ("Path('out') / f'feats_{epoch}'", "os.path.join('o' + 'ut', 'feats_0.npy')", True),
+        ("f'feats_{epoch}'", "f'labels_{epoch}.npy'", False),
+        ("'%d.npy' % epoch", "'labels.npy'", False),
+    ],
+)
+def test_one_file_whose_name_is_put_together_in_two_ways(written, read, waits):
+    after_epoch = f"np.save({written}, epoch)\nopt.param_groups[0]['lr'] = np.load({read})"
+    slots = {"top": "from pathlib import Path", "after_epoch": after_epoch}
+    assert_rewritten(slots, [WAIT if waits else f"!{WAIT}"])

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.rules.support import assert_rewritten, case, script
+from tests.rules.support import assert_rewritten, case, model, script
 from tests.support import migrate
 
 NOISY = "out = model(x + torch.randn_like(x))"
@@ -256,3 +256,16 @@ def test_a_split_whose_seed_may_not_hold_is_shared(split):
 def test_a_seed_holds_inside_its_own_try():
     split = f"try:\n    torch.manual_seed(0)\n    {BY_TORCH}\nfinally:\n    print(1)"
     assert_rewritten({"loader": f"{split}\nloader = DataLoader(part, 8)"}, ["!share_random_state()"])
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        model("numpy", "self.own = np.random.RandomState(0)", "x = x + torch.tensor(self.own.randn(*x.shape))", True),
+        model("torch", "self.own = torch.Generator()", "x = x + torch.randn(x.shape, generator=self.own)", True),
+        model("for-weights", "self.v = torch.randn(4, generator=torch.Generator())", "x = x + self.v", False),
+    ],
+)
+def test_a_generator_that_the_replicas_shared(slots, expected):
+    findings = migrate(script(**slots)).findings
+    assert (any(each.code == "DDP151" and not each.fixed for each in findings),) == expected
