@@ -7,9 +7,7 @@ from collections.abc import Iterator
 
 from codemods.index.expectations import COMPARISONS
 from codemods.index.libraries import is_third_party
-from codemods.index.objects import is_loader, is_module
-from codemods.index.texts import patterns
-from codemods.index.values import Choice, Const, Object, Op, Value, inputs, is_op, members, options, reached
+from codemods.index.values import Choice, Const, Object, Op, Value, inputs, is_op, options, reached
 from codemods.model.branch_numbers import corrections
 from codemods.model.data import Data
 from codemods.model.facts import wrapper_call
@@ -17,44 +15,38 @@ from codemods.model.forks import Forks
 from codemods.model.launch import MAY_BE_RANKS, is_rank
 from codemods.model.powers import counts_processes
 from codemods.model.program import Program
+from codemods.model.shaping import GIVES_SAMPLES, Shaping, read_for_samples, shaping_operands
 from codemods.model.timeline import Timeline
-from codemods.model.unfollowed import calls_in, code_run
+from codemods.model.unfollowed import calls_in
 from codemods.source import Source
 
 _RANK, _SIZE = ("torch.distributed.get_rank", "torch.distributed.get_world_size")
 _PASSES_ON = ("builtins.int", "expected")
-_CHOOSES_A_GPU = ("torch.device", "torch.load", "torch.cuda.")
 _MAKE_TENSORS = ("torch.zeros", "torch.ones", "torch.empty", "torch.full", "torch.rand", "torch.randn")
-_GIVES_SAMPLES = ("__getitem__", "__iter__", "__len__")
-_EMPTY_BASES = ("", "torch.utils.data.Dataset", "torch.utils.data.IterableDataset")
-_GENERATORS = ("random.Random", "numpy.random.RandomState", "numpy.random.default_rng")
 
 
 class GroupNumbers:
     def __init__(self, program: Program) -> None:
         self.program, self.trace = program, program.trace
         self._exchanges = self.trace.named("torch.distributed.all_*", "torch.distributed.gather*")
-        self._filters: dict[Value, list[Value]] = {}
 
     def uses(self) -> list[Op]:
         """Those outside the branch that the script keeps for its ranks, and that no edit gives their old value."""
         if not any(map(_is_number, self.trace.named(*MAY_BE_RANKS, _SIZE))):
             return []
-        for each in self.trace.optional_items:
-            self._filters.setdefault(each.container, []).extend(guard.test for guard in each.guards)
-        used = (op for op in reached(self._shaped(), self._behind) if type(op) is Op and self._computes_with_one(op))
+        used = filter(self._computes_with_one, self.program.derive(Shaping).ops_behind(self._shaped()))
         forks, corrected = self.program.derive(Forks), {each.node for each in self.program.derive(corrections)}
         exchanging = {op.place.frame for op in self._exchanges if op.place.frame.function}
         own = (op for op in used if not (op.place.dormant or forks.around(op.place) or op.place.frame in exchanging))
-        return sorted((op for op in own if op.node not in corrected), key=lambda op: op.time)
+        return [op for op in own if op.node not in corrected]
 
     def uses_in_datasets(self) -> Iterator[tuple[Source, ast.AST]]:
         """The methods that give samples are not followed. One that reads both numbers takes its rank's part."""
         for dataset in self._datasets():
             if type(dataset) is not Object or dataset.cls is None:
                 continue
-            calls = {each.name for name in _GIVES_SAMPLES for each in calls_in(dataset.cls, name)}
-            numbers = reached(_read_for_samples(dataset), _passed_on)
+            calls = {each.name for name in GIVES_SAMPLES for each in calls_in(dataset.cls, name)}
+            numbers = reached(read_for_samples(dataset), _passed_on)
             knows_rank = _RANK in calls or any(map(is_rank, numbers))
             if knows_rank and (_SIZE in calls or any(map(counts_processes, numbers))):
                 yield dataset.place.source, dataset.node
@@ -75,26 +67,16 @@ class GroupNumbers:
             *(loop.over for loop in program.derive(Timeline).batch_loops if loop.over),
         ]
 
-    def _behind(self, value: Value) -> list[Value]:
-        if type(value) is Choice:
-            return [*value.options, *value.conditions]
-        if is_loader(value):
-            return []  # its batch size and its sampler have rules of their own
-        if type(value) is Op:
-            return _operands(value)
-        if type(value) is not Object or is_module(value):
-            return []
-        held = _read_for_samples(value) if value.cls else value.contents()
-        return [*held, *self._filters.get(value, ()), *options(value.init)]
-
     def _computes_with_one(self, op: Op) -> bool:
         if op.name in (*_PASSES_ON, "not", "and", "or") or (op.name in COMPARISONS and _has_constant(op)):
             return False  # a test of the rank has rules of its own
+        if is_third_party(op.name):
+            return False  # it may only be told its GPU
         if op.name in _MAKE_TENSORS and any(map(counts_processes, reached(op.args, _factors))):
             return True
         # A DDP branch rightly divides its own sums and sizes by the number of ranks.
         is_branch_code = self.program.is_distributed and wrapper_call(op.place) is None
-        return any(map(is_rank if is_branch_code else _is_number, reached(_operands(op), _passed_on)))
+        return any(map(is_rank if is_branch_code else _is_number, reached(shaping_operands(op), _passed_on)))
 
 
 def _is_number(value: Value) -> bool:
@@ -111,23 +93,7 @@ def _has_constant(test: Op) -> bool:
     return any(all(type(each) is Const for each in side) for side in sides)
 
 
-def _read_for_samples(instance: Object) -> list[Value]:
-    """A library's base class may read any attribute. Each rank's augmentation may have its own generator."""
-    code = code_run(instance.cls, *_GIVES_SAMPLES) if instance.cls else []
-    named = {node.attr for each in code for node in ast.walk(each.node) if type(node) is ast.Attribute}
-    held = (value for name, value in instance.slots.items() if name in named or instance.kind not in _EMPTY_BASES)
-    return [each for each in members(held, depth=0) if not is_op(each, *_GENERATORS)]
-
-
 def _passed_on(value: Value) -> list[Value]:
     if type(value) is Choice:
         return options(value)
     return [*value.args[:1]] if type(value) is Op and value.name in _PASSES_ON else []
-
-
-def _operands(op: Op) -> list[Value]:
-    """Without what names a GPU. A library that is told the rank is asked about elsewhere."""
-    is_gpu_text = op.name in ("format", ".format", "%", "+") and any("cuda" in each for each in patterns(op))
-    if is_gpu_text or op.name.startswith(_CHOOSES_A_GPU) or is_third_party(op.name):
-        return []
-    return [each for each in inputs(op) if each is not op.kwargs.get("device")]

@@ -17,6 +17,7 @@ def talks(program: Program) -> list[Op]:
     found = [
         *program.derive(FileRaces).meetings,
         *randomness.own_generators,
+        *randomness.readings,
         *(op for _, op in program.derive(set_walks)),
         *(op for op in randomness.seeds if randomness.setup_draws and randomness.is_unsteady(op)),
         *_draws_before_the_choice(program, randomness),

@@ -31,10 +31,12 @@ from codemods.model.data import Data
 from codemods.model.facts import Loader, Pass, module_calls, wrapper_call
 from codemods.model.launch import all_ranks_meet, depends_on_rank, rank_guards
 from codemods.model.modes import modes
+from codemods.model.own_readings import is_own_reading, own_readings
 from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
+from codemods.model.shaping import GENERATORS, read_for_samples
 from codemods.model.synchrony import Synchrony
-from codemods.model.tensor_ops import CLOCKS, RANDOM_INITS, generator_of, random_library
+from codemods.model.tensor_ops import RANDOM_INITS, generator_of, random_library
 from codemods.model.timeline import Timeline
 from codemods.model.unfollowed import calls_from
 from codemods.model.weight_changes import is_random, weight_changes
@@ -50,7 +52,11 @@ _SEEDS = {
     "random.seed": frozenset({"random"}),
 }
 _SEEDS_ALL = re.compile(r"(?!helper\.).*\.(seed_(everything|all)|(set|fix)_\w*seeds?|random_seed|set_determinism)$")
-_UNSEEDED = ("random.Random", "numpy.random.RandomState", "numpy.random.default_rng")
+_UNSEEDED = (
+    *("random.Random", "numpy.random.RandomState", "numpy.random.default_rng"),
+    *(f"numpy.random.{name}" for name in ("SeedSequence", "PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")),
+)
+_ANY_GENERATOR = (*GENERATORS, "torch.Generator")
 _UNSEEDABLE = (
     *("builtins.hash", ".imap_unordered", "concurrent.futures.as_completed"),
     *("random.SystemRandom", "secrets.choice", "secrets.randbelow"),
@@ -88,8 +94,8 @@ def _unsure_around(place: Place) -> list[Place]:
     return [*(each.place for each in blocks), *(each.place for each in place.loops)]
 
 
-def _is_from_the_clock(seed: Op) -> bool:
-    return any(is_op(each, *CLOCKS) for each in all_origins(inputs(seed)))
+def _readings_in(seed: Op) -> set[Value]:
+    return set(filter(is_own_reading, all_origins(inputs(seed), ends=("helper.from_rank_zero",))))
 
 
 def _may_be_noise(value: Value) -> bool:
@@ -230,7 +236,7 @@ class Randomness:
     def is_unsteady(self, seed: Op) -> bool:
         """Whether a seed is taken from the clock, the system or the rank, and so differs between ranks."""
         given = next(iter(inputs(seed)), NONE)
-        return self._absent.may_lack(seed, given) or depends_on_rank(given) or _is_from_the_clock(seed)
+        return self._absent.may_lack(seed, given) or depends_on_rank(given) or bool(_readings_in(seed))
 
     def is_seeded(self, library: str, before: int) -> bool:
         """Whether a sure seed holds then. A script may seed for a while, and put the old state back."""
@@ -248,12 +254,34 @@ class Randomness:
     def own_generators(self) -> list[Op]:
         """Generators that the script makes for itself with no seed."""
         made = [op for op in self.trace.named(*_UNSEEDED) if all_ranks_meet(self.program, op.place)]
-        return [op for op in made if self.is_unsteady(op) and not self.timeline.in_batch_loop(op.place)]
+        found = [op for op in made if self.is_unsteady(op) and not self.timeline.in_batch_loop(op.place)]
+        return [op for op in found if op not in self._of_datasets or self._is_drawn_from(op)]
+
+    @cached_property
+    def readings(self) -> list[Op]:
+        """Those of the clock or the process that rank 0 must make for all. A generator is sent whole."""
+        seeding = {each for op in self.own_generators for each in _readings_in(op)}
+        return [op for op in own_readings(self.program) if op not in seeding]
+
+    @cached_property
+    def _of_datasets(self) -> list[Op]:
+        """The generators that the training datasets draw from as they load a sample by its index."""
+        datasets = self.program.derive(Data).training_datasets if self.trace.named(*GENERATORS) else []
+        indexed = (each for each in datasets if type(each) is Object and each.cls and not each.cls.member("__iter__"))
+        return [op for each in indexed for op in read_for_samples(each) if type(op) is Op and op.name in GENERATORS]
+
+    def _is_drawn_from(self, generator: Op) -> bool:
+        return any(generator in operands(op) for op in self.trace.between(generator.time, self.trace.ops[-1].time))
+
+    @cached_property
+    def augmenting_alike(self) -> list[Op]:
+        """Those of the datasets' generators that start from one state on all ranks."""
+        return [op for op in self._of_datasets if not self.is_unsteady(op) or op in self.own_generators]
 
     @cached_property
     def draws_of_replicas(self) -> list[Op]:
         """From a generator of the script's own. DataParallel's replicas shared it, and so each drew other numbers."""
-        trace, generators = self.trace, self.trace.named(*_UNSEEDED, "torch.Generator")
+        trace, generators = self.trace, self.trace.named(*_ANY_GENERATOR)
         shared = {op for op in generators if wrapper_call(op.place) is None and not depends_on_rank(op)}
         calls = self.program.training_forwards if shared else ()
         inside = (op for call in calls for op in trace.between(call.time, trace.end_of(call.place)))
@@ -262,7 +290,8 @@ class Randomness:
     @cached_property
     def unseedable(self) -> list[Op]:
         """What set-up takes from the hash of a text, from the system, or from the order in which workers finish."""
-        seeds = (op for op in self.trace.named(".seed", ".manual_seed") if is_op(op.args[0], "torch.Generator"))
-        found = [*self.trace.named(*_UNSEEDABLE), *(op for op in seeds if op.name == ".seed" or _is_from_the_clock(op))]
+        seeds = (op for op in self.trace.named(".seed", ".manual_seed") if is_op(op.args[0], *_ANY_GENERATOR))
+        unsteady = (op for op in seeds if len(op.args) == 1 or not _readings_in(op) <= {*self.readings})
+        found = [*self.trace.named(*_UNSEEDABLE), *unsteady]
         early = (op for op in found if op.time < self.program.backwards[0].op.time)
         return [op for op in early if not self.timeline.in_batch_loop(op.place) and not module_calls(op.place)]

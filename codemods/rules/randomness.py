@@ -11,6 +11,7 @@ from codemods.findings import Code
 from codemods.index.syntax import block_of, enclosing, end_of_run
 from codemods.index.values import Loop, Op, Place
 from codemods.model.exactness import Exactness
+from codemods.model.file_races import FileRaces
 from codemods.model.launch import all_ranks_meet
 from codemods.model.program import Program
 from codemods.model.randomness import ALL, Randomness
@@ -49,7 +50,7 @@ def seeds(program: Program) -> Iterator[Proposal]:
     partings = _parting(program, randomness) if not is_whole and (shares or randomness.seeds) else ()
     for op in randomness.unseedable:
         yield propose(UNSHARED_DRAW, op, "no seed makes this the same on all processes: the data must not depend on it")
-    for op in randomness.draws_of_replicas:
+    for op in (*randomness.draws_of_replicas, *randomness.augmenting_alike):
         yield propose(SAME_NOISE, op, "each process has its own copy of this generator, and all draw the same numbers")
     yield from (each for each in (*shares, *partings) if not any(_is_there(program, edit) for edit in each.edits))
 
@@ -88,6 +89,12 @@ def _sharing(program: Program, randomness: Randomness, is_whole: bool) -> Iterat
         if isinstance(op.node, ast.expr):
             edit = Replace(op.place.source, op.node, "@from_rank_zero($it)")
             yield propose(UNSHARED_DRAW, op, "each process would seed this generator for itself", edit, group=PARALLEL)
+    for op in randomness.readings:
+        if isinstance(op.node, ast.expr) and op not in program.derive(FileRaces).unstable_names:
+            edits = [Replace(op.place.source, op.node, "@from_rank_zero($it)")]
+            can_ask = op.time > started and all_ranks_meet(program, op.place)
+            message = "this differs between the processes, and decides the data or a rate"
+            yield propose(UNSHARED_DRAW, op, message, *edits * can_ask, group=PARALLEL)
     for node, op in program.derive(set_walks) if not program.is_resumed else ():
         outer = op.place.source.parents[node]
         if isinstance(outer, ast.Call) and any(each.name in LISTS for each in program.trace.by_node.get(outer, ())):

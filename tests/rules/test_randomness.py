@@ -269,3 +269,80 @@ def test_a_seed_holds_inside_its_own_try():
 def test_a_generator_that_the_replicas_shared(slots, expected):
     findings = migrate(script(**slots)).findings
     assert (any(each.code == "DDP151" and not each.fixed for each in findings),) == expected
+
+
+def taking(indices, before=""):
+    return {"loader": f"{before}\nloader = DataLoader(torch.utils.data.Subset(data, {indices}), batch_size=8)"}
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        case(
+            "fold",
+            "from_rank_zero(os.getpid())",
+            **taking("[at for at in range(32) if at % 4 != k]", "k = os.getpid()"),
+        ),
+        case(
+            "seed-for-a-library",
+            "random_state=int(from_rank_zero(time.time()))",
+            top="from sklearn.utils import resample",
+            **taking("resample(range(32), random_state=int(time.time()))"),
+        ),
+        case(
+            "bits",
+            "from_rank_zero(np.random.PCG64())",
+            **taking("np.random.Generator(np.random.PCG64()).permutation(9)"),
+        ),
+        case(
+            "generator-is-sent-whole",
+            "from_rank_zero(np.random.RandomState(os.getpid()))",
+            **taking("np.random.RandomState(os.getpid()).permutation(9)"),
+        ),
+        case(
+            "seed-of-one-machine",
+            "share_random_state()",
+            top="torch.manual_seed(0)",
+            **taking("np.random.permutation(9)", "np.random.seed(int(os.environ['SLURM_PROCID']))"),
+        ),
+        case(
+            "batch-size",
+            "from_rank_zero(torch.cuda.mem_get_info())",
+            loader="loader = DataLoader(data, batch_size=8 if torch.cuda.mem_get_info()[0] > 1e9 else 4)",
+        ),
+        case(
+            "rate",
+            "from_rank_zero(time.time())",
+            optimizer="opt = torch.optim.SGD(model.parameters(), time.time() % 1)",
+        ),
+        case("host", "!from_rank_zero", top="import socket", **taking("np.load(socket.gethostname())")),
+        case("timer", "!from_rank_zero", top="start = time.time()", end="print(time.time() - start)"),
+    ],
+)
+def test_what_a_process_reads_of_itself_in_set_up(slots, expected):
+    assert_rewritten(slots, expected)
+
+
+def test_an_own_generator_that_is_seeded_again_by_the_system():
+    findings = migrate(script(**taking("own.permutation(9)", "own = np.random.RandomState(0)\nown.seed()"))).findings
+    assert [each for each in findings if each.code == "DDP150" and not each.fixed]
+
+
+NOISY = """\
+class Noisy(torch.utils.data.Dataset):
+    def __init__(self):
+        self.own = np.random.RandomState({})
+        {}
+    def __getitem__(self, index):
+        return data[index][0] + self.own.rand(), data[index][1]
+"""
+
+
+@pytest.mark.parametrize(
+    ("seed", "more", "is_sent", "is_alike"),
+    [("0", "pass", False, True), ("", "pass", False, False), ("", "self.order = self.own.permutation(9)", True, True)],
+)
+def test_a_dataset_that_augments_with_its_own_generator(seed, more, is_sent, is_alike):
+    outcome = migrate(script(top=NOISY.format(seed, more), loader="loader = DataLoader(Noisy(), batch_size=8)"))
+    assert ("from_rank_zero" in outcome.code()) == is_sent
+    assert any(each.code == "DDP151" and not each.fixed for each in outcome.findings) == is_alike
