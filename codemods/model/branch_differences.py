@@ -94,6 +94,7 @@ def _other_data(program: Program) -> Iterator[Difference]:
     forks = program.derive(Forks)
     for loader in program.derive(Data).training_loaders:
         own, old = loader.argument("dataset"), forks.old_argument(loader.init, 0, "dataset")
+        old = old or (forks.rival(own, loader.init.time) if own else None)
         pairs = [(one, other) for one in options(own) for other in options(old.value)] if old else []
         if pairs and all(_are_other_datasets(forks, *pair) for pair in pairs):
             yield Difference(loader.init.node, loader.init.place, "this dataset is not the one that DataParallel had")

@@ -123,6 +123,10 @@ def _group_numbers(program: Program) -> Iterator[Proposal]:
     numbers = GroupNumbers(program)
     for op in numbers.uses():
         yield propose(NEEDS_WHOLE_BATCH, op, "beside DataParallel the rank was 0 here, and the number of ranks 1")
+    for guard in numbers.woken_forks():
+        yield propose(ONLY_ON_RANKS, At(guard.node, guard.place), "this now gives the data or the model another value")
+    for op in numbers.woken_settings():
+        yield propose(NEEDS_WHOLE_BATCH, op, "this loader shuffles or drops otherwise in a process group")
     for source, node in numbers.uses_in_datasets():
         yield Proposal(NEEDS_WHOLE_BATCH, source, node, "this dataset gives each process its own part of the samples")
 

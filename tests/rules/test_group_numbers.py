@@ -64,6 +64,11 @@ SHAPED = {
         "loss": "loss = F.cross_entropy(out @ bank.t(), y)",
     },
     "model": {"top": "class Net(Net):\n    def forward(self, x):\n        return self.head(x) / world()"},
+    "rate": {"optimizer": "opt = torch.optim.SGD(model.parameters(), lr=0.1 * (1 + rank()))"},
+    "later-rate": {"after_epoch": "opt.param_groups[0]['lr'] = 0.1 / (1 + rank())"},
+    "first-weights": {"setup": "nn.init.constant_(model.module.head.bias, rank())"},
+    "steps": {"update": "opt.zero_grad()\nloss.backward()\nif (epoch + rank()) % 2 == 0:\n    opt.step()"},
+    "data-for-a-group": {"loader": "if world() > 1:\n    data = Subset(data, range(24))\nloader = DataLoader(data, 8)"},
     "evaluation": {"after_epoch": "with torch.no_grad():\n    print(model(data.tensors[0][rank() :: 2].cuda()))"},
 }
 HARMLESS = {
@@ -96,3 +101,21 @@ def test_a_seed_with_the_rank_in_it_does_not_split_the_data(has_branch):
     split = "data, rest = torch.utils.data.random_split(data, [24, 8])"
     loader = f"torch.manual_seed(1 + rank())\n{split}\nloader = DataLoader(data, batch_size=8)"
     assert_rewritten(asking({"loader": loader}, has_branch), ["manual_seed(1 + rank())\nshare_random_state()"])
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "shuffle=not dist.is_initialized()",
+        "drop_last=world() > 1",
+        "sampler=torch.utils.data.RandomSampler(data, num_samples=32 // world())",
+    ],
+)
+def test_a_loader_that_our_group_would_change(setting):
+    assert_refused(asking({"loader": f"loader = DataLoader(data, 8, {setting})"}, has_branch=False), ["DDP134"])
+
+
+@both_kinds
+def test_a_model_that_computes_otherwise_in_a_group(has_branch):
+    forward = "def forward(self, x):\n        if world() > 1:\n            x = x * 2\n        return self.head(x)"
+    assert_rewritten(asking({"top": f"class Net(Net):\n    {forward}"}, has_branch), ["DDP128"])
