@@ -6,9 +6,10 @@ from codemods.index.expectations import environment_variable
 from codemods.index.values import Op, Value, inputs
 from codemods.model.data import Data
 from codemods.model.program import Program
-from codemods.model.shaping import Shaping
+from codemods.model.shaping import GIVES_SAMPLES, Shaping
 from codemods.model.tensor_ops import CLOCKS
 from codemods.model.timeline import Timeline
+from codemods.model.unfollowed import classes_of, code_run
 
 _READINGS = (*CLOCKS, "torch.cuda.current_device")
 _OF_ONE_MACHINE = ("SLURM_PROCID", "SLURM_NODEID")
@@ -24,4 +25,13 @@ def own_readings(program: Program) -> list[Op]:
     users = [*(each.init for each in program.derive(Data).training_loaders), *program.trace.named("torch.optim.*")]
     behind = program.derive(Shaping).ops_behind(each for op in users for each in inputs(op))
     found = (op for op in behind if is_own_reading(op) and op.name not in _HOST_NAMES)
-    return [op for op in found if not op.place.dormant and not timeline.is_training(op)]
+    early = (op for op in found if not op.place.dormant and not timeline.is_training(op))
+    return [op for op in early if op.name != "os.getpid" or not may_run_in_worker(program, op)]  # a test for a fork
+
+
+def may_run_in_worker(program: Program, op: Op) -> bool:
+    """A loader's worker has no process group. It may call any method of what a dataset holds."""
+    datasets = classes_of(*(each.argument("dataset") for each in program.loaders))
+    loading = {function for cls in datasets for function in code_run(cls, *GIVES_SAMPLES)}
+    running = filter(None, (place.frame.function for place in op.place.stack()))
+    return any(each in loading or (each.owner and each is not each.owner.slots.get("__init__")) for each in running)

@@ -13,6 +13,7 @@ from codemods.index.values import Loop, Op, Place
 from codemods.model.exactness import Exactness
 from codemods.model.file_races import FileRaces
 from codemods.model.launch import all_ranks_meet
+from codemods.model.own_readings import may_run_in_worker
 from codemods.model.program import Program
 from codemods.model.randomness import ALL, Randomness
 from codemods.model.set_order import LISTS, set_walks
@@ -92,7 +93,7 @@ def _sharing(program: Program, randomness: Randomness, is_whole: bool) -> Iterat
     for op in randomness.readings:
         if isinstance(op.node, ast.expr) and op not in program.derive(FileRaces).unstable_names:
             edits = [Replace(op.place.source, op.node, "@from_rank_zero($it)")]
-            can_ask = op.time > started and all_ranks_meet(program, op.place)
+            can_ask = op.time > started and all_ranks_meet(program, op.place) and not may_run_in_worker(program, op)
             message = "this differs between the processes, and decides the data or a rate"
             yield propose(UNSHARED_DRAW, op, message, *edits * can_ask, group=PARALLEL)
     for node, op in program.derive(set_walks) if not program.is_resumed else ():

@@ -346,3 +346,22 @@ def test_a_dataset_that_augments_with_its_own_generator(seed, more, is_sent, is_
     outcome = migrate(script(top=NOISY.format(seed, more), loader="loader = DataLoader(Noisy(), batch_size=8)"))
     assert ("from_rank_zero" in outcome.code()) == is_sent
     assert any(each.code == "DDP151" and not each.fixed for each in outcome.findings) == is_alike
+
+
+REOPENING = """\
+class Table:
+    def __init__(self):
+        self.opened, self.file = 0, open('rows')
+    def row(self, index):
+        if self.opened != {0}:
+            self.opened, self.file = {0}, open('rows')
+        return self.file.readline()
+table = Table()
+"""
+
+
+@pytest.mark.parametrize(("reading", "is_reported"), [("os.getpid()", False), ("time.time() // 60", True)])
+def test_no_exchange_is_put_where_a_worker_may_come(reading, is_reported):
+    outcome = migrate(script(top=REOPENING.format(reading), **taking("range(len(table.row(0)))")))
+    assert "from_rank_zero" not in outcome.code()
+    assert any(each.code == "DDP150" and not each.fixed for each in outcome.findings) == is_reported
