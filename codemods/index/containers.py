@@ -35,6 +35,7 @@ class Containers(Objects):
     def _sequence_method(self, owner: Object, name: str, args: Arguments, node: ast.AST) -> Value | None:
         if name in ("append", "add", "insert") and args:
             self.extend(owner, args[-1:], exact=name == "append")
+            self.note_entry(owner, None)
             return NONE
         if name == "extend" and args:
             self.extend(owner, *self.elements(args[0], argument_node(node, 0) or node))

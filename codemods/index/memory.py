@@ -11,7 +11,7 @@ from codemods.index.expectations import LOGIC, expected
 from codemods.index.foresight import ELEMENTS, Foresight
 from codemods.index.limits import MAX_STEPS, TooComplex
 from codemods.index.names import WRAPPERS
-from codemods.index.trace import OptionalItems, Refill, Trace, between
+from codemods.index.trace import Entry, OptionalItems, Refill, Trace, between
 from codemods.index.values import (
     Arguments,
     Choice,
@@ -188,6 +188,10 @@ class Memory:
         self.trace.refills.append(Refill(target, self.time))
         self.oldest_change = min(self.oldest_change, target.time)
         self.note_optional(target, items)
+
+    def note_entry(self, target: Object, key: Value | None) -> None:
+        if self._loops and target.time < self._loops[-1].start and not self.context.module_calls:
+            self.trace.entries.setdefault(target, []).append(Entry(key, self.place))
 
     def outlasts_round(self, value: Value | None, holder: Value) -> None:
         """An object that the first round makes, and later ones find, is from now on taken to be older than the loop."""

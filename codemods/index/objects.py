@@ -384,6 +384,7 @@ class Objects(Settings, ABC):
                 self.write(each, slot := ("[]", known.value), self.unless_spared(each, slot, value, owner), node)
             elif type(each) is Object:
                 self.add_items(each, [value])
+                self.note_entry(each, key)
                 if self.context.guards and not self.is_beside(each):
                     self.outlasts_round(value, each)
                 for name in self._keys_like(each, key) if has_identity(value) else ():
@@ -446,7 +447,8 @@ class Objects(Settings, ABC):
         return [self.taken_from(value, self.op("each", (value,), node))], False
 
     def unknown_key(self, mapping: Object, node: ast.AST) -> Value:
-        return self.taken_from(mapping, self.op("unknown", (), node))
+        keys = [each.key for each in self.trace.entries.get(mapping, ()) if type(each.key) is Op]
+        return self.taken_from(mapping, self.op("unknown", keys, node))
 
     def element(self, value: Value, node: ast.AST) -> Value:
         return self.either(self.elements(value, node)[0])

@@ -28,6 +28,13 @@ class Refill:
     time: int
 
 
+class Entry(NamedTuple):
+    """A loop adds to a container, under a `key` that only a run knows or at its end. Its items show neither."""
+
+    key: Value | None
+    place: Place
+
+
 class OptionalItems(NamedTuple):
     """What a loop puts into a container only under some tests. The container's items do not show those."""
 
@@ -88,6 +95,7 @@ class Trace:
     writes: list[Write] = field(default_factory=list)  # all but those to local variables
     refills: list[Refill] = field(default_factory=list)
     optional_items: list[OptionalItems] = field(default_factory=list)
+    entries: dict[Value, list[Entry]] = field(default_factory=dict)
     exits: list[Exit] = field(default_factory=list)
     looks: list[Look] = field(default_factory=list)
     instance_reads: dict[tuple[Value, Hashable, Value], Place] = field(default_factory=dict)  # the first in a loop

@@ -245,7 +245,19 @@ class BatchFlow(FixedPoint[Share]):
             and any(self.of(each).kind is Kind.SIZE for each in value.init.args)
         ):
             return Share(problem=Problem(value, Fix.GATHER))
+        if not share.is_local and self._is_filled_by_samples(value):
+            return Share(problem=Problem(value, Fix.GATHER))
         return share
+
+    def _is_filled_by_samples(self, container: Value) -> bool:
+        """Whether the batches decide its keys or its length, whatever its values are."""
+        for key, place in self.program.trace.entries.get(container, ()):
+            since = {loop for loop in place.loops if loop.start > container.time}
+            inner = since.difference(self.timeline.batch_loops, self.timeline.training_loops)
+            deciding = filter(None, (key, *(loop.over for loop in inner))) if since & self.timeline.batch_loops else ()
+            if any((each.is_local and not each.field) or each.problem for each in map(self.of, deciding)):
+                return True
+        return False
 
     def _choice(self, choice: Choice) -> Share:
         share = self._join(choice, [(each, self.seen_from(choice, each)) for each in choice.options])
@@ -359,7 +371,8 @@ class BatchFlow(FixedPoint[Share]):
         shares = self._operands(op)
         counted = options(op.argument(0)) if op.name == "builtins.len" else []
         if counted and all(type(each) is Object or is_loader(each) for each in counted):
-            return Share(problem=Problem(op, Fix.GATHER)) if any(map(self._grows_with_batch, counted)) else SAME
+            varies = any(self._grows_with_batch(each) or self._is_filled_by_samples(each) for each in counted)
+            return Share(problem=Problem(op, Fix.GATHER)) if varies else SAME
         if problem := first_problem(shares.values()):
             return SAME if table.is_structural(op) else Share(problem=problem)
         is_local = any_local(shares.values())

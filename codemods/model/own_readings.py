@@ -24,6 +24,7 @@ def own_readings(program: Program) -> list[Op]:
     timeline = program.derive(Timeline)
     users = [*(each.init for each in program.derive(Data).training_loaders), *program.trace.named("torch.optim.*")]
     behind = program.derive(Shaping).ops_behind(each for op in users for each in inputs(op))
+    behind += (op for op in program.trace.named(*_READINGS) if op in program.training_inputs and op not in behind)
     found = (op for op in behind if is_own_reading(op) and op.name not in _HOST_NAMES)
     early = (op for op in found if not op.place.dormant and not timeline.is_training(op))
     return [op for op in early if op.name != "os.getpid" or not may_run_in_worker(program, op)]  # a test for a fork

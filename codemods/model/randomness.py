@@ -8,7 +8,7 @@ from functools import cached_property
 from codemods.index.gradients import is_layer, is_parameter
 from codemods.index.libraries import gives_unseen
 from codemods.index.memory import NONE
-from codemods.index.names import FUNCTIONAL_PARALLEL, is_torch_module
+from codemods.index.names import FUNCTIONAL_PARALLEL, LOADER, is_torch_module
 from codemods.index.values import (
     Function,
     Guard,
@@ -294,4 +294,9 @@ class Randomness:
         unsteady = (op for op in seeds if len(op.args) == 1 or not _readings_in(op) <= {*self.readings})
         found = [*self.trace.named(*_UNSEEDABLE), *unsteady]
         early = (op for op in found if op.time < self.program.backwards[0].op.time)
-        return [op for op in early if not self.timeline.in_batch_loop(op.place) and not module_calls(op.place)]
+        hashed = (op for op in self.trace.named("builtins.hash") if self._may_train_on(op))
+        outside = (op for op in early if not self.timeline.in_batch_loop(op.place) and not module_calls(op.place))
+        return list(dict.fromkeys([*outside, *hashed]))
+
+    def _may_train_on(self, op: Op) -> bool:
+        return op in self.program.training_inputs or any(is_op(each.value, LOADER) for each in op.place.context.blocks)

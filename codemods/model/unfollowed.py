@@ -39,14 +39,14 @@ def _named_from(found: list[Function], cls: Class | None) -> list[Function]:
 
 
 def calls_in(cls: Class, first: str) -> Iterator[WrittenCall]:
-    return _calls(code_run(cls, first))
+    return calls_of(code_run(cls, first))
 
 
 def calls_from(function: Function) -> Iterator[WrittenCall]:
-    return _calls(_named_from([function], function.owner))
+    return calls_of(_named_from([function], function.owner))
 
 
-def _calls(functions: list[Function]) -> Iterator[WrittenCall]:
+def calls_of(functions: list[Function]) -> Iterator[WrittenCall]:
     for function in functions:
         for node in ast.walk(function.node):
             if type(node) is ast.Call:
@@ -99,5 +99,5 @@ def _library_name(node: ast.expr, scope: Frame) -> str | None:
     if type(node) is not ast.Name:
         return None
     if (value := _variable(node.id, scope)) is None:
-        return f"builtins.{node.id}" if node.id in ("open", "next") else None
+        return f"builtins.{node.id}" if node.id in ("open", "next", "hash") else None
     return value.name if type(value) is Lib else None

@@ -58,6 +58,7 @@ RULES: tuple[Rule, ...] = (
     gradients.unsynchronised,
     gradients.read_without_a_step,
     randomness.seeds,
+    randomness.datasets,
     devices.fixed_devices,
     devices.map_location,
     devices.threads,

@@ -10,6 +10,7 @@ from codemods.edits import Edit, Insert, Replace
 from codemods.findings import Code
 from codemods.index.syntax import block_of, enclosing, end_of_run
 from codemods.index.values import Loop, Op, Place
+from codemods.model.dataset_state import carried_state, loading_code
 from codemods.model.exactness import Exactness
 from codemods.model.file_races import FileRaces
 from codemods.model.launch import all_ranks_meet
@@ -19,6 +20,7 @@ from codemods.model.randomness import ALL, Randomness
 from codemods.model.set_order import LISTS, set_walks
 from codemods.model.startup import Startup
 from codemods.model.timeline import Timeline
+from codemods.model.unfollowed import calls_of
 from codemods.rules.base import PARALLEL, At, Proposal, propose
 from codemods.rules.process_group import at_start
 
@@ -38,7 +40,16 @@ SAME_NOISE = Code(
     "than it was.",
     "Seed each process differently once the data is split and the model is built.",
 )
-CODES = (UNSHARED_DRAW, SAME_NOISE)
+DATASET_STATE = Code(
+    "DDP152",
+    "dataset-state",
+    "warning",
+    "Each process loads only its part of the samples. A dataset that counts them, numbers new labels as it meets "
+    "them, or reshuffles at some index now does so more slowly, or in one process alone.",
+    "Do it before each pass, or leave the order to the loader's `shuffle`. If it is only for a log, ignore this.",
+)
+CODES = (UNSHARED_DRAW, SAME_NOISE, DATASET_STATE)
+_UNSEEDABLE = "no seed makes this the same on all processes: the data must not depend on it"
 _SHARE, _APART = "@share_random_state()", "@seed_ranks_apart()"
 
 
@@ -50,10 +61,20 @@ def seeds(program: Program) -> Iterator[Proposal]:
     shares = list(_sharing(program, randomness, is_whole))
     partings = _parting(program, randomness) if not is_whole and (shares or randomness.seeds) else ()
     for op in randomness.unseedable:
-        yield propose(UNSHARED_DRAW, op, "no seed makes this the same on all processes: the data must not depend on it")
+        yield propose(UNSHARED_DRAW, op, _UNSEEDABLE)
     for op in (*randomness.draws_of_replicas, *randomness.augmenting_alike):
         yield propose(SAME_NOISE, op, "each process has its own copy of this generator, and all draw the same numbers")
     yield from (each for each in (*shares, *partings) if not any(_is_there(program, edit) for edit in each.edits))
+
+
+def datasets(program: Program) -> Iterator[Proposal]:
+    if not program.leaves_data_parallel:
+        return
+    for source, node in carried_state(program):
+        yield Proposal(DATASET_STATE, source, node, "this lasts from one sample to the next, in each process apart")
+    for code in program.derive(loading_code):
+        for source, node, _ in (each for each in calls_of(code) if each.name == "builtins.hash"):
+            yield Proposal(UNSHARED_DRAW, source, node, _UNSEEDABLE)
 
 
 def _is_there(program: Program, edit: Edit) -> bool:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.rules.support import assert_refused, assert_rewritten, case
+from tests.rules.support import assert_refused, assert_rewritten, case, script
+from tests.support import COLLECTIVE, migrate
 
 IMPORTS = """\
 import argparse, builtins, collections, contextlib, copy, dataclasses, functools, heapq, itertools, operator, pickle
@@ -150,3 +151,24 @@ def test_a_library_that_adds_up_instances_reads_their_figures():
     update = f"{STEP}seen.append(Meter())\nseen[-1].total = loss.item()"
     after_epoch = "opt.param_groups[0]['lr'] = sum(seen, Meter()).total"
     assert_rewritten({"top": meter, "update": update, "after_epoch": after_epoch}, ["DDP13"])
+
+
+@pytest.mark.parametrize(
+    ("setup", "store", "read"),
+    [
+        ("{}", "for label in y.tolist():\n    seen[label] = True", "len(seen)"),
+        ("{}", "seen[int(y[0])] = True", "len(seen)"),
+        ("{}", "seen[y.sum().item()] = True", "sum(seen.keys())"),
+        ("{}", "[seen.setdefault(label, len(seen)) for label in y.tolist()]", "seen.get(2, 0)"),
+        ("[]", "for label in y.tolist():\n    seen.append(1)", "len(seen)"),
+    ],
+)
+def test_the_keys_and_the_length_of_a_container_carry_the_batch_too(setup, store, read):
+    slots = {"setup": f"seen = {setup}", "update": STEP + store, "after_epoch": f"opt.param_groups[0]['lr'] = {read}"}
+    assert COLLECTIVE.search(code := migrate(script(**slots)).code()) or "WholeBatchDDP" in code
+
+
+def test_a_container_that_gets_one_entry_for_each_step_is_the_same_on_all_ranks():
+    update = f"{STEP}seen[len(seen)] = True"
+    slots = {"setup": "seen = {}", "update": update, "after_epoch": "opt.param_groups[0]['lr'] = 1 / len(seen)"}
+    assert_rewritten(slots, ["!DDP13"])
