@@ -253,3 +253,30 @@ def test_dropout_on_batches_that_each_rank_pads_for_itself(trees, factor, exit_c
     both = {"data": PADDED, "net": "net = nn.Sequential(Pool(), nn.Linear(6, 3))", "evaluate": "val = loss"}
     changed = {"loader": new, "backward": f"(loss * {factor}).backward()"}
     trees.write(*programs({"loader": old}, changed, report="", **both)).expect(exit_code)
+
+
+UNREPEATABLE = """
+    class Rows(Dataset):
+        def __init__(self):
+            self.seen, self.order, self.own = 0, list(range(24)), np.random.RandomState(0)
+        def __len__(self):
+            return 24
+        def __getitem__(self, index):
+            {}
+            return X[self.order[index]] * factor, Y[self.order[index]]
+    train_set = Rows()
+"""
+
+
+@pytest.mark.parametrize(
+    "change",
+    ["self.seen += 1; factor = 1 + self.seen / 100", "factor = 1; index or self.order.append(self.order.pop(0))"],
+    ids=["count", "order"],
+)
+def test_a_dataset_that_changes_as_it_loads_is_no_pass(trees, change):
+    trees.write(*programs(data=UNREPEATABLE.format(change))).expect(3, "stateful-dataset")
+
+
+def test_the_verdict_says_when_old_got_new_samples(trees):
+    verdict = trees.write(*programs(data=UNREPEATABLE.format("factor = 1 + self.own.rand()"))).expect(0)
+    assert "random-data" in {each.check for each in verdict.findings}

@@ -55,9 +55,11 @@ def _contents(evidence: Evidence, epochs: list[Epoch]) -> Iterator[Finding]:
     mismatched = {event["number"] for event in evidence.old.ranks[0]["other_sample"]}
     for epoch in epochs:
         own = epoch.old[0]
-        if epoch.by_content or not own["catalogue"]:
+        if epoch.by_content:
             continue
-        if len({str(each["catalogue"]) for each in epoch.new}) > len({str(each["catalogue"]) for each in epoch.old}):
+        if not own["catalogue"]:
+            yield from [_unrepeatable(evidence, epoch)] if own["number"] in mismatched else ()
+        elif len({str(each["catalogue"]) for each in epoch.new}) > len({str(each["catalogue"]) for each in epoch.old}):
             advice = "Build and split the data with the same seed on every rank."
             yield difference(
                 "data-by-rank", f"the ranks hold different samples in {own['dataset']}", epoch.site, advice
@@ -67,6 +69,15 @@ def _contents(evidence: Evidence, epochs: list[Epoch]) -> Iterator[Finding]:
                 yield note("random-data", f"{own['dataset']} is made at random, so OLD was given NEW's samples")
             else:
                 yield difference("other-data", f"the samples of {own['dataset']} are not OLD's", epoch.site)
+
+
+def _unrepeatable(evidence: Evidence, epoch: Epoch) -> Finding:
+    """Loading one index twice, with the same seeds, gave two samples."""
+    dataset = epoch.old[0]["dataset"]
+    if any(dataset.startswith(f"{each['name']}(") for each in evidence.old.ranks[0]["stateful_dataset"]):
+        message = f"{dataset} changes as it loads, and gives the ranks other samples than OLD"
+        return obstacle("stateful-dataset", message, epoch.site)
+    return note("random-data", f"{dataset} gives another sample each time, so OLD was given NEW's samples")
 
 
 def _is_random_data(evidence: Evidence) -> bool:

@@ -83,6 +83,17 @@ def catalogue(dataset: Any, length: int) -> list[str | None]:
 
     if id(dataset) not in _catalogues:
         indices = range(length) if length <= LARGEST_CATALOGUE else (0, length // 2, length - 1)
+        states = {_counts_and_orders(dataset)}
         digests = [fingerprint(index) for index in indices]
-        _catalogues[id(dataset)] = dataset, digests if digests[:1] == [fingerprint(0)] else []
+        states.add(_counts_and_orders(dataset))
+        repeats = digests[:1] == [fingerprint(0)]
+        _catalogues[id(dataset)] = dataset, digests if repeats else []
+        if not repeats and states != {_counts_and_orders(dataset)}:
+            run.emit_once("stateful_dataset", name=type(dataset).__name__)
     return _catalogues[id(dataset)][1]
+
+
+def _counts_and_orders(dataset: Any) -> str:
+    """A digest of the attributes that are numbers, and of how those that are lists begin."""
+    held = getattr(dataset, "__dict__", {}).values()
+    return digest([each[:8] if type(each) is list else each for each in held if type(each) in (int, list)])
