@@ -8,7 +8,7 @@ from functools import cached_property
 
 from codemods.index.expectations import COMPARISONS
 from codemods.index.libraries import is_third_party
-from codemods.index.values import Choice, Const, Guard, Object, Op, Value, inputs, is_op, options, reached
+from codemods.index.values import Choice, Const, Guard, Object, Op, Value, inputs, is_op, operands, options, reached
 from codemods.model.branch_numbers import Numbers, corrections
 from codemods.model.data import Data
 from codemods.model.facts import wrapper_call
@@ -35,10 +35,13 @@ class GroupNumbers:
 
     def uses(self) -> list[Op]:
         """Those outside the branch that the script keeps for its ranks, and that no edit gives their old value."""
-        if not any(map(_is_number, self.trace.named(*MAY_BE_RANKS, _SIZE))):
+        numbers = [op for op in self.trace.named(*MAY_BE_RANKS, _SIZE) if _is_number(op)]
+        if not numbers:
             return []
+        carriers = {*numbers, *self.trace.named(*_PASSES_ON)}
         # A DDP branch rightly divides its own sums and sizes by the number of ranks.
-        used = [op for op in self._shaping if _computes_with(op, is_rank if self._is_branch_code(op) else _is_number)]
+        near = [op for op in self._shaping if not carriers.isdisjoint(operands(op))]
+        used = [op for op in near if _computes_with(op, is_rank if self._is_branch_code(op) else _is_number)]
         used += [op for op in self._shaping if op.name in _MAKE_TENSORS and _is_sized_by_ranks(op)]
         used += [op for op in self.program.derive(Shaping).ops_behind(self._settings()) if _computes_with(op, is_rank)]
         forks, corrected = self.program.derive(Forks), {each.node for each in self.program.derive(corrections)}

@@ -63,9 +63,7 @@ def are_used_elsewhere(program: Program, use: WrapUse) -> bool:
 
 def _uses_own_statistics(program: Program, use: WrapUse) -> bool:
     """Buffers that `forward` keeps of its samples, as a running centre or a codebook."""
-    forwards, batches = set(use.calls), {each.op for each in program.training_passes}
-    changes = [op for op in program.trace.where(may_write) if wrapper_call(op.place) in forwards]
-    changes = list(filter(fed_by(batches.__contains__, changes).__contains__, changes))
+    changes = [op for call in use.calls for op in program.derive(_changes_from_samples).get(call, ())]
     changed = reached((each for op in changes for each in tensors_changed(op)), taken_from)
     buffers = {each for each in changed if type(each) is Op and each.time < use.wrap.value.time}
     kept = fed_by(buffers.__contains__, changes, taken_from)
@@ -73,6 +71,16 @@ def _uses_own_statistics(program: Program, use: WrapUse) -> bool:
         return bool(kept)
     outside = (op for op in program.derive(_feeding) if type(op) is Op and wrapper_call(op.place) is None)
     return any(not kept.isdisjoint(operands(op)) for op in outside if op.time > use.wrap.value.time)
+
+
+def _changes_from_samples(program: Program) -> dict[Op | None, list[Op]]:
+    """By the wrapper's call that makes them. One search serves all wraps."""
+    batches = {each.op for each in program.training_passes}
+    changes = [op for op in program.trace.where(may_write) if wrapper_call(op.place)]
+    found: dict[Op | None, list[Op]] = {}
+    for op in filter(fed_by(batches.__contains__, changes).__contains__, changes):
+        found.setdefault(wrapper_call(op.place), []).append(op)
+    return found
 
 
 def _leaves_unshared(program: Program, use: WrapUse) -> bool:
