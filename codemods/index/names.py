@@ -31,6 +31,14 @@ STOPS = ("sys.exit", "builtins.exit", "builtins.quit", "os._exit")
 DEVICE_COUNT = "torch.cuda.device_count"
 GRADIENT = ("grad", "_grad")  # a tensor's attribute
 PROGRESS_BARS = ("tqdm.tqdm", "tqdm.trange")
+# Loggers that keep a record of the run, which the script can ask for.
+TRACKERS = (
+    *("comet_ml.Experiment", "comet_ml.OfflineExperiment", "comet_ml.ExistingExperiment", "mlflow.start_run"),
+    *("neptune.init_run", "neptune.new.init", "neptune.new.init_run", "aim.Run", "dvclive.Live"),
+)
+WANDB_FILES = tuple(f"{run}.{name}" for run in ("wandb", "wandb.run", "") for name in ("use_artifact", "restore"))
+RECORDS = frozenset({*TRACKERS, *WANDB_FILES, "wandb.init", "mlflow.active_run"})
+WANDB_FACTS = ("dir", "name", "id", "path", "url", "entity", "resumed", "step", "starting_step", "start_time")
 
 # Methods that give back the same module, or the same numbers on another device or in another type.
 MOVES = frozenset({".to", ".cuda", ".cpu"})

@@ -17,6 +17,9 @@ from codemods.index.names import (
     LOADER,
     MODULE_DICTS,
     MODULE_LISTS,
+    READS,
+    RECORDS,
+    WANDB_FACTS,
     WRAPPERS,
     canonical,
     is_torch_module,
@@ -43,6 +46,7 @@ from codemods.index.values import (
     is_op,
     is_unsettled,
     is_wrapper,
+    key_of,
     members,
     options,
 )
@@ -69,6 +73,13 @@ def is_module(value: Value) -> bool:
 
 def decorated_with(function: Function, *names: str) -> bool:
     return bool(function.decorators) and any(type(each) is Lib and each.name in names for each in function.decorators)
+
+
+def _is_record(owner: Value) -> bool:
+    """Whether it is an experiment tracker's, other than its settings. Each read of that may need an edit."""
+    while type(owner) is Op and owner.name in READS and key_of(owner) != "config":
+        owner = owner.args[0]
+    return type(owner) is Op and owner.name in RECORDS
 
 
 def _is_open_tensor(owner: Choice, name: str) -> bool:
@@ -167,6 +178,8 @@ class Objects(Settings, ABC):
     def find(self, owner: Value, name: str, node: ast.AST) -> Value | None:
         """The attribute, or None if `owner` is known not to have it."""
         if type(owner) is Lib:
+            if owner.name == "wandb.run" and name in WANDB_FACTS:
+                return self.op("attr", (owner, Const(name)), node)
             return self.library_member(owner, name)
         if type(owner) is Package:
             if name == "__dict__":
@@ -189,7 +202,8 @@ class Objects(Settings, ABC):
         is_option = is_parsed_arguments(owner)
         default = self.option_defaults.get(name) if is_option else None
         made = self.op("attr", (owner, Const(name)), node, {"default": default} if default else NO_KEYWORDS)
-        return made if is_tensor_fact(name) and not is_option else self.first_read(owner, name, made)
+        is_read_anew = not is_option and (is_tensor_fact(name) or _is_record(owner))
+        return made if is_read_anew else self.first_read(owner, name, made)
 
     def _find_on_object(self, owner: Object, name: str, node: ast.AST) -> Value | None:
         if owner.cls is not None and (member := self._member(owner.cls, name)) is not None:
@@ -295,7 +309,7 @@ class Objects(Settings, ABC):
         if self.kept and type(owner) is not Object and (taken := self.taken_from(owner, made)) is not made:
             return taken
         if known is not None and isinstance(known.value, str) and not isinstance(owner, (Const, Lib)):
-            return self.first_read(owner, ("[]", known.value), made)
+            return made if _is_record(owner) else self.first_read(owner, ("[]", known.value), made)
         return made
 
     def taken_from(self, holder: Value, element: Value) -> Value:

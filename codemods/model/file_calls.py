@@ -1,6 +1,6 @@
 """The library calls that touch files."""
 
-from codemods.index.names import SPAWNS
+from codemods.index.names import SPAWNS, TRACKERS
 
 # The position and keyword of the path, counting a method's receiver.
 WRITES = {
@@ -108,8 +108,7 @@ PROBES = (
 )
 LOGGERS = (
     *("torch.utils.tensorboard.SummaryWriter", "tensorboardX.SummaryWriter", "tensorboard_logger.Logger"),
-    *("visdom.Visdom", "comet_ml.Experiment", "comet_ml.OfflineExperiment", "comet_ml.ExistingExperiment"),
-    *("neptune.init_run", "neptune.new.init", "neptune.new.init_run", "mlflow.start_run", "aim.Run", "dvclive.Live"),
+    *("visdom.Visdom", *TRACKERS),
     *("tensorflow.summary.FileWriter", "tensorflow.summary.create_file_writer", "visualdl.LogWriter"),
 )
 LOGGER_FOLDERS = ("log_dir", "logdir")  # attributes

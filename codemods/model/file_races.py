@@ -40,6 +40,7 @@ from codemods.model.preparing import awaited
 from codemods.model.program import Program
 from codemods.model.pruning import Pruning, prunings
 from codemods.model.timeline import exclusive
+from codemods.model.trackers import answers
 from codemods.model.unstable_names import UnstableNames
 
 
@@ -169,7 +170,7 @@ class FileRaces:
             *(read for read, _ in self.overtaken),
             *(each.removal for each in self.early_removals),
         )
-        asking = [*self.effects.questions, *self.logger_folders, *self.used_results]
+        asking = [*self.effects.questions, *self.logger_folders, *self.used_results, *self.program.derive(answers)]
         return [*self.unstable_names, *self.effects.downloads, *asking, *(each.op for each in accesses)]
 
     def meetings_in(self, start: int, end: int) -> list[Op]:

@@ -66,6 +66,7 @@ RULES: tuple[Rule, ...] = (
     rank_zero.caches,
     rank_zero.unknown_writers,
     loggers.loggers,
+    loggers.trackers,
     folders.races,
     rereads.races,
     rereads.in_turns,
@@ -76,7 +77,7 @@ RULES: tuple[Rule, ...] = (
 )
 
 _MODULES = (
-    distributed,
+    *(distributed, loggers),
     *(project, limits, process_group, data_parallel, wrapper_tests, sampler, batch_size, whole_batch, gradients),
     *(randomness, devices, rank_zero, folders, rereads, pickles, skipped_wraps, branch_data, own_branch, apex_codes),
 )

@@ -6,7 +6,8 @@ import ast
 from collections.abc import Iterator
 
 from codemods.edits import Edit, Insert, Replace, SetArgument, parts
-from codemods.index.names import PROGRESS_BARS
+from codemods.findings import Code
+from codemods.index.names import PROGRESS_BARS, WANDB_FILES
 from codemods.index.syntax import argument_node, has_unpacking, targets
 from codemods.index.values import Op, is_wrapper, options
 from codemods.model.file_calls import LOGGERS
@@ -15,8 +16,19 @@ from codemods.model.launch import rank_guards
 from codemods.model.program import Program
 from codemods.model.shares import operand_node
 from codemods.model.skipping import Skipping
+from codemods.model.trackers import answers, is_safe_to_ask
 from codemods.rules.base import Proposal, propose
 from codemods.rules.rank_zero import EVERY_RANK_WRITES
+
+LONE_RECORD = Code(
+    "DDP177",
+    "lone-record",
+    "warning",
+    "Only rank 0 has the real run of an experiment tracker. The others get another name and folder from it, no files, "
+    "and never hear that the run was resumed.",
+    "Let rank 0 ask, and send the answer to the others.",
+)
+CODES = (LONE_RECORD,)
 
 # A bar that is disabled does not count, and lacks the rest.
 _PROGRESS = ("n", "last_print_n", "format_dict", "desc", "postfix", "start_t")
@@ -39,6 +51,16 @@ def loggers(program: Program) -> Iterator[Proposal]:
         if (model := operand_node(op, position)) is not None and any(map(is_wrapper, options(op.args[position]))):
             edit = Replace(op.place.source, model, "@unwrapped($it)")
             yield propose(EVERY_RANK_WRITES, op, "rank 0 alone will run this model, so not through its wrapper", edit)
+
+
+def trackers(program: Program) -> Iterator[Proposal]:
+    for op in program.derive(answers) if program.leaves_data_parallel else ():
+        if op.name in WANDB_FILES:
+            yield propose(LONE_RECORD, op, "this is None on the other processes: send them the file's path")
+        elif isinstance(op.node, ast.expr):
+            asked = "$it" if is_safe_to_ask(op) else "$it if @is_main_process() else None"
+            edit = Replace(op.place.source, op.node, f"@from_rank_zero({asked})")
+            yield propose(LONE_RECORD, op, "the other processes would get a stand-in's answer", edit)
 
 
 def _writer(program: Program, op: Op, call: ast.Call) -> Iterator[Edit]:

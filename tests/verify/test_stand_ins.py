@@ -155,3 +155,15 @@ def test_a_cache_that_a_library_fills_as_it_is_imported_is_no_race(trees):
     imports = f"sys.path.append({str(library.parent)!r}); import fonts"
     trees.write(*programs(data=imports)).expect(0)
     trees.write(*programs(data=f"{imports}; fonts.fill()")).expect(1, "two-writers")
+
+
+def test_each_process_has_a_wandb_folder_of_its_own(trees):
+    before = "import wandb\nwandb.init()\nassert not wandb.run.resumed\nfolder = {}"
+    save = (
+        "if R == 0: torch.save(net.state_dict(), folder + '/last.pt')\n"
+        "if W > 1: torch.distributed.barrier()\n"
+        "net.load_state_dict(torch.load(folder + '/last.pt', map_location='cpu'))"
+    )
+    sent = "[wandb.run.dir]\nif W > 1: torch.distributed.broadcast_object_list(folder, 0)\nfolder = folder[0]"
+    trees.write(*programs(before=before.format(sent), save=save)).expect(0)
+    trees.write(*programs(before=before.format("wandb.run.dir"), save=save)).expect(1)

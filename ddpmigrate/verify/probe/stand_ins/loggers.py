@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 import types
 from typing import Any, Iterator
 
-from .. import printing
+from .. import files, printing
 from ..patching import torch
-from ..state import run
+from ..state import run, setting
 from . import importing
 
 PACKAGES = (
@@ -82,6 +83,18 @@ class Writer(Sink):
         return self.log_dir
 
 
+class WandbRun(Sink):
+    """Each process that starts a run gets a name and a folder of its own."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        own = f"run-{run.rank}"
+        self.id, self.name = kwargs.get("id") or own, kwargs.get("name") or own
+        self.dir, self.resumed = os.path.join("wandb", own, "files"), False
+        with setting(files.mode, recording=False):  # wandb's doing, and no fault of the script
+            super().__init__(config=kwargs.get("config"), log_dir=self.dir)
+        vars(sys.modules["wandb"]).update(run=self)
+
+
 def _words(values: Any) -> Iterator[str]:
     for value in values:
         if isinstance(value, dict):
@@ -105,6 +118,8 @@ def _fill(module: types.ModuleType) -> None:
         f"{next(name for name in PACKAGES if f'{module.__name__}.'.startswith(name + '.'))}, by a silent logger"
     )
     vars(module).update(__getattr__=_member, __version__="99.0")
+    if module.__name__ == "wandb":
+        vars(module).update(init=WandbRun)
 
 
 def install() -> None:
