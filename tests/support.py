@@ -4,6 +4,7 @@ import ast
 import json
 import os
 import re
+import signal
 import subprocess
 import tempfile
 import textwrap
@@ -69,6 +70,11 @@ def migrate(files, **options):
 def old_program(name):
     folder = CASES[name] / "old"
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(folder.rglob("*.py"))}
+
+
+def allow_interrupts():
+    """For a child of tests that a shell runs in the background, which makes them ignore Ctrl-C."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def write(files, folder):

@@ -12,7 +12,7 @@ import pytest
 from codemods import jobs
 from ddpmigrate import workers
 from ddpmigrate.workers import in_workers
-from tests.support import old_program, write
+from tests.support import allow_interrupts, old_program, write
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="workers are forked")
 NAMES = ["classifier", "contrastive", "detector", "trainer-package"]
@@ -60,7 +60,8 @@ def job():
 in_workers([job, job])
 """
     root = Path(workers.__file__).parents[1]
-    with subprocess.Popen([sys.executable, "-c", script], cwd=root, stdout=subprocess.PIPE) as process:
+    command = [sys.executable, "-c", script]
+    with subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, preexec_fn=allow_interrupts) as process:
         worker = int(process.stdout.readline())
         time.sleep(0.2)
         process.send_signal(signal.SIGINT)

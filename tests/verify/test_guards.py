@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import allow_interrupts
 from tests.verify.scripts import programs
 
 THROUGH_PYTHON = """
@@ -117,7 +118,8 @@ while True: pass
 """)
     command = [sys.executable, "-m", "ddpmigrate", "verify", "train.py", "train.py"]
     environment = {**os.environ, "TMPDIR": str(scratch)}
-    with subprocess.Popen(command, cwd=tmp_path, env=environment, stderr=subprocess.DEVNULL) as parent:
+    settings = {"cwd": tmp_path, "env": environment, "stderr": subprocess.DEVNULL, "preexec_fn": allow_interrupts}
+    with subprocess.Popen(command, **settings) as parent:
         try:
             link = wait_until(lambda: [path for path in scratch.glob("*/tmp/*") if path.name == "pids"])[0]
             pids = str(Path.readlink(link)).split()
