@@ -27,6 +27,7 @@ from codemods.index.values import (
 from codemods.model.collating import Collating
 from codemods.model.datasets import keeps_own_order
 from codemods.model.facts import Loader, Pass
+from codemods.model.foreign_batches import library_streams
 from codemods.model.forks import Forks
 from codemods.model.launch import rank_guards
 from codemods.model.loader_changes import outgrows_copy
@@ -139,6 +140,7 @@ class Data:
         """Whether the loader takes its batches whole from its dataset, so that no sampler can shard them."""
         datasets = options(loader.argument("dataset"))
         iterable = any("IterableDataset" in each.kind for each in datasets if type(each) is Object)
+        iterable = iterable or bool(library_streams(loader))
         size = constant(loader.argument("batch_size") or loader.init.kwargs.get("**") or Const(1))
         is_single = size is not None and size.value in (None, 1) and loader.argument("batch_sampler") is None
         if iterable or is_single or keeps_own_order(loader) or self.collating(loader).is_changed_later:

@@ -105,6 +105,7 @@ class Exactness:
             *(each.op for each in self.program.training_passes),
             *self.trace.named("torch.distributed.*", "helper.*"),
             *(self.trace.named(".compute") if self.trace.named("torchmetrics.*", "ignite.metrics.*") else ()),
+            *(self.trace.named(".aggregate", ".get_buffer") if self.trace.named("monai.metrics.*") else ()),
         ]
         copies = {
             op for op in self.trace.named("copy.deepcopy") if op.args and any(map(is_wrapper, options(op.args[0])))

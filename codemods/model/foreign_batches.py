@@ -1,11 +1,12 @@
-"""Batches that a library makes with no DataLoader. The whole-batch loop needs the same ones on every rank."""
+"""Batches and streams of samples that a library makes. The whole-batch loop needs the same ones on every rank."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
 from codemods.index.libraries import is_third_party
-from codemods.index.values import Op, Value, inputs, is_op, origins, reached
+from codemods.index.values import Op, Value, constant, inputs, is_op, options, origins, reached
+from codemods.model.facts import Loader
 from codemods.model.program import Program
 
 _USE_SHARED_CHANCE = ("pandas.", "h5py.", "sklearn.", "scipy.")  # numpy's generator, or none
@@ -13,12 +14,28 @@ _ITERATE = (
     *("builtins.iter", "builtins.next", "builtins.enumerate", "builtins.zip"),
     *("itertools.cycle", "itertools.islice", "itertools.chain", "tqdm.tqdm"),
 )
+_STREAMS = (
+    *("webdataset.", "litdata.", "streaming.", "tfrecord.", "torchdata.datapipes.iter.", "torchtext.datasets."),
+    *("datasets.IterableDataset", ".to_iterable_dataset", "torch.utils.data.ChainDataset"),
+)
+
+
+def library_streams(loader: Loader) -> list[Op]:
+    """The calls that make its dataset one that cannot be indexed."""
+    made = reached(options(loader.argument("dataset")), _made_from)
+    return [op for op in made if type(op) is Op and (op.name.startswith(_STREAMS) or _asks_for_a_stream(op))]
+
+
+def _asks_for_a_stream(op: Op) -> bool:
+    flag = op.kwargs.get("streaming") if op.name == "datasets.load_dataset" else None
+    return flag is not None and bool(getattr(constant(flag), "value", True))
 
 
 def foreign_batches(program: Program) -> list[Op]:
     """The calls that make what training walks through, as `tfds.load` does."""
     if program.training_passes:
-        return []
+        streams = (op for each in program.training_passes for op in library_streams(each.loader))
+        return [op for op in dict.fromkeys(streams) if not op.name.startswith("torch.")]
     given = origins(
         *(each for op in program.training_forwards for each in (*op.args[1:], *op.kwargs.values())),
         ends=("output", "each"),

@@ -29,7 +29,8 @@ def unseen_writes(program: Program) -> list[Op]:
     streams = {each.op for each in effects.opened}
     found = []
     for op in program.trace.where(_may_write):
-        if op in known or op.result or not is_statement(op) or not _is_unseen(op):
+        is_for_effect = is_statement(op) or op.name.rpartition(".")[2].startswith("save_")
+        if op in known or op.result or not is_for_effect or not _is_unseen(op):
             continue
         given = [each for value in inputs(op) for each in options(value)]
         if any(is_stream(each) or root_of(each) in streams for each in given):

@@ -129,7 +129,9 @@ CODES = (
     UNSEEN_CODE,
     OTHER_DDP_MODE,
 )
-_COUNTING_METRIC = re.compile(r"torchmetrics\..*(ConfusionMatrix|StatScores|SumMetric|CatMetric)$")
+_COUNTING_METRIC = re.compile(
+    r"(torchmetrics|ignite\.metrics)\..*(ConfusionMatrix|StatScores|SumMetric|CatMetric|Inception(Distance|Score))$"
+)
 
 
 def unreached(source: Source, wrap: ast.expr) -> Proposal:
@@ -221,8 +223,8 @@ def assumptions(program: Program) -> Iterator[Proposal]:
         yield propose(UNSEEN_CODE, op, "this library has the model, and may change it differently in each process")
     for op in trace.where(_COUNTING_METRIC.match):
         if "sync_on_compute" not in op.kwargs:
-            message = "in evaluation this now counts each sample once for each process: pass `sync_on_compute=False`"
-            yield propose(UNSEEN_CODE, op, message)
+            remedy = ": pass `sync_on_compute=False`" * op.name.startswith("torchmetrics.")
+            yield propose(UNSEEN_CODE, op, f"in evaluation this now counts each sample once for each process{remedy}")
     for op in trace.named("hooked"):
         wrapped = {part for wrap in program.wraps for part in (wrap.value, *parts_of(wrap.module))}
         if op in program.training_inputs and not wrapped.isdisjoint(origins(op.args[0])):

@@ -366,6 +366,22 @@ def test_batches_of_a_library_may_differ_between_the_ranks(source, is_doubted):
 
 
 @pytest.mark.parametrize(
+    ("dataset", "expected"),
+    [
+        ("webdataset.WebDataset('a.tar').shuffle(9).decode()", ["DDP132", "DDP192", "!Sampler"]),
+        ("datasets.load_dataset('a', streaming=bool(sys.argv[1:]))['train']", ["DDP132", "DDP192", "!Sampler"]),
+        ("datasets.load_dataset('a')['train'].to_iterable_dataset().map(str)", ["DDP132", "DDP192", "!Sampler"]),
+        ("torch.utils.data.ChainDataset([data, data])", ["DDP132", "!DDP192", "!Sampler"]),
+        ("datasets.load_dataset('a', streaming=False)['train']", ["!DDP132", "DistributedSampler"]),
+        ("list(webdataset.WebDataset('a.tar'))", ["!DDP132", "DistributedSampler"]),
+    ],
+)
+def test_no_sampler_is_given_to_a_stream_of_a_library(dataset, expected):
+    slots = {"top": "import datasets, webdataset", "loader": f"loader = DataLoader({dataset}, batch_size=8)"}
+    assert_rewritten(slots, expected)
+
+
+@pytest.mark.parametrize(
     ("stream", "taken", "expected"),
     [
         ("iter(tfds.load('a'))", "x, y = next(stream)", "DDP192"),

@@ -231,13 +231,22 @@ def test_a_log_that_is_read_back_gets_no_empty_stand_in():
     assert_rewritten(slots, ["DDP170", "with open('log', 'a+')", "!is_main_process():\n        with"])
 
 
-@pytest.mark.parametrize(("metric", "warning"), [("Accuracy", "!DDP192"), ("ConfusionMatrix", "DDP192")])
-def test_every_rank_computes_a_metric_that_asks_the_others(metric, warning):
+@pytest.mark.parametrize(
+    ("metric", "method", "warning"),
+    [
+        ("torchmetrics.Accuracy", "compute", "!DDP192"),
+        ("torchmetrics.ConfusionMatrix", "compute", "DDP192"),
+        ("torchmetrics.image.FrechetInceptionDistance", "compute", "DDP192"),
+        ("ignite.metrics.ConfusionMatrix", "compute", "DDP192"),
+        ("monai.metrics.DiceMetric", "aggregate", "!DDP192"),
+    ],
+)
+def test_every_rank_computes_a_metric_that_asks_the_others(metric, method, warning):
     slots = {
-        "top": f"import torchmetrics\nmetric = torchmetrics.{metric}()",
-        "end": "torch.save(metric.compute(), 'a')",
+        "top": f"import ignite, monai, torchmetrics\nmetric = {metric}()",
+        "end": f"torch.save(metric.{method}(), 'a')",
     }
-    assert_rewritten(slots, ["main_only(torch.save)(metric.compute()", warning])
+    assert_rewritten(slots, [f"main_only(torch.save)(metric.{method}()", warning])
 
 
 def test_a_spawn_that_trains_nothing_is_no_switch_between_two_modes():

@@ -417,6 +417,11 @@ def test_an_unknown_library_that_seems_to_write_is_left_to_a_person(call, is_nam
     assert any(each.code == "DDP170" and not each.fixed for each in findings) == is_named
 
 
+def test_an_unknown_saver_is_named_though_its_result_is_used():
+    slots = {"top": "import timm", "after_epoch": "best, _ = timm.utils.CheckpointSaver().save_checkpoint(epoch)"}
+    assert_rewritten(slots, ["DDP170"])
+
+
 def test_a_star_import_of_the_standard_library_is_seen_through():
     slots = {"top": "from os.path import *\nfrom shutil import *\nif exists('run'):\n    rmtree('run')"}
     assert_rewritten(slots, ["from_rank_zero(exists('run'))", "if is_main_process():\n        rmtree("])
