@@ -13,6 +13,7 @@ from codemods.model.unfollowed import code_run
 
 GIVES_SAMPLES = ("__getitem__", "__iter__", "__len__")
 GENERATORS = ("random.Random", "numpy.random.RandomState", "numpy.random.default_rng", "numpy.random.Generator")
+AUGMENTERS = ("albumentations.", "imgaug.augmenters.")
 _EMPTY_BASES = ("", "torch.utils.data.Dataset", "torch.utils.data.IterableDataset")
 _SHAPE_NOTHING = ("torch.device", "torch.load", "torch.cuda.", "helper.from_rank_zero")
 
@@ -50,8 +51,13 @@ def read_for_samples(instance: Object) -> list[Value]:
 
 
 def shaping_operands(op: Op) -> list[Value]:
-    """Without what only names a GPU, or is rank 0's already."""
+    """Without what only names a GPU, seeds an augmentation, or is rank 0's already."""
     is_gpu_text = op.name in ("format", ".format", "%", "+") and any("cuda" in each for each in patterns(op))
     if is_gpu_text or op.name.startswith(_SHAPE_NOTHING):
         return []
-    return [each for each in inputs(op) if each is not op.kwargs.get("device")]
+    seed = augmenter_seed(op)
+    return [each for each in inputs(op) if each is not op.kwargs.get("device") and each is not seed]
+
+
+def augmenter_seed(op: Op) -> Value | None:
+    return op.kwargs.get("seed", op.kwargs.get("random_state")) if op.name.startswith(AUGMENTERS) else None

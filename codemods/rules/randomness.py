@@ -10,6 +10,7 @@ from codemods.edits import Edit, Insert, Replace
 from codemods.findings import Code
 from codemods.index.syntax import block_of, enclosing, end_of_run
 from codemods.index.values import Loop, Op, Place
+from codemods.model.augmenters import augmenters_alike
 from codemods.model.dataset_state import carried_state, loading_code
 from codemods.model.exactness import Exactness
 from codemods.model.file_races import FileRaces
@@ -59,11 +60,14 @@ def seeds(program: Program) -> Iterator[Proposal]:
     randomness = program.derive(Randomness)
     is_whole = program.derive(Exactness).whole_batch is not None
     shares = list(_sharing(program, randomness, is_whole))
-    partings = _parting(program, randomness) if not is_whole and (shares or randomness.seeds) else ()
+    starts_alike = bool(shares or randomness.seeds)
+    partings = _parting(program, randomness) if starts_alike and not is_whole else ()
     for op in randomness.unseedable:
         yield propose(UNSHARED_DRAW, op, _UNSEEDABLE)
     for op in (*randomness.draws_of_replicas, *randomness.augmenting_alike):
         yield propose(SAME_NOISE, op, "each process has its own copy of this generator, and all draw the same numbers")
+    for op in augmenters_alike(program, starts_alike):
+        yield propose(SAME_NOISE, op, "this library has its own generator, so all processes augment alike")
     yield from (each for each in (*shares, *partings) if not any(_is_there(program, edit) for edit in each.edits))
 
 
