@@ -407,6 +407,11 @@ def constant(value: Value | None) -> Const | None:
     return first if all(type(each) is Const and each.value == first.value for each in leaves) else None
 
 
+def may_be_on(flag: Value | None) -> bool:
+    """Whether an argument is given, and is not known to be false."""
+    return flag is not None and bool(getattr(constant(flag), "value", True))
+
+
 def is_unsettled(value: Value) -> bool:
     return type(value) is Choice and bool(options(value)) and value.settled is None
 

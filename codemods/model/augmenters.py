@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
-from codemods.index.values import Const, Function, Object, Op, Value, all_origins, inputs, options
-from codemods.model.data import Data
+from codemods.index.values import Const, Function, Op, Value, all_origins, inputs, options
+from codemods.model.data import Data, dataset_origins
 from codemods.model.launch import depends_on_rank
 from codemods.model.program import Program
 from codemods.model.shaping import AUGMENTERS, augmenter_seed
@@ -16,14 +14,18 @@ _IMGAUG_SEEDS = ("imgaug.seed", "imgaug.imgaug.seed", "imgaug.random.seed")
 
 def augmenters_alike(program: Program, is_numpy_alike: bool) -> list[Op]:
     """The calls that give the training data's augmentation one start on all ranks."""
-    data = program.derive(Data)
-    if all(map(data.is_iterable, data.training_loaders)):
-        return []  # every rank loads all of each batch, and must get the same
     made = program.trace.named(*(f"{prefix}*" for prefix in AUGMENTERS))
     seeded = [op for op in made if _may_be_common(augmenter_seed(op))]
     found = [*seeded, *_of_monai(program)]
     evaluating = _only_for_evaluation(program) if found else set()
-    return [*(op for op in found if op not in evaluating), *_of_imgaug(program, is_numpy_alike)]
+    alike = [*(op for op in found if op not in evaluating), *_of_imgaug(program, is_numpy_alike)]
+    return alike if alike and _splits_loading(program) else []
+
+
+def _splits_loading(program: Program) -> bool:
+    """If not, every rank loads all of each batch, and must get the same."""
+    data = program.derive(Data)
+    return not all(map(data.is_iterable, data.training_loaders))
 
 
 def _may_be_common(seed: Value | None) -> bool:
@@ -63,10 +65,5 @@ def _workers_seed_imgaug(program: Program) -> bool:
 
 
 def _only_for_evaluation(program: Program) -> set[Value]:
-    datasets = (each for loader in program.loaders for each in options(loader.argument("dataset")))
-    return _behind(datasets) - _behind(program.derive(Data).training_datasets)
-
-
-def _behind(datasets: Iterable[Value]) -> set[Value]:
-    held = ([dataset, *dataset.contents()] if type(dataset) is Object else [dataset] for dataset in datasets)
-    return all_origins(each for values in held for each in values)
+    datasets = [each for loader in program.loaders for each in options(loader.argument("dataset"))]
+    return dataset_origins(datasets) - dataset_origins(program.derive(Data).training_datasets)

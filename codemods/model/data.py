@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Container
 from functools import cache, cached_property
 
 from codemods.index.libraries import is_third_party
@@ -15,6 +16,7 @@ from codemods.index.values import (
     Object,
     Op,
     Value,
+    all_origins,
     constant,
     inputs,
     is_op,
@@ -43,6 +45,12 @@ _MAY_WALK = (
     *(f"builtins.{name}" for name in ("filter", "max", "min", "sum", "any", "all")),
 )
 _EVEN_BATCHES = ("torch.utils.data.BatchSampler",)
+
+
+def dataset_origins(datasets: list[Value], last: Container[Value] = ()) -> set[Value]:
+    """All that they are made from, and that their attributes are."""
+    held = (each for dataset in datasets if type(dataset) is Object for each in dataset.contents())
+    return all_origins([*datasets, *held], last=last)
 
 
 class Data:

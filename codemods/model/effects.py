@@ -15,6 +15,7 @@ from codemods.index.values import (
     all_origins,
     constant,
     is_op,
+    may_be_on,
     options,
     origins,
 )
@@ -150,7 +151,7 @@ class Effects:
         for op in self.trace.named("torchvision.datasets.*"):  # a subclass hands its own `download` on by position
             if (flag := op.place.frame.parameters.get("download")) is not None and flag in op.args:
                 asked[op] = flag
-        return [op for op, flag in asked.items() if getattr(constant(flag), "value", True) and not op.place.dormant]
+        return [op for op, flag in asked.items() if may_be_on(flag) and not op.place.dormant]
 
     @cached_property
     def questions(self) -> list[Op]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from codemods.index.libraries import is_third_party
-from codemods.index.values import Op, Value, constant, inputs, is_op, options, origins, reached
+from codemods.index.values import Op, Value, inputs, is_op, may_be_on, options, origins, reached
 from codemods.model.facts import Loader
 from codemods.model.program import Program
 
@@ -27,8 +27,7 @@ def library_streams(loader: Loader) -> list[Op]:
 
 
 def _asks_for_a_stream(op: Op) -> bool:
-    flag = op.kwargs.get("streaming") if op.name == "datasets.load_dataset" else None
-    return flag is not None and bool(getattr(constant(flag), "value", True))
+    return op.name == "datasets.load_dataset" and may_be_on(op.kwargs.get("streaming"))
 
 
 def foreign_batches(program: Program) -> list[Op]:

@@ -17,9 +17,9 @@ from codemods.index.values import (
     Place,
     Value,
     all_origins,
-    constant,
     inputs,
     is_op,
+    may_be_on,
     members,
     operands,
     options,
@@ -27,7 +27,7 @@ from codemods.index.values import (
     reached,
 )
 from codemods.model.absent_seeds import AbsentSeeds
-from codemods.model.data import Data
+from codemods.model.data import Data, dataset_origins
 from codemods.model.facts import Loader, Pass, module_calls, wrapper_call
 from codemods.model.launch import all_ranks_meet, depends_on_rank, rank_guards
 from codemods.model.modes import modes
@@ -105,8 +105,7 @@ def _may_be_noise(value: Value) -> bool:
 
 
 def _may_shuffle(loader: Loader) -> bool:
-    given = (loader.argument(name) for name in ("shuffle", "sampler", "batch_sampler"))
-    return any(each is not None and getattr(constant(each), "value", True) for each in given)
+    return any(may_be_on(loader.argument(name)) for name in ("shuffle", "sampler", "batch_sampler"))
 
 
 def _cut_from(dataset: Value) -> list[Value]:
@@ -190,8 +189,7 @@ class Randomness:
     @cached_property
     def _behind_datasets(self) -> set[Value]:
         datasets = self.program.derive(Data).training_datasets
-        held = (each for dataset in datasets if type(dataset) is Object for each in dataset.contents())
-        return all_origins([*datasets, *held], last={each.op for each in self.program.passes})
+        return dataset_origins(datasets, last={each.op for each in self.program.passes})
 
     def _feeds_training(self, survey: Pass) -> bool:
         return survey.op in self.program.training_inputs or survey.op in self._behind_datasets
