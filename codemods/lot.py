@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from codemods.findings import Finding, ProgramReport
-from codemods.index.follow import follow
+from codemods.index.follow import follow, not_followed
 from codemods.index.foresight import Foresight
-from codemods.index.limits import TooComplex, limited_searches
+from codemods.index.limits import MAX_REFUSALS, TooComplex, limited_searches
 from codemods.index.modules import Project
 from codemods.index.trace import Trace, free_traces
 from codemods.model.amp_names import apex_names
@@ -99,7 +99,7 @@ def plan_lot(
         project.turn_to(entries)
         gc.collect()  # the lot before this one, unless that had a process of its own
     plans = []
-    for program, is_of_interest in _programs(project, entries, options).items():
+    for program, is_of_interest in _programs(project, entries, options, targets).items():
         with _blaming(program.entry.path):
             if is_of_interest or program.derive(unreached_wraps):
                 plans.append(ProgramPlan(program, accepted(_proposals(program), options)))
@@ -124,26 +124,44 @@ def _proposals(program: Program) -> list[Proposal]:
     return list(whole_program(program))
 
 
-def _programs(project: Project, entries: list[str], options: Options) -> dict[Program, bool]:
+def _programs(
+    project: Project, entries: list[str], options: Options, targets: Collection[str] | None
+) -> dict[Program, bool]:
     """Each with whether it does anything that we look at."""
     runners: dict[ast.stmt, list[Program]] = {}
     programs: list[Program] = []
     make = partial(Program, options=options, runners=runners, project=project, programs=programs)
     found = {}
-    for source in filter(None, map(project.source, entries)):
+    # After too many refusals the rest are not tried, so those that were asked for go first, and then the outermost.
+    in_turn = sorted(entries, key=lambda path: (targets is not None and path not in targets, path.count("/")))
+    for source in filter(None, map(project.source, in_turn)):
         with _blaming(source.path):
-            program = _followed(project, source, make)
+            reason = _why_hopeless(project, source, programs)
+            program = make(not_followed(project, source, reason)) if reason else _followed(project, source, make)
             is_of_interest = _is_parallel_or_mixed(program) or _mentions_ranks(program)
             if (program.trace.gave_up and program.trace.is_large) or (project.is_folded and _is_bystander(program)):
                 program = make(program.trace.footprint())
                 forget_modules()
                 free_traces()
         project.followed.update(program.trace.modules)
-        for statement in program.trace.runs:
-            runners.setdefault(statement, []).append(program)
         programs.append(program)
         found[program] = is_of_interest
-    return found
+    programs.sort(key=lambda each: each.entry.path)
+    for program in programs:
+        for statement in program.trace.runs:
+            runners.setdefault(statement, []).append(program)
+    return {program: found[program] for program in programs}
+
+
+def _why_hopeless(project: Project, entry: Source, earlier: list[Program]) -> str | None:
+    ends = [(each.entry.path, each.trace.gave_up[1].source.path) for each in earlier if each.trace.gave_up]
+    files = project.closure(entry.path) if len(ends) >= MAX_REFUSALS else set()
+    refused = [script for script, path in ends if path in files and path != script][:MAX_REFUSALS]
+    return (
+        f"{', '.join(refused)} went beyond the limits in files that it imports"
+        if len(refused) == MAX_REFUSALS
+        else None
+    )
 
 
 def _followed(project: Project, entry: Source, make: Callable[[Trace], Program]) -> Program:
@@ -193,11 +211,15 @@ def _trains_nothing(program: Program) -> bool:
 
 def _concerned(plans: list[ProgramPlan], targets: Collection[str] | None) -> list[ProgramPlan]:
     """The programs that were asked for, and those that run a file which is edited for them."""
-    chosen = [plan for plan in plans if targets is None or not plan.program.trace.modules.keys().isdisjoint(targets)]
+    chosen = [plan for plan in plans if targets is None or _may_run(plan.program.trace, targets)]
     for plan in chosen:
         edited = {edit.source.path for edit in plan.wanted}
         chosen += [other for other in plans if other not in chosen and edited & {e.source.path for e in other.wanted}]
     return sorted(chosen, key=lambda plan: plan.program.entry.path)
+
+
+def _may_run(trace: Trace, files: Collection[str]) -> bool:
+    return not trace.unfinished.union(trace.modules).isdisjoint(files)
 
 
 @contextmanager

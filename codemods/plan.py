@@ -127,6 +127,7 @@ def _without_contested(plan: ProgramPlan, plans: list[ProgramPlan]) -> Iterator[
 
 
 def _clashes(plan: ProgramPlan, plans: list[ProgramPlan]) -> Iterator[Proposal]:
+    unfinished = [each.program for each in plans if each.program.trace.unfinished]
     for proposal in plan.proposals:
         for edit in proposal.edits:
             node = getattr(edit, "node", None)
@@ -141,6 +142,9 @@ def _clashes(plan: ProgramPlan, plans: list[ProgramPlan]) -> Iterator[Proposal]:
                     message = f"{name} runs this line too, and needs it to be different"
                 else:
                     continue
+                yield Proposal(SHARED_CODE, edit.source, node, message)
+            for program in (each for each in unfinished if edit.source.path in each.trace.unfinished):
+                message = f"{program.entry.path} may run this line too, and was not followed to its end"
                 yield Proposal(SHARED_CODE, edit.source, node, message)
 
 

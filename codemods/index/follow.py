@@ -76,7 +76,16 @@ def _follow_once(
         follower.trace.gave_up = (str(error), follower.place)
     except RecursionError:
         follower.trace.gave_up = ("it is nested too deeply", follower.place)
+    if follower.trace.gave_up:
+        follower.trace.unfinished = closure
     return follower
+
+
+def not_followed(project: Project, entry: Source, reason: str) -> Trace:
+    start = Place(ast.Pass(lineno=1, col_offset=0), Frame(entry), Context(), 0)
+    return Trace(
+        entry, modules={entry.path: start.frame}, gave_up=(reason, start), unfinished=project.closure(entry.path)
+    )
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

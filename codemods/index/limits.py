@@ -11,6 +11,7 @@ MAX_STEPS = 1_500_000
 MAX_DEPTH = 200
 MAX_CALLS = 10_000
 MAX_SEARCHED = 20_000_000
+MAX_REFUSALS = 3  # each takes seconds, and a framework has hundreds of scripts
 
 
 class TooComplex(Exception):

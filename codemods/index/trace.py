@@ -108,6 +108,7 @@ class Trace:
     unreadable: list[tuple[str, Place]] = field(default_factory=list)  # imported files that do not parse
     guesses: list[tuple[str, str, Place]] = field(default_factory=list)  # an imported file, and its namesake
     gave_up: tuple[str, Place] | None = None
+    unfinished: set[str] = field(default_factory=set)  # the files that it may run after we gave up following it
     is_open: bool = False  # nothing in the file calls its functions, so we did
     _asked: dict[object, list[Op]] = field(default_factory=dict)
 
@@ -120,7 +121,7 @@ class Trace:
         """Which files and statements ran, and where we gave up."""
         bare = Trace(self.entry, modules={path: Frame(frame.source) for path, frame in self.modules.items()})
         nowhere = [Place(ast.Pass(lineno=1), Frame(self.entry), Context(), 0)]
-        bare.runs = dict.fromkeys(self.runs, nowhere)
+        bare.runs, bare.unfinished = dict.fromkeys(self.runs, nowhere), self.unfinished
         if self.gave_up:
             reason, place = self.gave_up
             bare.gave_up = reason, Place(place.statement, Frame(place.source), Context(), 0)

@@ -36,7 +36,8 @@ TOO_COMPLEX = Code(
     "too-complex",
     "blocker",
     "The program is beyond the limits of the analysis, so part of it was not read.",
-    "Migrate it yourself, and check the result with `ddpmigrate verify OLD NEW`.",
+    "Migrate it yourself, and check the result with `ddpmigrate verify OLD NEW`. If it was other scripts that went "
+    "beyond the limits, name this one alone on the command line, and it is tried first.",
 )
 SHARED_CODE = Code(
     "GEN005",
