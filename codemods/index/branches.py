@@ -217,11 +217,11 @@ class Branches(Memory):
                 values.append(arm.changes.get(slot, before))
             if any(values):
                 if None in values and type(owner) is not Frame:
-                    values = [value or self._unassigned(owner, key) for value in values]
-                    if None in values:
+                    if (otherwise := self._unassigned(owner, key)) is None:
                         self.optional.add(slot)
                         self.assigned_if[slot] = test
-                        values = [value or self._set_by_name(owner, key, values) for value in values]
+                        otherwise = self._set_by_name(owner, key, values)
+                    values = [value or otherwise for value in values]
                 self.write(owner, key, joined := self._join(values, test, start))
                 if self._loops and _starts_empty(owner, before, test):
                     self.outlasts_round(joined, owner)
@@ -276,7 +276,7 @@ def _starts_empty(owner: Value, before: Value | None, test: Value) -> bool:
     """Whether a branch may fill a slot only the first time, as `if meter is None` and `if name not in meters` do."""
     if before is None:
         return type(owner) is not Frame
-    return NONE in options(before)[:1] and before in (test, *inputs(test))
+    return before in (test, *inputs(test)) and NONE in options(before)[:1]
 
 
 def is_for_imports(guard: Guard) -> bool:

@@ -71,7 +71,7 @@ class ByName(Overrides):
         self.write(owner, f"<{self.time}>", value, node)
         if spelled == [ANYTHING] and not any(type(each) is Object or is_module(each) for each in options(value)):
             self.override(owner, value, node)
-            self.override_part(owner, value, node)
+            self.override_wholes(owner, value, node)
         for each in attributes_like(owner, spelled):
             self.write(owner, each, self.either([owner.slots.get(each), value], [name]))
 

@@ -196,7 +196,7 @@ class Calls(Instances):
         if type(owner) is Choice and [each for each in options(owner) if self._has_own(each, name)]:
             candidates = [each for each in self.to_follow(owner, node) if type(each) is not Const]
             own = [each for each in candidates if self._has_own(each, name)]
-            plain = [each for each in candidates if each not in own]
+            plain = [each for each in candidates if not self._has_own(each, name)]
             run = partial(self.call_method, name=name, args=args, kwargs=kwargs, node=node)
             return self._any_of([*own, self.either(plain, owner.conditions)] if plain else own, owner, run, node)
         if type(owner) is Object:

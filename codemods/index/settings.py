@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 from codemods.index.expectations import is_parsed_arguments
+from codemods.index.limits import begin_search
 from codemods.index.loops import Loops
 from codemods.index.texts import ANYTHING, matching, patterns
 from codemods.index.values import (
@@ -19,6 +20,7 @@ from codemods.index.values import (
     Op,
     Package,
     Value,
+    is_computed_key,
     options,
     reached,
     root_of,
@@ -28,6 +30,7 @@ from codemods.index.values import (
 _WAYS_IN = ("attr", "item", "each", "builtins.getattr", ".items", ".values", ".get", ".setdefault")
 _FILLING = re.compile(r"_?(merge|update|parse|load|read|override|configure$|connect$|DEFINE_config)")
 _ONLY_READ = ("torch.", "numpy.", "wandb.", "pandas.", "helper.", "apex.")
+_MANY_SETTINGS = 20
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -35,19 +38,20 @@ class Settings(Loops):
     def override(self, owner: Value, given: Value, node: ast.AST, name: Value | None = None) -> None:
         """Each constant of `owner` that `name` may stand for may now be `given`. So may those of its sections."""
         spelled = patterns(name) if name else [ANYTHING]
-        named = {key: value for key, value in entries_of(owner).items() if _fits(key, spelled)}
-        self._replace(owner, named, given, node)
-        sections = [each for value in named.values() for each in options(value) if _is_section(each)]
+        sections = self._replace(owner, given, node, spelled)
         if sections and any(type(each) is Op for each in options(given)):
-            part = self.op("unknown", (given,), node)
-            for section in reached(sections, _sections_of):
-                self._replace(section, entries_of(section), part, node)
+            reached(sections, partial(self._replace, given=self.op("unknown", (given,), node), node=node))
 
     def override_part(self, part: Value, given: Value, node: ast.AST, name: Value | None = None) -> None:
-        """For a library's object, which may have been taken from a larger one by a computed name."""
-        for whole in reached(options(part), _taken_from):
-            if _is_section(whole) and (whole.slots or type(whole) is not Op):
-                self.override(whole, given, node, name if whole in options(part) else None)
+        for each in filter(_may_hold_defaults, options(part)):
+            self.override(each, given, node, name)
+        self.override_wholes(part, given, node)
+
+    def override_wholes(self, part: Value, given: Value, node: ast.AST) -> None:
+        """A library's object may have been taken from a larger one by a computed name."""
+        parts = options(part)
+        for whole in filter(_may_hold_defaults, reached(parts, _taken_from)[len(parts) :]):
+            self.override(whole, given, node)
 
     def note_filling(self, call: Op) -> None:
         """The name of a call that we cannot see into may say that it fills in its receiver, or what it is given."""
@@ -64,10 +68,26 @@ class Settings(Loops):
         elif made.kind.endswith(".BaseSettings"):  # pydantic's reads the environment
             self.override(made, self.op("unknown", (), node), node)
 
-    def _replace(self, owner: Value, entries: dict[Hashable, Value], given: Value, node: ast.AST) -> None:
-        for key, value in entries.items():
-            if any(map(_is_default, options(value))):
-                self.write(_holder(owner), key, self.either([value, given]), node)
+    def _replace(self, owner: Value, given: Value, node: ast.AST, spelled: Sequence[str] = (ANYTHING,)) -> list[Value]:
+        """Gives the sections among the entries that fit."""
+        sections: list[Value] = []
+        searches = begin_search()
+        for key, value in entries_of(owner).items():
+            if is_computed_key(key) or not (ANYTHING in spelled or matching([slot_name(key)], spelled)):
+                continue
+            held = options(value)
+            searches.values_seen += len(held)
+            sections += filter(_is_section, held)
+            if any(map(_is_default, held)):
+                earlier = self._in_short(value, node) if len(held) > _MANY_SETTINGS else [value]
+                self.write(_holder(owner), key, self.either([*earlier, given]), node)
+        return sections
+
+    def _in_short(self, value: Value, node: ast.AST) -> list[Value]:
+        """Each entry of a registry may replace all the others, which would take the square of their number."""
+        constants = {repr(each): each for each in options(value) if type(each) is Const}
+        others = [each for each in options(value) if type(each) is not Const and not _is_mere_reading(each)]
+        return [*constants.values(), *others, self.op("unknown", (value,), node)]
 
 
 @cache
@@ -110,8 +130,12 @@ def entries_of(owner: Value) -> dict[Hashable, Value]:
     return {key: value for key, value in (inherited | _holder(owner).slots).items() if not str(key).startswith("__")}
 
 
-def _fits(key: Hashable, spelled: list[str]) -> bool:
-    return spelled == [ANYTHING] or bool(matching([slot_name(key)], spelled))
+def _is_mere_reading(value: Value) -> bool:
+    return type(value) is Op and not value.slots and value.name.startswith((".", "attr", "item", "each", "unknown"))
+
+
+def _may_hold_defaults(value: Value) -> bool:
+    return _is_section(value) and (type(value) is not Op or bool(value.slots))
 
 
 def _is_section(value: Value) -> bool:
@@ -125,7 +149,3 @@ def _is_section(value: Value) -> bool:
     if type(value) is Op:
         return "." in value.name and not value.name.startswith((".", "torch.", "numpy."))
     return type(value) is Class and not value.base.startswith("torch.")
-
-
-def _sections_of(owner: Value) -> list[Value]:
-    return [each for value in entries_of(owner).values() for each in options(value) if _is_section(each)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from itertools import product
 
@@ -35,5 +35,5 @@ def _few(found: Iterable[str]) -> list[str]:
     return distinct if len(distinct) <= _MAX_PATTERNS and ANYTHING not in distinct else [ANYTHING]
 
 
-def matching(names: Iterable[object], spelled: list[str]) -> list[str]:
+def matching(names: Iterable[object], spelled: Sequence[str]) -> list[str]:
     return [name for name in names if isinstance(name, str) and any(fnmatchcase(name, each) for each in spelled)]

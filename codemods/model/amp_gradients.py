@@ -11,7 +11,20 @@ from codemods.index.memory import NONE
 from codemods.index.names import GRADIENT
 from codemods.index.objects import is_module
 from codemods.index.syntax import argument_node
-from codemods.index.values import Object, Op, Place, Value, Write, is_op, key_of, operands, options, origins, reached
+from codemods.index.values import (
+    Object,
+    Op,
+    Place,
+    Value,
+    Write,
+    fed_by,
+    is_op,
+    key_of,
+    operands,
+    options,
+    origins,
+    reached,
+)
 from codemods.model.amp_guards import availability
 from codemods.model.amp_setup import FP16_OPTIMIZERS, setups
 from codemods.model.library_calls import is_applied, may_read_gradients
@@ -172,7 +185,8 @@ class Gradients:
     @cached_property
     def manual_resets(self) -> list[Event]:
         """`p.grad = None` and `p.grad.zero_()`, which may leave some parameters out."""
-        zeroed = [Event(op.node, op.place, op.time) for op in self.ops(".zero_") if any(map(_is_grad, origins(op)))]
+        of_gradients = fed_by(_is_grad, zeroings := self.ops(".zero_"))
+        zeroed = [Event(op.node, op.place, op.time) for op in zeroings if op in of_gradients]
         writes = (each for each in self.program.trace.writes_to("grad") if not takes_gradient(each))
         return zeroed + [Event(write.node, write.place, write.time) for write in writes if write.node]
 

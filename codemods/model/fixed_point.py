@@ -90,13 +90,22 @@ class FixedPoint(ABC, Generic[T]):
             self._stale.discard(None)
             if not self._stale:
                 return
-            for value in list(self._guesses):
+            for value in self._from_first_stale():
                 if value in self._stale:
                     self._stale.remove(value)
                     self._reader = value
                     self._revise(value, self._compute(value))
                     self._reader = None
         raise TooComplex("what its loops do with the batch does not settle")
+
+    def _from_first_stale(self) -> list[Value]:
+        """Most guesses were settled long ago."""
+        latest, missing = [], len(self._stale)
+        for value in reversed(self._guesses):
+            latest.append(value)
+            if not (missing := missing - (value in self._stale)):
+                break
+        return latest[::-1]
 
     def _revise(self, value: Value, found: T) -> None:
         if found != self._guesses.get(value, self._first_guess):

@@ -6,7 +6,7 @@ import ast
 from dataclasses import dataclass
 
 from codemods.index.syntax import argument_node, block_of
-from codemods.index.values import Guard, Object, Op, is_op, options, origins
+from codemods.index.values import Guard, Object, Op, Value, is_op, options, origins
 from codemods.model.exactness import Exactness
 from codemods.model.facts import Wrap, may_be
 from codemods.model.parameters import parts_of
@@ -32,10 +32,13 @@ class Move:
 def class_for(program: Program, use: WrapUse) -> str:
     synchrony = program.derive(Synchrony)
     is_reduced = synchrony.leader(use) in synchrony.reduced
-    is_called = use.is_hidden or any(getattr(op.args[0], "node", None) is use.wrap.node for op in program.forwards)
-    if program.derive(Exactness).whole_batch and is_called:
+    if program.derive(Exactness).whole_batch and (use.is_hidden or use.wrap.node in program.derive(_called_wraps)):
         return "@WholeBatchDDP" if is_reduced else "@WholeBatchReplica"
     return DDP_CODE if is_reduced else "@Replica"
+
+
+def _called_wraps(program: Program) -> set[ast.AST]:
+    return {wrapper.node for op in program.forwards if type(wrapper := op.args[0]) is Object}
 
 
 def has_thread_batchnorm(wrap: Wrap) -> bool:
@@ -52,13 +55,20 @@ def _moves(program: Program) -> list[Op]:
 
 
 def is_moved_before(program: Program, wrap: Wrap) -> bool:
-    moved = {
-        part
-        for op in _moves(program)
-        if op.time < wrap.value.time and _is_module_like(op) and _precedes(op, wrap)
-        for part in parts_of(op.args[0])
-    }
-    return all(each in moved for each in options(wrap.module))
+    moves = program.derive(_moves_by_part)
+    return all(
+        any(op.time < wrap.value.time and _precedes(op, wrap) for op in moves.get(each, ()))
+        for each in options(wrap.module)
+    )
+
+
+def _moves_by_part(program: Program) -> dict[Value, list[Op]]:
+    last = max((wrap.value.time for wrap in program.all_wraps), default=0)
+    found: dict[Value, list[Op]] = {}
+    for op in (each for each in program.derive(_moves) if each.time < last and _is_module_like(each)):
+        for part in parts_of(op.args[0]):
+            found.setdefault(part, []).append(op)
+    return found
 
 
 def _precedes(move: Op, wrap: Wrap) -> bool:
@@ -79,7 +89,9 @@ def _is_module_like(op: Op) -> bool:
 
 def later_move(program: Program, wrap: Wrap) -> Move | None:
     """The first move of the wrapper, if it can be made before the wrap as well."""
-    op = next((op for op in _moves(program) if op.time > wrap.value.time and may_be(op.args[0], wrap.value)), None)
+    op = next(
+        (op for op in program.derive(_moves) if op.time > wrap.value.time and may_be(op.args[0], wrap.value)), None
+    )
     if op is None or op.place.frame is not wrap.place.frame or not isinstance(op.node, ast.Call):
         return None
     call, statement, source = op.node, op.place.statement, op.place.source

@@ -40,16 +40,22 @@ def _agreed_route(program: Program) -> Route:
     """Programs that share an edited file must reach the scaler in one way."""
     route = program.derive(_preferred_route)
     files = {edit.source for proposal in program.derive(_conversions) for edit in proposal.edits}
-    for other in program.others:
-        shared = [each for each in (*route.scalers, *route.flags) if each in other.trace.runs]
-        if other.derive(setups) and files.intersection(each.source for each in other.trace.modules.values()):
-            theirs = other.derive(_preferred_route)
-            differs = any(
-                route.scalers.get(each) != theirs.scalers.get(each) or route.flags.get(each) != theirs.flags.get(each)
-                for each in shared
-            )
-            shares_setup = any(setup.place.statement in other.trace.runs for setup in route.leading)
-            is_same = (route.home, route.anchor, route.parameters) == (theirs.home, theirs.anchor, theirs.parameters)
-            if route.home != SHARED and (differs or (shares_setup and not is_same)):
-                return own_route(program, program.derive(_conversions), private=False)
+    for other in program.others if route.home != SHARED else ():
+        shares_files = any(each.source in files for each in other.trace.modules.values())
+        if shares_files and other.derive(setups) and _disagrees(route, other):
+            return own_route(program, program.derive(_conversions), private=False)
     return route
+
+
+def _disagrees(route: Route, other: Program) -> bool:
+    shared = [each for each in (*route.scalers, *route.flags) if each in other.trace.runs]
+    shares_setup = any(setup.place.statement in other.trace.runs for setup in route.leading)
+    if not (shared or shares_setup):
+        return False
+    theirs = other.derive(_preferred_route)
+    differs = any(
+        route.scalers.get(each) != theirs.scalers.get(each) or route.flags.get(each) != theirs.flags.get(each)
+        for each in shared
+    )
+    is_same = (route.home, route.anchor, route.parameters) == (theirs.home, theirs.anchor, theirs.parameters)
+    return differs or (shares_setup and not is_same)

@@ -68,9 +68,11 @@ def read_without_a_step(program: Program) -> Iterator[Proposal]:
         return
     for optimizer in filter(program.derive(Synchrony).left_out, program.optimizers):
         last = max((step.op.time for step in program.steps if optimizer in step.optimizers), default=0)
-        for backward in (each for each in program.backwards if last and each.op.time > last):
-            readers = [op for op in _gradient_reads(program, {*optimizer.weights}) if op.time > backward.op.time]
-            if not readers or optimizer.weights.isdisjoint(backward.path):
+        later = (each for each in program.backwards if last and each.op.time > last)
+        backwards = [each for each in later if not optimizer.weights.isdisjoint(each.path)]
+        reads = _gradient_reads(program, {*optimizer.weights}) if backwards else []
+        for backward in backwards:
+            if not (readers := [op for op in reads if op.time > backward.op.time]):
                 continue
             if edit := _after(program, backward, [optimizer], readers):
                 yield propose(NOT_AVERAGED, readers[0], "this reads one process's gradients", edit, group=PARALLEL)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from functools import cache, partial
 
 from codemods.edits import Replace
 from codemods.index.syntax import statement_of
-from codemods.index.values import Op, is_wrapper, key_of, options
+from codemods.index.values import is_wrapper, key_of, options
 from codemods.model.program import Program
 from codemods.rules.base import PARALLEL, Proposal, propose
 from codemods.rules.data_parallel import CUSTOM_SPLIT
@@ -19,19 +20,21 @@ _ATTRIBUTES = ("device_ids", "src_device_obj", "output_device")
 
 def gpus_of_wrappers(program: Program) -> Iterator[Proposal]:
     wrapped = {each for wrap in program.wraps for each in options(wrap.module)}
+    respelled = cache(partial(_respelled, program))
     for op in program.trace.named("attr") if program.leaves_data_parallel else ():
         if op.args[0] in wrapped and key_of(op) in _ATTRIBUTES:
-            message, edits = f"the wrapper's `{key_of(op)}` will name one GPU only", _respelled(program, op)
+            message, edits = f"the wrapper's `{key_of(op)}` will name one GPU only", respelled(key_of(op))
+            edits = edits if any(op.node in ast.walk(each.node) for each in edits) else []
             yield propose(FIXED_DEVICE if edits else CUSTOM_SPLIT, op, message, *edits, group=PARALLEL)
 
 
-def _respelled(program: Program, read: Op) -> list[Replace]:
+def _respelled(program: Program, attribute: str) -> list[Replace]:
     """The trace has one op for all reads of an attribute, so those that ran are found in the syntax."""
     edits: list[Replace] = []
     for module in program.trace.modules.values():
         source = module.source
-        reads = source.parents if source.has_word(key_of(read)) else ()
-        for node in (each for each in reads if type(each) is ast.Attribute and each.attr == key_of(read)):
+        reads = source.parents if source.has_word(attribute) else ()
+        for node in (each for each in reads if type(each) is ast.Attribute and each.attr == attribute):
             statement = statement_of(source, node)
             runs = [each for each in program.trace.runs.get(statement, ()) if not each.dormant]
             owners = [program.trace.value_of(node.value, each) for each in runs]
@@ -41,7 +44,7 @@ def _respelled(program: Program, read: Op) -> list[Replace]:
             if edit is None or program.must_work_alone(statement) or program.has_ddp_branch:
                 return []
             edits.append(edit)
-    return edits if any(read.node in ast.walk(each.node) for each in edits) else []
+    return edits
 
 
 def _for_one_process(source: Source, node: ast.Attribute) -> Replace | None:
