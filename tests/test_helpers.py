@@ -443,6 +443,23 @@ def rank_zero_draws_from_a_pool_that_differs_or_changes(rank, ranks):
     assert drawn(loader) == list(range(1, 7))
 
 
+class Noisy:
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return torch.tensor([random.random(), numpy.random.rand(), torch.rand(())])
+
+
+@on_ranks
+def workers_that_are_given_one_seed_draw_apart_on_each_rank(rank, ranks):
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "worker_init_fn": lambda _: helpers.reseed(1)}
+    loader = helpers.shard(DataLoader(Noisy(), 6, **options))
+    first, second = (torch.cat([helpers.gather_rows(part) for part in loader]) for _ in range(2))
+    assert first.unique().numel() == 12 * 3
+    assert_close(first, second)  # as in one process, where each pass began with that seed
+
+
 @on_ranks
 def no_rank_sits_out_a_short_batch(rank, ranks):
     assert joined(helpers.shard(DataLoader(torch.arange(7), 6))) == [list(range(6)), [6] * ranks]

@@ -86,11 +86,19 @@ def settings_read(program: Program, loader: Loader) -> set[object]:
 
 def uses_replaced_part(program: Program, loader: Loader) -> bool:
     """Whether the script needs the loader as it made it, so that only a loop may have the copy."""
-    return not settings_read(program, loader).isdisjoint(_REPLACED_BY_SHARD)
+    return not settings_read(program, loader).isdisjoint(_REPLACED_BY_SHARD) or gets_seeds_later(program, loader)
 
 
 def gets_collate_later(program: Program, loader: Loader) -> bool:
-    writes = (each for each in program.trace.writes_to("collate_fn") if each.node and each.time > loader.init.time)
+    return _is_assigned(program, loader, "collate_fn")
+
+
+def gets_seeds_later(program: Program, loader: Loader) -> bool:
+    return any(_is_assigned(program, loader, name) for name in ("worker_init_fn", "generator"))
+
+
+def _is_assigned(program: Program, loader: Loader, name: str) -> bool:
+    writes = (each for each in program.trace.writes_to(name) if each.node and each.time > loader.init.time)
     return any(each.owner is loader.value for each in writes)
 
 

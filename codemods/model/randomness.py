@@ -68,7 +68,7 @@ _PARTS_OF_DATA = ("item", "attr", "torch.utils.data.Subset", "torch.utils.data.C
 _ORDERINGS = ("shuffle", "permutation", "randperm", "choice", "sample", "random_split", "train_test_split")
 
 
-def _may_seed(name: str) -> bool:
+def may_seed(name: str) -> bool:
     """A library that we do not know is never relied on to seed. Parting the ranks after it does no harm."""
     return name in _SEEDS or bool(_SEEDS_ALL.match(name) and gives_unseen(name))
 
@@ -98,6 +98,12 @@ def _readings_in(seed: Op) -> set[Value]:
     return set(filter(is_own_reading, all_origins(inputs(seed), ends=("helper.from_rank_zero",))))
 
 
+def is_own_number(seed: Value) -> bool:
+    """Whether it comes from the rank, a clock or a generator."""
+    drawn = (each for each in all_origins([seed]) if is_own_reading(each) or (type(each) is Op and _drawn_from(each)))
+    return depends_on_rank(seed) or any(drawn)
+
+
 def _may_be_noise(value: Value) -> bool:
     if type(value) is not Op:
         return False
@@ -115,7 +121,7 @@ def _cut_from(dataset: Value) -> list[Value]:
 class Randomness:
     def __init__(self, program: Program) -> None:
         self.program, self.trace, self.timeline = program, program.trace, program.derive(Timeline)
-        self.seeds, self._absent = self.trace.where(_may_seed), AbsentSeeds(program)
+        self.seeds, self._absent = self.trace.where(may_seed), AbsentSeeds(program)
 
     @cached_property
     def draws(self) -> list[tuple[Op, str]]:

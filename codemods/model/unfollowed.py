@@ -42,8 +42,12 @@ def calls_in(cls: Class, first: str) -> Iterator[WrittenCall]:
     return calls_of(code_run(cls, first))
 
 
+def functions_from(function: Function) -> list[Function]:
+    return _named_from([function], function.owner)
+
+
 def calls_from(function: Function) -> Iterator[WrittenCall]:
-    return calls_of(_named_from([function], function.owner))
+    return calls_of(functions_from(function))
 
 
 def calls_of(functions: list[Function]) -> Iterator[WrittenCall]:
@@ -64,6 +68,27 @@ def writes_file(call: WrittenCall, modes: str) -> bool:
 
 def names_read(node: ast.AST) -> set[str]:
     return {each.id for each in ast.walk(node) if type(each) is ast.Name and type(each.ctx) is ast.Load}
+
+
+def values_read(function: Function) -> list[Value]:
+    """Its defaults, and what its free names stand for, each with as many attributes as follow it."""
+    nodes = list(ast.walk(function.node))
+    own = {each.arg for each in nodes if type(each) is ast.arg}
+    own |= {each.id for each in nodes if type(each) is ast.Name and type(each.ctx) is ast.Store}
+    owners = {each.value for each in nodes if type(each) is ast.Attribute}
+    outermost = (each for each in nodes if isinstance(each, (ast.Name, ast.Attribute)) and each not in owners)
+    found = (_value_of(each, function.scope) for each in outermost if own.isdisjoint(names_read(each)))
+    return [*function.defaults.values(), *filter(None, found)]
+
+
+def _value_of(node: ast.expr, scope: Frame) -> Value | None:
+    if type(node) is not ast.Attribute:
+        return _variable(node.id, scope) if type(node) is ast.Name and type(node.ctx) is ast.Load else None
+    owner = _value_of(node.value, scope)
+    if type(owner) is Lib:
+        return Lib(canonical(f"{owner.name}.{node.attr}"))
+    holder = owner.frame if type(owner) is Package else owner
+    return holder and holder.slots.get(node.attr)
 
 
 def _named_by(node: ast.AST, function: Function, cls: Class | None) -> Value | None:

@@ -22,6 +22,7 @@ from codemods.model.set_order import LISTS, set_walks
 from codemods.model.startup import Startup
 from codemods.model.timeline import Timeline
 from codemods.model.unfollowed import calls_of
+from codemods.model.worker_seeds import workers_alike
 from codemods.rules.base import PARALLEL, At, Proposal, propose
 from codemods.rules.process_group import at_start
 
@@ -68,6 +69,8 @@ def seeds(program: Program) -> Iterator[Proposal]:
         yield propose(SAME_NOISE, op, "each process has its own copy of this generator, and all draw the same numbers")
     for op in augmenters_alike(program, starts_alike):
         yield propose(SAME_NOISE, op, "this library has its own generator, so all processes augment alike")
+    for op in workers_alike(program):
+        yield propose(SAME_NOISE, op, "its workers get the same seeds in every process, and augment alike")
     yield from (each for each in (*shares, *partings) if not any(_is_there(program, edit) for edit in each.edits))
 
 

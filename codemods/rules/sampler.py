@@ -18,7 +18,7 @@ from codemods.model.epochs import epoch_sites, recurs, repeating_loop
 from codemods.model.exactness import Exactness
 from codemods.model.facts import Loader, Pass
 from codemods.model.launch import all_ranks_meet
-from codemods.model.loader_changes import may_change_size, settings_read, uses_replaced_part
+from codemods.model.loader_changes import gets_seeds_later, may_change_size, settings_read, uses_replaced_part
 from codemods.model.program import Program
 from codemods.model.redrawing import draws_step_by_step, order_change
 from codemods.model.surveys import chosen_subsets
@@ -220,6 +220,7 @@ def _suits_plain_sampler(program: Program, loader: Loader, passes: list[Pass], s
         and loader.written("batch_size") is not None
         and not any(loader.argument(name) for name in _NEEDS_GENERAL_FORM)
         and not settings_read(program, loader)
+        and not gets_seeds_later(program, loader)
         and not may_change_size(program, loader)
         and len(options(passes[0].op.args[0])) == 1
         and not regroups

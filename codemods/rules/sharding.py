@@ -11,6 +11,7 @@ from codemods.index.values import Op
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks, always_with
 from codemods.model.sharding import SPLIT, Sharding
+from codemods.model.worker_seeds import workers_alike
 from codemods.rules.base import Proposal, propose
 
 UNSHARDED = Code(
@@ -65,6 +66,8 @@ def shards(program: Program) -> Iterator[Proposal]:
         yield propose(MULTIPLIED_BATCH, loader.init, "every process loads a batch for all the GPUs of its machine")
     for op, why in sharding.private_splits():
         yield propose(PRIVATE_SPLIT, op, f"each process splits the data its own way: {why}", *_share(program, op))
+    for op in workers_alike(program) if not program.leaves_data_parallel else ():
+        yield propose(SAME_DROPOUT, op, "its workers get the same seeds in every process")
     if seed := sharding.common_seed:
         if draw := sharding.noise():
             yield propose(SAME_NOISE, draw, f"the seed at {seed.place} makes every process draw the same numbers here")
