@@ -14,7 +14,16 @@ from codemods.model.parameters import is_opaque, weights_of
 from codemods.model.program import Program
 from codemods.model.tensor_ops import random_library
 from codemods.model.timeline import Timeline
-from codemods.model.wholes import LOOKUPS, TENSOR_LISTINGS, is_collection, may_write, taken_from, wholes_of, written_by
+from codemods.model.wholes import (
+    LOOKUPS,
+    TENSOR_LISTINGS,
+    is_array,
+    is_collection,
+    may_write,
+    taken_from,
+    wholes_of,
+    written_by,
+)
 
 
 def weight_changes(program: Program) -> list[Op]:
@@ -65,7 +74,8 @@ def _lists_state(value: Value) -> bool:
 
 
 def _is_copied_model(op: Op) -> bool:
-    return op.name == "copy.deepcopy" and (op.is_called or any(map(is_module, options(op.argument(0)))))
+    originals = options(op.argument(0)) if op.name == "copy.deepcopy" else []
+    return any(is_module(each) or (op.is_called and not is_array(each)) for each in originals)
 
 
 def _is_optimizer(value: Value) -> bool:

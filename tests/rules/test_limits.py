@@ -299,6 +299,7 @@ def test_training_that_we_cannot_follow_is_not_taken_for_evaluation(rest):
         f"{SGD}opt.load_state_dict(torch.load('a'))\n{FORWARD}zoo.score(loss)",
         f"zoo.profile(model)\n{FORWARD}print(loss)",
         "zoo.Learner(loader, model).predict()",
+        f"{FORWARD}flipped = copy.deepcopy(model(x)).reshape(len(x), 2, 2)\n    flipped[:, 0] = -flipped[:, 0]",
         "smooth = zoo.Smooth(model)\nsmooth.train(False)\nprint(smooth(torch.ones(1, 4)))",
     ],
 )
