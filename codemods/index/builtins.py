@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from codemods.index.containers import Containers
-from codemods.index.expectations import asks_for_container, contradicts
+from codemods.index.expectations import asked_for_container, contradicts
 from codemods.index.memory import NONE
 from codemods.index.names import (
     FUNCTIONAL_PARALLEL,
@@ -243,7 +243,7 @@ class Builtins(Containers):
 
     @means("builtins.isinstance")
     def _isinstance(self, op: Op) -> Value | None:
-        if asks_for_container(op) and op.args[0] in self.leaves:
+        if asked_for_container(op) in self.leaves:
             return Const(False)
         answers = {_is_instance(each, op.args[1]) for each in options(op.args[0])} if len(op.args) == 2 else set()
         is_decided = len(answers) == 1 and None not in answers and not is_unsettled(op.args[0])

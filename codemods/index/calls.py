@@ -20,6 +20,7 @@ from codemods.index.outline import Outline
 from codemods.index.settings import fills_in_settings
 from codemods.index.shortcut import shortcut
 from codemods.index.signatures import able_to_take
+from codemods.index.syntax import has_unpacking
 from codemods.index.values import (
     Arguments,
     Bound,
@@ -39,6 +40,7 @@ from codemods.index.values import (
     is_op,
     is_wrapper,
     key_of,
+    members,
     options,
     root_of,
 )
@@ -101,6 +103,8 @@ class Calls(Instances):
             return self._any_of(candidates, callee, partial(self.call, args=args, kwargs=kwargs, node=node), node)
         if type(callee) is Op and callee.name in _GETTERS and len(args) == 1 and callee.args:
             return self._call_getter(callee, args[0], node)
+        if type(callee) is Op and callee.name == "builtins.type" and (kind := self._rebuilt_as(callee, args, node)):
+            return self.call_library(f"builtins.{kind}", args, kwargs, node)
         if type(callee) is Op and callee.name == "functools.wraps" and len(args) == 1:
             return args[0]
         if type(callee) is Op and callee.name == "attr" and not is_module(callee.args[0]):
@@ -114,6 +118,17 @@ class Calls(Instances):
         if method := self.special(callee, "__call__"):
             return self.call(method, args, kwargs, node)
         return self._call_module(callee, args, kwargs, node)
+
+    def _rebuilt_as(self, cls: Op, args: Arguments, node: ast.AST) -> str | None:
+        """What `type(batch)(parts)` makes, once a test has shown that to be a container. Pairs may make a dict."""
+        if len(args) != 1 or type(parts := args[0]) is not Object or type(node) is not ast.Call or has_unpacking(node):
+            return None
+        if known_containers(self.context.guards).isdisjoint(cls.args):
+            return None
+        has_pairs = any(getattr(each, "kind", "") == "tuple" for each in members(parts.items, depth=0))
+        return (
+            "dict" if parts.kind == "dict" else "list" if parts.kind in ("list", "iterator") and not has_pairs else None
+        )
 
     def _call_getter(self, getter: Op, owner: Value, node: ast.AST) -> Value:
         if getter.name == "operator.itemgetter":

@@ -20,6 +20,7 @@ from codemods.index.values import (
     Package,
     Place,
     Value,
+    inputs,
     is_op,
     is_unsettled,
     key_of,
@@ -95,17 +96,28 @@ def contradicts(place: Place, facts: Mapping[Value, bool]) -> bool:
     return any(facts.get(test, taken) != taken for test, taken in known)
 
 
-def asks_for_container(test: Value) -> bool:
-    if type(test) is not Op or test.name != "builtins.isinstance" or len(test.args) != 2:
-        return False
-    asked = test.args[1].items if type(test.args[1]) is Object else [test.args[1]]
-    return all(type(each) is Lib and _CONTAINER.match(each.name) for each in asked)
+def asked_for_container(test: Value) -> Value | None:
+    """The `value` of `isinstance(value, (list, dict))` or of `type(value) is list`."""
+    if type(test) is not Op or test.name not in ("builtins.isinstance", "in", "is", "==") or len(test.args) != 2:
+        return None
+    subject, classes = test.args
+    if test.name != "builtins.isinstance":
+        if type(subject) is not Op or subject.name != "builtins.type" or len(subject.args) != 1:
+            return None
+        subject = subject.args[0]
+    return subject if _names_containers(classes) else None
+
+
+def _names_containers(classes: Value) -> bool:
+    if type(classes) is Object or is_op(classes, "|"):
+        return all(map(_names_containers, inputs(classes)))
+    return type(classes) is Lib and bool(_CONTAINER.match(classes.name))
 
 
 def known_containers(guards: Iterable[Guard]) -> set[Value]:
     """The values that these tests have shown to be lists or dicts."""
     known = (item for guard in guards for item in implied(guard.test, guard.taken).items())
-    return {test.args[0] for test, holds in known if holds and type(test) is Op and asks_for_container(test)}
+    return {subject for test, holds in known if holds and (subject := asked_for_container(test))}
 
 
 def environment_variable(value: Value) -> str | None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from codemods.index.expectations import COMPARISONS, truth
+from codemods.index.expectations import COMPARISONS, asked_for_container, truth
 from codemods.index.memory import NO_KEYWORDS, NONE
 from codemods.index.names import KNOWN_LIBRARIES
 from codemods.index.objects import SEQUENCES, is_module
@@ -162,7 +162,10 @@ class Expressions(SpecialMethods):
         if Object in (type(left), type(right)) and (result := self.by_operator(name, left, right, node)):
             return result
         known = self._compare(name, left, right)
-        return self.op(name, (left, right), node) if known is None else Const(known)
+        if known is not None:
+            return Const(known)
+        test = self.op(name, (left, right), node)
+        return Const(False) if self.leaves and asked_for_container(test) in self.leaves else test
 
     def _compare(self, name: str, left: Value, right: Value) -> bool | None:
         first, second = constant(left), constant(right)

@@ -125,6 +125,8 @@ def is_structural(op: Op) -> bool:
     if op.name in _SEARCHES:  # a key of the batch, unless it is a number or comes from a tensor
         sought = options(op.args[0])
         return not any(type(each.value) is int if type(each) is Const else is_op(each, ".item") for each in sought)
+    if op.name == "builtins.type":
+        return True
     return short_name(op) in STRUCTURAL or (op.name == "attr" and key_of(op) in STRUCTURAL_ATTRIBUTES)
 
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import ast
 
 from codemods.index.memory import NONE
-from codemods.index.values import Object, Op, Value, is_op, key_of
+from codemods.index.values import Object, Op, Value, is_op, key_of, origins
 from codemods.model.shares import SAME, Fix, Kind, Problem, Share, rows_like
 from codemods.model.transfer.operands import UNKNOWN, Operands, literal
 from codemods.model.transfer.stacks import sliced
+
+_WAYS_TO_A_KEY = ("each", "builtins.list", "builtins.sorted")
 
 
 class Indexing(Operands):
@@ -96,8 +98,12 @@ class Indexing(Operands):
         return None
 
     def _setitem(self) -> Share | None:
-        is_whole = self.op.args[1] is NONE
-        if self.first.kind is not Kind.ROWS or (not is_whole and self._indexed(self.op.args[1]) is None):
+        key, stored = self.op.args[1], self.shares[2]
+        if self.first.kind is not Kind.ROWS or (stored.kind is Kind.ROWS and stored.axis != self.first.axis):
+            return None
+        if _is_key_of_a_dict(key) and stored.kind is Kind.ROWS:
+            return rows_like(self.first, stored).but(field=2)
+        if key is not NONE and self._indexed(key) is None:
             return None
         return self.reduce_scalar() or rows_like(self.first)
 
@@ -131,3 +137,9 @@ class Indexing(Operands):
         if self.name == "len":
             return self._count() if self.first.axis == 0 else None
         return Share(Kind.SUM if self.first.ragged else Kind.SIZE)
+
+
+def _is_key_of_a_dict(key: Value) -> bool:
+    behind = origins(key, stop=lambda each: type(each) is Op and each.name not in _WAYS_TO_A_KEY)
+    ends = [each for each in behind if type(each) is Op and each.name not in _WAYS_TO_A_KEY]
+    return bool(ends) and all(each.name == ".keys" for each in ends)

@@ -12,14 +12,15 @@ from codemods.model import tensor_ops as table
 from codemods.model.shares import SAME, UNCOUNTED, ZERO, Fix, Kind, Problem, Share, any_local, rows_like, same_as
 from codemods.model.transfer.axes import Axes
 from codemods.model.transfer.indexing import Indexing
+from codemods.model.transfer.libraries import Libraries
 from codemods.model.transfer.losses import Losses
 from codemods.model.transfer.operands import literal
 from codemods.model.transfer.scalars import Scalars
 
-_LOOKS_INSIDE = ("each", "item", ".items", ".values")
+_LOOKS_INSIDE = ("each", "item", "setitem", ".items", ".values")
 
 
-class Operation(Scalars, Indexing, Axes, Losses):
+class Operation(Scalars, Indexing, Axes, Losses, Libraries):
     def result(self) -> Share:
         op, name = self.op, self.name
         if table.is_structural(op):
@@ -40,7 +41,7 @@ class Operation(Scalars, Indexing, Axes, Losses):
             return self.whole_batch()
         if any(share.scaled for share in self.all) and name not in table.NEUTRAL and op.name != "attr":
             return rows_like(*self.all) if name == "sign" else self.whole_batch()
-        return self._rows() or self.whole_batch()
+        return self._rows() or self._by_library() or self.whole_batch()
 
     def _from_same(self) -> Share:
         result, name = same_as(*self.all), self.name
