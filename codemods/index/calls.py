@@ -208,10 +208,10 @@ class Calls(Instances):
     def call_method(self, owner: Value, name: str, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
         if type(owner) is Lib:
             return self.call(self.library_member(owner, name), args, kwargs, node)
-        if type(owner) is Choice and [each for each in options(owner) if self._has_own(each, name)]:
+        if type(owner) is Choice and (special := {each for each in options(owner) if self._has_own(each, name)}):
             candidates = [each for each in self.to_follow(owner, node) if type(each) is not Const]
-            own = [each for each in candidates if self._has_own(each, name)]
-            plain = [each for each in candidates if not self._has_own(each, name)]
+            own = [each for each in candidates if each in special]
+            plain = [each for each in candidates if each not in special]
             run = partial(self.call_method, name=name, args=args, kwargs=kwargs, node=node)
             return self._any_of([*own, self.either(plain, owner.conditions)] if plain else own, owner, run, node)
         if type(owner) is Object:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
@@ -24,6 +25,7 @@ class LoneFigures:
         self.program, self.ranks = program, program.derive(Ranks)
         self._timeline = program.derive(Timeline)
         self._batches = {each.op for each in program.passes}
+        self._run_by_all: dict[ast.AST, bool] = {}
 
     @cached_property
     def _tests(self) -> dict[Value, Guard]:
@@ -80,7 +82,9 @@ class LoneFigures:
 
     def _is_made_by_all(self, made: Made) -> bool:
         """As what a function caches, when all ranks call it too."""
-        return not all(map(self._is_lone, self.program.trace.by_node.get(made.node, ())))
+        if made.node not in self._run_by_all:
+            self._run_by_all[made.node] = not all(map(self._is_lone, self.program.trace.by_node.get(made.node, ())))
+        return self._run_by_all[made.node]
 
     @cached_property
     def _put_back(self) -> set[Value | None]:
