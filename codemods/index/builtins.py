@@ -39,6 +39,7 @@ from codemods.index.values import (
     slot_name,
 )
 
+_NEED_AN_ARGUMENT = frozenset({"builtins.len", "builtins.getattr", "copy.deepcopy"})
 _HOLDERS = WRAPPERS | HOLDS_LAYERS
 _Meaning: TypeAlias = Callable[[Any, Op], Value | None]  # None if the call's own op is its result
 MEANINGS: dict[str, _Meaning] = {}
@@ -64,8 +65,8 @@ class Builtins(Containers):
             self.trace.objects.append(made)
             self.initialise(made, args, kwargs, node)
             return made
-        op = self.op(name, args, node, kwargs)
-        if name not in MEANINGS:
+        op = self.op(name if args or name not in _NEED_AN_ARGUMENT else "unknown", args, node, kwargs)
+        if op.name not in MEANINGS:
             self.note_filling(op)
             return op
         op.result = MEANINGS[name](self, op)

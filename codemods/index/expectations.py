@@ -265,7 +265,7 @@ def _logic(op: Op, operands: list[tuple[Any, ...] | None]) -> tuple[Any, ...] | 
             return (decisive,)
     container = op.args[-1]
     if op.name in ("in", "not in") and type(container) is Lib and container.name == "os.environ":
-        return (op.name == "in",) if operands[0] and operands[0][0] in _ENVIRONMENT else None
+        return (op.name == "in",) if operands[0] and str(operands[0][0]) in _ENVIRONMENT else None
     if None in operands:
         return None
     known = [each for each in operands if each is not None]

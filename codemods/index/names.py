@@ -37,7 +37,8 @@ TRACKERS = (
     *("neptune.init_run", "neptune.new.init", "neptune.new.init_run", "aim.Run", "dvclive.Live"),
 )
 WANDB_FILES = tuple(f"{run}.{name}" for run in ("wandb", "wandb.run", "") for name in ("use_artifact", "restore"))
-RECORDS = frozenset({*TRACKERS, *WANDB_FILES, "wandb.init", "mlflow.active_run"})
+RUNS_WITH_A_MODE = ("wandb.init", "swanlab.init")  # with `mode="disabled"` they keep their settings, and log nothing
+RECORDS = frozenset({*TRACKERS, *WANDB_FILES, *RUNS_WITH_A_MODE, "mlflow.active_run"})
 WANDB_FACTS = ("dir", "name", "id", "path", "url", "entity", "resumed", "step", "starting_step", "start_time")
 
 # Methods that give back the same module, or the same numbers on another device or in another type.

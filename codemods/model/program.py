@@ -129,7 +129,7 @@ class Program:
     @cached_property
     def optimizers(self) -> list[Optimizer]:
         found = []
-        stepped = {each for op in self.trace.named(".step", ".zero_grad") for each in options(op.args[0])}
+        stepped = {each for op in self.trace.named(".step", ".zero_grad") for each in options(_stepped_by(op))}
         candidates = [op for op in self.trace.named("torch.optim.*", "apex.*") if _is_optimizer(op.name)]
         unseen = [each for each in stepped if type(each) is Op and is_opaque(each) and each not in candidates]
         for op in sorted([*candidates, *unseen], key=lambda each: each.time):
@@ -180,8 +180,8 @@ class Program:
         found = []
         for op in self.trace.named(".step"):
             function = op.node.func if isinstance(op.node, ast.Call) else None
-            if any(is_op(each, *SCALERS) for each in options(op.args[0])):
-                stepped = self.optimizers_of(op.argument(1, "optimizer"))
+            if _is_of_a_scaler(op):
+                stepped = self.optimizers_of(_stepped_by(op))
                 found.append(Step(op, stepped, argument_node(op.node, 0, "optimizer"), op.args[0]))
             elif stepped := self.optimizers_of(op.args[0]):
                 found.append(Step(op, stepped, function.value if isinstance(function, ast.Attribute) else None, None))
@@ -354,3 +354,11 @@ def _wrapped_by_apex(value: Value) -> list[Value]:
 def _is_optimizer(name: str) -> bool:
     is_contrib = name.startswith("apex.contrib.optimizers.") and "FP16" not in name
     return (is_optimizer_class(name) and "FP16" not in name) or is_contrib
+
+
+def _is_of_a_scaler(call: Op) -> bool:
+    return any(is_op(each, *SCALERS) for each in options(call.args[0]))
+
+
+def _stepped_by(call: Op) -> Value | None:
+    return call.argument(1, "optimizer") if _is_of_a_scaler(call) else call.args[0]

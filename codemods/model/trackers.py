@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from codemods.index.expressions import OPERATOR_NAMES
-from codemods.index.names import READS, RECORDS, TRACKERS, WANDB_FACTS, WANDB_FILES
+from codemods.index.names import READS, RECORDS, RUNS_WITH_A_MODE, TRACKERS, WANDB_FACTS, WANDB_FILES
 from codemods.index.values import Lib, Op, Value, all_origins, inputs, key_of, operands, options, root_of
 from codemods.model.effects import Effects
 from codemods.model.file_calls import LOGGERS
@@ -22,7 +22,7 @@ _REFUSE_A_STAND_IN = (*OPERATOR_NAMES, "os.path.*", "pathlib.Path", "builtins.in
 
 def answers(program: Program) -> list[Op]:
     """Those that the other ranks need too. Most only go into a log or a checkpoint."""
-    runs = [op for op in program.trace.named(*TRACKERS, "wandb.init") if not rank_guards(program, op.place)]
+    runs = [op for op in program.trace.named(*TRACKERS, *RUNS_WITH_A_MODE) if not rank_guards(program, op.place)]
     asked = [op for op in _asked(program, runs) if all_ranks_meet(program, op.place)] if runs else []
     if not asked:
         return []

@@ -12,6 +12,7 @@ from codemods.rules import (
     distributed,
     folders,
     gradients,
+    hidden_arguments,
     limits,
     loggers,
     own_branch,
@@ -77,7 +78,7 @@ RULES: tuple[Rule, ...] = (
 )
 
 _MODULES = (
-    *(distributed, loggers),
+    *(distributed, hidden_arguments, loggers),
     *(project, limits, process_group, data_parallel, wrapper_tests, sampler, batch_size, whole_batch, gradients),
     *(randomness, devices, rank_zero, folders, rereads, pickles, skipped_wraps, branch_data, own_branch, apex_codes),
 )

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from typing import Protocol
 
 from codemods.edits import DropImport, Edit, Insert, Replace, ReplaceStatement, parts
@@ -54,7 +55,8 @@ def amp_call(program: Program, name: str, *arguments: str) -> str:
 def bound(call: ast.Call, signature: Sequence[str]) -> dict[str, ast.expr]:
     """The arguments that are written out, by name."""
     named = {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
-    return {**dict(zip(signature, call.args, strict=False)), **named}
+    positional = takewhile(lambda each: type(each) is not ast.Starred, call.args)
+    return {**dict(zip(signature, positional, strict=False)), **named}
 
 
 def literal(node: ast.expr | None, default: object = None) -> object:

@@ -93,9 +93,11 @@ def threads(program: Program) -> Iterator[Proposal]:
 
 def _in_texts(program: Program) -> Iterator[tuple[At, Edit]]:
     built: list[tuple[ast.AST, Place, bool]] = []
+    settled = {op.node for op in program.trace.named("helper.own_gpu")}
     for node, place in program.trace.device_texts:
         parent = place.source.parents.get(node)
-        if is_fixed_text(node.value) and not (isinstance(parent, ast.Dict) and node in parent.keys):
+        is_key = isinstance(parent, ast.Dict) and node in parent.keys
+        if is_fixed_text(node.value) and not is_key and parent not in settled:
             built.append((node, place, node.value == "cuda:0"))
     for op in program.trace.named(*JOINS_TEXT) if is_migrating(program) else ():
         if is_built_text(op) and not is_own(program, op):

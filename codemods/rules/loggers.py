@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from codemods.edits import Edit, Insert, Replace, SetArgument, parts
 from codemods.findings import Code
-from codemods.index.names import PROGRESS_BARS, WANDB_FILES
+from codemods.index.names import PROGRESS_BARS, RUNS_WITH_A_MODE, WANDB_FILES
 from codemods.index.syntax import argument_node, has_unpacking, targets
 from codemods.index.values import Op, is_wrapper, options
 from codemods.model.file_calls import LOGGERS
@@ -30,6 +30,7 @@ LONE_RECORD = Code(
 )
 CODES = (LONE_RECORD,)
 
+_OTHER_RUNS = ("clearml.Task.init", "trackio.init", "neptune.create_experiment")
 # A bar that is disabled does not count, and lacks the rest.
 _PROGRESS = ("n", "last_print_n", "format_dict", "desc", "postfix", "start_t")
 
@@ -37,15 +38,17 @@ _PROGRESS = ("n", "last_print_n", "format_dict", "desc", "postfix", "start_t")
 def loggers(program: Program) -> Iterator[Proposal]:
     if not program.leaves_data_parallel:
         return
-    for op in program.trace.named(*LOGGERS, *PROGRESS_BARS, "wandb.init"):
+    for op in program.trace.named(*LOGGERS, *PROGRESS_BARS, *RUNS_WITH_A_MODE, *_OTHER_RUNS):
         if not isinstance(op.node, ast.Call) or rank_guards(program, op.place):
             continue
         if op.name in LOGGERS:
             yield propose(EVERY_RANK_WRITES, op, "every process logs here", *_writer(program, op, op.node))
-        else:
-            yield from (
-                propose(EVERY_RANK_WRITES, op, "every process logs here", each) for each in _switch(op, op.node)
-            )
+        elif op.name in _OTHER_RUNS:
+            yield propose(EVERY_RANK_WRITES, op, "every process starts a run of its own here")
+        elif op.name in RUNS_WITH_A_MODE:
+            yield propose(EVERY_RANK_WRITES, op, "every process logs here", *_mode(op, op.node))
+        elif edit := _switch(op, op.node):
+            yield propose(EVERY_RANK_WRITES, op, "every process logs here", edit)
     for op in program.trace.named(".add_graph", "torch.onnx.export"):
         position = int(op.name.startswith("."))
         if (model := operand_node(op, position)) is not None and any(map(is_wrapper, options(op.args[position]))):
@@ -82,15 +85,21 @@ def _writer(program: Program, op: Op, call: ast.Call) -> Iterator[Edit]:
         yield Insert(source, statement, code, after=True, parts=parts(writer=targets(statement)[0]))
 
 
-def _switch(op: Op, call: ast.Call) -> Iterator[Edit]:
+def _mode(op: Op, call: ast.Call) -> Iterator[Edit]:
+    """Settings that come through `**` often hold a mode, and a second one would raise."""
+    source, spread = op.place.source, [each.value for each in call.keywords if each.arg is None]
+    written = argument_node(call, None, "mode")
+    if written or not spread:
+        yield SetArgument(source, call, "mode", f"{'$it' if written else None} if @is_main_process() else 'disabled'")
+    elif len(spread) == 1:
+        yield Replace(source, spread[0], "{**$it, **({} if @is_main_process() else {'mode': 'disabled'})}")
+
+
+def _switch(op: Op, call: ast.Call) -> Edit | None:
     source = op.place.source
-    if op.name == "wandb.init":
-        mode = "$it" if "mode" in op.kwargs else None
-        yield SetArgument(source, call, "mode", f"{mode} if @is_main_process() else 'disabled'")
-    elif "disable" in op.kwargs or has_unpacking(call):
-        return
-    elif (op.result or op).slots.keys().isdisjoint(_PROGRESS):
-        yield SetArgument(source, call, "disable", "not @is_main_process()")
-    else:
-        stream = "$it" if "file" in op.kwargs else None
-        yield SetArgument(source, call, "file", f"{stream} if @is_main_process() else open(@os.devnull, 'w')")
+    if "disable" in op.kwargs or has_unpacking(call):
+        return None
+    if (op.result or op).slots.keys().isdisjoint(_PROGRESS):
+        return SetArgument(source, call, "disable", "not @is_main_process()")
+    stream = "$it" if "file" in op.kwargs else None
+    return SetArgument(source, call, "file", f"{stream} if @is_main_process() else open(@os.devnull, 'w')")

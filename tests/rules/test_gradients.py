@@ -422,3 +422,14 @@ def test_a_head_that_is_stored_into_a_group_is_averaged():
 def test_a_step_that_may_be_of_unaveraged_weights_needs_a_person(step):
     setup = f"import library\n{PARTS}parts.second = torch.optim.SGD(head.parameters(), lr=0.1)"
     assert_refused({**WITH_HEAD, "setup": setup, "update": f"loss.backward()\nopt.step()\n{step}"}, ["DDP190"])
+
+
+def test_a_scheduler_is_not_taken_for_the_optimizer_that_only_a_scaler_steps():
+    made = "opt = zoo.AdamW([*model.parameters(), *head.parameters()])\nplan = zoo.Schedule(opt)"
+    slots = {
+        **HEAD,
+        "top": "import zoo\nscaler = torch.cuda.amp.GradScaler()",
+        "optimizer": f"head = nn.Linear(4, 4).cuda()\n{made}",
+        "update": "model.zero_grad()\nscaler.scale(loss).backward()\nscaler.step(opt)\nscaler.update()\nplan.step()",
+    }
+    assert_rewritten(slots, ["average_gradients(opt, besides=[model])\n        scaler.step(opt)", "!AMP222"])

@@ -1,5 +1,7 @@
 """Rank 0 alone has an experiment tracker's run, so it answers for all where they need to know."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from tests.rules.support import assert_rewritten, case, script
@@ -88,3 +90,21 @@ def test_the_other_ranks_get_the_answers_that_they_need(slots, expected):
 def test_an_open_file_cannot_be_sent():
     outcome = migrate(script(top=WANDB, setup=LOAD.format("wandb.restore('last.pt')")))
     assert [each.fixed for each in outcome.findings if each.code == "DDP177"] == [False]
+
+
+@pytest.mark.parametrize("library", ["wandb", "swanlab"])
+@pytest.mark.parametrize(
+    ("arguments", "mode"), [("", None), ("mode='offline'", "offline"), ("**kept", "offline"), ("**{}", None)]
+)
+def test_only_rank_zero_has_a_run_however_its_mode_is_given(library, arguments, mode):
+    top = f"import {library}\nkept = dict(mode='offline')\n{library}.init({arguments})"
+    [call] = [line for line in migrate(script(top=top)).code().splitlines() if ".init(" in line]
+    tracker = SimpleNamespace(init=lambda mode=None: mode)
+    names = {library: tracker, "kept": {"mode": "offline"}}
+    assert [eval(call, {**names, "is_main_process": asked}) for asked in (lambda: True, bool)] == [mode, "disabled"]
+
+
+@pytest.mark.parametrize("start", ["clearml.Task.init()", "trackio.init()", "wandb.init(**one, **other)"])
+def test_a_run_that_we_cannot_switch_off_is_named(start):
+    outcome = migrate(script(top=f"import clearml, trackio, wandb\n{start}"))
+    assert [each.fixed for each in outcome.findings if each.code == "DDP170"] == [False]

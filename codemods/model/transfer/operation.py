@@ -105,7 +105,7 @@ class Operation(Scalars, Indexing, Axes, Losses, Libraries):
                 return first.but(clean=False, stacked=first.stacked and UNCOUNTED)  # only tensors can be gathered
             return first
         if name in table.LIKE:
-            return rows_like(first)
+            return rows_like(first) if first.kind in (Kind.ROWS, Kind.SHAPE) else None
         if name in table.ELEMENTWISE or (name in ("max", "min") and self.shares.get(1, SAME).kind is Kind.ROWS):
             return self._elementwise()
         if name in table.REDUCING:
