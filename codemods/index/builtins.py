@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from codemods.index.containers import Containers
 from codemods.index.expectations import asked_for_container, contradicts
+from codemods.index.keywords import by_position
 from codemods.index.memory import NONE
 from codemods.index.names import (
     FUNCTIONAL_PARALLEL,
@@ -65,6 +66,8 @@ class Builtins(Containers):
             self.trace.objects.append(made)
             self.initialise(made, args, kwargs, node)
             return made
+        if kwargs:
+            args, kwargs = by_position(name, args, kwargs)
         op = self.op(name if args or name not in _NEED_AN_ARGUMENT else "unknown", args, node, kwargs)
         if op.name not in MEANINGS:
             self.note_filling(op)

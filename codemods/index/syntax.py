@@ -40,6 +40,11 @@ def _text_key(node: ast.Subscript) -> str | None:
     return key.value if isinstance(key, ast.Constant) and isinstance(key.value, str) else None
 
 
+def unannotated(node: ast.AST) -> ast.AST:
+    """`name: kind = value` as a plain assignment, which is not in the tree. Anything else as it is."""
+    return ast.Assign([node.target], node.value) if type(node) is ast.AnnAssign and node.value else node
+
+
 def targets(statement: ast.stmt) -> list[ast.expr]:
     """The names, attributes and items that one statement changes."""
     if type(statement) is ast.Assign:

@@ -122,7 +122,7 @@ class Numbers:
             is_item = type(write.key) is tuple and write.node and not write.place.dormant
             if is_item and write.new and (write.key == ("[]", "lr") or sets_rate(write.owner)):
                 statement = write.place.statement
-                written = statement.value if isinstance(statement, ast.Assign) else None
+                written = statement.value if isinstance(statement, (ast.Assign, ast.AnnAssign)) else None
                 if written or isinstance(statement, ast.AugAssign):
                     yield Use(write.new, written, write.place, write.time + 1)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 
 from codemods.blocks import statements
-from codemods.index.syntax import targets
+from codemods.index.syntax import targets, unannotated
 from codemods.index.values import Class, Function
 from codemods.model.unfollowed import names_read
 
@@ -32,8 +32,8 @@ def is_nonlinear(cls: Class) -> bool:
     for statement in statements(method.body):
         if any(_reads(operand, given) for node in ast.walk(statement) for operand in _nonlinear_operands(node)):
             return True
-        if isinstance(statement, ast.Assign) and _reads(statement.value, given):
-            given.update(each.id for each in statement.targets if type(each) is ast.Name)
+        if type(plain := unannotated(statement)) is ast.Assign and _reads(plain.value, given):
+            given.update(each.id for each in plain.targets if type(each) is ast.Name)
     return False
 
 

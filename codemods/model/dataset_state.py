@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from codemods.index.syntax import last_name
+from codemods.index.syntax import last_name, unannotated
 from codemods.index.values import Function, Object, Op, Value, members, reached
 from codemods.model.data import Data
 from codemods.model.program import Program
@@ -59,7 +59,7 @@ def _is_tested(statement: ast.AST, method: Function) -> bool:
 
 def _started_afresh(node: ast.AST, method: Function) -> str | None:
     """An attribute that serves one sample alone."""
-    match node:
+    match unannotated(node):
         case ast.Assign([target], value) if (name := _own(target, method)) and not _is_tested(node, method):
             return None if _reads(value, name, method) else name
     return None
@@ -67,7 +67,7 @@ def _started_afresh(node: ast.AST, method: Function) -> str | None:
 
 def _advanced(node: ast.AST, method: Function) -> str | None:
     """An attribute that this counts up, reorders or numbers new keys in. A cache gives the same on every rank."""
-    match node:
+    match unannotated(node):
         case ast.AugAssign(ast.Subscript(target) | target):
             return _own(target, method)
         case ast.Assign([target], ast.Call(maker)) if last_name(maker) in ("permutation", "randperm"):

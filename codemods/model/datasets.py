@@ -64,7 +64,7 @@ def _ignores_index(cls: Class) -> bool:
     index = method.node.args.args[1].arg
     for statement in method.node.body:
         if uses := {type(node.ctx) for node in ast.walk(statement) if type(node) is ast.Name and node.id == index}:
-            return ast.Load not in uses and isinstance(statement, ast.Assign)
+            return ast.Load not in uses and isinstance(statement, (ast.Assign, ast.AnnAssign))
     return True
 
 

@@ -15,7 +15,7 @@ from codemods.model.file_calls import UNSENDABLE
 from codemods.model.launch import all_ranks_meet
 from codemods.model.program import Program
 
-_STEERING = (ast.Assign, ast.AugAssign, ast.Break, ast.Continue, ast.Return)
+_STEERING = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Break, ast.Continue, ast.Return)
 
 
 def is_awaited(program: Program, preparation: Access) -> bool:

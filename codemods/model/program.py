@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from codemods.index.calls import is_optimizer_class
 from codemods.index.expectations import counts_gpus, implied
-from codemods.index.gradients import gradient_path
+from codemods.index.gradients import gradient_path, is_parameter
 from codemods.index.modules import Project
 from codemods.index.names import APEX_DDP, DDP, INIT_GROUP, LOADER, OUR_WRAPPERS
 from codemods.index.syntax import argument_node, suspends
@@ -136,7 +136,7 @@ class Program:
             value = op.result or op
             listings = [*op.args, *op.kwargs.values()] if op in unseen else options(op.argument(0, "params"))
             listings = [*listings, *added_later(self.trace, value, listings)]
-            if op not in unseen or any(is_op(each, ".parameters", ".named_parameters") for each in origins(*listings)):
+            if op not in unseen or self._lists_weights(listings):
                 weights = {weight for listing in listings for weight in weights_listed(listing)}
                 listed = frozenset(weights | self.thawed_tensors.intersection(members(listings, depth=3)))
                 found.append(Optimizer(value, op, listed, listed))
@@ -149,6 +149,10 @@ class Program:
         ]
         # What a library makes of an optimizer is a scheduler, or steps that optimizer.
         return [each for each in found if each.init not in unseen or not self._optimizers_in(inputs(each.init), found)]
+
+    def _lists_weights(self, given: list[Value]) -> bool:
+        single = (each for each in members(given, depth=3) if is_parameter(each) or each in self.thawed_tensors)
+        return any(single) or any(is_op(each, ".parameters", ".named_parameters") for each in origins(*given))
 
     def _made_from_models(self, stepped: list[Op], has_others: bool) -> Iterator[Optimizer]:
         """As by timm's `create_optimizer(args, model)`. Beside another, a pruner or an average is no optimizer."""

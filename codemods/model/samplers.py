@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 
+from codemods.index.syntax import unannotated
 from codemods.index.values import Function, Object, Op, Value, members, options, origins, reached
 from codemods.model.unfollowed import code_run
 
@@ -52,7 +53,7 @@ def _changes_what_is_kept(function: list[ast.AST]) -> bool:
     """Whether it changes an attribute, what one holds, or a variable that outlives the call."""
     aliases: set[str] = set()
     for node in function:
-        match node:
+        match unannotated(node):
             case ast.Global() | ast.Nonlocal() | ast.Attribute(ctx=ast.Store()):
                 return True
             case ast.Assign([ast.Name(name)], held) | ast.For(ast.Name(name), held) if _is_kept(held, aliases):

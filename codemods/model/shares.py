@@ -9,6 +9,7 @@ from enum import Enum, auto
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from codemods.index.keywords import moved_keywords
 from codemods.index.values import Made, Op, Place, Value
 
 
@@ -156,6 +157,8 @@ def operand_node(op: Op, position: int | str) -> ast.expr | None:
         if not any(isinstance(argument, ast.Starred) for argument in node.args):
             receiver = node.func.value if op.name != "call" and isinstance(node.func, ast.Attribute) else node.func
             written = [receiver, *node.args] if op.name == "call" or op.name.startswith(".") else [*node.args]
+            named = {each.arg: each.value for each in node.keywords}
+            written += (named[each] for each in moved_keywords(op.name, len(written), named))
     elif isinstance(node, ast.BinOp):
         written = [node.left, node.right]
     elif isinstance(node, ast.AugAssign):

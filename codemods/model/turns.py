@@ -41,5 +41,5 @@ def turns(program: Program) -> Iterator[tuple[Op, Place | None]]:
 def _can_take_turns(program: Program, place: Place) -> bool:
     end = program.trace.end_of(place)
     waits = program.derive(FileRaces).meetings_in(place.time, end)
-    is_simple = isinstance(place.statement, (ast.Assign, ast.Expr, ast.Return))
+    is_simple = isinstance(place.statement, (ast.Assign, ast.AnnAssign, ast.Expr, ast.Return))
     return is_simple and not waits and not program.derive(Exactness).has_collective(place)

@@ -26,7 +26,7 @@ from codemods.index.values import (
     without_grad,
 )
 from codemods.model.facts import library_name
-from codemods.model.library_calls import calls_for_effect, is_applied, is_given, library_has, makers
+from codemods.model.library_calls import calls_for_effect, is_applied, is_given, is_library, library_has, makers
 from codemods.model.parameters import is_opaque, parts_of
 from codemods.model.program import Program
 from codemods.model.synchrony import Synchrony
@@ -77,21 +77,35 @@ class UnseenTraining:
     def _hands_loss_on(self) -> bool:
         """As in `loss_scaler(loss, optimizer)`, where a library runs the backward pass and the step."""
         updaters = {*self._optimizers, *self.trace.named(*_LISTINGS)}
-        takers = (op for op in self._library_calls if is_given(op, updaters) or library_has(op, updaters))
+        given = {*updaters, *self._made_for_the_model}
+        takers = (op for op in self._library_calls if is_given(op, given) or library_has(op, updaters))
         return any(is_op(each, "output") and not without_grad(op.place) for op in takers for each in all_origins([op]))
 
     def _is_run_elsewhere(self) -> bool:
         """A tool that converts a checkpoint builds an optimizer too, but loads no data and hands nothing on."""
         program = self.program
+        listings = {*self.trace.named(*_LISTINGS)}
+        unseen = {op for op in self._made_for_the_model if is_given(op, listings)}
+        if not program.forwards and program.loaders and any(is_given(op, unseen) for op in self._library_calls):
+            return True
         return bool(self._optimizers and not program.forwards and (program.loaders or self._library_calls))
+
+    @cached_property
+    def _made_for_the_model(self) -> set[Op]:
+        """What a library makes of a model or its weights before the loop may be an optimizer."""
+        models = {part for wrap in self.program.wraps for part in (wrap.value, *options(wrap.module))}
+        given = {*models, *self.trace.named(*_LISTINGS)}
+        made = (op for op in self.trace.where(is_library) if op.result is None and not op.is_called)
+        return {op for op in made if is_given(op, given) and not self._is_in_the_loop(op)}
 
     @cached_property
     def _library_calls(self) -> list[Op]:
         """Those that are given a wrapper, its weights or an optimizer, and the methods of what holds one of these."""
         program, trace = self.program, self.trace
         built = {*self._optimizers, *(each.value for each in program.wraps), *trace.named(*_LISTINGS)}
+        given = {*built, *self._made_for_the_model}
         methods = [op for op in trace.where(is_applied) if op not in built and makers(op)]
-        takers = [op for op in (*trace.where(gives_unseen), *methods) if op.result is None and is_given(op, built)]
+        takers = [op for op in (*trace.where(gives_unseen), *methods) if op.result is None and is_given(op, given)]
         holders = {*takers, *(each for op in takers for each in makers(op))}.union(*program.hosts.values())
         return [*takers, *(op for op in methods if not holders.isdisjoint(makers(op)))]
 
@@ -108,12 +122,16 @@ def hidden_changes(program: Program) -> list[Op]:
 
 def unclear_steps(program: Program) -> Iterator[Op]:
     """What may step an optimizer of which we see no step, where that matters."""
+    synchrony = program.derive(Synchrony)
+    unreduced = any(use.forwards and use not in synchrony.reduced for use in synchrony.uses.values())
+    if unreduced or any(map(synchrony.left_out, program.optimizers)):
+        yield from (step.op for step in program.steps if not step.optimizers)  # those of a scaler
     stepped = {optimizer for step in program.steps for optimizer in step.optimizers}
     idle = [each for each in program.optimizers if each not in stepped]
     if not idle:
         return
     values = {each.value for each in idle}
-    unaveraged = {each.value for each in idle if program.derive(Synchrony).left_out(each)}
+    unaveraged = {each.value for each in idle if synchrony.left_out(each)}
     known = {step.op for step in program.steps}
     for op in (each for each in program.trace.where(lambda name: name.endswith(".step")) if each not in known):
         made_from = origins(*op.args[:1], stop=lambda each: library_name(each).startswith("torch."))

@@ -69,7 +69,7 @@ def trackers(program: Program) -> Iterator[Proposal]:
 def _writer(program: Program, op: Op, call: ast.Call) -> Iterator[Edit]:
     source, statement = op.place.source, op.place.statement
     keys = program.derive(FileRaces).logger_folders.get(op, ())
-    is_assigned = isinstance(statement, ast.Assign) and statement.value is call
+    is_assigned = isinstance(statement, (ast.Assign, ast.AnnAssign)) and statement.value is call
     if op.result is not None or (keys and not is_assigned):
         # A subclass's own methods must still run, so the other ranks get a real writer too.
         folder = argument_node(call, 0, "log_dir") or argument_node(call, None, "logdir")
