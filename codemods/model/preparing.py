@@ -5,10 +5,11 @@ from __future__ import annotations
 import ast
 
 from codemods.blocks import statements
+from codemods.index.expectations import is_parsed_arguments
 from codemods.index.libraries import gives_unseen
 from codemods.index.syntax import goes_on
 from codemods.index.values import Op, Place, all_origins, is_op
-from codemods.model.access import Access, allows_existing
+from codemods.model.access import Access, allows_existing, spelling
 from codemods.model.effects import Effects
 from codemods.model.facts import is_statement
 from codemods.model.file_calls import UNSENDABLE
@@ -36,7 +37,7 @@ def shared_outcomes(program: Program) -> list[Access]:
     found = [each for each in effects.preparations if not is_statement(each.op) or survives_errors(each.place)]
     if program.leaves_data_parallel:
         found += [each for each in effects.writes if _error_steers(effects, each)]
-        found += [each for each in effects.folders if not allows_existing(each) and _refusal_matters(effects, each)]
+        found += [each for each in effects.folders if not allows_existing(each) and _refusal_matters(program, each)]
     calls = (each for each in found if isinstance(each.node, ast.Call) and each.op.name not in UNSENDABLE)
     return [each for each in calls if effects.on_every_rank(each) and is_awaited(program, each)]
 
@@ -64,11 +65,23 @@ def _error_steers(effects: Effects, access: Access) -> bool:
     return False
 
 
-def _refusal_matters(effects: Effects, folder: Access) -> bool:
+def _refusal_matters(program: Program, folder: Access) -> bool:
     """If every rank made the folder, all but one would be told that it is there."""
+    effects = program.derive(Effects)
     if attempt := attempt_around(folder.place):
-        return _error_steers(effects, folder) or not all(map(goes_on, attempt.handlers))
+        ends = not all(map(goes_on, attempt.handlers))
+        return ends or _error_steers(effects, folder) or _handler_asks_more(program, folder, attempt)
     return effects.refuses_reuse(folder) and survives_errors(folder.place)
+
+
+def _handler_asks_more(program: Program, folder: Access, attempt: ast.Try) -> bool:
+    """Than what the error was, and whether the folder is there: for an option, or for what the folder holds."""
+    inside = set(statements([each for handler in attempt.handlers for each in handler.body]))
+    tests = [guard.test for guard in program.trace.guards if guard.node in inside]
+    probes = program.derive(Effects).probes
+    own = {each.op for each in probes if spelling(each.path) == spelling(folder.path)}
+    behind = all_origins(tests, last=own) - own
+    return any(map(is_parsed_arguments, behind)) or any(each.op in behind for each in probes)
 
 
 def may_undo_its_cause(program: Program, preparation: Access) -> bool:

@@ -6,6 +6,7 @@ import ast
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from codemods.index.syntax import unannotated
 from codemods.index.values import Op, Place, Value, all_origins, fed_by, inputs, is_op, members, reached
 from codemods.model.data import Data
 from codemods.model.facts import is_model_result
@@ -61,8 +62,8 @@ def imprints(program: Program) -> list[Imprint]:
 
 
 def _imprint(node: ast.AST, place: Place, value: Value, written: ast.expr | None) -> Imprint:
-    if isinstance(place.statement, ast.Assign) and place.statement.targets == [node]:
-        written = place.statement.value
+    if type(plain := unannotated(place.statement)) is ast.Assign and plain.targets == [node]:
+        written = plain.value
     return Imprint(node, place, value, written)
 
 

@@ -72,5 +72,6 @@ def _steering(program: Program) -> Iterator[Value]:
     writes = {each.op for each in effects.changes}
     computing = (op for op in trace.named(*_COMPUTING) if op not in writes and op.name not in LOGGERS)
     yield from (each for op in computing for each in inputs(op))
+    yield from (each for optimizer in program.optimizers for each in inputs(optimizer.init))
     yield from (each.loss for each in program.backwards)
     yield from (each.new for each in trace.writes_to(("[]", "lr")) if each.new)

@@ -101,9 +101,8 @@ class UnstableNames:
             return not (is_folder_alone and not test.orelse)
         if any(guard.node is test for each in later for guard in each.place.guards):
             return True  # as in `if exists(cache): return load(cache)`
-        arms = [*test.body, *test.orelse]
-        stops = (op for op in self.trace.named(*STOPS) if op.place.statement in arms)
-        is_refusal = any(stops) or any(isinstance(each, ast.Raise) for each in arms)
+        stops = (op for op in self.trace.named(*STOPS) if op.place.statement in test.body)
+        is_refusal = any(stops) or any(isinstance(each, ast.Raise) for each in test.body)
         return is_refusal and self._comes_first(place, later)
 
     def _comes_first(self, place: Place, later: list[Access]) -> bool:

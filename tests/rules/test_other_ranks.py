@@ -307,3 +307,17 @@ def test_one_file_whose_name_is_put_together_in_two_ways(written, read, waits):
     after_epoch = f"np.save({written}, epoch)\nopt.param_groups[0]['lr'] = np.load({read})"
     slots = {"top": "from pathlib import Path", "after_epoch": after_epoch}
     assert_rewritten(slots, [WAIT if waits else f"!{WAIT}"])
+
+
+@pytest.mark.parametrize(
+    ("handler", "is_shared"),
+    [
+        ("if os.path.exists('runs/last.pt'):\n        exit()", True),
+        ("if not args.resume:\n        raise", True),
+        ("if error.errno != 17 or not os.path.isdir('runs'):\n        raise", False),
+    ],
+)
+def test_all_ranks_or_none_enter_a_handler_that_judges_an_old_folder(handler, is_shared):
+    made = f"try:\n    os.makedirs('runs')\nexcept OSError as error:\n    {handler}"
+    top = f"args = argparse.ArgumentParser().parse_args()\n{made}\ntorch.save(1, 'runs/last.pt')"
+    assert ("once_for_all(os.makedirs)" in migrate(script(top=top)).code()) == is_shared
