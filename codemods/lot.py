@@ -134,8 +134,8 @@ def _programs(
     make = partial(Program, options=options, runners=runners, project=project, programs=programs)
     found = {}
     # After too many refusals the rest are not tried, so those that were asked for go first, and then the outermost.
-    in_turn = sorted(entries, key=lambda path: (targets is not None and path not in targets, path.count("/")))
-    for source in filter(None, map(project.source, in_turn)):
+    by_priority = sorted(entries, key=lambda path: (targets is not None and path not in targets, path.count("/")))
+    for source in filter(None, map(project.source, by_priority)):
         with _blaming(source.path):
             reason = _why_hopeless(project, source, programs)
             program = make(not_followed(project, source, reason)) if reason else _followed(project, source, make)
@@ -157,12 +157,10 @@ def _programs(
 def _why_hopeless(project: Project, entry: Source, earlier: list[Program]) -> str | None:
     ends = [(each.entry.path, each.trace.gave_up[1].source.path) for each in earlier if each.trace.gave_up]
     files = project.closure(entry.path) if len(ends) >= MAX_REFUSALS else set()
-    refused = [script for script, path in ends if path in files and path != script][:MAX_REFUSALS]
-    return (
-        f"{', '.join(refused)} went beyond the limits in files that it imports"
-        if len(refused) == MAX_REFUSALS
-        else None
-    )
+    refused = [script for script, path in ends if path in files and path != script]
+    if len(refused) < MAX_REFUSALS:
+        return None
+    return f"{', '.join(refused[:MAX_REFUSALS])} went beyond the limits in files that it imports"
 
 
 def _followed(project: Project, entry: Source, make: Callable[[Trace], Program]) -> Program:

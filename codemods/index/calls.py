@@ -125,10 +125,10 @@ class Calls(Instances):
             return None
         if known_containers(self.context.guards).isdisjoint(cls.args):
             return None
+        if parts.kind not in ("list", "iterator"):
+            return "dict" if parts.kind == "dict" else None
         has_pairs = any(getattr(each, "kind", "") == "tuple" for each in members(parts.items, depth=0))
-        return (
-            "dict" if parts.kind == "dict" else "list" if parts.kind in ("list", "iterator") and not has_pairs else None
-        )
+        return None if has_pairs else "list"
 
     def _call_getter(self, getter: Op, owner: Value, node: ast.AST) -> Value:
         if getter.name == "operator.itemgetter":

@@ -45,6 +45,10 @@ def unannotated(node: ast.AST) -> ast.AST:
     return ast.Assign([node.target], node.value) if type(node) is ast.AnnAssign and node.value else node
 
 
+def assigned_value(statement: ast.stmt) -> ast.expr | None:
+    return statement.value if isinstance(statement, (ast.Assign, ast.AnnAssign)) else None
+
+
 def targets(statement: ast.stmt) -> list[ast.expr]:
     """The names, attributes and items that one statement changes."""
     if type(statement) is ast.Assign:

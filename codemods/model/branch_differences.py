@@ -64,9 +64,7 @@ def _other_values(program: Program) -> Iterator[Difference]:
 
 def _other_settings(program: Program) -> Iterator[Difference]:
     forks, formulas = program.derive(Forks), program.derive(Formulas)
-    makers = [each.init for each in program.optimizers]  # a library's too
-    makers += program.trace.named("torch.optim.*", *_CLIPS) + program.trace.where(_is_criterion)
-    for op in dict.fromkeys(makers):
+    for op in (*program.optimizer_calls, *program.trace.named(*_CLIPS), *program.trace.where(_is_criterion)):
         if (twin := forks.twin(op)) and not all(formulas.are_same_setting(*pair) for pair in _paired(op, twin)):
             yield Difference(op.node, op.place, f"this has other settings than beside DataParallel ({twin.place})")
     for op in program.derive(Data).batch_makers:

@@ -11,6 +11,7 @@ from codemods.index.expectations import COMPARISONS, simple_tests
 from codemods.index.libraries import gives_unseen
 from codemods.index.names import LOADER
 from codemods.index.objects import is_module
+from codemods.index.syntax import assigned_value
 from codemods.index.trace import Rival
 from codemods.index.values import (
     Choice,
@@ -122,7 +123,7 @@ class Numbers:
             is_item = type(write.key) is tuple and write.node and not write.place.dormant
             if is_item and write.new and (write.key == ("[]", "lr") or sets_rate(write.owner)):
                 statement = write.place.statement
-                written = statement.value if isinstance(statement, (ast.Assign, ast.AnnAssign)) else None
+                written = assigned_value(statement)
                 if written or isinstance(statement, ast.AugAssign):
                     yield Use(write.new, written, write.place, write.time + 1)
 

@@ -22,8 +22,7 @@ def is_own_reading(value: Value) -> bool:
 
 def own_readings(program: Program) -> list[Op]:
     timeline = program.derive(Timeline)
-    made = [each.init for each in program.derive(Data).training_loaders] + [each.init for each in program.optimizers]
-    users = [*made, *program.trace.named("torch.optim.*")]
+    users = [*(each.init for each in program.derive(Data).training_loaders), *program.optimizer_calls]
     behind = program.derive(Shaping).ops_behind(each for op in users for each in inputs(op))
     behind += (op for op in program.trace.named(*_READINGS) if op in program.training_inputs and op not in behind)
     found = (op for op in behind if is_own_reading(op) and op.name not in _HOST_NAMES)

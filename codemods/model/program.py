@@ -150,6 +150,12 @@ class Program:
         # What a library makes of an optimizer is a scheduler, or steps that optimizer.
         return [each for each in found if each.init not in unseen or not self._optimizers_in(inputs(each.init), found)]
 
+    @cached_property
+    def optimizer_calls(self) -> list[Op]:
+        """What takes a rate or the like: all calls into `torch.optim`, and those that make a library's optimizer."""
+        calls = {*self.trace.named("torch.optim.*"), *(each.init for each in self.optimizers)}
+        return sorted(calls, key=lambda op: op.time)
+
     def _lists_weights(self, given: list[Value]) -> bool:
         single = (each for each in members(given, depth=3) if is_parameter(each) or each in self.thawed_tensors)
         return any(single) or any(is_op(each, ".parameters", ".named_parameters") for each in origins(*given))

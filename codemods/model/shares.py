@@ -157,8 +157,9 @@ def operand_node(op: Op, position: int | str) -> ast.expr | None:
         if not any(isinstance(argument, ast.Starred) for argument in node.args):
             receiver = node.func.value if op.name != "call" and isinstance(node.func, ast.Attribute) else node.func
             written = [receiver, *node.args] if op.name == "call" or op.name.startswith(".") else [*node.args]
-            named = {each.arg: each.value for each in node.keywords}
-            written += (named[each] for each in moved_keywords(op.name, len(written), named))
+            if node.keywords:
+                named = {each.arg: each.value for each in node.keywords}
+                written += (named[each] for each in moved_keywords(op.name, len(written), named))
     elif isinstance(node, ast.BinOp):
         written = [node.left, node.right]
     elif isinstance(node, ast.AugAssign):

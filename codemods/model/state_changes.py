@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from codemods.index.objects import is_module
+from codemods.index.syntax import assigned_value
 from codemods.index.values import (
     Frame,
     Object,
@@ -93,17 +94,17 @@ class State:
             is_in_loop = self.timeline.in_training_loop(write.place)
             if (is_in_loop or type(write.key) is tuple) and sets_rate(write.owner):
                 statement = write.place.statement
-                written = statement.value if isinstance(statement, (ast.Assign, ast.AnnAssign)) else None
+                written = assigned_value(statement)
                 yield StateChange(statement, write.place, [(write.new, written)], sets_rate=True)
             elif is_in_loop and self.is_state(write.owner):
                 yield StateChange(write.node, write.place, [(write.new, None)])
 
     def calls(self) -> Iterator[StateChange]:
-        makers = [each.init for each in self.program.optimizers]  # a library's too
-        for op in dict.fromkeys((*self.trace.named(*_SWITCHES, "torch.optim.*"), *makers)):
+        of_optimizers = set(self.program.optimizer_calls)
+        for op in sorted(of_optimizers.union(self.trace.named(*_SWITCHES)), key=lambda each: each.time):
             if not op.args or not self.timeline.in_training_loop(op.place):
                 continue
-            is_rate = op.name.startswith("torch.optim.") or op in makers or sets_rate(op.args[0])
+            is_rate = op in of_optimizers or sets_rate(op.args[0])
             if is_rate or op.name[0] != "." or self.is_state(op.args[0]):
                 given: list[tuple[int | str, Value]] = [*enumerate(op.args), *op.kwargs.items()]
                 yield StateChange(op.node, op.place, [(v, operand_node(op, at)) for at, v in given[1:]], is_rate)

@@ -45,6 +45,7 @@ class UnseenTraining:
     def __init__(self, program: Program) -> None:
         self.program, self.trace = program, program.trace
         self._optimizers = {each.value for each in program.optimizers}
+        self._listings = set(self.trace.named(*_LISTINGS))
         self._loops = {loop for op in program.forwards for loop in op.place.loops}
 
     def is_likely(self) -> bool:
@@ -67,7 +68,7 @@ class UnseenTraining:
         reads = (op for op in trace.named("attr") if key_of(op) in GRADIENT)
         hooks = trace.named(".register_post_accumulate_grad_hook")
         return (
-            bool(trace.named(*_LISTINGS) and trace.named(".zero_grad", ".step", ".zero_"))
+            bool(self._listings and trace.named(".zero_grad", ".step", ".zero_"))
             or any(_is_from_a_listing(op.args[0]) for op in (*reads, *hooks))
             or any(is_opaque(root_of(each)) for op in trace.named(".step") for each in options(op.args[0]))
             or any(not self._optimizers.isdisjoint(operands(op)) for op in trace.named("builtins.getattr"))
@@ -76,7 +77,7 @@ class UnseenTraining:
 
     def _hands_loss_on(self) -> bool:
         """As in `loss_scaler(loss, optimizer)`, where a library runs the backward pass and the step."""
-        updaters = {*self._optimizers, *self.trace.named(*_LISTINGS)}
+        updaters = {*self._optimizers, *self._listings}
         given = {*updaters, *self._made_for_the_model}
         takers = (op for op in self._library_calls if is_given(op, given) or library_has(op, updaters))
         return any(is_op(each, "output") and not without_grad(op.place) for op in takers for each in all_origins([op]))
@@ -84,17 +85,18 @@ class UnseenTraining:
     def _is_run_elsewhere(self) -> bool:
         """A tool that converts a checkpoint builds an optimizer too, but loads no data and hands nothing on."""
         program = self.program
-        listings = {*self.trace.named(*_LISTINGS)}
-        unseen = {op for op in self._made_for_the_model if is_given(op, listings)}
-        if not program.forwards and program.loaders and any(is_given(op, unseen) for op in self._library_calls):
-            return True
-        return bool(self._optimizers and not program.forwards and (program.loaders or self._library_calls))
+        if program.forwards:
+            return False
+        if self._optimizers:
+            return bool(program.loaders or self._library_calls)
+        unseen = {op for op in self._made_for_the_model if is_given(op, self._listings)}
+        return bool(program.loaders) and any(is_given(op, unseen) for op in self._library_calls)
 
     @cached_property
     def _made_for_the_model(self) -> set[Op]:
         """What a library makes of a model or its weights before the loop may be an optimizer."""
         models = {part for wrap in self.program.wraps for part in (wrap.value, *options(wrap.module))}
-        given = {*models, *self.trace.named(*_LISTINGS)}
+        given = {*models, *self._listings}
         made = (op for op in self.trace.where(is_library) if op.result is None and not op.is_called)
         return {op for op in made if is_given(op, given) and not self._is_in_the_loop(op)}
 
@@ -102,7 +104,7 @@ class UnseenTraining:
     def _library_calls(self) -> list[Op]:
         """Those that are given a wrapper, its weights or an optimizer, and the methods of what holds one of these."""
         program, trace = self.program, self.trace
-        built = {*self._optimizers, *(each.value for each in program.wraps), *trace.named(*_LISTINGS)}
+        built = {*self._optimizers, *(each.value for each in program.wraps), *self._listings}
         given = {*built, *self._made_for_the_model}
         methods = [op for op in trace.where(is_applied) if op not in built and makers(op)]
         takers = [op for op in (*trace.where(gives_unseen), *methods) if op.result is None and is_given(op, given)]

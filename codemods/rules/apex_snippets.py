@@ -7,12 +7,11 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
 from typing import Protocol
 
 from codemods.edits import DropImport, Edit, Insert, Replace, ReplaceStatement, parts
 from codemods.findings import Code
-from codemods.index.syntax import is_repeatable
+from codemods.index.syntax import argument_node, is_repeatable
 from codemods.model.amp_guards import availability
 from codemods.model.amp_names import Use, apex_names
 from codemods.model.program import Program
@@ -55,8 +54,7 @@ def amp_call(program: Program, name: str, *arguments: str) -> str:
 def bound(call: ast.Call, signature: Sequence[str]) -> dict[str, ast.expr]:
     """The arguments that are written out, by name."""
     named = {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
-    positional = takewhile(lambda each: type(each) is not ast.Starred, call.args)
-    return {**dict(zip(signature, positional, strict=False)), **named}
+    return {name: node for at, name in enumerate(signature) if (node := argument_node(call, at))} | named
 
 
 def literal(node: ast.expr | None, default: object = None) -> object:

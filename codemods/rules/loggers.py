@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from codemods.edits import Edit, Insert, Replace, SetArgument, parts
 from codemods.findings import Code
 from codemods.index.names import PROGRESS_BARS, RUNS_WITH_A_MODE, WANDB_FILES
-from codemods.index.syntax import argument_node, has_unpacking, targets
+from codemods.index.syntax import argument_node, assigned_value, has_unpacking, targets
 from codemods.index.values import Op, is_wrapper, options
 from codemods.model.file_calls import LOGGERS
 from codemods.model.file_races import FileRaces
@@ -69,7 +69,7 @@ def trackers(program: Program) -> Iterator[Proposal]:
 def _writer(program: Program, op: Op, call: ast.Call) -> Iterator[Edit]:
     source, statement = op.place.source, op.place.statement
     keys = program.derive(FileRaces).logger_folders.get(op, ())
-    is_assigned = isinstance(statement, (ast.Assign, ast.AnnAssign)) and statement.value is call
+    is_assigned = assigned_value(statement) is call
     if op.result is not None or (keys and not is_assigned):
         # A subclass's own methods must still run, so the other ranks get a real writer too.
         folder = argument_node(call, 0, "log_dir") or argument_node(call, None, "logdir")

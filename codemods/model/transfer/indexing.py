@@ -140,6 +140,8 @@ class Indexing(Operands):
 
 
 def _is_key_of_a_dict(key: Value) -> bool:
-    behind = origins(key, stop=lambda each: type(each) is Op and each.name not in _WAYS_TO_A_KEY)
-    ends = [each for each in behind if type(each) is Op and each.name not in _WAYS_TO_A_KEY]
-    return bool(ends) and all(each.name == ".keys" for each in ends)
+    def is_end(value: Value) -> bool:
+        return type(value) is Op and value.name not in _WAYS_TO_A_KEY
+
+    ends = list(filter(is_end, origins(key, stop=is_end)))
+    return bool(ends) and all(is_op(each, ".keys") for each in ends)

@@ -17,7 +17,7 @@ from codemods.model.transfer.losses import Losses
 from codemods.model.transfer.operands import literal
 from codemods.model.transfer.scalars import Scalars
 
-_LOOKS_INSIDE = ("each", "item", "setitem", ".items", ".values")
+_LOOKS_INSIDE = ("each", "item", ".items", ".values")
 
 
 class Operation(Scalars, Indexing, Axes, Losses, Libraries):
