@@ -46,6 +46,12 @@ def closure(names: Iterable[str]) -> list[str]:
     return [name for name in helpers if name in needed]
 
 
+def uses_current_gpu(name: str) -> bool:
+    """NCCL puts a barrier and pickled objects there."""
+    codes = (catalogue()[each].code for each in closure([name]))
+    return any(re.search(r"current_device|dist\.(barrier|\w+_object)", code) for code in codes)
+
+
 def recognise(definition: ast.FunctionDef | ast.ClassDef) -> str | None:
     """The helper that a definition in the user's code is a copy of."""
     summary = _summary(definition)

@@ -36,6 +36,7 @@ from codemods.model.fixed_point import FixedPoint
 from codemods.model.hidden_inputs import hidden_inputs
 from codemods.model.known_tensors import is_known_tensor
 from codemods.model.mutations import mutations
+from codemods.model.order import Order
 from codemods.model.outputs import is_column, is_flat, is_masked, is_reduced, is_tensor
 from codemods.model.own_gradients import weight_gradients
 from codemods.model.parameters import is_opaque, may_have_batchnorm, parts_of
@@ -413,14 +414,18 @@ class BatchFlow(FixedPoint[Share]):
         return any(each.problem or (each.kind is Kind.ROWS and each.field < 2) for each in shares)
 
     def _is_frozen(self, call: Op) -> bool:
-        """Whether a layer is part of a model that is put in evaluation mode and never trained."""
+        """Whether a layer is part of a model that has been put in evaluation mode by then, and never leaves it."""
         roots = {call.args[0], *(outer.args[0] for outer in module_calls(call.place))}
 
-        def switched(method: str) -> bool:
-            return any(not roots.isdisjoint(parts_of(op.args[0])) for op in self.program.trace.named(method))
+        def switches(method: str) -> list[Op]:
+            return [op for op in self.program.trace.named(method) if not roots.isdisjoint(parts_of(op.args[0]))]
 
         is_model = is_layer(call.args[0]) or is_opaque(call.args[0]) or is_op(call.args[0], "attr")
-        return is_model and not is_wrapper(call.args[0]) and switched(".eval") and not switched(".train")
+        if not is_model or is_wrapper(call.args[0]) or switches(".train"):
+            return False
+        earlier = [op.place for op in switches(".eval") if op.time < call.time]
+        made = [each.place for each in roots if isinstance(each, Op | Object)]
+        return self.program.derive(Order).surely(earlier, call.place, *made)
 
 
 def unchanged_flow(program: Program) -> BatchFlow:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from codemods.index.values import Op, all_origins
 from codemods.model.data import Data
+from codemods.model.exactness import Exactness
 from codemods.model.file_races import FileRaces
 from codemods.model.program import Program
 from codemods.model.randomness import Randomness
@@ -24,8 +27,17 @@ def talks(program: Program) -> list[Op]:
         *(each.init for each in program.wraps),
         *(each.init for each in program.derive(Data).training_loaders),
         *(each.op for each in program.backwards),
+        *_exchanges(program),
     ]
     return sorted(found, key=lambda op: op.time)
+
+
+def _exchanges(program: Program) -> Iterator[Op]:
+    """An exchange that training needs runs wherever its statement does, also in set-up."""
+    exactness = program.derive(Exactness)
+    for each in (*exactness.reductions, *exactness.gatherings):
+        first = next((run for run in program.trace.runs[each.place.statement] if not run.dormant), each.place)
+        yield Op("sink", (), {}, each.node, first, first.time)
 
 
 def group_uses(program: Program) -> list[Op]:

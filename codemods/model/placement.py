@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from codemods.index.expectations import environment_variable
 from codemods.index.libraries import gives_unseen
 from codemods.index.memory import NONE
 from codemods.index.names import DDP, DEVICE_COUNT
+from codemods.index.syntax import end_of_run
 from codemods.index.values import Const, Object, Op, Place, Value, constant, is_op, options, origins
 from codemods.model.facts import Wrap
 from codemods.model.gpu_choices import is_built_text
@@ -102,13 +103,25 @@ class Placement:
         return self.trace.named(*_SELECTS)
 
     @cached_property
+    def chosen_at(self) -> float:
+        """The time from which each process's current GPU may be its own."""
+        times = (op.time for op in (*self.selections, *self._unseen_selections()))
+        return 0 if self.sees_one_gpu else min(times, default=float("inf"))
+
+    @cached_property
+    def ready(self) -> Place:
+        """The statement that starts the script's own group, or one that directly follows and chooses the GPU."""
+        start = self.program.group_starts[0].place
+        choices = {op.place.statement for op in self.selections if type(op.place.statement) is ast.Expr}
+        return replace(start, statement=end_of_run(start.source, start.statement, choices))
+
+    @cached_property
     def unselected(self) -> list[Op]:
         """Work on the current GPU while that is still GPU 0 for every process."""
-        if self.sees_one_gpu or not self.program.group_starts:
+        if not self.program.group_starts:
             return []
-        until = min((op.time for op in (*self.selections, *self._unseen_selections())), default=float("inf"))
-        ops = self.trace.named_or_given((".cuda", ".to"), "device")
-        return [op for op in ops if op.time < until and self._uses_current_gpu(op) and self._is_on_every_rank(op)]
+        ops = (op for op in self.trace.named_or_given((".cuda", ".to"), "device") if op.time < self.chosen_at)
+        return [op for op in ops if self._uses_current_gpu(op) and self._is_on_every_rank(op)]
 
     def _is_on_every_rank(self, op: Op) -> bool:
         """Under a test that we cannot decide, it may be the branch for one process."""

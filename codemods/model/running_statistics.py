@@ -22,6 +22,7 @@ from codemods.index.values import (
     root_of,
     without_grad,
 )
+from codemods.model.exactness import Exactness
 from codemods.model.facts import Wrap, is_statement, library_name, wrapper_call
 from codemods.model.library_calls import is_applied
 from codemods.model.modes import modes
@@ -90,10 +91,12 @@ def _leaves_unshared(program: Program, use: WrapUse) -> bool:
 
 
 def _rests_unshared(program: Program, use: WrapUse) -> bool:
-    """Whether training then uses the wrapper in evaluation mode."""
-    results = program.trace.named("output") if _leaves_unshared(program, use) else []
-    calls = {op.args[1] for op in results if op in program.derive(_feeding)}
-    return any(False in modes(program, op) for op in use.calls if op in calls)
+    """Whether another rank's result in evaluation mode then counts: for training, or as a part of a whole batch."""
+    if not _leaves_unshared(program, use):
+        return False
+    feeding = {op.args[1] for op in program.trace.named("output") if op in program.derive(_feeding)}
+    calls = (op for op in use.calls if op in feeding or program.derive(Exactness).whole_batch)
+    return any(False in modes(program, op) for op in calls)
 
 
 def _feeding(program: Program) -> set[Value]:

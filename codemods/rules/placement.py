@@ -135,8 +135,14 @@ def _select(program: Program, first: Op) -> list[Edit]:
         map(placement.wrong_device_ids, ranks.wraps)
     ):
         return []
+    return [selection_before(program, start)]
+
+
+def selection_before(program: Program, start: Op) -> Edit:
     code = f"@torch.cuda.set_device({_local_rank(program, start.place)})"
-    return [Insert(start.place.source, start.place.statement, code)]
+    if not program.derive(Ranks).use_nccl:
+        code = f"if @torch.cuda.is_available():\n    {code}"
+    return Insert(start.place.source, start.place.statement, code)
 
 
 def wraps(program: Program) -> Iterator[Proposal]:

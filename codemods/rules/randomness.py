@@ -16,6 +16,7 @@ from codemods.model.exactness import Exactness
 from codemods.model.file_races import FileRaces
 from codemods.model.launch import all_ranks_meet
 from codemods.model.own_readings import may_run_in_worker
+from codemods.model.placement import Placement
 from codemods.model.program import Program
 from codemods.model.randomness import ALL, Randomness
 from codemods.model.set_order import LISTS, set_walks
@@ -148,7 +149,7 @@ def _sharing(program: Program, randomness: Randomness, is_whole: bool) -> Iterat
 
 def _at_start(program: Program, at: Op) -> Proposal:
     if program.group_starts:
-        return _share(at, program.group_starts[0].place, after=True)
+        return _share(at, program.derive(Placement).ready, after=True)
     return _sharing_by(at, at_start(program.derive(Startup), _SHARE, -8))
 
 

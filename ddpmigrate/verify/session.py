@@ -130,7 +130,8 @@ class Session:
 
         self.progress("Running OLD on the same samples")
         reached = max(len(rank["step"]) for rank in new.ranks)
-        follow = replace(scout.job, purpose="replay", seed=job.seed, work_limit=job.work_limit, leader=new.job.folder)
+        patience = job.work_limit * (len(new.ranks) if new.ran else 1)  # OLD may do the work of all ranks
+        follow = replace(scout.job, purpose="replay", seed=job.seed, work_limit=patience, leader=new.job.folder)
         old = self.runner.run(replace(follow, size=size if new.ran else replace(size, steps=reached + 1)))
         return Evidence(scout, old, new, never_grouped and can_group, self._again)
 
@@ -169,7 +170,8 @@ def _remedies(size: Size, old: Run, new: Run) -> Iterator[Size]:
         yield replace(size, skip_after=None)
     if old.crash and size.image_side:
         yield replace(size, image_side=None, narrow=True)
-    if (old.crash or new.crash) and sizing.was_thinned(old) and not (new.crash and "Import" in new.crash["error"]):
+    is_thinned = sizing.was_thinned(old) or sizing.was_thinned(new)  # a rank's whole evaluation is cut further
+    if (old.crash or new.crash) and is_thinned and not (new.crash and "Import" in new.crash["error"]):
         yield replace(size, samples=None, narrow=True)
     if old.crash and is_cut:
         yield whole_passes

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.verify.scripts import row
+from tests.verify.scripts import programs, row
 
 SCHEDULER = "sched = torch.optim.lr_scheduler.{}"
 LATE = SCHEDULER.format("MultiStepLR(opt, [100, 150])")
@@ -71,3 +71,8 @@ def written(name, checks, statement):
 )
 def test_verdict(trees, sources, wanted):
     trees.write(*sources).expect(*wanted)
+
+
+def test_a_scheduler_that_only_rank_0_stepped_before_too(trees):
+    _, new = programs(optimizer=LATE, report="if R == 0: sched.step()")
+    trees.write(new, new).expect(0)

@@ -185,6 +185,11 @@ WITHOUT_A_BRANCH = {
         ),
     },
 }
+SELECT = "    torch.cuda.set_device(args.local_rank)\n"
+SPLITTING = two_branches(data=SPLIT, save=f"{ON_FIRST}{SAVE}")
+GPU_CHOSEN_LATE = SPLITTING.replace(SELECT, "").replace("    gpus = 1\n", f"    gpus = 1\n{SELECT}")
+GPU_NEVER_CHOSEN = SPLITTING.replace(SELECT, "").replace(".cuda()", ".cuda(max(0, args.local_rank))")
+GPU_CHOSEN_NEXT = SPLITTING.replace(SELECT, "").replace("    gpus = 1\n", f"{SELECT}    gpus = 1\n")
 BY_A_FLAG = two_branches(save=f"{ON_FIRST}{SAVE}").replace("args.local_rank == -1", "not args.ddp")
 BY_A_FLAG = BY_A_FLAG.replace("args.local_rank != -1", "args.ddp").replace(
     "args = parser", "parser.add_argument('--ddp', action='store_true')\nargs = parser"
@@ -197,6 +202,9 @@ BY_A_FLAG = BY_A_FLAG.replace("args.local_rank != -1", "args.ddp").replace(
         *(pytest.param(two_branches(**parts), id=name) for name, parts in SCRIPTS.items()),
         *(pytest.param(one_branch(**parts), id=name) for name, parts in WITHOUT_A_BRANCH.items()),
         pytest.param(BY_A_FLAG, id="branch-behind-a-negated-flag"),
+        pytest.param(GPU_CHOSEN_NEXT, id="gpu-chosen-right-after-the-group"),
+        pytest.param(GPU_CHOSEN_LATE, id="gpu-chosen-later"),
+        pytest.param(GPU_NEVER_CHOSEN, id="gpu-only-ever-named"),
     ],
 )
 def test_the_rewrite_is_equivalent(trees, old):
@@ -204,3 +212,7 @@ def test_the_rewrite_is_equivalent(trees, old):
     assert outcome.status == "migrated", outcome.findings
     assert_sound(outcome)
     trees.write(old, outcome.after["train.py"].decode()).expect(0)
+
+
+def test_a_choice_of_gpu_that_directly_follows_the_group_is_not_repeated():
+    assert migrate(GPU_CHOSEN_NEXT).code().count("set_device") == 1

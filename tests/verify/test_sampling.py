@@ -280,3 +280,9 @@ def test_a_dataset_that_changes_as_it_loads_is_no_pass(trees, change):
 def test_the_verdict_says_when_old_got_new_samples(trees):
     verdict = trees.write(*programs(data=UNREPEATABLE.format("factor = 1 + self.own.rand()"))).expect(0)
     assert "random-data" in {each.check for each in verdict.findings}
+
+
+def test_shards_that_overlapped_in_old_are_a_note(trees):
+    split = "train_set, _ = random_split(TensorDataset(X, Y), [24, 12], torch.Generator().manual_seed({}))"
+    old, new = (programs(data=split.format(seed), epochs="4")[1] for seed in ("R", "0"))
+    assert "OLD's shards overlap" in str(trees.write(old, new).expect(0).findings)

@@ -18,6 +18,10 @@ HEAVY = {
     "net": "net = nn.Sequential(nn.Conv2d(3, 3, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())",
     "evaluate": "val = torch.ones(())",
 }
+IN_ORDER = {
+    "old": {"loader": "loader = DataLoader(train_set, 12)"},
+    "new": {"loader": "loader = DataLoader(train_set, 12 // W, sampler=DistributedSampler(train_set, shuffle=False))"},
+}
 
 
 def said(lines, words):
@@ -65,6 +69,28 @@ def test_a_long_computation_without_a_step_ends_the_runs(trees, monkeypatch):
     assert said(trees.write(*programs(after="while True: net(X.cuda())")).expect(0).unreached, "long computation")
 
 
+def test_old_may_compute_as_much_as_all_ranks_together(trees, monkeypatch):
+    monkeypatch.setattr(sizing, "patience", lambda scouted: 3e8)
+    trees.write(
+        *programs(new_epoch="model.eval()\nfor _ in range(70): model(X.cuda())\nmodel.train()", **IN_ORDER)
+    ).expect(0)
+
+
+def test_an_evaluation_that_needs_all_its_samples_gets_them_on_the_ranks_too(trees, monkeypatch):
+    monkeypatch.setattr(sizing, "WHOLE_BATCH_WORK", 0)
+    small = {
+        "old": {"loader": "loader = DataLoader(train_set, 8)"},
+        "new": {"loader": IN_ORDER["new"]["loader"].replace("12", "8")},
+    }
+    evaluate = "val = torch.cat([model(x.cuda()) for x, y in val_loader])[11].sum()"
+    trees.write(*programs(**small, evaluate=evaluate)).expect(0)
+
+
+def test_a_script_that_works_on_missing_weights_is_told_so(trees):
+    trees.write(*programs(before="torch.load('pretrained.pt')['weight'].shape"))
+    assert "weights that are not on this machine" in trees.expect(3, "old-fails").findings[0].advice
+
+
 def test_the_tiny_model_is_named_and_keeps_the_layers(trees):
     assert said(trees.write(*programs(net=WIDE)).expect(0, tiny_model=True).replaced, "8 channels wide")
     synchronised = WIDE + "\nnet = nn.SyncBatchNorm.convert_sync_batchnorm(net)"
@@ -107,10 +133,20 @@ def test_loggers_weights_and_a_missing_checkpoint(trees):
     trees.write(*programs(before=before, report=report.format("W"))).expect(1, "evaluation-results")
 
 
-@pytest.mark.parametrize("dataset", ["CIFAR100('data', download=True", "MNIST('data'", "ImageFolder('data/train'"])
-def test_torchvision_datasets_without_their_files(trees, python, dataset):
+def skip_without_torchvision(python):
     if subprocess.run([python, "-c", "import importlib.util as u; exit(not u.find_spec('torchvision'))"]).returncode:
         pytest.skip("torchvision is not installed")
+
+
+def test_a_subclass_of_cifar_gets_classes_of_equal_size(trees, python):
+    skip_without_torchvision(python)
+    data = "import torchvision\nclass Tail(torchvision.datasets.CIFAR10): pass\nassert Tail('data').targets.count(9) == 5000"
+    trees.write(*programs(data=data)).expect(0)
+
+
+@pytest.mark.parametrize("dataset", ["CIFAR100('data', download=True", "MNIST('data'", "ImageFolder('data/train'"])
+def test_torchvision_datasets_without_their_files(trees, python, dataset):
+    skip_without_torchvision(python)
     data = f"""
         from torchvision import datasets, transforms as T
         steps = T.Compose([T.RandomCrop(6), T.ToTensor(), lambda picture: picture[0, 0]])

@@ -97,6 +97,25 @@ SHARING = """
 NATIVE_SYNC = {"new": {"net": "net[1] = nn.SyncBatchNorm(8)"}, "evaluate": "val = loss", "save": ""}
 MIXUP = "loss = F.cross_entropy(model((x + x[torch.randperm(len(x))]) / 2), y)"
 SKIP = "if {}: continue\nloss.backward()"
+PICKING = """
+class Picking(nn.Module):
+    def forward(self, x):
+        return x * torch.rand(3).to(x.device)
+net.add_module('picking', Picking())
+"""
+LAST_OF_ONE = "val_loader = DataLoader(val_set, 11)"
+HALVED = {"report": "print(f'epoch {epoch} train {loss.item():.4f} val {val.item() / 2:.4f}')"}
+UNSET = """
+for _ in range(9):
+    torch.full((40,), float(os.getpid())), np.full(40, float(os.getpid()))
+unset = [torch.Tensor(40), torch.FloatTensor(40), torch.empty(40), torch.from_numpy(np.empty(40))]
+"""
+ODD = {"data": "train_set = TensorDataset(X[:31], Y[:31])", "old": {"loader": "loader = DataLoader(train_set, 12)"}}
+ODD_SIZE = {"data": "train_set = TensorDataset(X[:21], Y[:21])", "old": {"loader": "loader = DataLoader(train_set, 7)"}}
+SLICED = """
+batches = [batch.chunk(W)[R].tolist() for batch in torch.arange(len(train_set)).split({})]
+loader = DataLoader(train_set, batch_sampler=batches)
+"""
 SHARED = {"before": "dist.broadcast_object_list(factor, 0)"}
 
 
@@ -163,6 +182,11 @@ def unseeded(generator):
         row("other noise in a custom backward", "gradients", net=SHAKEN.format(1), new={"net": SHAKEN.format(1.5)}),
         row("noise in a backward outside the model", net=SHAKEN.format(1), loss=SHAKEN_LOSS),
         row("noise in the model, in evaluation too", net=NOISY),
+        row("a draw for all samples of a replica, in evaluation too", net=PICKING),
+        row("such a draw, and an evaluation batch of one", net=PICKING, val_loader=LAST_OF_ONE),
+        row("such a draw, and another result", "evaluation-results", net=PICKING, new=HALVED),
+        row("memory that nothing has set", before=UNSET, save="if R == 0: torch.save(unset, 'unset.pt')"),
+        row("unequal shares of every batch", "gradients", **ODD_SIZE, new={"loader": SLICED.format(7)}),
         row("noise in the model under one seed", "same-noise", net=NOISY, data="torch.manual_seed(1)"),
         row(
             "one seed, but another for each GPU", net=NOISY, data="torch.manual_seed(1); torch.cuda.manual_seed(1 + R)"
@@ -194,6 +218,11 @@ def test_more_ranks_with_a_padded_last_batch(trees, ranks):
     assert "padding" in [finding.check for finding in trees.expect(0, world_size=ranks).findings]
 
 
+def test_an_odd_last_batch_is_a_note_with_its_shares(trees):
+    findings = trees.write(*programs(**ODD, new={"loader": SLICED.format(12)})).expect(0).findings
+    assert any(each.check == "uneven-batch" and "4 + 3 samples" in each.message for each in findings)
+
+
 def test_a_summed_loss_is_named_as_the_cause(trees):
     trees.write(*programs(loss="loss = F.cross_entropy(model(x), y, reduction='sum')"))
     finding = trees.expect(1, "gradients").findings[0]
@@ -206,3 +235,8 @@ def test_a_fold_s_weights_do_not_inherit_names_from_those_that_were_freed():
         model = torch.nn.ModuleDict({f"fold{fold}": torch.nn.Linear(2, 2)})
         steps.learn_names(model)
         assert [steps._label(each).partition(".")[0] for each in model.parameters()] == [f"fold{fold}"] * 2
+
+
+def test_a_difference_from_an_old_that_never_split_its_batches_says_so(trees):
+    verdict = trees.write(*programs(old={"wrap": "model = net"}, save="")).expect(1, "gradients")
+    assert "one-gpu" in [finding.check for finding in verdict.findings]

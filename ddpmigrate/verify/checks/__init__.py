@@ -54,8 +54,12 @@ def _without_consequences(findings: list[Finding], evidence: Evidence) -> list[F
         advice = "A deep, untrained model magnifies that. Check the rest with plain BatchNorm on both sides."
         return [*others, obstacle("batch-norm", message, first.where, advice)]
     gpus, ranks = evidence.old.gpus, len(evidence.new.ranks)
-    if ranks == 1 or gpus == ranks or not evidence.old["wrapper"]:
+    if ranks == 1 or gpus == ranks:
         return findings
+    if not evidence.old["wrapper"]:
+        advice = "If an option switches it on, pass that after --."
+        hint = note("one-gpu", "OLD trained without DataParallel, so nothing split its batches", advice=advice)
+        return [*findings, hint] if gpus == 1 and len(others) < len(findings) else findings
     kept = [finding for finding in findings if finding.check not in (*NUMERIC, "batch-size")]
     if len(kept) < len(findings):
         advice = f"Pass --world-size {gpus}." if gpus > 1 else f"Pass the script arguments that give it {ranks} GPUs."

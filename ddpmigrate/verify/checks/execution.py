@@ -36,7 +36,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         end = next(event for run in (new, old) for event in run["end"] if event["how"] == "slow")
         evidence.unreached.append(f"what follows the long computation at {end['site']}, after step {end['step']}")
         if len(old.steps) != len(new.steps):
-            yield obstacle("too-long", "one script computes for too long without a step", end["site"])
+            advice = "Make that part smaller for the check, by an argument or in --setup."
+            yield obstacle("too-long", "one script computes for too long without a step", end["site"], advice)
     if len(new.ranks) > 1 and new.ran:
         yield from _mismatched_collectives(new)
     if len(new.ranks) == 1 and evidence.scout.gpus > 1:
@@ -111,6 +112,8 @@ def old_failure(old: Run) -> Finding:
         advice = "Pass the script's own arguments after --."
     elif old.outcome == "timeout":
         advice = "Raise --timeout, or pass --tiny-model."
+    elif "Absent" in what:  # the stand-in for weights
+        advice = "It works on weights that are not on this machine. Fetch them, or switch that part off in --setup."
     elif error in DATA_ERRORS or "num_samples" in what or not (old["pass"] or CODE_ERRORS.search(what)):
         advice = SETUP_TEMPLATE
     else:

@@ -157,6 +157,10 @@ def _selection(evidence: Evidence, epochs: list[Epoch]) -> Iterator[Finding]:
         advice = "All ranks must split and shuffle the data with the same seed."
         yield difference("overlap", f"the ranks' shards overlap in {counted(new_repeats, 'sample')}", site, advice)
         return
+    is_apart = all(not _repeats(epoch.order_of(each)) for epoch in epochs for each in epoch.old)
+    if not new_repeats and is_apart and old_repeats > ranks * len(epochs):
+        yield note("overlap", "OLD's shards overlap, and NEW's do not", site)
+        return
     if not new_repeats and old_repeats > max(UNLIKELY, ranks * len(epochs)):
         yield difference("sampler", "OLD's sampler repeats samples, and NEW's never does: it was lost", site)
         return

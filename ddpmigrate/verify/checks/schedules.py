@@ -1,6 +1,7 @@
 """Schedulers and clipping. A short run seldom gets to a fall in the rate, so their settings are compared too."""
 
 from collections.abc import Iterator
+from itertools import cycle
 
 from ddpmigrate.verify.checks.evidence import Evidence, close, counted
 from ddpmigrate.verify.checks.training import GRADIENT_LIMIT
@@ -20,19 +21,20 @@ def check(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _schedulers(evidence: Evidence) -> Iterator[Finding]:
-    old = evidence.old.ranks[0]["schedule"]
-    for rank in evidence.new.ranks if old else ():
-        if [each["name"] for each in old] != [each["name"] for each in rank["schedule"]]:
+    count = len(evidence.old.ranks[0]["schedule"])
+    for rank, twin in zip(evidence.new.ranks if count else (), cycle(evidence.old.ranks), strict=False):
+        old = twin["schedule"]
+        if old and [each["name"] for each in old] != [each["name"] for each in rank["schedule"]]:
             report = note if rank["schedule"] or not any(each["taken"] for each in old) else difference
             yield report("scheduler", f"rank {rank.number} does not have OLD's {old[0]['name']}, or has others too")
             return
-        for mine, theirs in zip(old, rank["schedule"], strict=True):
+        for mine, theirs in zip(old, rank["schedule"], strict=False):
             if gap := _gap(evidence, mine, theirs):
                 advice = "With the same global batch, an epoch has as many steps as before."
                 yield difference("scheduler", f"rank {rank.number}'s {theirs['name']} {gap}", theirs["site"], advice)
                 return
-    if old:
-        evidence.compared.append(f"the rates to come from {counted(len(old), 'scheduler')}")
+    if count:
+        evidence.compared.append(f"the rates to come from {counted(count, 'scheduler')}")
 
 
 def _gap(evidence: Evidence, old: Event, new: Event) -> str | None:

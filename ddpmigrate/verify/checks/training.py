@@ -106,7 +106,8 @@ def _step(evidence: Evidence, index: int, old: Event, new: Event) -> Iterator[Fi
         name = old["names"][gradients["parameter"]]
         message = f"{at} the gradient of {name} is off by {gradients['error']:.2g} of its size"
         finding = difference("gradients", message, site, _cause(evidence, index, gradients))
-        yield _unless_random([event for event in unaligned if not event["setup"]], finding)
+        finding = _unless_random([event for event in unaligned if not event["setup"]], finding)
+        yield _short_batch(evidence, index, finding) or finding
     elif update and update["error"] > UPDATE_LIMIT:
         message = (
             f"{at} {new['optimizer']} moves {old['names'][update['parameter']]} otherwise than OLD's {old['optimizer']}"
@@ -120,6 +121,16 @@ def _step(evidence: Evidence, index: int, old: Event, new: Event) -> Iterator[Fi
             yield note(
                 "loss", f"{at} the gradients agree, but the ranks' mean loss is {theirs:.6g}, not {mine:.6g}", site
             )
+
+
+def _short_batch(evidence: Evidence, index: int, finding: Finding) -> Finding | None:
+    """No migration divides an odd last batch. Padding it is a note too."""
+    uneven = next((event for event in evidence.old["uneven_batch"] if event["step"] == index), None)
+    if uneven is None:
+        return None
+    shares = " + ".join(map(str, uneven["shares"]))
+    message = f"{finding.message}: the ranks divide a short batch into {shares} samples, and each part counts alike"
+    return note("uneven-batch", message, finding.where, "For an exact run, drop the last batch or make it divide.")
 
 
 def _unless_random(unaligned: list[Event], finding: Finding) -> Finding:

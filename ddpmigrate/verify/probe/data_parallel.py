@@ -57,7 +57,7 @@ def parallel_apply(modules: Any, inputs: Any, kwargs_tup: Any = None, devices: A
     def call(number: int) -> Any:
         args = inputs[number] if isinstance(inputs[number], (list, tuple)) else (inputs[number],)
         state = {"replica": number, "replica_gpu": (ids[0], ids[number]), "modules": list(outer), "autocast": autocast}
-        with setting(here, **state), torch.set_grad_enabled(grad):
+        with setting(here, has_whole_batch=len(modules) == 1, **state), torch.set_grad_enabled(grad):
             randomness.enter_replica()
             return modules[number](*args, **(kwargs_tup[number] if kwargs_tup else {}))
 

@@ -105,6 +105,7 @@ class Batches:
         self.streamed = isinstance(loader.dataset, data.IterableDataset)
         self.order: list[list[Any]] | None = None
         self.in_sequence = True
+        self.widest = 0  # of the batches so far
         self.queue: collections.deque[list[Pick]] | None = None
         with quietly():
             torch.empty((), dtype=torch.int64).random_(generator=loader.generator)  # as torch does, for its workers
@@ -190,6 +191,7 @@ class Batches:
         if not self.queue:
             self.__del__()
             raise StopIteration
+        self._note_if_uneven(self.queue[0])
         randomness.noise_in_loader = 0
         with _loading():
             batch = [self._load(pick) for pick in self.queue.popleft()]
@@ -205,6 +207,12 @@ class Batches:
         return self.loader.collate_fn(batch if self.loader._auto_collation else batch[0])
 
     next = __next__  # torch had this name before 1.13
+
+    def _note_if_uneven(self, picks: list[Pick]) -> None:
+        shares = collections.Counter(pick.source.rank for pick in picks if pick.source)
+        if len(set(shares.values())) > 1 and len(picks) < self.widest:
+            run.emit("uneven_batch", shares=list(shares.values()))
+        self.widest = max(self.widest, len(picks))
 
     def _load(self, pick: Pick) -> Any:
         source = pick.source

@@ -14,8 +14,11 @@ _named: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _call(real: Hook, module: Any, *args: Any, **kwargs: Any) -> Any:
-    if module._parameters and args and isinstance(args[0], torch.Tensor) and torch.is_grad_enabled():
-        run.layer_inputs += args[0].numel()
+    fed_outside = here.fed
+    if args and isinstance(args[0], torch.Tensor):
+        here.fed = args[0].numel()
+        if module._parameters and torch.is_grad_enabled():
+            run.layer_inputs += here.fed
     if type(module.__dict__.get("eps", "")) in (float, type(None)) and not run.steps:
         _note_epsilon(module)
     outermost = not here.modules
@@ -26,6 +29,7 @@ def _call(real: Hook, module: Any, *args: Any, **kwargs: Any) -> Any:
         return _call_outermost(real, module, args, kwargs)
     finally:
         here.modules.pop()
+        here.fed = fed_outside
 
 
 def _note_epsilon(norm: Any) -> None:

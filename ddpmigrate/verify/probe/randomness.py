@@ -12,7 +12,7 @@ import functools
 import math
 import random
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Callable
 
 from . import gpus, streams, tape
@@ -48,6 +48,7 @@ LARGEST_KEPT = 1 << 22  # numbers
 noise_in_loader = 0  # the most numbers that one draw in a dataset has made
 _counts: collections.Counter[int] = collections.Counter()
 _lock = threading.RLock()
+_for_all_replicas: list[Draw] = []  # of this forward pass: rank 0 drew them once, for a batch that it did not split
 
 
 @dataclass
@@ -59,8 +60,10 @@ class Draw:
     state: bytes  # of its generator; empty if nothing was drawn
     value: Any  # None where it is large or cannot be split by sample
     on_gpu: bool
+    fed: int = field(default_factory=lambda: here.fed)
     taken: bool = False
     rows_taken: int = 0
+    replicas_served: int = 0
 
 
 @dataclass
@@ -142,7 +145,7 @@ def _follow(request: Request) -> Any:
     natural: Any = request.call() if request.shape is None else None
     shape = _shape(natural) if request.shape is None else request.shape
     ranks = tape.followed_ranks()
-    in_replica = here.replica is not None and len(ranks) > 1
+    in_replica = here.replica is not None and not here.has_whole_batch and len(ranks) > 1
     found = _for_replica(request, shape) if in_replica else _for_whole(request, shape, ranks[0])
     if isinstance(found, Draw):
         if not found.state or (request.own_seed and not run.started):
@@ -205,12 +208,21 @@ def _joining_dim(parts: list[tuple[int, ...]], whole: tuple[int, ...]) -> int | 
 
 
 def _for_replica(request: Request, shape: tuple[int, ...]) -> Any:
-    """The draw of the replica's rank; or its rows of rank 0's, where NEW did not split this batch."""
+    """The draw of the replica's rank; or rank 0's, or its rows of that, where NEW did not split this batch."""
     ranks = tape.followed_ranks()
     number = here.replica or 0
+    for draw in _for_all_replicas:
+        if (draw.name, draw.shape, draw.replicas_served) == (request.name, shape, number):
+            draw.replicas_served += 1
+            return draw
     for draw in _waiting(0, request.name):
         if number == 0 and draw.shape == shape:
-            break
+            if draw.fed <= here.fed:
+                break
+            _take(_with_peers(draw))
+            draw.replicas_served = 1
+            _for_all_replicas.append(draw)
+            return draw
         larger = shape and draw.shape[1:] == shape[1:] and draw.shape[:1] >= (draw.rows_taken + shape[0],)
         if request.by_sample and larger and bool(number) == bool(draw.rows_taken):
             value = _value(request, draw)
@@ -254,6 +266,8 @@ def _in_corner(request: Request, draw: Draw) -> Any:
 
 def enter_replica() -> None:
     """Starts where the rank's stream stood, for the sake of layers that save the state and draw again in backward."""
+    if here.replica == 0:
+        _for_all_replicas.clear()
     if tape.following() and (here.replica or 0) < len(tape.followed_ranks()):
         draws = _recorded(here.replica or 0)[run.steps]
         first = next((draw for draw in draws if draw.on_gpu and not draw.taken), None)

@@ -74,8 +74,10 @@ class Thread(threading.local):
     def __init__(self) -> None:
         self.quiet = False  # the probe's own work, which no hook should see
         self.replica: int | None = None
+        self.has_whole_batch = False  # the replica: a batch of one sample has no second
         self.replica_gpu: tuple[int, int] | None = None  # where its tensors are kept, and where it believes they are
         self.modules: list[Any] = []
+        self.fed = 0  # how many numbers the innermost of them was given
         self.autocast = False
         self.in_backward = False
         self.in_loader = False

@@ -84,8 +84,17 @@ def _hook_entropy() -> None:
             return fresh() if is_project(hook_caller()) else int(real(count))
 
 
+def _blank_array(real: Hook, *args: Any, **kwargs: Any) -> Any:
+    """What new memory holds is chance too. The runner has malloc clear it, but numpy keeps small blocks for itself."""
+    array = real(*args, **kwargs)
+    if is_project(hook_caller()) and array.dtype.kind in "biufc":
+        array.fill(0)
+    return array
+
+
 def install() -> None:
     _hook_entropy()
+    around(numpy, "empty", "empty_like")(_blank_array)
     if gpus.real_count:
         around(torch.cuda, "get_rng_state")(lambda real, device=None: gpu().get())
         around(torch.cuda, "set_rng_state")(lambda real, state, device=None: gpu().set(state))

@@ -44,6 +44,8 @@ def _packed(name: str) -> Hook:
         count = for_training if training else for_testing
         noise = numpy.random.RandomState(int(training)).randint(256, size=(DISTINCT, *shape), dtype="uint8")
         pictures, labels = numpy.resize(noise, (count, *shape)), _labels(count, classes)
+        if training and not type(dataset).__module__.startswith("torchvision"):
+            labels = [number % classes for number in range(count)]  # a long-tailed subclass counts on equal classes
         if name == "MNIST":
             dataset.data, dataset.targets = torch.from_numpy(pictures), torch.tensor(labels)
             return

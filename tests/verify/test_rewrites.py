@@ -1,0 +1,48 @@
+"""Rewrites whose parts are each right alone, and must also be right together."""
+
+import pytest
+
+from tests.support import assert_sound, migrate
+from tests.verify.scripts import OLD, fill
+
+TWO_VIEWS = "loss = F.cross_entropy(model(x + x.roll(1, 0)), y) + model(2 * x).square().mean()"
+HEAD = {
+    "net": "head = nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 3)).cuda()",
+    "optimizer": "opt.add_param_group({'params': head.parameters()})",
+    "loss": "loss = F.cross_entropy(head(model(x)), y)",
+}
+HISTORY = """
+import collections
+class History(collections.defaultdict):
+    def record(self, figure):
+        self['loss'].append(figure)
+history = History(list)
+history.record(1.0)
+"""
+NUMBERED = """
+import argparse
+parser = argparse.ArgumentParser()
+parser.add_argument('--gpu', type=int, default=0)
+device = torch.device(parser.parse_args().gpu)
+"""
+ON_THAT_DEVICE = "loss = F.cross_entropy(model(x), y.to(device))"
+SCRIPTS = {
+    "whole-batches-evaluated-after-two-passes": {"loss": TWO_VIEWS},
+    "batchnorm-outside-that-rests-after-training": {**HEAD, "after": "head.eval()"},
+    "batchnorm-outside-that-rests-from-the-second-epoch": {**HEAD, "report": "head.eval()"},
+    "batchnorm-outside-that-an-option-freezes": {**HEAD, "before": "if len(sys.argv) > 1:\n    head.eval()"},
+    "a-device-by-number-before-the-group": {"start": NUMBERED, "net": "net.to(device)", "loss": ON_THAT_DEVICE},
+    "an-exchange-that-set-up-reaches": {
+        "start": HISTORY,
+        "step": "opt.param_groups[0]['lr'] = history['loss'][-1] / 9\nopt.step()\nhistory.record(loss.item())",
+    },
+}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_the_rewrite_is_equivalent(trees, name):
+    old = fill({**OLD, "start": "", "save": "torch.save(model.state_dict(), 'model.pt')", **SCRIPTS[name]})
+    outcome = migrate(old)
+    assert outcome.status == "migrated", outcome.findings
+    assert_sound(outcome)
+    trees.write(old, outcome.after["train.py"].decode()).expect(0)
