@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from codemods.index.values import Op, all_origins
+from codemods.model.batch_flow import Gathering, Reduction
 from codemods.model.data import Data
 from codemods.model.exactness import Exactness
 from codemods.model.file_races import FileRaces
@@ -35,7 +36,8 @@ def talks(program: Program) -> list[Op]:
 def _exchanges(program: Program) -> Iterator[Op]:
     """An exchange that training needs runs wherever its statement does, also in set-up."""
     exactness = program.derive(Exactness)
-    for each in (*exactness.reductions, *exactness.gatherings):
+    exchanges: list[Reduction | Gathering] = [*exactness.reductions, *exactness.gatherings]
+    for each in exchanges:
         first = next((run for run in program.trace.runs[each.place.statement] if not run.dormant), each.place)
         yield Op("sink", (), {}, each.node, first, first.time)
 

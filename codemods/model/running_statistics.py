@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from codemods.index.names import APEX_DDP
 from codemods.index.values import (
     Op,
     Value,
@@ -28,6 +29,7 @@ from codemods.model.library_calls import is_applied
 from codemods.model.modes import modes
 from codemods.model.parameters import is_opaque, parts_of
 from codemods.model.program import Program
+from codemods.model.ranks import setting
 from codemods.model.state_changes import state_changes
 from codemods.model.synchrony import Synchrony
 from codemods.model.timeline import Timeline
@@ -87,7 +89,10 @@ def _changes_from_samples(program: Program) -> dict[Op | None, list[Op]]:
 def _leaves_unshared(program: Program, use: WrapUse) -> bool:
     """DDP shares nothing after a pass without gradients, or if it runs twice. A `Replica` always does."""
     quiet = (op for op in use.calls if without_grad(op.place) and modes(program, op) == {True})
-    return use in program.derive(Synchrony).reduced and (use.runs_twice or any(quiet))
+    if use.wrap.is_data_parallel and use not in program.derive(Synchrony).reduced:
+        return False
+    never_shares = use.wrap.kind == APEX_DDP or setting(use.wrap.init, "broadcast_buffers") not in (None, True)
+    return (never_shares and not use.wrap.is_data_parallel) or use.runs_twice or any(quiet)
 
 
 def _rests_unshared(program: Program, use: WrapUse) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 
 from codemods.index.gradients import is_layer, is_parameter
+from codemods.index.names import DDP
 from codemods.index.trace import between
 from codemods.index.values import Value, is_op, options, origins
 from codemods.model.amp_gradients import takes_gradient
@@ -25,11 +26,12 @@ class Synchrony:
     @cached_property
     def reduced(self) -> list[WrapUse]:
         """The wraps whose gradients DDP averages."""
-        return [
-            use
-            for use in self.uses.values()
-            if use.is_trained and (not use.wrap.is_data_parallel or self._suits_ddp(use))
-        ]
+        trained = (use for use in self.uses.values() if use.is_trained)
+        return [use for use in trained if (self._suits_ddp if use.wrap.is_data_parallel else self._is_enough)(use)]
+
+    def _is_enough(self, use: WrapUse) -> bool:
+        """Nothing says that a DDP branch beside DataParallel ever averaged every gradient."""
+        return not (self.program.has_ddp_branch and use.wrap.kind == DDP and use.missed_gradients)
 
     def leader(self, use: WrapUse) -> WrapUse:
         """The run of the same wrap that decides what it becomes: one that trains, if any does."""

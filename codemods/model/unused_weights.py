@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 # torchvision's other models return the outputs of extra heads, which a script may leave out of its loss.
 _ONE_HEADED = re.compile(r"torchvision\.models\.(?!inception|googlenet)[a-z]\w*$")
+_UNSEEN = "we cannot see which weights"
 _BIAS_POSITIONS = {"torch.nn.Linear": 2, "torch.nn.Conv1d": 7, "torch.nn.Conv2d": 7, "torch.nn.Conv3d": 7}
 
 
@@ -41,10 +42,15 @@ class UnusedWeights:
     def reason(self) -> str | None:
         return next(self._reasons(), None)
 
+    @property
+    def seen_reason(self) -> str | None:
+        """One that does not rest on code that we cannot see."""
+        return next((each for each in self._reasons() if not each.startswith(_UNSEEN)), None)
+
     def _reasons(self) -> Iterator[str]:
         for weight in self.idle:
             if any(weight in weights_of(each) for each in self.program.derive(handed_over)):
-                yield f"we cannot see which weights of a model in {_file(weight)} are used"
+                yield f"{_UNSEEN} of a model in {_file(weight)} are used"
             else:
                 yield f"a layer in {_file(weight)} takes no part in the loss"
         if any(each.freezes and each.time > self.wrap.value.time for each in self.use.freezes):
@@ -54,7 +60,7 @@ class UnusedWeights:
                 yield f"only some of a list of layers in {_file(each)} may run"
         for weight in sorted((each for each in self.use.weights if isinstance(each, Made)), key=lambda w: w.time):
             if self._is_unseen(weight):
-                yield f"we cannot see which weights of a model in {_file(weight)} are used"
+                yield f"{_UNSEEN} of a model in {_file(weight)} are used"
             elif self._is_optional(weight):
                 yield f"a layer in {_file(weight)} is used only on some conditions"
             elif self._leaves_bias(weight):

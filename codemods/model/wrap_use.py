@@ -96,29 +96,22 @@ class WrapUse:
     @cached_property
     def reducer_fails(self) -> str | None:
         """Why DDP would miss some gradients or raise, if it would."""
-        trace, made = self.program.trace, self.wrap.value.time
+        trace = self.program.trace
         if self.wrap.kind.endswith("data_parallel"):
             return "the functional form has no wrapper to hold DDP's state"
         if self._is_made_for_each_batch():
             return "it is made anew for each batch"
         if self.bypasses:
             return "its layers are also trained without the wrapper"
-        if self.second_backward is not None:
-            return "two backward passes follow one forward pass"
+        if self.missed_gradients:
+            return self.missed_gradients
         if any(not self.weights.isdisjoint(all_origins([op])) for op in trace.named("torch.autograd.grad")):
             return "the loss holds a gradient of the model"
-        apart = (each for each in self.program.backwards if each.op.time > made and not each.forwards)
-        if any(not self.weights.isdisjoint(each.path) for each in apart):
-            return "a backward pass of its own reaches its weights"
-        if any("inputs" in each.op.kwargs for each in self.backwards):
-            return "a backward pass is for some of its weights only"
         if any(setting(each.op, "create_graph") is True for each in self.backwards):
             return "a backward pass builds a graph of its gradients"
-        if changed := self.new_weights or Rebuilding(self.program, self.wrap).reason:
-            return changed
         if any(map(self._may_reach_no_weight, self.backwards)):
             return "a rank's loss may be a constant, and DDP would wait for its gradients"
-        if self.unused.reason and (self._is_read_outside() or self._gives_a_weight() or _may_checkpoint(self.program)):
+        if self.unused.reason and self.search_counts_twice:
             return "the search for unused weights would count some twice"
         if self.repeats_a_checkpoint():
             return TWO_GRADIENTS
@@ -128,6 +121,23 @@ class WrapUse:
         if self.runs_twice and any(is_op(each, ".register_buffer") or self._has_own_buffers(each) for each in parts):
             return "it runs twice before one backward pass, and has buffers to share"
         return None
+
+    @cached_property
+    def missed_gradients(self) -> str | None:
+        """Why DDP may leave some gradients unaveraged, and say nothing."""
+        if self.second_backward is not None:
+            return "two backward passes follow one forward pass"
+        apart = (each for each in self.program.backwards if each.op.time > self.wrap.value.time and not each.forwards)
+        if any(not self.weights.isdisjoint(each.path) for each in apart):
+            return "a backward pass of its own reaches its weights"
+        if any("inputs" in each.op.kwargs for each in self.backwards):
+            return "a backward pass is for some of its weights only"
+        return self.new_weights or Rebuilding(self.program, self.wrap).reason
+
+    @property
+    def search_counts_twice(self) -> bool:
+        """Whether `find_unused_parameters` may give up on a weight that gets a gradient after all."""
+        return self._is_read_outside() or self._gives_a_weight() or _may_checkpoint(self.program)
 
     @property
     def new_weights(self) -> str | None:

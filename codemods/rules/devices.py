@@ -80,7 +80,7 @@ def fixed_devices(program: Program) -> Iterator[Proposal]:
             and not program.derive(Ranks).may_differ(at.place)
         ):
             yield propose(FIXED_DEVICE, at, _CROWDED, edit, group=PARALLEL * program.leaves_data_parallel)
-    for source, node in unfollowed_gpus(program) if is_migrating(program) else ():
+    for source, node in unfollowed_gpus(program) if program.leaves_data_parallel else ():
         edit = Replace(source, node, "'cuda'" if node.value in (0, "cuda:0") else "@own_gpu($it)")
         yield Proposal(FIXED_DEVICE, source, node, _CROWDED, (edit,), PARALLEL)
 

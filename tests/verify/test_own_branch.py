@@ -36,6 +36,21 @@ PLATEAU = {"before": "plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(opt)"
 COUNTER = "class Patience:\n    waited = 0\n    def look(self):\n        if args.local_rank > 0:\n            return\n"
 COUNTER += "        self.waited += 1\npatience = Patience()"
 SPLIT = "train_set, val_set = random_split(TensorDataset(X, Y), [24, 12])"
+OPTIONAL_LAYER = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main, self.extra = nn.Linear(6, 3), nn.Linear(6, 3)
+    def forward(self, x):
+        return self.main(x) + self.extra(x) if args.rate > 1 else self.main(x)
+net = Net()
+"""
+ON_GPU_0 = """
+class Rows(TensorDataset):
+    def __getitem__(self, index):
+        return X[index].to('cuda:0'), Y[index]
+train_set = Rows(X[:24])
+"""
 PEEK = "if int(os.environ.get('RANK', 0)) == 0:\n    print(next(iter(loader))[0].shape)"
 ORDER = "RandomSampler(train_set) if args.local_rank == -1 else DistributedSampler(train_set)"
 IDS = "parser.add_argument('--ids', default=[0, 1])\nargs = parser.parse_args()"
@@ -53,6 +68,15 @@ def decay(length, **parts):
 
 
 SCRIPTS = {
+    "a-layer-that-an-option-leaves-out": {"net": OPTIONAL_LAYER},
+    "a-second-backward-pass": {"backward": "loss.backward()\n(net[0].weight.sum() * x.mean()).backward()"},
+    "unfrozen-after-the-wrap": {"net": "net[0].requires_grad_(False)", "before": "net[0].requires_grad_(True)"},
+    "a-teacher-that-follows-the-statistics": {
+        "before": "teacher = copy.deepcopy(net).eval()",
+        "loss": "loss = F.mse_loss(model(x), teacher(x).detach())",
+        "step": "opt.step()\nteacher.load_state_dict(net.state_dict())",
+    },
+    "a-dataset-that-names-a-gpu": {"data": ON_GPU_0},
     "length-over-the-ranks": decay(f"total = 96 // args.size\n{ON_RANKS}total = total // {WORLD}"),
     "length-by-a-batch-for-each-gpu": decay("total = 96 // size", loader="size = 6 * gpus\n" + loader("size")),
     "length-of-the-sampler": decay("total = len(sampler) * 4 // args.size"),

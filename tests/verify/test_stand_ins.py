@@ -140,7 +140,11 @@ def skip_without_torchvision(python):
 
 def test_a_subclass_of_cifar_gets_classes_of_equal_size(trees, python):
     skip_without_torchvision(python)
-    data = "import torchvision\nclass Tail(torchvision.datasets.CIFAR10): pass\nassert Tail('data').targets.count(9) == 5000"
+    data = """
+        import torchvision
+        class Tail(torchvision.datasets.CIFAR10): pass
+        assert Tail('data').targets.count(9) == 5000
+    """
     trees.write(*programs(data=data)).expect(0)
 
 
