@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from functools import cached_property
 
 from codemods.index.gradients import is_layer, is_parameter
@@ -28,7 +29,7 @@ from codemods.index.values import (
 )
 from codemods.model.absent_seeds import AbsentSeeds
 from codemods.model.data import Data, dataset_origins
-from codemods.model.facts import Loader, Pass, module_calls, wrapper_call
+from codemods.model.facts import Loader, Pass, library_name, module_calls, wrapper_call
 from codemods.model.launch import all_ranks_meet, depends_on_rank, rank_guards
 from codemods.model.modes import modes
 from codemods.model.own_readings import is_own_reading, own_readings
@@ -65,6 +66,7 @@ _OWN_SEED = "torch.initial_seed"
 _APPLY = ("builtins.filter", "numpy.vectorize", "numpy.apply_along_axis")  # a function that we may not have followed
 _COPIES = ("copy.deepcopy", ".clone")
 _PARTS_OF_DATA = ("item", "attr", "torch.utils.data.Subset", "torch.utils.data.ConcatDataset")
+_SPECTRAL_NORMS = ("torch.nn.utils.spectral_norm", "torch.nn.utils.parametrizations.spectral_norm")
 _ORDERINGS = ("shuffle", "permutation", "randperm", "choice", "sample", "random_split", "train_test_split")
 
 
@@ -130,6 +132,7 @@ class Randomness:
         late = (use for use in uses if use.is_hidden or use.is_trained_before or use.wrap.kind == FUNCTIONAL_PARALLEL)
         uncopied = {weight for use in late for weight in use.weights}
         uncopied.update(layer for use in uses for layer in use.added_later)
+        uncopied.update(self._with_own_buffers())
         wrapped = {weight for use in uses for weight in use.weights} - uncopied
         initial = all_origins(argument for op in wrapped if type(op) is Op for argument in op.args)
         first_weight = min((weight.time for use in uses for weight in use.weights), default=0)
@@ -152,6 +155,14 @@ class Randomness:
             if library and (is_early_copy or not fills_weight) and wrapper_call(op.place) is None:
                 found.append((op, library))
         return found
+
+    def _with_own_buffers(self) -> Iterator[Value]:
+        """The layers that may start with random buffers, which their DDP does not copy."""
+        normed = {each for op in self.trace.named(*_SPECTRAL_NORMS) for each in options(op.argument(0, "module"))}
+        for use in self.program.derive(Synchrony).reduced:
+            for each in use.weights if use.keeps_buffers_apart else ():
+                if each in normed or (is_opaque(each) and not library_name(each).startswith("torchvision.")):
+                    yield each
 
     def _without_its_own(self, op: Op) -> str | None:
         """The global generator that a call falls back on, if it may be given None for its own."""

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from codemods.index.names import APEX_DDP
 from codemods.index.values import (
     Op,
     Value,
@@ -29,7 +28,6 @@ from codemods.model.library_calls import is_applied
 from codemods.model.modes import modes
 from codemods.model.parameters import is_opaque, parts_of
 from codemods.model.program import Program
-from codemods.model.ranks import setting
 from codemods.model.state_changes import state_changes
 from codemods.model.synchrony import Synchrony
 from codemods.model.timeline import Timeline
@@ -91,8 +89,7 @@ def _leaves_unshared(program: Program, use: WrapUse) -> bool:
     quiet = (op for op in use.calls if without_grad(op.place) and modes(program, op) == {True})
     if use.wrap.is_data_parallel and use not in program.derive(Synchrony).reduced:
         return False
-    never_shares = use.wrap.kind == APEX_DDP or setting(use.wrap.init, "broadcast_buffers") not in (None, True)
-    return (never_shares and not use.wrap.is_data_parallel) or use.runs_twice or any(quiet)
+    return use.keeps_buffers_apart or any(quiet)
 
 
 def _rests_unshared(program: Program, use: WrapUse) -> bool:

@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import pairwise
 
 from codemods.index.gradients import is_layer
+from codemods.index.names import APEX_DDP
 from codemods.index.syntax import search
 from codemods.index.values import (
     Object,
@@ -206,6 +207,13 @@ class WrapUse:
     def runs_twice(self) -> bool:
         """Before torch 2.12, sharing BatchNorm's buffers between two forward passes makes the backward pass raise."""
         return self.has_buffers and self._has_two_forwards
+
+    @property
+    def keeps_buffers_apart(self) -> bool:
+        """Whether a DDP in its place never sends rank 0's buffers, not even at the start."""
+        if self.wrap.is_data_parallel:
+            return self.runs_twice
+        return self.wrap.kind == APEX_DDP or setting(self.wrap.init, "broadcast_buffers") not in (None, True)
 
     @property
     def _has_two_forwards(self) -> bool:

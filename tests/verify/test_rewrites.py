@@ -5,6 +5,7 @@ import pytest
 from tests.support import assert_sound, migrate
 from tests.verify.scripts import OLD, fill
 
+TWO_PASSES = "loss = F.cross_entropy(model(x), y) + model(2 * x).square().mean()"
 TWO_VIEWS = "loss = F.cross_entropy(model(x + x.roll(1, 0)), y) + model(2 * x).square().mean()"
 HEAD = {
     "net": "head = nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 3)).cuda()",
@@ -32,6 +33,7 @@ SCRIPTS = {
     "batchnorm-outside-that-rests-from-the-second-epoch": {**HEAD, "report": "head.eval()"},
     "batchnorm-outside-that-an-option-freezes": {**HEAD, "before": "if len(sys.argv) > 1:\n    head.eval()"},
     "a-device-by-number-before-the-group": {"start": NUMBERED, "net": "net.to(device)", "loss": ON_THAT_DEVICE},
+    "random-buffers-and-two-passes": {"net": "nn.utils.spectral_norm(net[3])", "loss": TWO_PASSES},
     "an-exchange-that-set-up-reaches": {
         "start": HISTORY,
         "step": "opt.param_groups[0]['lr'] = history['loss'][-1] / 9\nopt.step()\nhistory.record(loss.item())",
