@@ -47,6 +47,24 @@ class UnusedWeights:
         """One that does not rest on code that we cannot see."""
         return next((each for each in self._reasons() if not each.startswith(_UNSEEN)), None)
 
+    @cached_property
+    def differ_between_passes(self) -> bool:
+        """Whether a weight may get a gradient from a forward pass, and none from the last one before the backward."""
+        for backward in self.use.backwards:
+            for first, last in self.use.pairs_of_forwards(backward):
+                results = (op for op in self.program.trace.named("output") if op.args[1] is last)
+                missed = self.use.weights.intersection(backward.path) - gradient_path(*results)
+                is_asked_alike = _options_given(first) == _options_given(last)
+                if missed or self._vary or (not is_asked_alike and any(map(is_opaque, self.use.weights))):
+                    return True
+        return False
+
+    @property
+    def _vary(self) -> bool:
+        choices = (*self.program.derive(partial_uses), *self.program.derive(_optional_cuts))
+        is_chosen = any(wrapper_call(each.place) in self.use.forwards for each in choices)
+        return is_chosen or any(self._is_optional(each) for each in self.use.weights if isinstance(each, Made))
+
     def _reasons(self) -> Iterator[str]:
         for weight in self.idle:
             if any(weight in weights_of(each) for each in self.program.derive(handed_over)):
@@ -136,6 +154,11 @@ class UnusedWeights:
                     starts = [each.options[0] for each in heads & reached if each.options[0] not in reached]
                     reached.update(starts)
                 yield from (each for each in self._known if each.place.loops and each not in reached)
+
+
+def _options_given(call: Op) -> dict[object, object]:
+    given = (*enumerate(call.args), *call.kwargs.items())
+    return {name: getattr(constant(value), "value", ...) for name, value in given}
 
 
 def _is_loop_head(value: Choice) -> bool:

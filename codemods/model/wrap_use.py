@@ -138,7 +138,8 @@ class WrapUse:
     @property
     def search_counts_twice(self) -> bool:
         """Whether `find_unused_parameters` may give up on a weight that gets a gradient after all."""
-        return self._is_read_outside() or self._gives_a_weight() or _may_checkpoint(self.program)
+        is_also_outside = self._is_read_outside() or self._gives_a_weight()
+        return is_also_outside or _may_checkpoint(self.program) or self.unused.differ_between_passes
 
     @property
     def new_weights(self) -> str | None:
@@ -217,8 +218,12 @@ class WrapUse:
 
     @property
     def _has_two_forwards(self) -> bool:
-        pairs = (pair for backward in self.backwards for pair in pairwise(self._forwards_of(backward)))
-        return any(not exclusive(one.place, other.place) for one, other in pairs)
+        return any(map(self.pairs_of_forwards, self.backwards))
+
+    def pairs_of_forwards(self, backward: Backward) -> list[tuple[Op, Op]]:
+        """Neighbours that both run before one backward pass."""
+        pairs = pairwise(self._forwards_of(backward))
+        return [(one, other) for one, other in pairs if not exclusive(one.place, other.place)]
 
     @cached_property
     def has_buffers(self) -> bool:

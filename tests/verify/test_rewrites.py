@@ -6,6 +6,16 @@ from tests.support import assert_sound, migrate
 from tests.verify.scripts import OLD, fill
 
 TWO_PASSES = "loss = F.cross_entropy(model(x), y) + model(2 * x).square().mean()"
+BRANCHED = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main, self.aside, self.spare = nn.Linear(6, 3), nn.Linear(6, 3), nn.Linear(6, 3)
+    def forward(self, x, aside=False):
+        return self.aside(x) if aside else self.main(x)
+net = Net()
+"""
+ONE_ASIDE = "loss = F.cross_entropy(model(x, {}), y) + model(x).square().mean()"
 TWO_VIEWS = "loss = F.cross_entropy(model(x + x.roll(1, 0)), y) + model(2 * x).square().mean()"
 HEAD = {
     "net": "head = nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 3)).cuda()",
@@ -34,6 +44,8 @@ SCRIPTS = {
     "batchnorm-outside-that-an-option-freezes": {**HEAD, "before": "if len(sys.argv) > 1:\n    head.eval()"},
     "a-device-by-number-before-the-group": {"start": NUMBERED, "net": "net.to(device)", "loss": ON_THAT_DEVICE},
     "random-buffers-and-two-passes": {"net": "nn.utils.spectral_norm(net[3])", "loss": TWO_PASSES},
+    "two-passes-through-other-layers": {"net": BRANCHED, "loss": ONE_ASIDE.format("True")},
+    "two-passes-that-may-take-other-layers": {"net": BRANCHED, "loss": ONE_ASIDE.format("len(x) > 1")},
     "an-exchange-that-set-up-reaches": {
         "start": HISTORY,
         "step": "opt.param_groups[0]['lr'] = history['loss'][-1] / 9\nopt.step()\nhistory.record(loss.item())",
@@ -48,3 +60,8 @@ def test_the_rewrite_is_equivalent(trees, name):
     assert outcome.status == "migrated", outcome.findings
     assert_sound(outcome)
     trees.write(old, outcome.after["train.py"].decode()).expect(0)
+
+
+def test_two_passes_through_the_same_layers_keep_ddp():
+    old = fill({**OLD, "start": "", "save": "", "net": BRANCHED, "loss": ONE_ASIDE.format("False")})
+    assert "find_unused_parameters=True" in migrate(old).code()
