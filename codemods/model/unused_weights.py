@@ -54,8 +54,8 @@ class UnusedWeights:
             for first, last in self.use.pairs_of_forwards(backward):
                 results = (op for op in self.program.trace.named("output") if op.args[1] is last)
                 missed = self.use.weights.intersection(backward.path) - gradient_path(*results)
-                is_asked_alike = _options_given(first) == _options_given(last)
-                if missed or self._vary or (not is_asked_alike and any(map(is_opaque, self.use.weights))):
+                is_unseen = any(map(is_opaque, options(self.wrap.module)))
+                if missed or self._vary or (is_unseen and _options_given(first) != _options_given(last)):
                     return True
         return False
 

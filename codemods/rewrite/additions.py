@@ -16,17 +16,18 @@ from codemods.rewrite.expressions import Style
 from codemods.rewrite.imports import Imports, Site
 from codemods.rewrite.layout import BLANK, Gap, Item, statements_of
 from codemods.rewrite.placeholders import placeholders
+from codemods.rewrite.scopes import Outside
 from codemods.rewrite.survey import CodeEdit, Survey, code_of
 
 OLD_AMP, NEW_AMP = "torch.cuda.amp", "torch.amp"  # `names` may map one to the other, for helpers
 
 
 class Additions:
-    def __init__(self, survey: Survey, style: Style, names: Mapping[str, str], exported: Collection[str]) -> None:
+    def __init__(self, survey: Survey, style: Style, names: Mapping[str, str], outside: Outside) -> None:
         self._survey, self._style, self._names = survey, style, names
         self._body = survey.source.tree.body
         self._slots = {node: index for index, node in enumerate(self._body)}
-        self.imports = Imports(survey, exported)
+        self.imports = Imports(survey, outside)
         self._present = dict(self._helpers_in_file())
         self._wanted: dict[str, int] = {}  # with the slot of the first use
         self._helper_code: dict[int, list[Item]] = defaultdict(list)

@@ -19,6 +19,7 @@ from codemods.rewrite.indentation import indenting_by, usual_indent
 from codemods.rewrite.locate import Locator
 from codemods.rewrite.outline import Outline
 from codemods.rewrite.placeholders import usual_quote
+from codemods.rewrite.scopes import Outside
 from codemods.rewrite.statements import Statements
 from codemods.rewrite.survey import Survey
 from codemods.source import Source, without_async
@@ -32,20 +33,19 @@ def apply_edits(
     names: Mapping[str, str],
     helper_module: str | None,
     exported: Collection[str] = (),
+    starred: Collection[str] = (),
 ) -> bytes:
-    """`names` spells `%fresh` names and helpers, which are imported from `helper_module` or else defined here.
-
-    `exported` are names that other files take from this one: their imports stay.
-    """
+    """`names` spells `%fresh` names and helpers, which are imported from `helper_module` or else defined here."""
     if not edits:
         return source.data
-    return _rewrite(source, edits, names, exported, lambda additions: additions.provide_helpers(helper_module))
+    outside = Outside(exported, starred)
+    return _rewrite(source, edits, names, outside, lambda additions: additions.provide_helpers(helper_module))
 
 
 def helper_module_bytes(helpers: Collection[str], names: Mapping[str, str], existing: Source | None) -> bytes:
     """The shared module, with `helpers` and those that they use."""
     source = existing or Source("helpers", _NEW_MODULE)
-    data = _rewrite(source, [], names, (), lambda additions: additions.define(helpers, len(source.tree.body)))
+    data = _rewrite(source, [], names, Outside(), lambda additions: additions.define(helpers, len(source.tree.body)))
     return data if existing else data.replace(_NEW_MODULE, _NEW_MODULE + b"\n", data.count(_NEW_MODULE + b"import"))
 
 
@@ -53,7 +53,7 @@ def _rewrite(
     source: Source,
     edits: Sequence[Edit],
     names: Mapping[str, str],
-    exported: Collection[str],
+    outside: Outside,
     add_helpers: Callable[[Additions], None],
 ) -> bytes:
     encoding, _ = tokenize.detect_encoding(io.BytesIO(source.data).readline)
@@ -64,7 +64,7 @@ def _rewrite(
         newline = re.search(r"\r\n?|\n", text)
         style = Style(usual_indent(source), newline[0] if newline else "\n", usual_quote(source.text))
         survey = Survey(source, edits)
-        additions = Additions(survey, style, names, exported)
+        additions = Additions(survey, style, names, outside)
         add_helpers(additions)
         additions.imports.drop_orphans()
         outline = Outline(text, survey, additions.imports.extended)

@@ -5,13 +5,12 @@ from __future__ import annotations
 import ast
 import sys
 from collections import defaultdict
-from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
 
 from codemods.edits import DropImport
-from codemods.rewrite.scopes import Imported, Scopes
+from codemods.rewrite.scopes import Imported, Outside, Scopes
 from codemods.rewrite.survey import Survey
 
 _SAME_OBJECT = {
@@ -53,10 +52,9 @@ class NewImport:
 
 
 class Imports:
-    def __init__(self, survey: Survey, exported: Collection[str]) -> None:
+    def __init__(self, survey: Survey, outside: Outside) -> None:
         self._survey, self._tree = survey, survey.source.tree
-        self.scopes = Scopes(survey)
-        self.scopes.read_after |= set(exported)
+        self.scopes = Scopes(survey, outside)
         self._removable = survey.source.path.rpartition("/")[2] != "__init__.py"
         self._used: set[str] = set()
         self._displaced: set[Imported] = set()

@@ -16,6 +16,7 @@ from codemods.rewrite.additions import NEW_AMP, OLD_AMP
 from codemods.rewrite.apply import apply_edits, helper_module_bytes
 from codemods.rewrite.homes import HELPER_MODULE, helper_homes
 from codemods.rewrite.placeholders import plain_names
+from codemods.rewrite.stars import starred_names
 from codemods.source import Source
 
 _HELPER = re.compile(r"@(\w+)")
@@ -43,7 +44,7 @@ def render_plans(plans: list[ProgramPlan], files: Mapping[str, bytes], options: 
         changed[path] = helper_module_bytes(sorted(everything), names, existing)
     for source, found in edits.items():
         home = homes[source][1] if source in homes else None
-        changed[source.path] = apply_edits(source, found, names, home, _exported(source, plans))
+        changed[source.path] = apply_edits(source, found, names, home, _exported(source, plans), _starred(source, plans))
     return {path: data for path, data in changed.items() if data != files.get(path)}
 
 
@@ -59,6 +60,11 @@ def _exported(source: Source, plans: list[ProgramPlan]) -> set[str]:
         for attribute, listed in taken.findall(data) if path != source.path and stem in data else ():
             found.update(re.findall(rb"\w+", data if listed.startswith(b"*") else attribute + listed))
     return {name.decode() for name in found}
+
+
+def _starred(source: Source, plans: list[ProgramPlan]) -> set[str]:
+    homes = {posixpath.dirname(each.program.entry.path) for each in plans if source.path in each.program.trace.modules}
+    return {name for home in homes for name in starred_names(plans[0].program.project, source, home)}
 
 
 def _mentioned(placeholder: re.Pattern[str], edits: Iterable[Edit]) -> set[str]:

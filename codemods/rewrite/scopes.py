@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from codemods.helpers import imported_names
@@ -26,8 +26,16 @@ class Imported:
     dotted: str
 
 
+@dataclass(frozen=True)
+class Outside:
+    """What other files do to this one's names."""
+
+    exported: Collection[str] = ()  # they take these from it, so their imports stay
+    starred: Collection[str] = ()  # its `import *` may bind these
+
+
 class Scopes:
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, survey: Survey, outside: Outside) -> None:
         self._survey, self._parents = survey, survey.source.parents
         self.imports: list[Imported] = []
         self.read_before: set[str] = set()
@@ -38,6 +46,9 @@ class Scopes:
         for node in self._parents:
             if type(node) in _WITH_NAMES:
                 self._record(node)
+        self.read_after.update(outside.exported)
+        for name in outside.starred:
+            self.bindings[name][survey.source.tree].append(None)
         self.imports.sort(key=lambda imported: imported.statement.lineno)
 
     def _record(self, node: ast.AST) -> None:

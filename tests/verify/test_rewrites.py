@@ -37,6 +37,7 @@ parser.add_argument('--gpu', type=int, default=0)
 device = torch.device(parser.parse_args().gpu)
 """
 ON_THAT_DEVICE = "loss = F.cross_entropy(model(x), y.to(device))"
+STARS = "from math import *\nfrom numpy import *\nfrom shutil import *\nfrom builtins import sum"
 SCRIPTS = {
     "whole-batches-evaluated-after-two-passes": {"loss": TWO_VIEWS},
     "batchnorm-outside-that-rests-after-training": {**HEAD, "after": "head.eval()"},
@@ -46,6 +47,7 @@ SCRIPTS = {
     "random-buffers-and-two-passes": {"net": "nn.utils.spectral_norm(net[3])", "loss": TWO_PASSES},
     "two-passes-through-other-layers": {"net": BRANCHED, "loss": ONE_ASIDE.format("True")},
     "two-passes-that-may-take-other-layers": {"net": BRANCHED, "loss": ONE_ASIDE.format("len(x) > 1")},
+    "names-from-a-star": {"start": STARS, "loss": TWO_VIEWS},
     "an-exchange-that-set-up-reaches": {
         "start": HISTORY,
         "step": "opt.param_groups[0]['lr'] = history['loss'][-1] / 9\nopt.step()\nhistory.record(loss.item())",
@@ -65,3 +67,10 @@ def test_the_rewrite_is_equivalent(trees, name):
 def test_two_passes_through_the_same_layers_keep_ddp():
     old = fill({**OLD, "start": "", "save": "", "net": BRANCHED, "loss": ONE_ASIDE.format("False")})
     assert "find_unused_parameters=True" in migrate(old).code()
+
+
+def test_names_from_a_star_of_the_project(trees):
+    common = "from copy import copy\nfrom math import *\ndef min(): pass\n"
+    old = fill({**OLD, "start": "from common import *", "save": "", "loss": TWO_VIEWS})
+    new = migrate({"train.py": old, "common.py": common}).after["train.py"].decode()
+    trees.write(old, new).write(common, common, "common.py").expect(0)
