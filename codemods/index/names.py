@@ -51,6 +51,7 @@ SAME_VALUE_METHODS = MOVES | {
 SAME_VALUE_FUNCTIONS = frozenset(
     {
         "helper.with_shared_buffers",
+        "helper.without_graphs",
         "weakref.proxy",
         "torch.compile",
         "torch.jit.script",

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-from codemods.index.gradients import is_layer, is_parameter
+from codemods.index.gradients import gradient_path, is_layer, is_parameter
 from codemods.index.memory import Slot
 from codemods.index.objects import is_module
 from codemods.index.values import (
@@ -26,11 +26,14 @@ from codemods.index.values import (
 )
 from codemods.model.backward_paths import read_outside
 from codemods.model.facts import wrapper_call
-from codemods.model.parameters import weights_of
+from codemods.model.parameters import parts_of, weights_of
 from codemods.model.program import Program
 from codemods.model.ranks import setting
 from codemods.model.tensor_ops import is_structural, random_library
+from codemods.model.timeline import Timeline
 from codemods.model.weight_changes import changes_of_weights
+
+_HOOKED_NORMS = ("torch.nn.utils.spectral_norm", "torch.nn.utils.weight_norm")
 
 
 def kept_attributes(program: Program) -> Iterator[Write]:
@@ -97,6 +100,28 @@ def _is_in_place(new: Value | None) -> bool:
         return False
     is_tensor = any(type(each) is Op and each.name.startswith("torch.") for each in options(new.argument(0)))
     return new.name.endswith("_") or (is_tensor and type(new.node) is ast.AugAssign)
+
+
+def holds_graph(program: Program, model: Value) -> bool:
+    """Whether a training pass leaves a tensor with its autograd history on the model, which `deepcopy` refuses."""
+    parts, trace = set(parts_of(model)), program.trace
+    normed = (each for op in trace.named(*_HOOKED_NORMS) for each in options(op.argument(0, "module")))
+    if not parts.isdisjoint(normed):
+        return True
+    calls = program.training_forwards if parts else []
+    writes = (each for call in calls for each in trace.writes_between(call.time, trace.end_of(call.place)))
+    left = [each.new for each in writes if each.node and each.new and each.owner in parts and wrapper_call(each.place)]
+    results = [each for value in left for each in options(value) if not is_module(each) and not is_parameter(each)]
+    return any(is_layer(each) or is_parameter(each) for each in gradient_path(*results))
+
+
+def copies_with_graph(program: Program) -> Iterator[Op]:
+    """Under DataParallel such tensors went with the replicas."""
+    timeline, first = program.derive(Timeline), program.backwards[0].op
+    for op in program.trace.named("copy.deepcopy", "torch.optim.swa_utils.AveragedModel"):
+        is_late = op.time > first.time or timeline.in_training_loop(op.place)
+        if is_late and op.args and all(map(is_module, options(op.args[0]))) and holds_graph(program, op.args[0]):
+            yield op
 
 
 def side_results(program: Program) -> list[Op]:

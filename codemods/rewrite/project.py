@@ -44,7 +44,9 @@ def render_plans(plans: list[ProgramPlan], files: Mapping[str, bytes], options: 
         changed[path] = helper_module_bytes(sorted(everything), names, existing)
     for source, found in edits.items():
         home = homes[source][1] if source in homes else None
-        changed[source.path] = apply_edits(source, found, names, home, _exported(source, plans), _starred(source, plans))
+        changed[source.path] = apply_edits(
+            source, found, names, home, _exported(source, plans), _starred(source, plans)
+        )
     return {path: data for path, data in changed.items() if data != files.get(path)}
 
 

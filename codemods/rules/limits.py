@@ -6,6 +6,7 @@ import ast
 import re
 from collections.abc import Iterator
 
+from codemods.edits import Replace
 from codemods.findings import Code
 from codemods.index.names import INIT_GROUP
 from codemods.index.objects import is_module
@@ -13,18 +14,25 @@ from codemods.index.syntax import goes_on
 from codemods.index.values import Bound, Function, is_op, operands, origins, slot_name, without_grad
 from codemods.model.data import Data
 from codemods.model.foreign_batches import foreign_batches
-from codemods.model.forward_effects import kept_attributes, kept_items, side_results, weights_set_by_samples
+from codemods.model.forward_effects import (
+    copies_with_graph,
+    kept_attributes,
+    kept_items,
+    side_results,
+    weights_set_by_samples,
+)
 from codemods.model.hooks import nonlinear_functions, nonlinear_hooks, steering_hooks
 from codemods.model.late_values import late_wrappers
 from codemods.model.needs import Needs
 from codemods.model.parameters import parts_of, weights_of
 from codemods.model.program import Program
+from codemods.model.shares import operand_node
 from codemods.model.switches import Switches
 from codemods.model.timeline import Timeline
 from codemods.model.unfollowed import calls_in, classes_of
 from codemods.model.unreached import unreached_wraps
 from codemods.model.unseen_training import UnseenTraining, hidden_changes, unclear_steps
-from codemods.rules.base import At, Proposal, propose
+from codemods.rules.base import PARALLEL, At, Proposal, propose
 from codemods.source import Source
 
 NO_TRAINING_LOOP = Code(
@@ -197,6 +205,11 @@ def forward_effects(program: Program) -> Iterator[Proposal]:
         name = slot_name(write.key)
         fate = "will now last" if is_module(write.owner) or name == "data" else "is no longer shared by the GPUs"
         yield propose(KEPT_STATE, At(write.node or write.place.statement, write.place), f"`{name}` {fate}")
+    for op in copies_with_graph(program):
+        written = operand_node(op, 0)
+        edits = [Replace(op.place.source, written, "@without_graphs($it)")] if written else []
+        message = "what `forward` leaves on this model now lasts, and cannot be copied"
+        yield propose(KEPT_STATE, op, message, *edits, group=PARALLEL * bool(edits))
     for op in kept_items(program):
         yield propose(KEPT_STATE, op, "this reads a list that the GPUs no longer fill together")
     for op in program.trace.named("torch.nn.utils.prune.l*", "torch.nn.utils.prune.global_unstructured"):

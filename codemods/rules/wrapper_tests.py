@@ -9,6 +9,7 @@ from codemods.edits import Replace, parts
 from codemods.findings import Code
 from codemods.index.names import APEX_DDP, DATA_PARALLEL, DDP
 from codemods.index.values import Const, Lib, Object, Op, Value, members, operands, options
+from codemods.model.forward_effects import holds_graph
 from codemods.model.parameters import parts_of
 from codemods.model.program import Program
 from codemods.model.shares import operand_node
@@ -134,5 +135,6 @@ def moves_to_cpu(program: Program) -> Iterator[Proposal]:
                 each in held and (isinstance(each, Object) or each is use.wrap.module) for each in options(op.args[0])
             )
             if receiver is not None and is_model and op.time > use.wrap.value.time:
-                edit = Replace(op.place.source, receiver, "@copy.deepcopy($it)")
+                model = "@without_graphs($it)" if holds_graph(program, op.args[0]) else "$it"
+                edit = Replace(op.place.source, receiver, f"@copy.deepcopy({model})")
                 yield propose(MOVED_TO_CPU, op, "this moves the model that DDP trains", edit, group=PARALLEL)

@@ -4,6 +4,8 @@ import pytest
 
 from tests.rules.support import assert_refused, assert_rewritten, model
 
+KEEP = "self.features = self.body(x)"
+
 
 @pytest.mark.parametrize(
     ("slots", "expected"),
@@ -11,6 +13,9 @@ from tests.rules.support import assert_refused, assert_rewritten, model
         model("counter", "self.steps = 0", "self.steps += 1\nx = x / self.steps", "DDP199"),
         model("flag", "self.is_new = True", "if self.is_new:\n    self.is_new = False\n    x = x * 2", "DDP199"),
         model("list", "self.seen = []", "self.seen.append(x.mean(0))\nx = x - torch.stack(self.seen).sum(0)", "DDP199"),
+        model("a-kept-size-and-a-copy", "", "self.size = x.size(0)", "!without_graphs", end="copy.deepcopy(model)"),
+        model("kept-features-and-an-early-copy", "", KEEP, "!without_graphs", setup="copy.deepcopy(model)"),
+        model("kept-features-and-a-copy", "", KEEP, "deepcopy(without_graphs(model))", end="copy.deepcopy(model)"),
         model("list-that-is-never-read", "self.seen = []", "self.seen.append(x.shape)", "!DDP199"),
         model("dict", "self.seen = {'steps': 0}", "self.seen['steps'] += 1\nx = x / self.seen['steps']", "DDP199"),
         model("assigned-before-it-is-read", "self.seen = None", "self.seen = x\nx = x * self.seen", "!DDP199"),

@@ -38,6 +38,18 @@ device = torch.device(parser.parse_args().gpu)
 """
 ON_THAT_DEVICE = "loss = F.cross_entropy(model(x), y.to(device))"
 STARS = "from math import *\nfrom numpy import *\nfrom shutil import *\nfrom builtins import sum"
+KEEPING = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(6, 3)
+    def forward(self, x):
+        self.features = self.layer(x)
+        return self.features
+net = Net()
+"""
+NORMED = "nn.utils.spectral_norm(net[3])"
+FROM_THE_CPU = "torch.save(model.module.cpu().state_dict(), 'model.pt')\nmodel.cuda()"
 SCRIPTS = {
     "whole-batches-evaluated-after-two-passes": {"loss": TWO_VIEWS},
     "batchnorm-outside-that-rests-after-training": {**HEAD, "after": "head.eval()"},
@@ -48,6 +60,9 @@ SCRIPTS = {
     "two-passes-through-other-layers": {"net": BRANCHED, "loss": ONE_ASIDE.format("True")},
     "two-passes-that-may-take-other-layers": {"net": BRANCHED, "loss": ONE_ASIDE.format("len(x) > 1")},
     "names-from-a-star": {"start": STARS, "loss": TWO_VIEWS},
+    "a-copy-of-a-model-that-keeps-its-features": {"net": KEEPING, "step": "opt.step()\nbest = copy.deepcopy(net)"},
+    "a-copy-of-a-normed-model": {"net": NORMED, "step": "opt.step()\nbest = copy.deepcopy(model.module)"},
+    "a-normed-model-saved-from-the-cpu": {"net": NORMED, "evaluate": "val = loss", "save": FROM_THE_CPU},
     "an-exchange-that-set-up-reaches": {
         "start": HISTORY,
         "step": "opt.param_groups[0]['lr'] = history['loss'][-1] / 9\nopt.step()\nhistory.record(loss.item())",
