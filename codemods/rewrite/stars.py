@@ -11,8 +11,10 @@ from codemods.helpers import imported_names
 from codemods.index.modules import Project
 from codemods.source import Source
 
-_FROM_STANDARD = {"math": "dist", "random": "random", "copy": "copy", "shutil": "copy", "os": "open"}
-_FROM_LIBRARIES = ("all", "any", "bool", "copy", "dist", "float", "int", "max", "min", "random", "range", "sum")
+_FROM_STANDARD = {"math": ["dist"], "random": ["random"], "copy": ["copy"], "shutil": ["copy"], "os": ["open"]}
+# All that numpy and torch take between them. Any other library may pass those on.
+_FROM_LIBRARIES = ["all", "any", "bool", "copy", "dist", "float", "int", "max", "min", "random", "range", "sum"]
+_HARMLESS = ("apex", "torch.", "torchvision")
 
 
 def starred_names(project: Project, source: Source, home: str) -> set[str]:
@@ -24,12 +26,17 @@ def starred_names(project: Project, source: Source, home: str) -> set[str]:
             name = star.module or ""
             chain = project.locate(name, star.level, importer.path, home)
             if not chain:
-                is_standard = name.partition(".")[0] in sys.stdlib_module_names
-                found.update(_FROM_STANDARD.get(name, "").split() if is_standard else _FROM_LIBRARIES)
+                found.update(_from_outside(name))
             elif chain[-1].file and (module := project.source(chain[-1].file)) and module not in importers:
                 importers.append(module)
                 found.update(_own_meanings(module))
     return found
+
+
+def _from_outside(module: str) -> list[str]:
+    if module.partition(".")[0] in sys.stdlib_module_names or module.startswith(_HARMLESS):
+        return _FROM_STANDARD.get(module, [])
+    return _FROM_LIBRARIES
 
 
 def _own_meanings(module: Source) -> Iterator[str]:
