@@ -13,7 +13,10 @@ from codemods.source import Source
 
 _FROM_STANDARD = {"math": ["dist"], "random": ["random"], "copy": ["copy"], "shutil": ["copy"], "os": ["open"]}
 # All that numpy and torch take between them. Any other library may pass those on.
-_FROM_LIBRARIES = ["all", "any", "bool", "copy", "dist", "float", "int", "max", "min", "random", "range", "sum"]
+_FROM_LIBRARIES = [
+    *("all", "any", "bool", "copy", "dist", "divmod", "float"),
+    *("int", "max", "min", "random", "range", "sum"),
+]
 _HARMLESS = ("apex", "torch.", "torchvision")
 
 

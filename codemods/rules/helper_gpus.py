@@ -25,13 +25,12 @@ def with_own_gpu(program: Program, proposals: list[Proposal]) -> list[Proposal]:
         return proposals
     if any(each.code is NO_SET_DEVICE and each.edits for each in proposals):
         return proposals
-    early = next((each for each in proposals if any(_is_early(program, starts[0], edit) for edit in each.edits)), None)
-    if early is None:
+    if not any(_is_early(program, starts[0], edit) for each in proposals for edit in each.edits):
         return proposals
     can_choose = program.leaves_data_parallel or program.derive(Ranks).come_from_torchrun
     edits = [selection_before(program, op) for op in starts] if can_choose else []
     message = "the helpers that the rewrite adds would use GPU 0 in every process"
-    choice = propose(NO_SET_DEVICE, starts[0], message, *edits, group=early.group if edits else "")
+    choice = propose(NO_SET_DEVICE, starts[0], message, *edits)
     return [*(each for each in proposals if each.code is not GPU_ZERO), choice]
 
 

@@ -32,7 +32,7 @@ from codemods.model.timeline import Timeline
 from codemods.model.unfollowed import calls_in, classes_of
 from codemods.model.unreached import unreached_wraps
 from codemods.model.unseen_training import UnseenTraining, hidden_changes, unclear_steps
-from codemods.rules.base import PARALLEL, At, Proposal, propose
+from codemods.rules.base import At, Proposal, propose
 from codemods.source import Source
 
 NO_TRAINING_LOOP = Code(
@@ -209,7 +209,7 @@ def forward_effects(program: Program) -> Iterator[Proposal]:
         written = operand_node(op, 0)
         edits = [Replace(op.place.source, written, "@without_graphs($it)")] if written else []
         message = "what `forward` leaves on this model now lasts, and cannot be copied"
-        yield propose(KEPT_STATE, op, message, *edits, group=PARALLEL * bool(edits))
+        yield propose(KEPT_STATE, op, message, *edits)
     for op in kept_items(program):
         yield propose(KEPT_STATE, op, "this reads a list that the GPUs no longer fill together")
     for op in program.trace.named("torch.nn.utils.prune.l*", "torch.nn.utils.prune.global_unstructured"):
