@@ -36,19 +36,19 @@ from codemods.model.weight_changes import changes_of_weights
 _HOOKED_NORMS = ("torch.nn.utils.spectral_norm", "torch.nn.utils.weight_norm")
 
 
+def _writes_in_forward(program: Program) -> list[tuple[Write, Op]]:
+    """The assignments of training passes, each with the wrapper's call that makes it."""
+    trace, calls = program.trace, program.training_forwards
+    inside = (each for call in calls for each in trace.writes_between(call.time, trace.end_of(call.place)))
+    return [(write, call) for write in inside if write.node and (call := wrapper_call(write.place))]
+
+
 def kept_attributes(program: Program) -> Iterator[Write]:
     """Assignments in `forward` to an attribute, an item or a global that the next step reads before it assigns it."""
     trace, calls = program.trace, program.training_forwards
-    inside = (w for call in calls for w in trace.writes_between(call.time, trace.end_of(call.place)))
     first: dict[Slot, Write] = {}
-    for write in inside:
-        call = wrapper_call(write.place)
-        if (
-            write.node
-            and call
-            and not _is_replaced(write.owner)
-            and (write.owner.time < call.time or _replaces_data(write))
-        ):
+    for write, call in program.derive(_writes_in_forward):
+        if not _is_replaced(write.owner) and (write.owner.time < call.time or _replaces_data(write)):
             first.setdefault((write.owner, write.key), write)
     tests = [guard.test for guard in trace.guards if wrapper_call(guard.place) in calls] if first else []
     used = all_origins([*tests, *(call.result or call for call in calls)]) if first else set()
@@ -108,9 +108,7 @@ def holds_graph(program: Program, model: Value) -> bool:
     normed = (each for op in trace.named(*_HOOKED_NORMS) for each in options(op.argument(0, "module")))
     if not parts.isdisjoint(normed):
         return True
-    calls = program.training_forwards if parts else []
-    writes = (each for call in calls for each in trace.writes_between(call.time, trace.end_of(call.place)))
-    left = [each.new for each in writes if each.node and each.new and each.owner in parts and wrapper_call(each.place)]
+    left = [write.new for write, _ in program.derive(_writes_in_forward) if write.new and write.owner in parts]
     results = [each for value in left for each in options(value) if not is_module(each) and not is_parameter(each)]
     return any(is_layer(each) or is_parameter(each) for each in gradient_path(*results))
 

@@ -50,16 +50,16 @@ class UnusedWeights:
     @cached_property
     def differ_between_passes(self) -> bool:
         """Whether a weight may get a gradient from a forward pass, and none from the last one before the backward."""
+        is_unseen = any(map(is_opaque, options(self.wrap.module)))
         for backward in self.use.backwards:
             for first, last in self.use.pairs_of_forwards(backward):
                 results = (op for op in self.program.trace.named("output") if op.args[1] is last)
                 missed = self.use.weights.intersection(backward.path) - gradient_path(*results)
-                is_unseen = any(map(is_opaque, options(self.wrap.module)))
                 if missed or self._vary or (is_unseen and _options_given(first) != _options_given(last)):
                     return True
         return False
 
-    @property
+    @cached_property
     def _vary(self) -> bool:
         choices = (*self.program.derive(partial_uses), *self.program.derive(_optional_cuts))
         is_chosen = any(wrapper_call(each.place) in self.use.forwards for each in choices)

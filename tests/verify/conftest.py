@@ -12,7 +12,7 @@ from ddpmigrate.verify import Settings, project, render, runner
 from ddpmigrate.verify.probe.job import Job, Size
 from ddpmigrate.verify.session import Session
 from ddpmigrate.verify.verdict import Weight
-from tests.support import DEVICE
+from tests.support import DEVICE, assert_sound, migrate
 
 KEEP_CHECKPOINTS = """
 import os, tempfile, torch
@@ -75,6 +75,12 @@ class Trees:
         if verdict.exit_code != exit_code or not decisive.issuperset(checks):
             pytest.fail(f"wanted exit {exit_code} from {checks}, got {decisive}:\n{render(verdict, 'text')}", False)
         return verdict
+
+    def expect_equivalent_rewrite(self, old):
+        outcome = migrate(old)
+        assert outcome.status == "migrated", outcome.findings
+        assert_sound(outcome)
+        self.write(old, outcome.after["train.py"].decode()).expect(0)
 
 
 @pytest.fixture

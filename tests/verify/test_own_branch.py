@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import assert_sound, migrate
+from tests.support import migrate
 from tests.two_branches import (
     ON_FIRST,
     ON_RANKS,
@@ -232,10 +232,7 @@ BY_A_FLAG = BY_A_FLAG.replace("args.local_rank != -1", "args.ddp").replace(
     ],
 )
 def test_the_rewrite_is_equivalent(trees, old):
-    outcome = migrate(old)
-    assert outcome.status == "migrated", outcome.findings
-    assert_sound(outcome)
-    trees.write(old, outcome.after["train.py"].decode()).expect(0)
+    trees.expect_equivalent_rewrite(old)
 
 
 def test_a_choice_of_gpu_that_directly_follows_the_group_is_not_repeated():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import assert_sound, migrate
+from tests.support import migrate
 from tests.verify.scripts import OLD, fill
 
 TWO_PASSES = "loss = F.cross_entropy(model(x), y) + model(2 * x).square().mean()"
@@ -56,7 +56,7 @@ SCRIPTS = {
     "batchnorm-outside-that-rests-from-the-second-epoch": {**HEAD, "report": "head.eval()"},
     "batchnorm-outside-that-an-option-freezes": {**HEAD, "before": "if len(sys.argv) > 1:\n    head.eval()"},
     "a-device-by-number-before-the-group": {"start": NUMBERED, "net": "net.to(device)", "loss": ON_THAT_DEVICE},
-    "random-buffers-and-two-passes": {"net": "nn.utils.spectral_norm(net[3])", "loss": TWO_PASSES},
+    "random-buffers-and-two-passes": {"net": NORMED, "loss": TWO_PASSES},
     "two-passes-through-other-layers": {"net": BRANCHED, "loss": ONE_ASIDE.format("True")},
     "two-passes-that-may-take-other-layers": {"net": BRANCHED, "loss": ONE_ASIDE.format("len(x) > 1")},
     "names-from-a-star": {"start": STARS, "loss": TWO_VIEWS},
@@ -73,10 +73,7 @@ SCRIPTS = {
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_the_rewrite_is_equivalent(trees, name):
     old = fill({**OLD, "start": "", "save": "torch.save(model.state_dict(), 'model.pt')", **SCRIPTS[name]})
-    outcome = migrate(old)
-    assert outcome.status == "migrated", outcome.findings
-    assert_sound(outcome)
-    trees.write(old, outcome.after["train.py"].decode()).expect(0)
+    trees.expect_equivalent_rewrite(old)
 
 
 def test_two_passes_through_the_same_layers_keep_ddp():

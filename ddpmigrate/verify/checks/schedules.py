@@ -24,11 +24,13 @@ def _schedulers(evidence: Evidence) -> Iterator[Finding]:
     count = len(evidence.old.ranks[0]["schedule"])
     for rank, twin in zip(evidence.new.ranks if count else (), cycle(evidence.old.ranks), strict=False):
         old = twin["schedule"]
-        if old and [each["name"] for each in old] != [each["name"] for each in rank["schedule"]]:
+        if not old:
+            continue
+        if [each["name"] for each in old] != [each["name"] for each in rank["schedule"]]:
             report = note if rank["schedule"] or not any(each["taken"] for each in old) else difference
             yield report("scheduler", f"rank {rank.number} does not have OLD's {old[0]['name']}, or has others too")
             return
-        for mine, theirs in zip(old, rank["schedule"], strict=False):
+        for mine, theirs in zip(old, rank["schedule"], strict=True):
             if gap := _gap(evidence, mine, theirs):
                 advice = "With the same global batch, an epoch has as many steps as before."
                 yield difference("scheduler", f"rank {rank.number}'s {theirs['name']} {gap}", theirs["site"], advice)

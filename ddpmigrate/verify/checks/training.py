@@ -107,7 +107,7 @@ def _step(evidence: Evidence, index: int, old: Event, new: Event) -> Iterator[Fi
         message = f"{at} the gradient of {name} is off by {gradients['error']:.2g} of its size"
         finding = difference("gradients", message, site, _cause(evidence, index, gradients))
         finding = _unless_random([event for event in unaligned if not event["setup"]], finding)
-        yield _short_batch(evidence, index, finding) or finding
+        yield _unless_uneven(evidence, index, finding)
     elif update and update["error"] > UPDATE_LIMIT:
         message = (
             f"{at} {new['optimizer']} moves {old['names'][update['parameter']]} otherwise than OLD's {old['optimizer']}"
@@ -123,11 +123,11 @@ def _step(evidence: Evidence, index: int, old: Event, new: Event) -> Iterator[Fi
             )
 
 
-def _short_batch(evidence: Evidence, index: int, finding: Finding) -> Finding | None:
+def _unless_uneven(evidence: Evidence, index: int, finding: Finding) -> Finding:
     """No migration divides an odd last batch. Padding it is a note too."""
     uneven = next((event for event in evidence.old["uneven_batch"] if event["step"] == index), None)
     if uneven is None:
-        return None
+        return finding
     shares = " + ".join(map(str, uneven["shares"]))
     message = f"{finding.message}: the ranks divide a short batch into {shares} samples, and each part counts alike"
     return note("uneven-batch", message, finding.where, "For an exact run, drop the last batch or make it divide.")
