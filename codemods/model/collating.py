@@ -15,6 +15,7 @@ from codemods.model.unfollowed import calls_in, classes_of
 
 _PADDING = re.compile(r"(^|\.)(max|pad\w*|full|zeros|ones|new_zeros|new_full|cat)$")
 _COMBINING = (*(REDUCING.keys() - {"any", "all"}), "roll", "flip", "sort", "sorted", "argsort", "reversed", "filter")
+_BLENDING = ("roll", "flip", "mean", "std", "var", "median")
 _ASKS_FOR_KIND = ("builtins.isinstance", "builtins.type", "builtins.len", "torch.is_tensor", "attr", "in", "not in")
 
 
@@ -57,6 +58,12 @@ class Collating:
             return True
         fetches_together = _may_combine(self.loader.argument("dataset"), "__getitems__")
         return self._is_replaced or self._drops_samples() or self._keeps_count() or fetches_together
+
+    @cached_property
+    def blends(self) -> bool:
+        """Whether it mixes by more than the sorting and measuring that padding takes."""
+        blending = (op for op in self._ops if random_library(op) or op.name.rpartition(".")[2] in _BLENDING)
+        return self._is_replaced or any(blending) or self._drops_samples()
 
     def _drops_samples(self) -> bool:
         samples = {op for op in self._ops if op.name == "samples"}

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from functools import cache
 
 from codemods.index.libraries import is_third_party
+from codemods.index.memory import NONE
 from codemods.index.names import READS
 from codemods.index.objects import is_module
 from codemods.index.settings import holds_settings
-from codemods.index.values import Op, Value, operands, options, origins
+from codemods.index.syntax import argument_node
+from codemods.index.values import Object, Op, Value, is_op, operands, options, origins
 from codemods.model.program import Program
 
 _TAKES_A_PART = READS | {"each", ".pop"}
@@ -21,9 +23,24 @@ _GIVES_NO_TENSOR = frozenset(
 _TAKES_ANY_DEVICE = ("load_state_dict", ".copy_", ".update", ".add_scalar", "torch.save")
 
 
+def lands_where_saved(load: Op) -> bool:
+    """Whether its `map_location` may be absent, `None`, or a table that leaves GPU 0 out."""
+    given = load.argument(1, "map_location")
+    written = argument_node(load.node, 1, "map_location")
+    if isinstance(written, ast.BoolOp) and isinstance(written.op, ast.Or):
+        return False
+    return given is None or any(
+        each is NONE or (written is None and is_op(each, "unknown")) or leaves_gpu_0(each) for each in options(given)
+    )
+
+
+def leaves_gpu_0(table: Value) -> bool:
+    return type(table) is Object and table.kind == "dict" and not table.items and ("[]", "cuda:0") not in table.slots
+
+
 def used_in_place(program: Program) -> set[ast.AST]:
     """The calls of `torch.load` whose tensors may be used where they land."""
-    loads = [op for op in program.trace.named("torch.load") if op.argument(1, "map_location") is None]
+    loads = [op for op in program.trace.named("torch.load") if lands_where_saved(op)]
     return set(_used(program, loads)) if loads else set()
 
 

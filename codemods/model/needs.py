@@ -133,7 +133,7 @@ class Needs:
         data = self.program.derive(Data)
         if data.is_iterable(loader):
             return "no sampler can shard this loader"
-        if data.collating(loader).pads:  # a script's own DDP branch gets a note for that
+        if data.collating(loader).pads:  # a script's own DDP branch gets a finding for that
             return None if self.program.is_distributed else "the collate function may pad to the longest sample"
         return "the loader combines, drops or reorders samples" if data.collating(loader).mixes else None
 

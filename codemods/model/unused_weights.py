@@ -7,7 +7,7 @@ import posixpath
 import re
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from codemods.index.gradients import gradient_path, is_layer
 from codemods.index.objects import is_module
@@ -25,8 +25,12 @@ if TYPE_CHECKING:
 
 # torchvision's other models return the outputs of extra heads, which a script may leave out of its loss.
 _ONE_HEADED = re.compile(r"torchvision\.models\.(?!inception|googlenet)[a-z]\w*$")
-_UNSEEN = "we cannot see which weights"
 _BIAS_POSITIONS = {"torch.nn.Linear": 2, "torch.nn.Conv1d": 7, "torch.nn.Conv2d": 7, "torch.nn.Conv3d": 7}
+
+
+class Reason(NamedTuple):
+    text: str
+    is_seen: bool = True
 
 
 class UnusedWeights:
@@ -40,12 +44,12 @@ class UnusedWeights:
 
     @cached_property
     def reason(self) -> str | None:
-        return next(self._reasons(), None)
+        return next((each.text for each in self._reasons()), None)
 
     @property
     def seen_reason(self) -> str | None:
         """One that does not rest on code that we cannot see."""
-        return next((each for each in self._reasons() if not each.startswith(_UNSEEN)), None)
+        return next((each.text for each in self._reasons() if each.is_seen), None)
 
     @cached_property
     def differ_between_passes(self) -> bool:
@@ -65,31 +69,31 @@ class UnusedWeights:
         is_chosen = any(wrapper_call(each.place) in self.use.forwards for each in choices)
         return is_chosen or any(self._is_optional(each) for each in self.use.weights if isinstance(each, Made))
 
-    def _reasons(self) -> Iterator[str]:
+    def _reasons(self) -> Iterator[Reason]:
         for weight in self.idle:
             if any(weight in weights_of(each) for each in self.program.derive(handed_over)):
-                yield f"{_UNSEEN} of a model in {_file(weight)} are used"
+                yield _unseen(weight)
             else:
-                yield f"a layer in {_file(weight)} takes no part in the loss"
+                yield Reason(f"a layer in {_file(weight)} takes no part in the loss")
         if any(each.freezes and each.time > self.wrap.value.time for each in self.use.freezes):
-            yield "weights are frozen after the wrap"
+            yield Reason("weights are frozen after the wrap")
         for each in self.program.derive(partial_uses):
             if wrapper_call(each.place) in self.use.forwards:
-                yield f"only some of a list of layers in {_file(each)} may run"
+                yield Reason(f"only some of a list of layers in {_file(each)} may run")
         for weight in sorted((each for each in self.use.weights if isinstance(each, Made)), key=lambda w: w.time):
             if self._is_unseen(weight):
-                yield f"{_UNSEEN} of a model in {_file(weight)} are used"
+                yield _unseen(weight)
             elif self._is_optional(weight):
-                yield f"a layer in {_file(weight)} is used only on some conditions"
+                yield Reason(f"a layer in {_file(weight)} is used only on some conditions")
             elif self._leaves_bias(weight):
-                yield f"a layer's bias in {_file(weight)} takes no part in the loss"
+                yield Reason(f"a layer's bias in {_file(weight)} takes no part in the loss")
         for cut in self.program.derive(_optional_cuts):
             if wrapper_call(cut.place) in self.use.forwards:
-                yield f"{_file(cut)} cuts off the gradient on some conditions"
+                yield Reason(f"{_file(cut)} cuts off the gradient on some conditions")
         for weight in self._behind_optional_outputs():
-            yield f"the loss does not always take the output of a layer in {_file(weight)}"
+            yield Reason(f"the loss does not always take the output of a layer in {_file(weight)}")
         for weight in self._only_for_the_next_block():
-            yield f"the last of a list of blocks has a layer in {_file(weight)} that takes no part in the loss"
+            yield Reason(f"the last of a list of blocks has a layer in {_file(weight)} that takes no part in the loss")
 
     @cached_property
     def _known(self) -> list[Op]:
@@ -154,6 +158,10 @@ class UnusedWeights:
                     starts = [each.options[0] for each in heads & reached if each.options[0] not in reached]
                     reached.update(starts)
                 yield from (each for each in self._known if each.place.loops and each not in reached)
+
+
+def _unseen(weight: Made) -> Reason:
+    return Reason(f"we cannot see which weights of a model in {_file(weight)} are used", is_seen=False)
 
 
 def _options_given(call: Op) -> dict[object, object]:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from codemods.blocks import statements
 from codemods.helpers import imported_names
 from codemods.index.modules import Project
+from codemods.index.syntax import assigned_names
 from codemods.source import Source
 
 _FROM_STANDARD = {"math": ["dist"], "random": ["random"], "copy": ["copy"], "shutil": ["copy"], "os": ["open"]}
@@ -50,8 +51,7 @@ def _own_meanings(module: Source) -> Iterator[str]:
             yield from (name for name, dotted in bound if not _is_usual(name, dotted))
         elif isinstance(statement, ast.FunctionDef | ast.ClassDef):
             yield statement.name
-        elif isinstance(statement, ast.Assign):
-            yield from (each.id for each in statement.targets if isinstance(each, ast.Name))
+    yield from assigned_names(module.tree.body)
 
 
 def _is_usual(name: str, dotted: str) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from codemods.edits import DropArgument, Edit, Replace, ReplaceStatement, SetArgument
 from codemods.findings import Code
-from codemods.index.syntax import argument_node, block_of, has_unpacking
+from codemods.index.syntax import argument_node, block_of
 from codemods.index.values import Op, Place, Value, constant, options
 from codemods.model.facts import is_statement
 from codemods.model.gpu_choices import (
@@ -23,7 +23,7 @@ from codemods.model.gpu_choices import (
     names_gpu,
 )
 from codemods.model.launch import rank_guards
-from codemods.model.loaded_tensors import used_in_place
+from codemods.model.loaded_tensors import lands_where_saved, leaves_gpu_0, used_in_place
 from codemods.model.placement import Placement
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
@@ -95,17 +95,20 @@ def _in_texts(program: Program) -> Iterator[tuple[At, Edit]]:
     built: list[tuple[ast.AST, Place, bool]] = []
     settled = {op.node for op in program.trace.named("helper.own_gpu")}
     for node, place in program.trace.device_texts:
-        parent = place.source.parents.get(node)
-        is_key = isinstance(parent, ast.Dict) and node in parent.keys
-        if is_fixed_text(node.value) and not is_key and parent not in settled:
+        if is_fixed_text(node.value) and place.source.parents.get(node) not in settled:
             built.append((node, place, node.value == "cuda:0"))
     for op in program.trace.named(*JOINS_TEXT) if is_migrating(program) else ():
         if is_built_text(op) and not is_own(program, op):
             built.append((op.node, op.place, False))
     for written, place, is_first in built:
-        if isinstance(written, ast.expr):
+        if isinstance(written, ast.expr) and not _is_key(written, place.source.parents.get(written)):
             keeps_choice = program.must_work_alone(place.statement) and not is_first
             yield At(written, place), Replace(place.source, written, "@own_gpu($it)" if keeps_choice else "'cuda'")
+
+
+def _is_key(node: ast.expr, parent: ast.AST | None) -> bool:
+    """In a `map_location`, a key names the GPU that saved the file."""
+    return (type(parent) is ast.Dict and node in parent.keys) or (type(parent) is ast.DictComp and node is parent.key)
 
 
 def _in_options(program: Program) -> Iterator[tuple[At, Edit]]:
@@ -172,16 +175,29 @@ def _unfixed(program: Program, op: Op, value: Value, written: ast.expr, is_optio
 
 
 def map_location(program: Program) -> Iterator[Proposal]:
-    for op in program.trace.named("torch.load") if program.runs_on_ranks else ():
-        call = op.node
-        if (
-            op.argument(1, "map_location") is None
-            and isinstance(call, ast.Call)
-            and not has_unpacking(call)
-            and not rank_guards(program, op.place)
-            and not program.derive(Ranks).may_differ(op.place)
-        ):
-            runners = [program, *(each for each in program.others_at(op.place.statement) if each.runs_on_ranks)]
-            is_used = any(call in each.derive(used_in_place) for each in runners)
-            edit = SetArgument(op.place.source, call, "map_location", "@to_own_gpu" if is_used else "'cpu'")
-            yield propose(NO_MAP_LOCATION, op, "this loads onto the GPU that saved the file", edit)
+    for op in filter(lands_where_saved, program.trace.named("torch.load")) if program.runs_on_ranks else ():
+        if rank_guards(program, op.place) or program.derive(Ranks).may_differ(op.place):
+            continue
+        edits = _mapped(program, op, op.node) if isinstance(op.node, ast.Call) else []
+        yield propose(NO_MAP_LOCATION, op, "this loads onto the GPU that saved the file", *edits)
+
+
+def _mapped(program: Program, load: Op, call: ast.Call) -> list[Edit]:
+    source, written = load.place.source, argument_node(call, 1, "map_location")
+    runs = program.trace.by_node[call]
+    if written is None and any("**" in run.kwargs or run.argument(1, "map_location") for run in runs):
+        return []
+    if written is None or _is_none(written):
+        runners = [program, *(each for each in program.others_at(load.place.statement) if each.runs_on_ranks)]
+        code = "@to_own_gpu" if any(call in each.derive(used_in_place) for each in runners) else "'cpu'"
+        return [SetArgument(source, call, "map_location", code, 1 if written else None)]
+    if isinstance(written, ast.IfExp) and (arms := list(filter(_is_none, (written.body, written.orelse)))):
+        return [Replace(source, arm, "@to_own_gpu") for arm in arms]
+    given = [each for run in runs for each in options(run.argument(1, "map_location"))]
+    if all(map(leaves_gpu_0, given)):
+        return [Replace(source, written, "{'cuda:0': 'cuda', **$it}")]
+    return [] if any(map(leaves_gpu_0, given)) else [Replace(source, written, "$it or @to_own_gpu")]
+
+
+def _is_none(node: ast.expr) -> bool:
+    return isinstance(node, ast.Constant) and node.value is None

@@ -66,6 +66,14 @@ PADDED_PER_RANK = Code(
     "Each process pads to the longest of its own samples. A model that masks its padding does not notice.",
     "If padding reaches the loss or the model's statistics, pad to a fixed length.",
 )
+COLLATED_PER_RANK = Code(
+    "DDP153",
+    "collated-per-rank",
+    "warning",
+    "In the script's own DDP branch, the collate function gets one process's samples. If it blends or drops them, or "
+    "draws once for all of them, it gives another batch than it gave DataParallel.",
+    "Check that it treats each sample alone. If it does not, remove the DDP branch and run ddpmigrate again.",
+)
 PRINTED_PART = Code(
     "DDP136",
     "printed-part",
@@ -101,6 +109,7 @@ CODES = (
     SHARED_DECISION,
     NEEDS_WHOLE_BATCH,
     PADDED_PER_RANK,
+    COLLATED_PER_RANK,
 )
 
 _WAYS = {
@@ -150,8 +159,9 @@ def same_mathematics(program: Program) -> Iterator[Proposal]:
     for op, assumption in assumed_shapes(exactness.flow) if exactness.flow else ():
         yield propose(ASSUMED_SHAPE, op, f"we assume that {assumption}")
     for loader in data.training_loaders if reason is None else ():
-        if data.collating(loader).pads:
-            yield propose(PADDED_PER_RANK, loader.init, "the collate function now sees one process's samples")
+        if (collating := data.collating(loader)).pads:
+            code = COLLATED_PER_RANK if collating.blends else PADDED_PER_RANK
+            yield propose(code, loader.init, "the collate function now sees one process's samples")
 
 
 def _is_test(each: Reduction) -> bool:

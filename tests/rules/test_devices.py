@@ -60,6 +60,33 @@ def device(name, written, *expected, top=""):
         case(
             "load-through-a-function", "!cuda(0)", setup="w = torch.load('a.pt', map_location=lambda s, _: s.cuda(0))"
         ),
+        case("load-to-none", "torch.load('a.pt', 'cpu')", setup="model.load_state_dict(torch.load('a.pt', None))"),
+        case(
+            "load-to-none-on-a-gpu",
+            "map_location=to_own_gpu if torch.cuda.is_available() else 'cpu'",
+            setup="w = torch.load('a.pt', map_location=None if torch.cuda.is_available() else 'cpu')",
+        ),
+        case(
+            "load-to-what-may-be-none",
+            "map_location=where or to_own_gpu",
+            setup="where = None if torch.cuda.is_available() else 'cpu'\nw = torch.load('a.pt', map_location=where)",
+        ),
+        case(
+            "load-by-a-table-without-gpu-0",
+            "{'cuda:0': 'cuda', **{'cuda:1': 'cuda'}}",
+            setup="w = torch.load('a.pt', map_location={'cuda:1': 'cuda:0'})",
+        ),
+        case(
+            "load-by-a-built-table",
+            "{'cuda:%d' % i: 'cpu' for",
+            setup="w = torch.load('a.pt', map_location={'cuda:%d' % i: 'cpu' for i in range(8)})",
+        ),
+        case(
+            "load-with-passed-on-keywords",
+            "**more, map_location='cpu'",
+            setup="def load(path, **more):\n    return torch.load(path, **more)\nmodel.load_state_dict(load('a.pt'))",
+        ),
+        case("load-with-unseen-keywords", "DDP161", "!map_location", setup="torch.load('a.pt', **json.loads('{}'))"),
         case("load-with-a-location", "!DDP161", setup="model.load_state_dict(torch.load('a.pt', 'cpu'))"),
         case(
             "loaded-tensor-is-used-where-it-lands",

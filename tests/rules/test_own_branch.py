@@ -281,3 +281,23 @@ def in_group():
 )
 def test_code_that_asks_a_function_for_the_group_is_woken_too(parts, expected):
     assert migrate(one_branch(data=ASKS, **parts)).codes >= set(expected)
+
+
+PADDING = """
+def collate(samples):
+    x = nn.utils.rnn.pad_sequence([x for x, _ in samples], batch_first=True)
+    return {}, torch.stack([y for _, y in samples])
+"""
+COLLATING = "loader = DataLoader(train_set, 12, shuffle=True, collate_fn=collate)"
+
+
+@pytest.mark.parametrize(
+    ("parts", "expected"),
+    [
+        case("padding", "DDP135", data=PADDING.format("x"), loader=COLLATING),
+        case("blending", "DDP153", data=PADDING.format("x + x.roll(1, 0)"), loader=COLLATING),
+        case("assigned-later", "DDP153", data=PADDING.format("x"), before="loader.collate_fn = collate"),
+    ],
+)
+def test_a_collate_function_gets_one_part(parts, expected):
+    assert migrate(two_branches(**parts)).codes & {"DDP135", "DDP153"} == set(expected)

@@ -82,7 +82,7 @@ def test_two_passes_through_the_same_layers_keep_ddp():
 
 
 def test_names_from_a_star_of_the_project(trees):
-    common = "from copy import copy\nfrom math import *\ndef min(): pass\n"
+    common = "from copy import copy\nfrom math import *\ndef min(): pass\nmax, float = 3, 4\nint: str = ''\n"
     old = fill({**OLD, "start": "from common import *", "save": "", "loss": TWO_VIEWS})
     new = migrate({"train.py": old, "common.py": common}).after["train.py"].decode()
     trees.write(old, new).write(common, common, "common.py").expect(0)
