@@ -13,7 +13,7 @@ from codemods.index.outline import assigned_slots
 from codemods.index.repeats import Held, Run
 from codemods.index.values import Bound, Choice, Frame, Function, Made, Object, Op, Place, Value, inputs
 
-_CHANGES_A_MODULE = frozenset({".cuda", ".to", ".cpu", ".half", ".double", ".eval", ".train"})
+_CHANGES_A_MODULE = frozenset({".cuda", ".to", ".cpu", ".half", ".double", ".type", ".eval", ".train"})
 _NOTHING = Held([], {})
 
 

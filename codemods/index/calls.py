@@ -14,7 +14,7 @@ from codemods.index.hidden_calls import calls_modules
 from codemods.index.instances import Instances
 from codemods.index.limits import MAX_CALLS, MAX_DEPTH, TooComplex
 from codemods.index.memory import NONE
-from codemods.index.names import SAME_VALUE_METHODS, SEQUENTIAL, WRAPPERS
+from codemods.index.names import SAME_MODULE_METHODS, SAME_VALUE_METHODS, SEQUENTIAL, WRAPPERS
 from codemods.index.objects import MAPPINGS, is_module
 from codemods.index.outline import Outline
 from codemods.index.settings import fills_in_settings
@@ -241,6 +241,8 @@ class Calls(Instances):
             op.result = owner
             if name == "apply" and len(args) == 1 and isinstance(args[0], (Function, Bound)):
                 self.call(args[0], (self.op("each", (self.op(".modules", (owner,), node),), node),), {}, node)
+        elif op.name in SAME_MODULE_METHODS and is_module(owner):
+            op.result = owner
         elif op.name in MEANINGS:
             op.result = MEANINGS[op.name](self, op)
         elif name == "add_argument" and isinstance(kwargs.get("default"), (Op, Choice)):

@@ -47,6 +47,7 @@ SAME_VALUE_METHODS = MOVES | {
     *(".train", ".eval", ".half", ".float", ".double", ".bfloat16", ".contiguous", ".pin_memory"),
     *(".apply", ".requires_grad_", ".share_memory"),
 }
+SAME_MODULE_METHODS = (".type", ".to_empty")  # of a tensor, these give other numbers
 # Functions that give back their first argument, as far as we care.
 SAME_VALUE_FUNCTIONS = frozenset(
     {

@@ -195,10 +195,11 @@ class Data:
         return found
 
     def unseen_code(self) -> list[str]:
-        """The models, losses and datasets that come from code which we know nothing about."""
+        """The models, losses, datasets and wrappers of optimizers that come from code which we know nothing about."""
         path = [each for each in self.program.gradient_path if type(each) is Op]
         wrapped = [each for wrap in self.program.wraps for each in (*options(wrap.module), *self.program.hosts[wrap])]
         used = [*(op.args[0] for op in path if op.name == "call"), *wrapped, *self.training_datasets]
+        used += self.program.optimizer_wrappers
         used += [op for op in path if _is_unseen(op.name) and any(is_op(each, "output") for each in op.args)]
         for op in (each for each in path if each.name != "call" and any(map(is_wrapper, operands(each)))):
             used += map(root_of, options(op.args[0])) if op.name[0] == "." else [op]  # it calls the wrapper for us

@@ -31,6 +31,7 @@ from codemods.model.side_doors import side_doors
 from codemods.model.sink import Sink
 from codemods.model.sinks import sinks_of
 from codemods.model.timeline import Timeline
+from codemods.model.unseen_calls import unseen_calls
 from codemods.model.wholes import is_in_place
 
 _MAX_CHANGES = 80
@@ -104,6 +105,8 @@ class Needs:
         for walk in program.training_passes if not program.is_distributed else ():
             if data.has_other_uses(walk.loader) and when_training(program, walk) is None:
                 return WholeBatchReason(walk.op.node, walk.op.place, "this walks training and other data alike")
+        for op, _ in program.derive(unseen_calls):
+            return WholeBatchReason(op.node, op.place, "code that we do not follow may call the model here")
         for op, text in chain(common_draws(program), outer_hooks(program)):
             return WholeBatchReason(op.node, op.place, text)
         for op in (each for each in self.trace.where(has_weights) if self.timeline.in_training_loop(each.place)):

@@ -178,8 +178,16 @@ class Program:
         return {each for owner in owners for each in options(owner) if type(each) is Op and each.name != "each"}
 
     def optimizers_of(self, value: Value | None) -> tuple[Optimizer, ...]:
-        """The optimizers that `value` is, or that apex's `LARC` and `FP16_Optimizer` wrap in it."""
-        return self._optimizers_in(options(value), self.optimizers)
+        """The optimizers that `value` is, or that apex's `FP16_Optimizer` or a library's `Lookahead` wraps in it."""
+        inner = (each for op in options(value) if op in self.optimizer_wrappers for each in inputs(op))
+        return self._optimizers_in([*options(value), *inner], self.optimizers)
+
+    @cached_property
+    def optimizer_wrappers(self) -> list[Op]:
+        """What a library makes of an optimizer, and the script zeroes. A scheduler has no `zero_grad`."""
+        zeroed = dict.fromkeys(each for op in self.trace.named(".zero_grad") for each in options(op.args[0]))
+        made = (op for op in zeroed if type(op) is Op and is_opaque(op) and not op.name.startswith("apex."))
+        return [op for op in made if self._optimizers_in(inputs(op), self.optimizers)]
 
     def _optimizers_in(self, values: Iterable[Value], known: list[Optimizer]) -> tuple[Optimizer, ...]:
         held = reached((option for value in values for option in options(value)), _wrapped_by_apex)

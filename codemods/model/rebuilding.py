@@ -16,6 +16,7 @@ from codemods.model.ranks import setting
 from codemods.model.wholes import wholes_of
 
 _CASTS = (".double", ".half", ".bfloat16", ".to", ".type")
+_ON_GPU = "torch.cuda.FloatTensor"
 _NEW_FORMS = (
     *("torch.nn.utils.weight_norm", "torch.nn.utils.remove_*", "torch.nn.utils.parametriz*", "builtins.delattr"),
     *("torch.quantization.*", "torch.ao.quantization.*", "peft.*", ".resize_token_embeddings", ".to_empty", ".detach_"),
@@ -62,7 +63,9 @@ class Rebuilding:
 
     def _casts(self, op: Op) -> bool:
         has_type = op.name != ".to" or "dtype" in op.kwargs or any(map(_is_dtype, op.args[1:]))
-        return has_type and self._is_whole_module(op.args[0])
+        names = {getattr(each, "name", None) for each in options(op.argument(1))}
+        is_move = _ON_GPU in names and names <= {_ON_GPU, "torch.FloatTensor"}
+        return has_type and not is_move and self._is_whole_module(op.args[0])
 
 
 def _holds_weights(value: Value | None) -> bool:

@@ -15,6 +15,7 @@ from codemods.index.values import (
 from codemods.model.batch_flow import BatchFlow
 from codemods.model.shares import Fix, Kind, Problem
 
+GIVEN_GRADIENTS = ("gradient", "grad_tensors")
 COUNTS = ("builtins.range", "builtins.filter")
 
 
@@ -40,7 +41,9 @@ class Sink:
             if share.kind is Kind.SUM:
                 return Problem(self.user, Fix.TIMES, self.value, self.node)
             # A backward pass from a wrapper's own loss ran on one GPU only, or with weights for the replicas.
-            is_one_loss = share.direct and len(self.user.args) == 1 and "gradient" not in self.user.kwargs
+            is_one_loss = (
+                share.direct and len(self.user.args) == 1 and self.user.kwargs.keys().isdisjoint(GIVEN_GRADIENTS)
+            )
             return (
                 None if not share.is_local or share.kind is Kind.MEAN or is_one_loss else Problem(self.user, Fix.GATHER)
             )

@@ -30,7 +30,7 @@ from codemods.model.own_gradients import weight_gradients
 from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
 from codemods.model.shares import Kind, operand_node
-from codemods.model.sink import Sink, user_of
+from codemods.model.sink import GIVEN_GRADIENTS, Sink, user_of
 from codemods.model.state_changes import new_data, state_changes
 from codemods.model.steering import decision, steering
 from codemods.model.surveys import imprints
@@ -68,6 +68,9 @@ def _losses(program: Program) -> Iterator[Sink]:
         call = backward.scaled_by or backward.op
         position = next((at for at, each in (*enumerate(call.args), *call.kwargs.items()) if each is backward.loss), 0)
         yield Sink("loss", backward.op, backward.loss, operand_node(call, position))  # type: ignore[arg-type]
+        for at, given in (*enumerate(backward.op.args), *backward.op.kwargs.items()):
+            if at in (1, *GIVEN_GRADIENTS) and given is not backward.loss:
+                yield Sink("exact", backward.op, given, operand_node(backward.op, at))
     for op in program.derive(weight_gradients):
         if loss := op.argument(0, "outputs"):
             yield Sink("loss", op, loss, operand_node(op, 0 if op.args else "outputs"))

@@ -30,6 +30,7 @@ from codemods.model.ranks import setting
 from codemods.model.rebuilding import Rebuilding
 from codemods.model.tensor_ops import short_name
 from codemods.model.timeline import Timeline, exclusive
+from codemods.model.unseen_calls import unseen_calls
 from codemods.model.unused_weights import UnusedWeights
 
 # Those of transformers, diffusers, timm, torchvision, MONAI and OpenMMLab.
@@ -57,8 +58,13 @@ class WrapUse:
 
     @cached_property
     def is_hidden(self) -> bool:
-        """Whether the wrapper is part of a library's model, which calls it where we cannot see."""
-        return not self.forwards and not self.program.trained_weights.isdisjoint(self.program.hosts[self.wrap])
+        """Whether the wrapper is called only where we cannot see, as part of a library's model is."""
+        is_hosted = not self.program.trained_weights.isdisjoint(self.program.hosts[self.wrap])
+        return not self.forwards and (is_hosted or self._is_called_unseen)
+
+    @property
+    def _is_called_unseen(self) -> bool:
+        return any(wrap is self.wrap for _, wrap in self.program.derive(unseen_calls))
 
     @property
     def is_frozen_early(self) -> bool:
@@ -102,6 +108,8 @@ class WrapUse:
             return "the functional form has no wrapper to hold DDP's state"
         if self._is_made_for_each_batch():
             return "it is made anew for each batch"
+        if self._is_called_unseen:
+            return "code that we do not follow calls it"
         if self.bypasses:
             return "its layers are also trained without the wrapper"
         if self.missed_gradients:

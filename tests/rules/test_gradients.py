@@ -424,6 +424,12 @@ def test_a_step_that_may_be_of_unaveraged_weights_needs_a_person(step):
     assert_refused({**WITH_HEAD, "setup": setup, "update": f"loss.backward()\nopt.step()\n{step}"}, ["DDP190"])
 
 
+def test_a_library_that_wraps_the_optimizer_steps_it():
+    slots = {**WITH_HEAD, "setup": "import library\nopt.add_param_group({'params': head.parameters()})"}
+    slots["setup"] += "\nopt = library.Lookahead(opt)"
+    assert_rewritten(slots, ["average_gradients(opt, besides=[model])", "DDP192"])
+
+
 def test_a_scheduler_is_not_taken_for_the_optimizer_that_only_a_scaler_steps():
     made = "opt = zoo.AdamW([*model.parameters(), *head.parameters()])\nplan = zoo.Schedule(opt)"
     slots = {

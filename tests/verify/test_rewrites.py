@@ -17,6 +17,7 @@ net = Net()
 """
 ONE_ASIDE = "loss = F.cross_entropy(model(x, {}), y) + model(x).square().mean()"
 TWO_VIEWS = "loss = F.cross_entropy(model(x + x.roll(1, 0)), y) + model(2 * x).square().mean()"
+WITH_OUTPUT = "z = model(x)\nloss = F.cross_entropy(z, y)"
 HEAD = {
     "net": "head = nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 3)).cuda()",
     "optimizer": "opt.add_param_group({'params': head.parameters()})",
@@ -63,6 +64,15 @@ SCRIPTS = {
     "a-copy-of-a-model-that-keeps-its-features": {"net": KEEPING, "step": "opt.step()\nbest = copy.deepcopy(net)"},
     "a-copy-of-a-normed-model": {"net": NORMED, "step": "opt.step()\nbest = copy.deepcopy(model.module)"},
     "a-normed-model-saved-from-the-cpu": {"net": NORMED, "evaluate": "val = loss", "save": FROM_THE_CPU},
+    "a-wrapper-that-is-moved-by-type": {"wrap": "model = nn.DataParallel(net).type(torch.cuda.FloatTensor)"},
+    "a-wrapper-behind-a-library-call": {"wrap": "model = copy.copy(nn.DataParallel(net))"},
+    "a-wrapper-that-a-library-calls": {"loss": "loss = F.cross_entropy(torch.enable_grad()(model.forward)(x), y)"},
+    "a-backward-pass-that-the-batch-weighs": {"backward": "loss.backward(gradient=y.float().mean())"},
+    "gradients-given-by-keyword": {
+        "loss": WITH_OUTPUT,
+        "backward": "torch.autograd.backward(z, grad_tensors=x[:, :3])",
+    },
+    "a-backward-pass-in-two-halves": {"loss": WITH_OUTPUT, "backward": "z.backward(torch.autograd.grad(loss, z)[0])"},
     "an-exchange-that-set-up-reaches": {
         "start": HISTORY,
         "step": "opt.param_groups[0]['lr'] = history['loss'][-1] / 9\nopt.step()\nhistory.record(loss.item())",

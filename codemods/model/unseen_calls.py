@@ -1,0 +1,34 @@
+"""Where code that we do not follow may call a wrapper on the batch: it is given the wrapper, or was made from it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from codemods.index.objects import is_module
+from codemods.index.values import Op, Value, inputs, is_op, operands, origins, reached
+from codemods.model.facts import Wrap, wrapper_call
+from codemods.model.library_calls import makers
+from codemods.model.program import Program
+
+# What these give cannot call the wrapper. A deep copy has weights of its own, and is judged as a model.
+_LET_GO = ("output", "copy.deepcopy", ".state_dict", ".parameters", ".named_parameters")
+
+
+def unseen_calls(program: Program) -> list[tuple[Op, Wrap]]:
+    """Those that a backward pass goes through, in running order."""
+    wraps: dict[Value, Wrap] = {wrap.value: wrap for wrap in program.wraps if wrap.is_data_parallel}
+    batches = {each.op for each in program.training_passes}
+    path = (each for each in program.gradient_path if type(each) is Op and each.result is None) if wraps else ()
+    outside = (op for op in path if wrapper_call(op.place) is None and op.name not in _LET_GO)
+    found = [(op, wraps[each]) for op in outside for each in _in_hand(op) if each in wraps]
+    on_batch = (each for each in found if not batches or not batches.isdisjoint(origins(each[0])))
+    return sorted(on_batch, key=lambda each: each[0].time)
+
+
+def _in_hand(op: Op) -> list[Value]:
+    called = op.args[:1] if op.name == "call" else makers(op)
+    return [*operands(op, depth=1), *(reached(called, _made_from) if called else ())]
+
+
+def _made_from(value: Value) -> Iterable[Value]:
+    return () if is_op(value, *_LET_GO) or is_module(value) else inputs(value)
