@@ -5,7 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from codemods.index.gradients import gradient_path
-from codemods.index.values import Object, Op, Value, all_origins, is_op, options, without_grad
+from codemods.index.values import (
+    Object,
+    Op,
+    Value,
+    all_origins,
+    constant,
+    is_op,
+    key_of,
+    members,
+    options,
+    origins,
+    without_grad,
+)
 from codemods.model.data import Data
 from codemods.model.facts import Loader
 from codemods.model.launch import depends_on_rank
@@ -14,7 +26,9 @@ from codemods.model.parameters import weights_of
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks, is_local_rank, is_world_size, setting
 from codemods.model.sharding import Sharding
+from codemods.model.synchrony import Synchrony
 from codemods.model.tensor_ops import CLOCKS, random_library
+from codemods.model.timeline import Timeline
 from codemods.model.weight_changes import is_random, weight_changes
 from codemods.model.wholes import wholes_of
 
@@ -31,6 +45,8 @@ def uneven_samplers(program: Program) -> Iterator[tuple[Op, str]]:
             size = init.argument(1, "num_replicas")
             if is_local_rank(init.argument(2, "rank")) and (size is None or is_world_size(size)):
                 yield init, "on several machines, the processes with one local rank take the same shard"
+            if constant(init.argument(2, "rank")) and size is not None and is_world_size(size):
+                yield init, "every process takes the same shard"
             if _counts_other_data(program, init, loader):
                 yield init, "this counts the samples of another loader's dataset, and not of its own loader's"
             if may_change_size(program, loader):
@@ -67,14 +83,34 @@ def averaged_twice(program: Program) -> Iterator[Op]:
     ranks = program.derive(Ranks)
     if ranks.average_by_hand or program.trace.named(".register_comm_hook", "torch.distributed.nn.*", "autograd"):
         return
-    for backward in (each for each in program.backwards if each.forwards):
-        value, divisions, has_factor = backward.loss, [], False
+    for value in members((each.loss for each in program.backwards if each.forwards), depth=1):
+        divisions: list[Op] = []
+        has_factor = False
         while type(value) is Op and value.name in ("/", "*"):
             has_factor |= value.name == "*" and any(map(is_world_size, all_origins(value.args, ends=("output",))))
             divisions += [value] * (value.name == "/" and is_world_size(value.args[1]))
             value = value.args[0]
         if divisions and not has_factor:
             yield divisions[0]
+
+
+def summed_after_averaging(program: Program) -> Iterator[Op]:
+    """Sums over the ranks of gradients that DDP has averaged, in a training loop that never counts the ranks."""
+    trace, timeline = program.trace, program.derive(Timeline)
+    if trace.named(".no_sync", ".register_comm_hook") or trace.writes_to("require_backward_grad_sync"):
+        return
+    averaged = {use.wrap.value for use in program.derive(Synchrony).reduced if not use.reducer_fails}
+    for op in (each for each in trace.named("torch.distributed.all_reduce") if timeline.in_batch_loop(each.place)):
+        sent, how = op.argument(0, "tensor"), op.argument(1, "op")
+        if sent is None or (how is not None and not getattr(how, "name", "").endswith(".SUM")):
+            continue
+        is_gradient = any(type(each) is Op and key_of(each) == "grad" for each in origins(sent, ends=("each",)))
+        listed = (each.args[0] for each in wholes_of(sent) if type(each) is Op and each.name == ".parameters")
+        if is_gradient and not averaged.isdisjoint(listed):
+            loop = op.place.loops[0]
+            in_step = [each for each in trace.between(loop.start, loop.end) if timeline.in_batch_loop(each.place)]
+            if not any(map(is_world_size, all_origins(in_step, ends=("each", "count")))):
+                yield op
 
 
 def gathers_without_gradient(program: Program) -> Iterator[Op]:

@@ -6,11 +6,8 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from codemods.index.objects import is_module
-from codemods.index.trace import Exit
-from codemods.index.values import Choice, Guard, Object, Op, Value, inputs, is_op, key_of, options, origins
+from codemods.index.values import Choice, Object, Op, Value, inputs, is_op, key_of, options, origins, reached
 from codemods.model.facts import Pass, module_calls, wrapper_call
-from codemods.model.launch import rank_guards
-from codemods.model.lone_changes import left_loop, skips_training
 from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks, is_world_size
@@ -27,6 +24,7 @@ _STRUCTURAL = (
     "is not",
     "in",
 )
+_OF_ALL_SHARDS = ("shape", "ndim", "dtype")
 _PLAIN_LIBRARIES = ("sklearn.", "scipy.", "statistics.", "copy.", "collections.", "functools.", "tqdm.", "time.")
 
 
@@ -36,14 +34,18 @@ class LocalValues:
         self.shards = {each.op: each for each in program.passes if self.ranks.is_sharded(each)}
 
     @cached_property
+    def _sending(self) -> list[Op]:
+        return self.ranks.collectives
+
+    @cached_property
     def _sent(self) -> set[Value]:
         """Collectives work in place, so what is given to one stands for its result as well."""
-        given = [each for op in self.ranks.collectives for each in (*op.args[:2], *op.kwargs.values())]
+        given = [each for op in self._sending for each in (*op.args[:2], *op.kwargs.values())]
         found = origins(*given, stop=lambda each: isinstance(each, Op) and key_of(each) != "data")
         return {each for each in found if isinstance(each, (Op, Object))}
 
     def _may_be_shared(self, value: Value) -> bool:
-        if value in self._sent or is_world_size(value):
+        if value in self._sent or is_world_size(value) or value in self.ranks.exchanges:
             return True
         if not isinstance(value, Op) or value.name.startswith(_PLAIN_LIBRARIES) or wrapper_call(value.place):
             return False
@@ -53,24 +55,21 @@ class LocalValues:
 
     def source(self, value: Value) -> Pass | None:
         """The sharded pass over whose batches a model's results flow into `value`, with nothing shared beside them."""
-        found: Pass | None = None
-        seen, pending = {value}, [value]
-        while pending:
-            current = pending.pop()
-            if self._may_be_shared(current):
-                return None
-            if isinstance(current, Op) and current.name == "output":
-                found = found or self._feeding(current.args[1])
-                if not self._sent.isdisjoint(origins(current.args[0], stop=self.shards.__contains__)):
-                    return None
-                continue
-            is_structural = is_op(current, *_STRUCTURAL) or (isinstance(current, Op) and key_of(current) == "shape")
-            if is_structural or current in self.shards or is_op(current, ".parameters"):
-                continue
-            behind = [*inputs(current), *(current.conditions if isinstance(current, Choice) else ())]
-            pending += [each for each in behind if each not in seen]
-            seen.update(behind)
-        return found
+        outputs = (each for each in self.unshared_origins(value) if type(each) is Op and each.name == "output")
+        return next(filter(None, (self._feeding(each.args[1]) for each in outputs)), None)
+
+    def unshared_origins(self, value: Value) -> list[Value]:
+        """What flows into it, back to the models' results and the shards. Nothing, if any of that may be shared."""
+        found = reached([value], self._behind)
+        results = (each.args[0] for each in found if type(each) is Op and each.name == "output")
+        is_sent = any(not self._sent.isdisjoint(origins(each, stop=self.shards.__contains__)) for each in results)
+        return [] if is_sent or any(map(self._may_be_shared, found)) else found
+
+    def _behind(self, value: Value) -> list[Value]:
+        is_structural = is_op(value, *_STRUCTURAL) or (isinstance(value, Op) and key_of(value) in _OF_ALL_SHARDS)
+        if is_structural or value in self.shards or is_op(value, "output", "count", ".parameters"):
+            return []
+        return [*inputs(value), *(value.conditions if isinstance(value, Choice) else ())]
 
     def _feeding(self, call: Value) -> Pass | None:
         given = list(inputs(call))[1:]
@@ -94,23 +93,6 @@ class LocalValues:
         users = [*self.ranks.collectives, *self.trace.named("helper.*")]
         users += [op for op in self.trace.named("*") if any(is_world_size(o) for a in op.args for o in origins(a))]
         return quotient in origins(*(each for op in users if op.time > quotient.time for each in op.args))
-
-    def plateau_steps(self) -> Iterator[Op]:
-        for op in self.trace.named(".step"):
-            metric = op.argument(1, "metrics")
-            is_plateau = any(is_op(each, "torch.optim.lr_scheduler.ReduceLROnPlateau") for each in options(op.args[0]))
-            if is_plateau and metric is not None and self.source(metric):
-                yield op
-
-    def partings(self) -> Iterator[tuple[Exit, Guard]]:
-        """Jumps past a backward pass that one rank may take without the others."""
-        for leaving in self.trace.exits:
-            place, left = leaving.place, left_loop(leaving)
-            if left is None or rank_guards(self.program, place) or not skips_training(self.program, leaving):
-                continue
-            tests = [g for g in place.guards if g.place.time > left.start and not g.early]
-            if guard := next((each for each in tests if self.source(each.test)), None):
-                yield leaving, guard
 
     def _is_handed_on(self, op: Op) -> bool:
         """Whether this calls code that we cannot see, such as a library's metric that reduces by itself."""

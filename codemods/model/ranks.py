@@ -20,6 +20,7 @@ COLLECTIVES = tuple(
     for name in (
         *("all_reduce", "reduce", "broadcast", "all_gather", "gather", "scatter", "reduce_scatter", "all_to_all"),
         *("all_gather_into_tensor", "all_gather_object", "gather_object", "broadcast_object_list", "barrier"),
+        *("all_reduce_coalesced", "reduce_scatter_tensor", "all_to_all_single", "scatter_object_list"),
     )
 )
 _RANK_SETTING = re.compile(r"rank|procid|localid|^gpu(_id)?$", re.IGNORECASE)

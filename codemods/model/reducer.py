@@ -13,15 +13,18 @@ from itertools import pairwise
 
 from codemods.index.gradients import is_layer
 from codemods.index.names import DDP, MODULE
+from codemods.index.objects import is_module
 from codemods.index.syntax import last_name, search
-from codemods.index.values import Made, Object, Op, Place, Value, is_op, origins, without_grad
+from codemods.index.values import Made, Object, Op, Place, Value, inputs, is_op, members, origins, without_grad
 from codemods.model.facts import Backward, may_be, wrapper_call
 from codemods.model.freezing import grad_settings
+from codemods.model.library_calls import is_library
 from codemods.model.parameters import is_opaque, parts_of, weights_of
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks, always_with, is_world_size, may_tell_ranks_apart, numbers_behind, setting
 from codemods.model.synchrony import Synchrony
 from codemods.model.timeline import exclusive
+from codemods.model.wholes import LISTINGS
 from codemods.model.wrap_use import WrapUse, reentrant_checkpoints
 
 _WALKS_LAYERS = {"children", "named_children", "_modules", "getattr", "__dict__", "__getattr__", "eval", "exec"}
@@ -255,6 +258,23 @@ def weights_outside(program: Program) -> Iterator[Op]:
     for optimizer in dict.fromkeys(each for step in program.steps for each in step.optimizers):
         left = (each for each in synchrony.left_out(optimizer) if isinstance(each, Op) and each not in held)
         yield from [each for each in left if each.time < first and _is_meant_to_be_alike(each)][:1]
+
+
+def lacks_wrapper(program: Program) -> bool:
+    """Whether the ranks train on shards, and no code, seen or unseen, could average their gradients."""
+    ranks, trace = program.derive(Ranks), program.trace
+    if program.all_wraps or not program.trains or not any(map(ranks.is_sharded, program.training_passes)):
+        return False
+    if not ranks.are_several or not program.group_starts or ranks.average_by_hand or not program.trained_weights:
+        return False
+    sources = (frame.source for frame in trace.modules.values())
+    nodes = (node for source in sources for node in source.parents if type(node) is ast.Call)
+    if any(node not in trace.by_node and "reduce" in last_name(node.func) for node in nodes):
+        return False
+    unseen = [*trace.where(is_library), *trace.named("torch.distributed.*", "torch.nn.parallel.*", "apex.*")]
+    taken = members((each for op in unseen for each in inputs(op)), depth=1)
+    is_lent = any(is_module(each) or is_op(each, *LISTINGS) or is_opaque(each) for each in taken)
+    return not is_lent and all(each.value is each.init and not is_opaque(each.init) for each in program.optimizers)
 
 
 def _is_meant_to_be_alike(weight: Op) -> bool:

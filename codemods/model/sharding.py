@@ -85,6 +85,7 @@ class Sharding:
         given = [each for op in forwards for each in (*op.args[1:], *op.kwargs.values())]
         picks = [op.args[1] for op in origins(*given, ends=("each",)) if isinstance(op, Op) and op.name == "item"]
         picks += [guard.test for op in forwards for guard in op.place.guards if not guard.decided]
+        picks += [each for op in self.trace.named("itertools.islice") for each in op.args[1:]]
         return any(map(depends_on_rank, picks))
 
     def _reads_everything(self, loader: Loader) -> bool:

@@ -5,7 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from codemods.findings import Code
-from codemods.model.disagreements import averaged_twice, drawn_after_wrap, gathers_without_gradient, uneven_samplers
+from codemods.model.disagreements import (
+    averaged_twice,
+    drawn_after_wrap,
+    gathers_without_gradient,
+    summed_after_averaging,
+    uneven_samplers,
+)
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
 from codemods.rules.base import Proposal, propose
@@ -23,8 +29,9 @@ AVERAGED_TWICE = Code(
     "averaged-twice",
     "warning",
     "DDP already averages the gradients, and `all_reduce` on a loss changes none of them. A loss that is divided by "
-    "the number of processes thus gives a gradient that many times too small.",
-    "Call `backward` on the process's own loss. Reduce a detached copy for the log.",
+    "the number of processes thus gives a gradient that many times too small, and `all_reduce` on the gradients one "
+    "that many times too large.",
+    "Call `backward` on the process's own loss, and leave the gradients to DDP. Reduce a detached copy for the log.",
 )
 DRAWN_AFTER_WRAP = Code(
     "DDP329",
@@ -52,6 +59,8 @@ def silent_mistakes(program: Program) -> Iterator[Proposal]:
         yield propose(OVERLAPPING_SHARDS, op, why)
     for op in averaged_twice(program):
         yield propose(AVERAGED_TWICE, op, "DDP divides the gradients by the number of processes once more")
+    for op in summed_after_averaging(program):
+        yield propose(AVERAGED_TWICE, op, "this adds up gradients that DDP has averaged already")
     for op in drawn_after_wrap(program):
         yield propose(DRAWN_AFTER_WRAP, op, "each process draws other values, after DDP has shared the weights")
     for op in gathers_without_gradient(program):

@@ -13,6 +13,7 @@ from codemods.model.facts import wrapper_call
 from codemods.model.launch import rank_guards
 from codemods.model.local_values import LocalValues
 from codemods.model.lone_changes import lone_changes
+from codemods.model.partings import Partings
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
 from codemods.model.reducer import reducers
@@ -38,8 +39,8 @@ PARTING = Code(
     "DDP332",
     "ranks-decide-apart",
     "warning",
-    "Each process has its own loss and its own scores. When one stops or skips a step and the others go on, they wait "
-    "for it for ever. When one changes its rate, its model or its loss, the models drift apart.",
+    "Each process has its own samples, loss, scores and clock. When one stops or skips a step and the others go on, "
+    "they wait for it for ever. When one changes its rate, its model or its loss, the models drift apart.",
     "Reduce the figure over the ranks first, or broadcast rank 0's decision.",
 )
 SHORT_MEAN = Code(
@@ -129,14 +130,14 @@ def local_figures(program: Program) -> Iterator[Proposal]:
     ranks = program.derive(Ranks)
     if not ranks.share_batches or not ranks.wraps or not program.trains:
         return
-    values = program.derive(LocalValues)
-    for op in values.short_means():
+    partings = Partings(program)
+    for op in program.derive(LocalValues).short_means():
         yield propose(SHORT_MEAN, op, "one shard's total is divided by the length of the whole dataset")
-    for op in values.plateau_steps():
+    for op in partings.plateau_steps():
         yield propose(PARTING, op, "each process gives the scheduler a figure of its own")
     for change in lone_changes(program):
         yield propose(PARTING, change, f"rank 0 alone {change.what}")
-    for leaving, guard in values.partings():
+    for leaving, guard in partings.jumps():
         what = "skip this step" if isinstance(leaving.node, ast.Continue) else "stop training here"
         yield propose(PARTING, guard, f"one process may {what} while the others go on")
 

@@ -9,7 +9,7 @@ from codemods.edits import SetArgument
 from codemods.findings import Code
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
-from codemods.model.reducer import Reducer, reducers, weights_outside
+from codemods.model.reducer import Reducer, lacks_wrapper, reducers, weights_outside
 from codemods.rules.base import Proposal, propose
 
 FROZEN = Code(
@@ -97,6 +97,8 @@ def failing_wraps(program: Program) -> Iterator[Proposal]:
 
 def drifting_weights(program: Program) -> Iterator[Proposal]:
     ranks = program.derive(Ranks)
+    if lacks_wrapper(program):
+        yield propose(OUTSIDE, program.steps[0].op, "no wrapper holds the model, and nothing averages its gradients")
     if not ranks.wraps or program.leaves_data_parallel or ranks.average_by_hand:
         return
     for each in program.derive(reducers):

@@ -9,6 +9,11 @@ from tests.support import migrate
 GATHER = "parts = [torch.empty_like(out) for _ in range(dist.get_world_size())]\ndist.all_gather(parts, {})\n"
 ON_PARTS = "loss = torch.cat(parts).std() + net.head.weight.sum()"
 HELD_OUT = "held_out = TensorDataset(torch.ones(8, 4))\nchecks = DataLoader(held_out)"
+BARE = "model = Net().cuda()"
+BY_HAND = "loss.backward()\nfor weight in model.parameters():\n    dist.all_reduce(weight.grad){}\nopt.step()"
+SKIP = "if {}:\n    continue\nout = model(x)"
+STOP = "if {}:\n    break"
+IN_TURNS = "itertools.islice(loader, dist.get_rank(), None, dist.get_world_size())"
 REDRAW = "nn.init.normal_(net.head.weight)"
 
 
@@ -39,6 +44,26 @@ def sampled(arguments, before=""):
             "count-divided",
             loss="count = y.sum()\ndist.all_reduce(count)\nloss = out.sum() / (count / dist.get_world_size())",
         ),
+        case(
+            "listed-loss-divided",
+            "DDP328",
+            update="torch.autograd.backward([loss / dist.get_world_size()])\nopt.step()",
+        ),
+        case("gradients-summed", "DDP328", update=BY_HAND.format("")),
+        case("gradients-summed-and-divided", update=BY_HAND.format("\n    weight.grad /= dist.get_world_size()")),
+        case("one-shard-for-all", "DDP307", loader=sampled("dist.get_world_size(), 0")),
+        case("no-wrapper", "DDP323", model=BARE),
+        case("no-wrapper-and-by-hand", model=BARE, update=BY_HAND.format("")),
+        case("a-library-s-wrapper", model=f"import zoo\n{BARE}\nzoo.parallelise(model)"),
+        case("torch-s-other-wrapper", model=f"{BARE}\ntorch.distributed.fsdp.fully_shard(model)"),
+        case("skip-by-the-samples", "DDP332", forward=SKIP.format("y.sum() == 0")),
+        case("skip-by-the-shape", forward=SKIP.format("len(y) < 2 or x.ndim != 2 or x.shape[0] < 2")),
+        case(
+            "stop-by-the-clock", "DDP332", setup="start = time.time()", after_epoch=STOP.format("time.time() > start")
+        ),
+        case("stop-by-a-sum-on-rank-0", "DDP332", after_epoch="dist.reduce(loss, 0)\n" + STOP.format("loss < 1")),
+        case("stop-by-a-sum-on-all", after_epoch="dist.all_reduce(loss)\n" + STOP.format("loss < 1")),
+        case("turns-by-islice", loader="import itertools\nloader = DataLoader(data, 8)", epoch="", walk=IN_TURNS),
         case("copy-divided", after_epoch="shown = loss.detach() / dist.get_world_size()"),
         case("drawn-after-the-wrap", "DDP329", setup=REDRAW),
         case("drawn-with-a-seed-by-rank", "DDP329", top="torch.manual_seed(dist.get_rank())", setup=REDRAW),
