@@ -129,7 +129,7 @@ class Randomness:
     def draws(self) -> list[tuple[Op, str]]:
         """Draws from a global generator whose result no wrapper copies from rank 0, with that generator's library."""
         uses = self.program.derive(Synchrony).uses.values()
-        late = (use for use in uses if use.is_hidden or use.is_trained_before or use.wrap.kind == FUNCTIONAL_PARALLEL)
+        late = (use for use in uses if use.is_hosted or use.is_trained_before or use.wrap.kind == FUNCTIONAL_PARALLEL)
         uncopied = {weight for use in late for weight in use.weights}
         uncopied.update(layer for use in uses for layer in use.added_later)
         uncopied.update(self._with_own_buffers())

@@ -58,9 +58,13 @@ class WrapUse:
 
     @cached_property
     def is_hidden(self) -> bool:
-        """Whether the wrapper is called only where we cannot see, as part of a library's model is."""
-        is_hosted = not self.program.trained_weights.isdisjoint(self.program.hosts[self.wrap])
-        return not self.forwards and (is_hosted or self._is_called_unseen)
+        """Whether the wrapper is called only where we cannot see."""
+        return self.is_hosted or (not self.forwards and self._is_called_unseen)
+
+    @property
+    def is_hosted(self) -> bool:
+        """Whether it is part of a library's model, which calls it."""
+        return not self.forwards and not self.program.trained_weights.isdisjoint(self.program.hosts[self.wrap])
 
     @property
     def _is_called_unseen(self) -> bool:
