@@ -11,6 +11,7 @@ from codemods.index.values import Arguments, Frame, Keywords, Object, Op, Place,
 from codemods.model.batch_flow import BatchFlow, Gathering, unchanged_flow
 from codemods.model.data import Data
 from codemods.model.facts import module_calls, wrapper_call
+from codemods.model.one_stream import is_noisy
 from codemods.model.program import Program
 from codemods.model.shares import Kind, Problem, Share
 from codemods.model.tensor_ops import random_library
@@ -39,11 +40,7 @@ def _can_join(share: Share) -> bool:
 def _is_closed(program: Program, start: int, end: int) -> bool:
     """Whether code can run on the whole batch in every rank alike: it splits nothing, and draws nothing."""
     barred = {*program.forwards, *program.hidden_forwards, *(each.op for each in program.passes)}
-    for op in program.trace.between(start, end):
-        is_dropout = "ropout" in (getattr(op.args[0], "name", "") if op.name == "call" else op.name)
-        if op in barred or random_library(op) or is_dropout:
-            return False
-    return True
+    return not any(op in barred or random_library(op) or is_noisy(op) for op in program.trace.between(start, end))
 
 
 def _with_contents(value: Value) -> Iterator[Value]:

@@ -19,9 +19,11 @@ from codemods.index.values import (
     Object,
     Op,
     Value,
+    is_op,
     is_wrapper,
     members,
     options,
+    root_of,
     slot_name,
 )
 from codemods.model.batch_flow import unchanged_flow
@@ -81,11 +83,12 @@ def _entries(record: Value) -> dict[Hashable, Value]:
     return dict(listed) | {slot_name(key): each for key, each in entries_of(record).items()}
 
 
-def late_wrappers(program: Program) -> list[Object]:
-    """Those that take the place of a trained one, and whose own training we have not followed."""
+def late_wrappers(program: Program) -> list[Object | Op]:
+    """Those, made or loaded, that take the place of a trained one, and whose own training we have not followed."""
     trained = {op.args[0] for op in program.training_forwards}
     found = (late for look, late in program.derive(_missed) if not trained.isdisjoint(look.seen))
-    return [each for each in dict.fromkeys(found) if type(each) is Object and is_wrapper(each) and each not in trained]
+    others = [each for each in dict.fromkeys(found) if isinstance(each, (Object, Op)) and each not in trained]
+    return [each for each in others if is_wrapper(each) or is_op(root_of(each), "torch.load")]
 
 
 def late_use_of_batch(program: Program) -> Look | None:

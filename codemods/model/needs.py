@@ -22,7 +22,7 @@ from codemods.model.gathering import gatherings_for, in_every_run
 from codemods.model.hooks import outer_hooks
 from codemods.model.late_values import late_use_of_batch
 from codemods.model.launch import rank_guards
-from codemods.model.one_stream import common_draws
+from codemods.model.one_stream import carries_gradient, common_draws, noise_on_joined
 from codemods.model.own_gradients import unmanaged_gradients
 from codemods.model.program import Program
 from codemods.model.replica_losses import counted_for_each_gpu
@@ -153,6 +153,9 @@ class Needs:
             flow.settle([*(sink.value for sink in self.sinks), *self._affected()])
             problem = min(self._problems(flow), key=lambda each: each.at.time, default=None)
             if problem is None:
+                if noise := noise_on_joined(self.program, flow):
+                    first = Problem(noise, Fix.GATHER)
+                    break
                 if (misfit := self._condition_all(flow, chosen)) is None:
                     return None
                 refused.add((misfit.node, misfit.fix))
@@ -211,7 +214,7 @@ class Needs:
             held = (each for each in members(options(operand), depth=2) if type(each) is Op)
             made = [(op.node, op.place) for op in held if can_be_fixed_in_place(op)]  # a list cannot be added up
             sites = [*self._elements_read_from_afar(operand), *made]
-        elif fix is not Fix.GATHER:
+        elif fix is not Fix.GATHER and not (fix is Fix.SHARE and carries_gradient(self.program, operand)):
             is_changed = type(at) is Op and is_in_place(at.name) and operand in at.args[:1]
             sites = [] if is_changed else [(problem.node, at.place)]  # a reduction gives a copy
             if isinstance(operand, Op) and can_be_fixed_in_place(operand) and fix in (Fix.SUM, Fix.MEAN, Fix.SHARE):

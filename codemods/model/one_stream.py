@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
-from codemods.index.values import Op, Value, is_op, options
-from codemods.model.batch_flow import unchanged_flow
+from codemods.index.gradients import is_layer, is_parameter
+from codemods.index.objects import is_module
+from codemods.index.values import Object, Op, Value, is_op, options
+from codemods.model.batch_flow import BatchFlow, unchanged_flow
 from codemods.model.facts import is_statement, library_name, wrapper_call
 from codemods.model.program import Program
-from codemods.model.shares import SAME, ZERO, Kind
+from codemods.model.shares import SAME, ZERO, Kind, operand_node
 from codemods.model.tensor_ops import generator_of, random_library
 from codemods.model.timeline import Timeline
 from codemods.model.unfollowed import calls_in, classes_of
 from codemods.model.weight_changes import is_random, weight_changes
 
-# Gradients pass through these.
-_NOISY = (".rsample", *(f"torch.nn.functional.{name}" for name in ("gumbel_softmax", "dropout", "dropout2d")))
+# Functions and layers that draw, and that gradients pass through.
+_NOISY = re.compile(r"\.rsample$|torch(vision)?\..*(dropout|gumbel_softmax|rrelu|stochastic_?depth|drop_?block)", re.I)
 
 
 def common_draws(program: Program) -> Iterator[tuple[Op, str]]:
@@ -39,14 +42,15 @@ def _in_updates(program: Program) -> Iterator[tuple[Op, str]]:
 
 def _in_losses(program: Program) -> Iterator[tuple[Op, str]]:
     timeline = program.derive(Timeline)
-    ops = [*program.trace.named("call", *_NOISY), *program.trace.where(_may_fill)]
+    ops = [*program.trace.named("call"), *program.trace.where(_NOISY.match), *program.trace.where(_may_fill)]
     for op in (each for each in ops if wrapper_call(each.place) is None and timeline.is_training(each)):
         if _may_fill(op.name) and is_statement(op) and timeline.in_batch_loop(op.place):
-            if _is_common(program, op.kwargs.get("out") or op.argument(0), op):
+            filled = op.kwargs.get("out") or op.argument(0)
+            if Object in map(type, options(filled)) or _is_common(program, filled, op):
                 yield op, "all samples share what this fills or shuffles"
         elif op.name == "call" and any(is_op(each, "random.choice") for each in options(op.args[0])):
             yield op, "chance picks what this calls"
-        elif _is_noisy(op) and _is_common(program, op.argument(int(op.name == "call")), op):
+        elif is_noisy(op) and _is_common(program, _given(op), op):
             yield op, "all samples share this noise"
 
 
@@ -54,8 +58,34 @@ def _may_fill(name: str) -> bool:
     return generator_of(name) is not None or name.startswith("torch.nn.init.")
 
 
-def _is_noisy(op: Op) -> bool:
-    return library_name(op.args[0]).startswith("torch.nn.Dropout") if op.name == "call" else op.name in _NOISY
+def is_noisy(op: Op) -> bool:
+    name = library_name(op.args[0]) if op.name == "call" else op.name
+    return bool(_NOISY.match(name)) and not is_module(op)
+
+
+def _given(noise: Op) -> Value | None:
+    return noise.argument(int(noise.name == "call"))
+
+
+def noise_on_joined(program: Program, flow: BatchFlow) -> Op | None:
+    """Noise on what the changes in `flow` have made the whole batch's. Each rank would draw its own for all of it."""
+    if flow is program.derive(unchanged_flow):
+        return None
+    path = (each for each in program.gradient_path if type(each) is Op and wrapper_call(each.place) is None)
+    for op in sorted(filter(is_noisy, path), key=lambda op: op.time):
+        if (given := _given(op)) and not flow.seen_from(op, given, operand_node(op, int(op.name == "call"))).is_local:
+            return op
+    return None
+
+
+def carries_gradient(program: Program, draw: Value | None) -> bool:
+    """Whether training goes through a random value to some weights. A copy from rank 0 would cut that off."""
+    if type(draw) is not Op or draw not in program.gradient_path:
+        return False
+    is_plain = random_library(draw) == "torch" and not is_noisy(draw)
+    return not is_plain and any(
+        is_layer(each) or is_parameter(each) or is_op(each, "output") for each in program.path_of(draw)
+    )
 
 
 def _is_common(program: Program, value: Value | None, draw: Op) -> bool:

@@ -55,6 +55,8 @@ class Rebuilding:
     def _replaces(self, write: Write) -> bool:
         if write.node is None or write.new is self.wrapper or type(write.owner) is Frame:
             return False
+        if write.owner is self.wrapper and write.key == "module":
+            return True
         if write.new is None or write.new is NONE:
             held = self.trace.slots_at(write.owner, self.wrapper.time) if write.owner in self.parts else {}
             return _holds_weights(held.get(write.key))

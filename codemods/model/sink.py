@@ -40,6 +40,8 @@ class Sink:
         if self.role == "loss":
             if share.kind is Kind.SUM:
                 return Problem(self.user, Fix.TIMES, self.value, self.node)
+            if share.drawn and not share.is_local:
+                return Problem(share.drawn, Fix.SHARE, share.drawn)
             # A backward pass from a wrapper's own loss ran on one GPU only, or with weights for the replicas.
             is_one_loss = (
                 share.direct and len(self.user.args) == 1 and self.user.kwargs.keys().isdisjoint(GIVEN_GRADIENTS)

@@ -76,11 +76,12 @@ _TENSOR_PACKAGES = {""} | _names(
     "torch torch.nn.functional torch.autograd torch.cuda torch.linalg numpy numpy.random builtins copy"
 )
 _TORCH_DRAWS = _names(
-    "rand randn randint randperm normal bernoulli multinomial poisson rand_like randn_like randint_like"
+    "rand randn randint randperm normal bernoulli multinomial poisson rand_like randn_like randint_like binomial "
+    "pca_lowrank svd_lowrank"
 )
 _DRAWING_METHODS = (
     *(".uniform_", ".normal_", ".bernoulli_", ".random_", ".exponential_", ".cauchy_", ".log_normal_", ".geometric_"),
-    *(".multinomial", ".rsample"),
+    *(".multinomial", ".bernoulli", ".rsample", ".sample_n"),
 )
 RANDOM_INITS = tuple(
     f"torch.nn.init.{name}_"

@@ -36,6 +36,7 @@ from codemods.model.unused_weights import UnusedWeights
 # Those of transformers, diffusers, timm, torchvision, MONAI and OpenMMLab.
 _CHECKPOINT_METHODS = (".gradient_checkpointing_enable", ".enable_gradient_checkpointing", ".set_grad_checkpointing")
 _CHECKPOINT_OPTIONS = ("gradient_checkpointing", "memory_efficient", "use_checkpoint", "with_cp")
+_OF_DDP = ("logger", "reducer", "process_group", "static_graph", "device_type")
 TWO_GRADIENTS = "a re-entrant checkpoint gives a weight two gradients in one backward pass"
 
 
@@ -69,6 +70,12 @@ class WrapUse:
     @property
     def _is_called_unseen(self) -> bool:
         return any(wrap is self.wrap for _, wrap in self.program.derive(unseen_calls))
+
+    def is_assigned(self, attribute: str) -> bool:
+        """On the wrapper, once it is made."""
+        trace, made = self.program.trace, self.wrap.value
+        writes = (each for each in trace.writes_to(attribute) if each.owner is made and each.node)
+        return any(each.time > trace.end_of(made.place) for each in writes)
 
     @property
     def is_frozen_early(self) -> bool:
@@ -112,6 +119,8 @@ class WrapUse:
             return "the functional form has no wrapper to hold DDP's state"
         if self._is_made_for_each_batch():
             return "it is made anew for each batch"
+        if name := next(filter(self.is_assigned, _OF_DDP), None):
+            return f"the script sets its `{name}`, which DDP needs for itself"
         if self._is_called_unseen:
             return "code that we do not follow calls it"
         if self.bypasses:

@@ -61,6 +61,8 @@ def wraps(program: Program) -> Iterator[Proposal]:
     for wrap in program.data_parallel_wraps:
         if reason := _refusal(program, wrap):
             yield propose(CUSTOM_SPLIT, wrap, reason)
+        elif wrap in uses and (part := next(filter(uses[wrap].is_assigned, (*_SPLITTING, "device_ids")), None)):
+            yield propose(CUSTOM_SPLIT, wrap, f"the script replaces the wrapper's `{part}`")
         elif wrap.place.dormant:
             yield from [_beside_ddp(program, wrap)] if program.is_distributed else []
         elif wrap.kind == FUNCTIONAL_PARALLEL:

@@ -321,3 +321,15 @@ def test_keys_gain_their_prefix_whenever_the_model_is_wrapped():
     end = f"state = torch.load('a')\n{tests}\n        state = {{'module.' + k: v for k, v in state.items()}}"
     expected = ["if get_world_size() > 1 or len(gpus) > 1:\n        state ="]
     assert_rewritten({"model": wrap.format(tests), "end": end}, expected)
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        case("forward", "DDP103", setup="model.forward = model.module.forward"),
+        case("gather", "DDP103", setup="model.gather = lambda parts, device: sum(parts)"),
+        case("loaded-during-training", "DDP190", after_epoch="model = torch.load('best.pt')['net']"),
+    ],
+)
+def test_a_wrapper_that_is_changed_or_replaced_needs_a_person(slots, expected):
+    assert_refused(slots, expected)

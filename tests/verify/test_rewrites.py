@@ -51,6 +51,14 @@ net = Net()
 """
 NORMED = "nn.utils.spectral_norm(net[3])"
 FROM_THE_CPU = "torch.save(model.module.cpu().state_dict(), 'model.pt')\nmodel.cuda()"
+SHUFFLED = "parts = [loss, z.square().mean()]\nrandom.shuffle(parts)\nloss = parts[0] + parts[1] / 9"
+NEW_OPTIMIZER = "opt = torch.optim.SGD(model.parameters(), 0.1)"
+
+
+def with_term(term):
+    return {"loss": f"{WITH_OUTPUT} + {term}.square().mean()"}
+
+
 SCRIPTS = {
     "whole-batches-evaluated-after-two-passes": {"loss": TWO_VIEWS},
     "batchnorm-outside-that-rests-after-training": {**HEAD, "after": "head.eval()"},
@@ -73,6 +81,14 @@ SCRIPTS = {
         "backward": "torch.autograd.backward(z, grad_tensors=x[:, :3])",
     },
     "a-backward-pass-in-two-halves": {"loss": WITH_OUTPUT, "backward": "z.backward(torch.autograd.grad(loss, z)[0])"},
+    "a-sample-that-gradients-pass-through": with_term("torch.distributions.Normal(z, 1).rsample()"),
+    "noise-that-gradients-pass-through": with_term("F.gumbel_softmax(z @ z.t())"),
+    "dropout-on-a-mean-of-the-batch": with_term("F.dropout(z.mean(0))"),
+    "a-term-that-chance-picks": with_term("random.choice([z.mean(), z.square().mean()])"),
+    "a-loss-that-chance-picks": {"loss": f"{WITH_OUTPUT}\nloss = random.choices([loss, z.square().mean()])[0]"},
+    "losses-in-a-random-order": {"loss": f"{WITH_OUTPUT}\n{SHUFFLED}"},
+    "a-wrapper-with-a-logger": {"before": "model.logger = print"},
+    "a-wrapper-that-gets-another-model": {"report": f"model.module = copy.deepcopy(model.module)\n{NEW_OPTIMIZER}"},
     "an-exchange-that-set-up-reaches": {
         "start": HISTORY,
         "step": "opt.param_groups[0]['lr'] = history['loss'][-1] / 9\nopt.step()\nhistory.record(loss.item())",
