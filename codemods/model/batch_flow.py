@@ -385,6 +385,7 @@ class BatchFlow(FixedPoint[Share]):
             # The gradient of a sum is that of each of its terms. That of a mean depends on how many they are.
             of, by = (shares.get(at, shares.get(name, SAME)) for at, name in enumerate(("outputs", "inputs")))
             is_per_sample = of.kind in (Kind.SUM, Kind.ROWS) and by.kind is Kind.ROWS
+            is_per_sample &= shares.get(2, shares.get("grad_outputs", SAME)).kind in (Kind.ROWS, Kind.SAME)
             return rows_like(by).but(field=1) if is_per_sample else Share(problem=Problem(op, Fix.GATHER))
         viewer = _Viewer(self, op)
         share = Operation(op, shares, viewer, self.data.ignores_targets, self._is_frozen, self.fields).result()

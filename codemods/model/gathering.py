@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from codemods.index.syntax import enclosing, has_unpacking
-from codemods.index.values import Arguments, Frame, Keywords, Object, Op, Place, Value, is_op, options
+from codemods.index.values import Arguments, Frame, Keywords, Object, Op, Place, Value, is_op, key_of, options
 from codemods.model.batch_flow import BatchFlow, Gathering, unchanged_flow
 from codemods.model.data import Data
 from codemods.model.facts import module_calls, wrapper_call
 from codemods.model.one_stream import is_noisy
+from codemods.model.own_gradients import weight_gradients
 from codemods.model.program import Program
 from codemods.model.shares import Kind, Problem, Share
 from codemods.model.tensor_ops import random_library
@@ -40,7 +41,15 @@ def _can_join(share: Share) -> bool:
 def _is_closed(program: Program, start: int, end: int) -> bool:
     """Whether code can run on the whole batch in every rank alike: it splits nothing, and draws nothing."""
     barred = {*program.forwards, *program.hidden_forwards, *(each.op for each in program.passes)}
+    barred |= program.derive(_gradients_of_samples)
     return not any(op in barred or random_library(op) or is_noisy(op) for op in program.trace.between(start, end))
+
+
+def _gradients_of_samples(program: Program) -> set[Op]:
+    """Where they are taken or read. A gathered copy of a tensor has none."""
+    flow, trace = program.derive(unchanged_flow), program.trace
+    reads = (op for op in trace.named("attr") if key_of(op) == "grad" and flow.of(op.args[0]).is_local)
+    return {*reads, *trace.named("torch.autograd.grad")}.difference(program.derive(weight_gradients))
 
 
 def _with_contents(value: Value) -> Iterator[Value]:

@@ -46,7 +46,7 @@ def hidden_inputs(trace: Trace, op: Op) -> list[Value]:
         if _is_instance(each) or op.name == "builtins.vars":
             found += _contents(each) + _read_by_special_methods(each)
         elif type(each) is Function or type(each) is Bound:
-            found += _carried_by(each)
+            found += carried_by(each)
         elif type(each) is Object and each.kind == "list" and op.result is None:
             found += filter(_is_instance, members(each.items, depth=0))
         elif op.name in (".values", ".items"):
@@ -118,9 +118,9 @@ def _contents(value: Value) -> list[Value]:
     return [*value.contents(), *_given_to_base(value)] if type(value) is Object else [*value.slots.values()]
 
 
-def _carried_by(callee: Value) -> list[Value]:
+def carried_by(callee: Value) -> list[Value]:
     if type(callee) is Bound:
-        return [*callee.args, *callee.kwargs.values(), *_carried_by(callee.callee)]
+        return [*callee.args, *callee.kwargs.values(), *carried_by(callee.callee)]
     return _closure(callee) if type(callee) is Function else []
 
 

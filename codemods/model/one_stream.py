@@ -7,24 +7,28 @@ from collections.abc import Iterator
 
 from codemods.index.gradients import is_layer, is_parameter
 from codemods.index.objects import is_module
-from codemods.index.values import Object, Op, Value, is_op, options
+from codemods.index.values import Object, Op, Value, is_op, key_of, members, options, origins
 from codemods.model.batch_flow import BatchFlow, unchanged_flow
 from codemods.model.facts import is_statement, library_name, wrapper_call
+from codemods.model.known_tensors import is_known_tensor
 from codemods.model.program import Program
 from codemods.model.shares import SAME, ZERO, Kind, operand_node
 from codemods.model.tensor_ops import generator_of, random_library
 from codemods.model.timeline import Timeline
 from codemods.model.unfollowed import calls_in, classes_of
 from codemods.model.weight_changes import is_random, weight_changes
+from codemods.model.wholes import TENSOR_LISTINGS
 
 # Functions and layers that draw, and that gradients pass through.
 _NOISY = re.compile(r"\.rsample$|torch(vision)?\..*(dropout|gumbel_softmax|rrelu|stochastic_?depth|drop_?block)", re.I)
+_GIVE_NO_MEMBER = ("builtins.len", "builtins.range", "output", "call", "each")
 
 
 def common_draws(program: Program) -> Iterator[tuple[Op, str]]:
     """Each with what it is for."""
     yield from _in_updates(program)
     yield from _in_losses(program)
+    yield from ((op, "chance picks among tensors") for op in _picks_of_tensors(program))
 
 
 def _in_updates(program: Program) -> Iterator[tuple[Op, str]]:
@@ -52,6 +56,17 @@ def _in_losses(program: Program) -> Iterator[tuple[Op, str]]:
             yield op, "chance picks what this calls"
         elif is_noisy(op) and _is_common(program, _given(op), op):
             yield op, "all samples share this noise"
+
+
+def _picks_of_tensors(program: Program) -> Iterator[Op]:
+    """What rank 0 sends is a copy, on its own GPU, and a change of it would be lost."""
+    for op in program.trace.named("random.choice", "random.choices", "random.sample"):
+        if op.args and wrapper_call(op.place) is None and program.derive(Timeline).in_training_loop(op.place):
+            behind = (each for each in origins(op.args[0], ends=_GIVE_NO_MEMBER) if type(each) is Op)
+            has_weights = any(each.name in TENSOR_LISTINGS or key_of(each) == "param_groups" for each in behind)
+            used = (each for each in members(op.args[:1], depth=2) if each in program.training_inputs)
+            if has_weights or any(is_known_tensor(program, each) for each in used):
+                yield op
 
 
 def _may_fill(name: str) -> bool:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from codemods.index.objects import is_module
-from codemods.index.values import Op, Value, inputs, is_op, operands, origins, reached
+from codemods.index.values import Op, Value, inputs, is_op, operands, options, origins, reached
 from codemods.model.facts import Wrap, wrapper_call
+from codemods.model.hidden_inputs import carried_by
 from codemods.model.library_calls import makers
 from codemods.model.program import Program
 
@@ -27,7 +28,9 @@ def unseen_calls(program: Program) -> list[tuple[Op, Wrap]]:
 
 def _in_hand(op: Op) -> list[Value]:
     called = op.args[:1] if op.name == "call" else makers(op)
-    return [*operands(op, depth=1), *(reached(called, _made_from) if called else ())]
+    given = operands(op, depth=1)
+    carried = (each for function in given for held in carried_by(function) for each in options(held))
+    return [*given, *carried, *(reached(called, _made_from) if called else ())]
 
 
 def _made_from(value: Value) -> Iterable[Value]:

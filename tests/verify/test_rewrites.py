@@ -52,6 +52,10 @@ net = Net()
 NORMED = "nn.utils.spectral_norm(net[3])"
 FROM_THE_CPU = "torch.save(model.module.cpu().state_dict(), 'model.pt')\nmodel.cuda()"
 SHUFFLED = "parts = [loss, z.square().mean()]\nrandom.shuffle(parts)\nloss = parts[0] + parts[1] / 9"
+POOL = "pool = [torch.full((3,), float(at)).cuda() for at in range(4)]"
+PICK_WEIGHTS = "for weight in random.sample(list(model.parameters()), 2):\n    weight.grad = None"
+PENALTY = "torch.autograd.grad((z @ z.t()).tanh().mean(), x, create_graph=True)[0].square().sum()"
+JACOBIAN = "torch.autograd.functional.jacobian(lambda rows: model(rows).tanh().sum(), x, create_graph=True)"
 NEW_OPTIMIZER = "opt = torch.optim.SGD(model.parameters(), 0.1)"
 
 
@@ -87,6 +91,10 @@ SCRIPTS = {
     "a-term-that-chance-picks": with_term("random.choice([z.mean(), z.square().mean()])"),
     "a-loss-that-chance-picks": {"loss": f"{WITH_OUTPUT}\nloss = random.choices([loss, z.square().mean()])[0]"},
     "losses-in-a-random-order": {"loss": f"{WITH_OUTPUT}\n{SHUFFLED}"},
+    "constants-that-chance-picks": {"before": POOL, **with_term("(z * sum(random.sample(pool, 2)))")},
+    "weights-that-chance-picks": {"step": f"{PICK_WEIGHTS}\nopt.step()"},
+    "a-gradient-of-the-samples-after-a-comparison": {"loss": f"x.requires_grad_()\n{WITH_OUTPUT} + {PENALTY}"},
+    "a-wrapper-in-a-function-that-torch-calls": with_term(JACOBIAN),
     "a-wrapper-with-a-logger": {"before": "model.logger = print"},
     "a-wrapper-that-gets-another-model": {"report": f"model.module = copy.deepcopy(model.module)\n{NEW_OPTIMIZER}"},
     "an-exchange-that-set-up-reaches": {
