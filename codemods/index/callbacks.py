@@ -150,6 +150,11 @@ class Callbacks(Kept):
         gradients = self.op("gradient", (), op.node)
         self.op("hook", (gradients, self._call_back(op, 1, "hook", [op.args[0], gradients, gradients])), op.node)
 
+    @means(".register_full_backward_pre_hook")
+    def _register_early_module_hook(self, op: Op) -> None:
+        gradients = self.op("gradient", (), op.node)
+        self.op("hook", (gradients, self._call_back(op, 1, "hook", [op.args[0], gradients])), op.node)
+
     @means(*_BY_FUNCTION, ".step")
     def _ask_for_rate(self, op: Op) -> None:
         for scheduler in options(op.args[0]) if op.name == ".step" else [op]:

@@ -37,11 +37,11 @@ def only_alone(program: Program) -> dict[Guard, str]:
 
 def only_on_ranks(program: Program) -> list[Op]:
     """Synchronised BatchNorm, and exchanges, that a launcher switches on. A DDP branch may exchange its figures."""
-    exchanges = (op for op in program.trace.named(*_EXCHANGES) if wrapper_call(op.place))
-    found = [*program.trace.named(*SYNCHRONISERS), *exchanges]
+    norms = program.trace.named(*SYNCHRONISERS)  # with no group, they were plain ones
     if not program.is_distributed:
-        return woken(program, *SYNCHRONISERS, *_EXCHANGES)
-    return [op for op in found if any(_is_for_ranks(guard) for guard in op.place.guards)]
+        return list(dict.fromkeys([*norms, *woken(program, *SYNCHRONISERS, *_EXCHANGES)]))
+    exchanges = (op for op in program.trace.named(*_EXCHANGES) if wrapper_call(op.place))
+    return [*norms, *(op for op in exchanges if any(map(_is_for_ranks, op.place.guards)))]
 
 
 def _is_for_ranks(guard: Guard) -> bool:

@@ -11,10 +11,12 @@ from codemods.index.values import Object, Op, Value, is_op, key_of, members, opt
 from codemods.model.batch_flow import BatchFlow, unchanged_flow
 from codemods.model.facts import is_statement, library_name, wrapper_call
 from codemods.model.known_tensors import is_known_tensor
+from codemods.model.parameters import weights_of
 from codemods.model.program import Program
+from codemods.model.randomness import may_seed
 from codemods.model.shares import SAME, ZERO, Kind, operand_node
 from codemods.model.tensor_ops import generator_of, random_library
-from codemods.model.timeline import Timeline
+from codemods.model.timeline import Timeline, directly_in
 from codemods.model.unfollowed import calls_in, classes_of
 from codemods.model.weight_changes import is_random, weight_changes
 from codemods.model.wholes import TENSOR_LISTINGS
@@ -28,6 +30,10 @@ def common_draws(program: Program) -> Iterator[tuple[Op, str]]:
     """Each with what it is for."""
     yield from _in_updates(program)
     yield from _in_losses(program)
+    for op in program.trace.named("torch.nn.Lazy*"):
+        if op in program.gradient_path and all(op not in weights_of(wrap.module) for wrap in program.wraps):
+            yield op, "this layer draws its weights in the first step"
+    yield from ((op, "the step seeds some of its draws") for op in _passing_seeds(program))
     yield from ((op, "chance picks among tensors") for op in _picks_of_tensors(program))
 
 
@@ -66,6 +72,16 @@ def _picks_of_tensors(program: Program) -> Iterator[Op]:
             has_weights = any(each.name in TENSOR_LISTINGS or key_of(each) == "param_groups" for each in behind)
             used = (each for each in members(op.args[:1], depth=2) if each in program.training_inputs)
             if has_weights or any(is_known_tensor(program, each) for each in used):
+                yield op
+
+
+def _passing_seeds(program: Program) -> Iterator[Op]:
+    """The ranks are set apart after the step's statement that seeds, which is too late for that statement's draws."""
+    trace, timeline = program.trace, program.derive(Timeline)
+    for op in (each for each in trace.where(may_seed) if wrapper_call(each.place) is None):
+        for loop in timeline.batch_loops.intersection(op.place.loops):
+            later = trace.between(op.time, trace.end_of(directly_in(program, loop, op.place)))
+            if any(random_library(each) or is_noisy(each) for each in later):
                 yield op
 
 

@@ -69,7 +69,7 @@ ELEMENT_LOSSES = _names(
 BROADCASTING_LOSSES = _names("mse_loss l1_loss smooth_l1_loss huber_loss MSELoss L1Loss SmoothL1Loss HuberLoss")
 CLASS_LOSSES = _names("cross_entropy nll_loss CrossEntropyLoss NLLLoss NLLLoss2d")
 LOOKS_ACROSS_SAMPLES = re.compile(
-    r"torch\.nn\.(\w*BatchNorm\w*|\w+Loss|RNN|LSTM|GRU|Transformer\w*|MultiheadAttention)$"
+    r"torch\.nn\.(\w*BatchNorm\w*|\w+Loss|RNN|LSTM|GRU|Transformer\w*|MultiheadAttention|EmbeddingBag)$"
 )
 
 _TENSOR_PACKAGES = {""} | _names(

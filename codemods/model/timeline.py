@@ -7,6 +7,7 @@ from functools import cached_property
 
 from codemods.index.expectations import contradicts, implied
 from codemods.index.names import FUNCTIONAL_PARALLEL
+from codemods.index.syntax import enclosing
 from codemods.index.values import Loop, Op, Place, Value
 from codemods.model.facts import Wrap, module_calls
 from codemods.model.parameters import weights_of
@@ -61,3 +62,14 @@ def _built_at(wrap: Wrap, backward: Place) -> int:
     is_per_call = wrap.kind == FUNCTIONAL_PARALLEL or bool(module_calls(wrap.place))
     is_passing = is_per_call or any(loop in wrap.place.loops for loop in backward.loops[-1:])
     return min((each.time for each in weights_of(wrap.module)), default=0) if is_passing else wrap.value.time
+
+
+def directly_in(program: Program, loop: Loop, place: Place) -> Place:
+    """The statement of the loop's own body in which `place` runs."""
+    own = next(step for step in reversed(place.stack()) if step.frame is loop.place.frame)
+    statement = next(
+        (node for node in enclosing(own.source, own.statement) if own.source.parents.get(node) is loop.node),
+        own.statement,
+    )
+    runs = program.trace.runs.get(statement, [own]) if isinstance(statement, ast.stmt) else [own]
+    return max((run for run in runs if run.time <= own.time), key=lambda run: run.time, default=own)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from codemods.edits import Edit, Insert, Replace
 from codemods.findings import Code
-from codemods.index.syntax import block_of, enclosing, end_of_run
+from codemods.index.syntax import block_of, end_of_run
 from codemods.index.values import Loop, Op, Place
 from codemods.model.augmenters import augmenters_alike
 from codemods.model.dataset_state import carried_state, loading_code
@@ -21,7 +21,7 @@ from codemods.model.program import Program
 from codemods.model.randomness import ALL, Randomness
 from codemods.model.set_order import LISTS, set_walks
 from codemods.model.startup import Startup
-from codemods.model.timeline import Timeline
+from codemods.model.timeline import Timeline, directly_in
 from codemods.model.unfollowed import calls_of
 from codemods.model.worker_seeds import workers_alike
 from codemods.rules.base import PARALLEL, At, Proposal, propose
@@ -138,7 +138,7 @@ def _sharing(program: Program, randomness: Randomness, is_whole: bool) -> Iterat
         return
     for op in randomness.reorderings:
         loop = next(loop for loop in op.place.loops if loop in loops)
-        yield _share(op, _directly_in(program, loop, op.place))
+        yield _share(op, directly_in(program, loop, op.place))
     for loop in loops:
         later = [
             op for op, _ in randomness.setup_draws if op.time > loop.end or set(op.place.loops) & set(loop.place.loops)
@@ -175,7 +175,7 @@ def _parting(program: Program, randomness: Randomness) -> Iterator[Proposal]:
         if following:
             sites += [(loop.place, False) for loop in following]
         elif around:
-            sites.append((_directly_in(program, around[-1], op.place), True))
+            sites.append((directly_in(program, around[-1], op.place), True))
     for place, after in sites:
         edit = Insert(place.source, place.statement, _APART, after, order=-7)
         yield propose(
@@ -202,14 +202,3 @@ def _start_of(program: Program, randomness: Randomness, loop: Loop) -> Place:
         op.place for op in passes if op.time > last_shared and op.place.context.entries == loop.place.context.entries
     ]
     return early[0] if early else loop.place
-
-
-def _directly_in(program: Program, loop: Loop, place: Place) -> Place:
-    """The statement of the loop's own body in which `place` runs."""
-    own = next(step for step in reversed(place.stack()) if step.frame is loop.place.frame)
-    statement = next(
-        (node for node in enclosing(own.source, own.statement) if own.source.parents.get(node) is loop.node),
-        own.statement,
-    )
-    runs = program.trace.runs.get(statement, [own]) if isinstance(statement, ast.stmt) else [own]
-    return max((run for run in runs if run.time <= own.time), key=lambda run: run.time, default=own)

@@ -333,3 +333,15 @@ def test_keys_gain_their_prefix_whenever_the_model_is_wrapped():
 )
 def test_a_wrapper_that_is_changed_or_replaced_needs_a_person(slots, expected):
     assert_refused(slots, expected)
+
+
+@pytest.mark.parametrize(
+    "net", ["nn.Sequential(Net(), nn.SyncBatchNorm(4))", "nn.SyncBatchNorm.convert_sync_batchnorm(Net())"]
+)
+def test_a_synchronised_batchnorm_wakes_up(net):
+    assert_rewritten({"model": f"model = nn.DataParallel({net}.cuda())"}, ["DDP128"])
+
+
+def test_an_early_backward_hook_that_clips_needs_a_person():
+    hook = "model.module.head.register_full_backward_pre_hook(lambda layer, given: (given[0].clamp(-1, 1),))"
+    assert_refused({"setup": hook}, ["DDP198"])

@@ -56,11 +56,17 @@ POOL = "pool = [torch.full((3,), float(at)).cuda() for at in range(4)]"
 PICK_WEIGHTS = "for weight in random.sample(list(model.parameters()), 2):\n    weight.grad = None"
 PENALTY = "torch.autograd.grad((z @ z.t()).tanh().mean(), x, create_graph=True)[0].square().sum()"
 JACOBIAN = "torch.autograd.functional.jacobian(lambda rows: model(rows).tanh().sum(), x, create_graph=True)"
+PASSING_SEED = "with torch.random.fork_rng([]):\n    torch.manual_seed(epoch)\n    x = x + torch.randn_like(x)"
 NEW_OPTIMIZER = "opt = torch.optim.SGD(model.parameters(), 0.1)"
 
 
 def with_term(term):
     return {"loss": f"{WITH_OUTPUT} + {term}.square().mean()"}
+
+
+def beside(layer, given):
+    optimizer = "opt.add_param_group({'params': head.parameters()})"
+    return {"net": f"head = {layer}.cuda()", "optimizer": optimizer, **with_term(f"(z * head({given}))")}
 
 
 SCRIPTS = {
@@ -95,6 +101,12 @@ SCRIPTS = {
     "weights-that-chance-picks": {"step": f"{PICK_WEIGHTS}\nopt.step()"},
     "a-gradient-of-the-samples-after-a-comparison": {"loss": f"x.requires_grad_()\n{WITH_OUTPUT} + {PENALTY}"},
     "a-wrapper-in-a-function-that-torch-calls": with_term(JACOBIAN),
+    "noise-from-a-passing-seed": {"loss": f"{PASSING_SEED}\n{WITH_OUTPUT}"},
+    "a-lazy-layer-outside": beside("nn.LazyLinear(3)", "z"),
+    "an-embedding-that-shrinks-its-rows": beside("nn.Embedding(3, 3, max_norm=0.5)", "z.argmax(1)"),
+    "a-layer-along-the-batch": with_term("nn.Softmin(0)(z)"),
+    "a-similarity-along-the-batch": with_term("nn.CosineSimilarity(dim=0)(z, x[:, :3])"),
+    "a-mean-of-the-size-and-a-number": with_term("(z * sum([len(z), 3]) / 9)"),
     "a-wrapper-with-a-logger": {"before": "model.logger = print"},
     "a-wrapper-that-gets-another-model": {"report": f"model.module = copy.deepcopy(model.module)\n{NEW_OPTIMIZER}"},
     "an-exchange-that-set-up-reaches": {

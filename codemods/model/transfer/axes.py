@@ -129,6 +129,8 @@ class Axes(Operands):
         name, is_distance = self.name, self.name in ("pairwise_distance", "cosine_similarity")
         if self.first.kind is not Kind.ROWS or any(share.kind is Kind.SHAPE for share in self.all):
             return None
+        if name == "embedding" and (len(self.op.args) > 3 or self.op.kwargs.keys() - {"weight", "padding_idx"}):
+            return None  # it may count the batch's tokens, or shrink their rows
         if len(rows) > 1 and (not (is_distance or name in ("bmm", "grid_sample")) or any(s.widened for s in rows)):
             return None
         axes = self._axis_argument(2) if name in ("normalize", "cosine_similarity") else None

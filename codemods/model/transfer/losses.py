@@ -10,7 +10,9 @@ from codemods.model.parameters import weights_of
 from codemods.model.shares import Fix, Kind, Share, rows_like
 from codemods.model.transfer.operands import UNKNOWN, Operands, literal
 
-_COUNTS_SAMPLES = ("track_running_stats", "scale_grad_by_freq")
+_COUNTS_SAMPLES = ("track_running_stats", "scale_grad_by_freq", "max_norm")
+# Layers that work along the axis which their first argument names, with its default. None is softmax's.
+_ALONG_DIM = {"Softmax": None, "LogSoftmax": None, "Softmin": None, "GLU": -1, "CosineSimilarity": 1}
 
 
 def _keeps_samples_apart(model: Value) -> bool:
@@ -98,8 +100,8 @@ class Losses(Operands):
         is_plain = name.startswith("torch.nn.") and not table.LOOKS_ACROSS_SAMPLES.match(name)
         if isinstance(layer, Op) and any(literal(layer.kwargs.get(key)) for key in _COUNTS_SAMPLES):
             is_plain = False
-        if name.startswith("torch.nn.") and "Softmax" in name and isinstance(layer, Op):
-            axis, self.first = literal(layer.argument(0, "dim")), rows[0] if rows else self.first
+        if (kind := name.removeprefix("torch.nn.")) in _ALONG_DIM and isinstance(layer, Op):
+            axis, self.first = literal(layer.argument(0, "dim"), _ALONG_DIM[kind]), rows[0] if rows else self.first
             is_plain = self.spares_samples(self.softmax_axes() if axis is None else (axis,))
         if (
             is_plain

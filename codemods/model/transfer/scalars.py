@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from codemods.index.values import Object, is_op
+from codemods.index.values import Object, is_op, members
 from codemods.model import tensor_ops as table
 from codemods.model.shares import SAME, ZERO, Fix, Kind, Problem, Share, operand_node, rows_like
 from codemods.model.transfer.operands import ARITHMETIC, Operands
@@ -69,6 +69,8 @@ class Scalars(Operands):
             return Share(Kind.ROWS, positions=True)
         if name == "bool" or (name in ("int", "long", "//") and self._drops_a_remainder()):
             return self.reduce_scalar() or SAME
+        if name in ("sum", "mean") and self.first.kind is Kind.SIZE and SAME in map(self.of, members(op.args, depth=1)):
+            return self.whole_batch()  # a list holds other numbers beside the size
         is_linear = name in table.NEUTRAL or name in ("sum", "mean", "stack", "cat", "squeeze", "unsqueeze", "view")
         if (
             (is_linear or op.name in ("attr", "item", "each", "slice"))
