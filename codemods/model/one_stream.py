@@ -81,7 +81,7 @@ def _passing_seeds(program: Program) -> Iterator[Op]:
     for op in (each for each in trace.where(may_seed) if wrapper_call(each.place) is None):
         for loop in timeline.batch_loops.intersection(op.place.loops):
             later = trace.between(op.time, trace.end_of(directly_in(program, loop, op.place)))
-            if any(random_library(each) or is_noisy(each) for each in later):
+            if any(random_library(each) or is_noisy(each) for each in later if each in program.training_inputs):
                 yield op
 
 

@@ -365,3 +365,10 @@ def test_no_exchange_is_put_where_a_worker_may_come(reading, is_reported):
     outcome = migrate(script(top=REOPENING.format(reading), **taking("range(len(table.row(0)))")))
     assert "from_rank_zero" not in outcome.code()
     assert any(each.code == "DDP150" and not each.fixed for each in outcome.findings) == is_reported
+
+
+def test_a_seed_for_an_evaluation_in_the_step_leaves_the_batches_sharded():
+    top = "def preview():\n    torch.manual_seed(0)\n    print(torch.randn(4))"
+    assert_rewritten(
+        {"top": top, "update": "loss.backward()\nopt.step()\npreview()"}, ["!DDP132", "seed_ranks_apart()"]
+    )

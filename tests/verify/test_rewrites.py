@@ -107,6 +107,7 @@ SCRIPTS = {
     "a-layer-along-the-batch": with_term("nn.Softmin(0)(z)"),
     "a-similarity-along-the-batch": with_term("nn.CosineSimilarity(dim=0)(z, x[:, :3])"),
     "a-mean-of-the-size-and-a-number": with_term("(z * sum([len(z), 3]) / 9)"),
+    "a-deviation-whose-flag-is-no-axis": with_term("z.std(True)"),
     "a-wrapper-with-a-logger": {"before": "model.logger = print"},
     "a-wrapper-that-gets-another-model": {"report": f"model.module = copy.deepcopy(model.module)\n{NEW_OPTIMIZER}"},
     "an-exchange-that-set-up-reaches": {

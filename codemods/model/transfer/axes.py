@@ -72,7 +72,9 @@ class Axes(Operands):
 
     def _axis_argument(self, position: int) -> tuple[Any, ...] | None:
         given = literal(self.op.argument(position, "dim") or self.op.kwargs.get("axis"))
-        return None if given is None else given if isinstance(given, tuple) else (given,)
+        if given in (None, ()) or type(given) is bool:  # as in `x.std(True)`, where that is `unbiased`
+            return None
+        return given if isinstance(given, tuple) else (given,)
 
     def _reduced(self) -> Share | None:
         first, name = self.first, self.name
@@ -131,6 +133,8 @@ class Axes(Operands):
             return None
         if name == "embedding" and (len(self.op.args) > 3 or self.op.kwargs.keys() - {"weight", "padding_idx"}):
             return None  # it may count the batch's tokens, or shrink their rows
+        if self.op.name in ("numpy.pad", "torch.embedding") or self.is_broadcast_across_samples():
+            return None  # those two mean something else than their namesakes
         if len(rows) > 1 and (not (is_distance or name in ("bmm", "grid_sample")) or any(s.widened for s in rows)):
             return None
         axes = self._axis_argument(2) if name in ("normalize", "cosine_similarity") else None

@@ -95,7 +95,7 @@ class Losses(Operands):
         name = getattr(layer, "name", None) or getattr(layer, "kind", "")
         if isinstance(layer, Op) and name == "copy.deepcopy" and all(map(_keeps_samples_apart, options(layer.args[0]))):
             return rows_like(*rows).but(field=1, flat=False) if all(share.axis == 0 for share in rows) else None
-        if any(share.axis != 0 for share in rows):
+        if any(share.axis != 0 for share in rows) or (len(rows) > 1 and self.is_broadcast_across_samples()):
             return None
         is_plain = name.startswith("torch.nn.") and not table.LOOKS_ACROSS_SAMPLES.match(name)
         if isinstance(layer, Op) and any(literal(layer.kwargs.get(key)) for key in _COUNTS_SAMPLES):
