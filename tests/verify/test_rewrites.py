@@ -108,6 +108,12 @@ SCRIPTS = {
     "a-similarity-along-the-batch": with_term("nn.CosineSimilarity(dim=0)(z, x[:, :3])"),
     "a-mean-of-the-size-and-a-number": with_term("(z * sum([len(z), 3]) / 9)"),
     "a-deviation-whose-flag-is-no-axis": with_term("z.std(True)"),
+    "a-total-and-a-size-in-one-tensor": {
+        "before": "kept = torch.zeros(2)",
+        "step": "opt.step()\nkept += torch.tensor([x.sum().item(), len(x)])",
+        "after": "torch.save(kept, 'kept.pt')",
+    },
+    "a-test-of-the-batch-s-shape": {"step": "if x.shape == torch.Size([12, 6]):\n    opt.step()"},
     "a-wrapper-with-a-logger": {"before": "model.logger = print"},
     "a-wrapper-that-gets-another-model": {"report": f"model.module = copy.deepcopy(model.module)\n{NEW_OPTIMIZER}"},
     "an-exchange-that-set-up-reaches": {

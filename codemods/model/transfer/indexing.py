@@ -109,7 +109,10 @@ class Indexing(Operands):
 
     def _compared_shape(self) -> Share:
         """The ranks' shapes are alike, but none has the global batch size."""
-        for item, node in (each for other in self.op.args[1:] for each in getattr(other, "written", ())[:1]):
+        others = (
+            each.argument(0) if type(each) is Op and each.name == "torch.Size" else each for each in self.op.args[1:]
+        )
+        for item, node in (each for other in others for each in getattr(other, "written", ())[:1]):
             if (size := self.of(item).global_size) and size.fix is Fix.PER_RANK:
                 return Share(problem=Problem(self.op, Fix.PER_RANK, item, node))
         return SAME

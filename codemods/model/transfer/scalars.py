@@ -69,9 +69,9 @@ class Scalars(Operands):
             return Share(Kind.ROWS, positions=True)
         if name == "bool" or (name in ("int", "long", "//") and self._drops_a_remainder()):
             return self.reduce_scalar() or SAME
-        if name in ("sum", "mean") and self.first.kind is Kind.SIZE and SAME in map(self.of, members(op.args, depth=1)):
-            return self.whole_batch()  # a list holds other numbers beside the size
         is_linear = name in table.NEUTRAL or name in ("sum", "mean", "stack", "cat", "squeeze", "unsqueeze", "view")
+        if is_linear and self._holds_more_than_sizes():
+            return self.whole_batch()
         if (
             (is_linear or op.name in ("attr", "item", "each", "slice"))
             and len(local) == 1
@@ -98,6 +98,12 @@ class Scalars(Operands):
         if any(share.kind is Kind.SIZE for share in local) and not is_number:
             return self.whole_batch()
         return self.reduce_scalar() or SAME
+
+    def _holds_more_than_sizes(self) -> bool:
+        """A list such as `[len(x), 4]` counts as a size, for the sake of shapes. As an array it is none."""
+        held = map(self.of, members(self.op.args[:1], depth=1)) if self.first.kind is Kind.SIZE else ()
+        is_listed = Object in map(type, members(self.op.args[:1], depth=0))
+        return is_listed and any(each.kind is not Kind.SIZE and not each.zero for each in held)
 
     def _drops_a_remainder(self) -> bool:
         if self.first.kind is Kind.SIZE:
