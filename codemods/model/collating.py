@@ -10,6 +10,7 @@ from codemods.index.values import Frame, Object, Op, Value, all_origins, constan
 from codemods.model.facts import Loader
 from codemods.model.loader_changes import gets_collate_later
 from codemods.model.program import Program
+from codemods.model.stacking import Stacking
 from codemods.model.tensor_ops import REDUCING, generator_of, random_library
 from codemods.model.unfollowed import calls_in, classes_of
 
@@ -61,7 +62,9 @@ class Collating:
 
     @cached_property
     def blends(self) -> bool:
-        """Whether it mixes by more than the sorting and measuring that padding takes."""
+        """Whether it may mix, by more than the sorting and measuring that padding takes."""
+        if not self.pads:
+            return not Stacking(self._ops).is_plain
         blending = (op for op in self._ops if random_library(op) or op.name.rpartition(".")[2] in _BLENDING)
         return self._is_replaced or any(blending) or self._drops_samples()
 

@@ -138,7 +138,10 @@ class Needs:
             return "no sampler can shard this loader"
         if data.collating(loader).pads:  # a script's own DDP branch gets a finding for that
             return None if self.program.is_distributed else "the collate function may pad to the longest sample"
-        return "the loader combines, drops or reorders samples" if data.collating(loader).mixes else None
+        if data.collating(loader).mixes:
+            return "the loader combines, drops or reorders samples"
+        is_doubtful = data.collating(loader).blends and not self.program.is_distributed
+        return "the collate function may combine samples" if is_doubtful else None
 
     def _solve(self) -> WholeBatchReason | None:
         chosen: dict[ast.AST, Reduction] = {}

@@ -159,7 +159,7 @@ def same_mathematics(program: Program) -> Iterator[Proposal]:
     for op, assumption in assumed_shapes(exactness.flow) if exactness.flow else ():
         yield propose(ASSUMED_SHAPE, op, f"we assume that {assumption}")
     for loader in data.training_loaders if reason is None else ():
-        if (collating := data.collating(loader)).pads:
+        if (collating := data.collating(loader)).pads or collating.blends:
             code = COLLATED_PER_RANK if collating.blends else PADDED_PER_RANK
             yield propose(code, loader.init, "the collate function now sees one process's samples")
 
