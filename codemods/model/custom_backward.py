@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import ast
 
-from codemods.blocks import statements
-from codemods.index.syntax import targets, unannotated
+from codemods.blocks import blocks, statements
+from codemods.index.syntax import targets
 from codemods.index.values import Class, Function
 from codemods.model.unfollowed import names_read
 
-_BOUNDING = ("clamp", "clamp_min", "clamp_max", "clip", "hardtanh", "tanh", "sign", "normalize")
+_NONLINEAR = (
+    *("clamp", "clamp_min", "clamp_max", "clip", "hardtanh", "tanh", "sign", "normalize"),
+    *("sqrt", "square", "pow", "exp", "sigmoid", "round"),
+)
 
 
 def learns(cls: Class) -> bool:
@@ -20,7 +23,7 @@ def learns(cls: Class) -> bool:
 
 
 def is_nonlinear(cls: Class) -> bool:
-    """Whether it bounds or normalises the gradient that it gets, or gives one without it."""
+    """Whether it bounds, normalises or adds to the gradient that it gets, or gives one without it."""
     if (method := _backward(cls)) is None:
         return False
     given = {each.arg for each in ast.walk(method.args) if type(each) is ast.arg} - {
@@ -29,12 +32,34 @@ def is_nonlinear(cls: Class) -> bool:
     if given.isdisjoint(names_read(method)):
         results = (each.value for each in statements(method.body) if isinstance(each, ast.Return) and each.value)
         return any(names_read(each) and "zero" not in ast.unparse(method) for each in results)
+    zeros: set[str] = set()
     for statement in statements(method.body):
-        if any(_reads(operand, given) for node in ast.walk(statement) for operand in _nonlinear_operands(node)):
-            return True
-        if type(plain := unannotated(statement)) is ast.Assign and _reads(plain.value, given):
-            given.update(each.id for each in plain.targets if type(each) is ast.Name)
+        for node in ast.walk(statement) if not any(blocks(statement)) else ():
+            if any(_reads(operand, given) for operand in _nonlinear_operands(node)):
+                return True
+            terms = [_reads(each, given) for each in _terms(node) if not _is_zero(each, zeros - given)]
+            if any(terms) and not all(terms):
+                return True
+        value = getattr(statement, "value", None) or getattr(statement, "iter", None)
+        changed = {each.id for each in targets(statement) if type(each) is ast.Name}
+        if value and _reads(value, given):
+            given |= changed | (names_read(value) if type(statement) is ast.Expr else set())  # a kernel fills those
+        elif value and _is_zero(value, zeros):
+            zeros |= changed
     return False
+
+
+def _terms(node: ast.AST) -> list[ast.expr]:
+    match node:
+        case ast.BinOp(left, ast.Add() | ast.Sub(), right) | ast.AugAssign(left, ast.Add() | ast.Sub(), right):
+            return [left, right] if not any(isinstance(each, (ast.Tuple, ast.List)) for each in ast.walk(node)) else []
+        case ast.Call(ast.Attribute(left, "add" | "add_" | "sub" | "sub_"), [right]):
+            return [left, right]
+    return []
+
+
+def _is_zero(node: ast.expr, zeros: set[str]) -> bool:
+    return _reads(node, zeros) or ast.unparse(node) in ("0", "0.0", "None") or "zero" in ast.unparse(node)
 
 
 def _backward(cls: Class) -> ast.FunctionDef | None:
@@ -45,7 +70,9 @@ def _backward(cls: Class) -> ast.FunctionDef | None:
 def _nonlinear_operands(node: ast.AST) -> list[ast.expr]:
     if type(node) is ast.BinOp and type(node.op) is ast.Div:
         return [node.right]
-    if type(node) is ast.Call and type(node.func) is ast.Attribute and node.func.attr.removesuffix("_") in _BOUNDING:
+    if type(node) is ast.BinOp and type(node.op) is ast.Pow:
+        return [node.left]
+    if type(node) is ast.Call and type(node.func) is ast.Attribute and node.func.attr.removesuffix("_") in _NONLINEAR:
         return [node.func.value, *node.args[:1]]
     return []
 

@@ -78,6 +78,8 @@ def test_steps(slots, expected):
         case("gradient-hook", "DDP198", setup="model.module.head.bias.register_post_accumulate_grad_hook(print)"),
         case("clipped", "DDP198", **function("copied.clamp(-1, 1)", inside=True)),
         case("normalised", "DDP198", **function("grad / grad.norm()", inside=True)),
+        case("penalised", "DDP198", **function("grad + ctx.saved_tensors[0].sign()", inside=True)),
+        case("squared", "DDP198", **function("grad**2", inside=True)),
         case("ignored", "DDP198", **function("ctx.saved_tensors[0] * 2", inside=True)),
     ],
 )
@@ -92,6 +94,7 @@ def test_what_changes_one_ranks_gradient_needs_a_person(slots, expected):
         case("ignored", "DDP131", **function("ctx.saved_tensors[0] * 2")),
         case("reversed", PLAIN, **function("-copied")),
         case("masked-inside", PLAIN, **function("grad * ctx.saved_tensors[0].sign() / grad.size(1)", inside=True)),
+        case("centred-inside", PLAIN, **function("torch.zeros_like(grad) + copied - grad.mean()", inside=True)),
         case("hook-on-the-wrapper", WHOLE, setup="model.register_forward_hook(lambda m, x, out: out - out.mean(0))"),
         case("hook-inside", PLAIN, setup="model.module.body.register_forward_hook(lambda m, x, out: out * 2)"),
         case("hook-that-prints", PLAIN, setup="model.register_forward_hook(lambda m, x, out: print(m))"),

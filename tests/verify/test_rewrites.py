@@ -114,6 +114,7 @@ SCRIPTS = {
         "after": "torch.save(kept, 'kept.pt')",
     },
     "a-test-of-the-batch-s-shape": {"step": "if x.shape == torch.Size([12, 6]):\n    opt.step()"},
+    "a-tensor-filled-with-a-figure-of-the-batch": with_term("(z * z.new_full((len(z), 3), x.mean().item()))"),
     "a-wrapper-with-a-logger": {"before": "model.logger = print"},
     "a-wrapper-that-gets-another-model": {"report": f"model.module = copy.deepcopy(model.module)\n{NEW_OPTIMIZER}"},
     "an-exchange-that-set-up-reaches": {

@@ -28,6 +28,9 @@ class Scalars(Operands):
         if size is None:
             return SAME if skip else None
         given = op.kwargs[position] if isinstance(position, str) else op.args[position]
+        numbers = (share for at, share in self.shares.items() if at != position and not (skip and at == 0))
+        if isinstance(given, Object) and any(share.is_local for share in numbers):
+            return self.whole_batch()  # what it is filled with, or drawn between
         dimensions = (
             [self.of(each) for each in given.items] if isinstance(given, Object) else [size, *self.all[skip + 1 :]]
         )
