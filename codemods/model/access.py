@@ -58,14 +58,14 @@ class Access:
     @property
     def can_be_redirected(self) -> bool:
         """Whether the other ranks can open another path. Not if they read what the file held before."""
-        mode = mode_of(self.op)
-        reads_back = "+" in mode and ("r" in mode or ("a" in mode and self.place.source.has_word("seek")))
+        updating = [mode for mode in _modes(self.op) if "+" in mode]
+        reads_back = any("r" in mode or ("a" in mode and self.place.source.has_word("seek")) for mode in updating)
         return self.written is not None and not reads_back
 
     @property
     def needs_real_file(self) -> bool:
         """A stream's `flush` is called by Python and not by the program, so the whole source file is asked."""
-        is_special = any(letter in mode_of(self.op) for letter in "x+") or "O_EXCL" in _flags(self.op)
+        is_special = any(letter in mode for mode in _modes(self.op) for letter in "x+") or "O_EXCL" in _flags(self.op)
         is_asked = "name" in self.op.slots or any(map(self.place.source.has_word, calls.NEED_A_REAL_FILE))
         return is_special or is_asked or self.op.name in calls.ROTATING_LOGS
 
@@ -159,8 +159,13 @@ def made_from(access: Access) -> set[Value]:
 def opens_for_writing(op: Op) -> bool:
     if op.name == "os.open":
         return not _flags(op).isdisjoint(("O_WRONLY", "O_RDWR"))
-    modes = [each.value for each in options(op.argument(1, "mode")) if type(each) is Const]
-    return any(isinstance(mode, str) and set(mode) <= set("rwaxbt+") and set(mode) & set("wax+") for mode in modes)
+    return any(set(mode) <= set("rwaxbt+*") and set(mode) & set("wax+") for mode in _modes(op))
+
+
+def _modes(op: Op) -> list[str]:
+    """All that it may be opened with. `*` stands for letters that only a run can tell."""
+    given = options(op.argument(1, "mode")) if op.name in calls.OPENS else ()
+    return [mode for each in given for mode in patterns(each)]
 
 
 def _flags(op: Op) -> set[str]:

@@ -16,7 +16,8 @@ WRITES = {
     **dict.fromkeys((".save", ".savefig", ".to_csv", ".to_json", ".to_pickle", ".save_pretrained"), (1, "path_or_buf")),
     **dict.fromkeys((".to_json_file", ".save_vocabulary", ".rename", ".tofile"), (1, "")),
     **dict.fromkeys(
-        (".write_text", ".write_bytes", ".touch", ".symlink_to", ".unlink", "os.remove", "os.unlink"), (0, "")
+        (".write_text", ".write_bytes", ".touch", ".symlink_to", ".hardlink_to", ".unlink", "os.remove", "os.unlink"),
+        (0, ""),
     ),
     **dict.fromkeys(("nibabel.save", "SimpleITK.WriteImage", "omegaconf.OmegaConf.save"), (1, "f")),
     **dict.fromkeys(("torchvision.io.write_png", "torchvision.io.write_jpeg", ".to_excel", ".to_parquet"), (1, "")),

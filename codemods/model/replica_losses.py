@@ -1,4 +1,4 @@
-"""Evaluations that took one loss from each GPU. A rank that evaluates the whole batch gets a single one."""
+"""A model that averages its own loss gave one for each GPU. A rank gets a single number."""
 
 from __future__ import annotations
 
@@ -6,14 +6,16 @@ from codemods.index.values import Op, Value, operands
 from codemods.model.outputs import is_mean
 from codemods.model.program import Program
 
-_TAKE_EACH = (".sum", "torch.sum", "builtins.sum", ".tolist", "torch.cat")
+_NEED_AN_AXIS = ("builtins.sum", "builtins.len", ".size", "torch.cat")
+_TAKE_EACH = (".sum", "torch.sum", ".tolist")  # in training, the ranks' parts of these are put together
 
 
 def counted_for_each_gpu(program: Program) -> Op | None:
     training = set(program.training_forwards)
-    results = (op for op in program.trace.named("output") if op.args[1] not in training)
-    losses: set[Value] = {op for op in results if is_mean(op.args[0])}
-    for op in program.trace.named(*_TAKE_EACH) if losses else ():
-        if not losses.isdisjoint(operands(op, depth=int(op.name == "torch.cat"))):
+    losses: set[Value] = {op for op in program.trace.named("output") if is_mean(op.args[0])}
+    evaluated = {op for op in losses if type(op) is Op and op.args[1] not in training}
+    for op in program.trace.named(*_NEED_AN_AXIS, *_TAKE_EACH) if losses else ():
+        given = operands(op, depth=int(op.name == "torch.cat"))
+        if not (evaluated if op.name in _TAKE_EACH else losses).isdisjoint(given):
             return op
     return None

@@ -433,3 +433,8 @@ def test_a_star_import_of_the_standard_library_is_seen_through():
 def test_the_final_checkpoint_may_be_loaded_under_any_spelling(path):
     end = f"torch.save(model.state_dict(), 'run/last.pt')\nmodel.load_state_dict(torch.load({path}))"
     assert_rewritten({"top": "import pathlib", "end": end}, ["wait_for_main_process()\nmodel.load_state_dict"])
+
+
+@pytest.mark.parametrize("mode", ["('a' if epoch else 'w') + 'b'", "f'w{sys.argv[1]}'"])
+def test_a_mode_that_is_put_together_writes(mode):
+    assert_rewritten({"after_epoch": f"log = open('log', {mode})"}, ["path_on_main('log')"])

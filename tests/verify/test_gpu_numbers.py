@@ -23,6 +23,7 @@ SCRIPTS = {
         "loss": "loss = F.cross_entropy(model(x.to(model.src_device_obj)), y.cuda(model.output_device))",
         "new_epoch": "torch.zeros(1, device=model.device_ids[0])",
     },
+    "losses-over-their-number": losing("return F.cross_entropy(out, y)", "(each := model(x, y)).sum() / len(each)"),
     "setting-for-each-gpu": losing("return out * y[x.device.index]", "F.cross_entropy(model(x, [1.0, 2.0]), y)"),
     "names-by-the-gpu": {**losing(OWN_PART, "model(x, y).mean()"), "data": NAMED},
     "latest-checkpoint": {

@@ -240,3 +240,16 @@ def test_a_fold_s_weights_do_not_inherit_names_from_those_that_were_freed():
 def test_a_difference_from_an_old_that_never_split_its_batches_says_so(trees):
     verdict = trees.write(*programs(old={"wrap": "model = net"}, save="")).expect(1, "gradients")
     assert "one-gpu" in [finding.check for finding in verdict.findings]
+
+
+BOUND = """
+class Net(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.layers, self.forward = layers, layers.forward
+net = Net(net)
+"""
+
+
+def test_a_model_that_real_gpus_could_not_replicate_is_inconclusive(trees):
+    trees.write(*programs(net=BOUND)).expect(3, "not-replicated")

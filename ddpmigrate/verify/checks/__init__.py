@@ -1,5 +1,6 @@
 """Turns the traces of OLD and NEW into a verdict. Each check sees behaviour only, never source."""
 
+from dataclasses import replace
 from typing import Any
 
 from ddpmigrate.verify.checks import (
@@ -43,16 +44,24 @@ def summarise_failure(scout: Run, facts: dict[str, Any]) -> Verdict:
     return Verdict([execution.old_failure(scout), *_unguarded(facts)], replaced=_replaced(scout))
 
 
+def _doubt_about_old(evidence: Evidence) -> Finding | None:
+    if evidence.old["replicas_share"] and evidence.new["sync_batch_norm"]:
+        advice = "A deep, untrained model magnifies that. Check the rest with plain BatchNorm on both sides."
+        return obstacle("batch-norm", "OLD's own synchronised BatchNorm has another formula than torch's", "", advice)
+    for stray in evidence.old["not_replicated"]:
+        advice = "On real GPUs that raises. A model does so if it keeps a bound method, or a plain list of its layers."
+        return obstacle("not-replicated", f"OLD's second GPU runs the first one's {stray['layer']}", "", advice)
+    return None
+
+
 def _without_consequences(findings: list[Finding], evidence: Evidence) -> list[Finding]:
     """Numbers that differ add nothing where the batches do, and prove nothing where OLD had other GPUs."""
     if any(finding.check in ("batch-size", "shards") for finding in findings):
         findings = [each for each in findings if each.check not in (*NUMERIC, *FOLLOW_FROM_BATCHES)]
     others = [finding for finding in findings if finding.check not in NUMERIC]
-    if evidence.old["replicas_share"] and evidence.new["sync_batch_norm"] and len(others) < len(findings):
+    if len(others) < len(findings) and (doubt := _doubt_about_old(evidence)):
         first = next(finding for finding in findings if finding not in others)
-        message = f"{first.message}, but OLD's own synchronised BatchNorm has another formula than torch's"
-        advice = "A deep, untrained model magnifies that. Check the rest with plain BatchNorm on both sides."
-        return [*others, obstacle("batch-norm", message, first.where, advice)]
+        return [*others, replace(doubt, message=f"{first.message}, but {doubt.message}", where=first.where)]
     gpus, ranks = evidence.old.gpus, len(evidence.new.ranks)
     if ranks == 1 or gpus == ranks:
         return findings

@@ -6,12 +6,15 @@ import concurrent.futures
 import importlib
 import itertools
 import types
+import weakref
 from typing import Any
 
 from . import gpus, operations, randomness
 from .patching import torch
 from .stand_ins import small_model
 from .state import here, quietly, run, setting
+
+replicated: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def scatter(value: Any, devices: Any, dim: int = 0) -> list[Any]:
@@ -39,6 +42,7 @@ def scatter_kwargs(inputs: Any, kwargs: Any, devices: Any, dim: int = 0) -> tupl
 def replicate(network: Any, devices: Any, detach: bool = False) -> list[Any]:
     """Attributes set on a replica are lost, and only the first one updates the module's buffers."""
     replicas = []
+    replicated.update(network.modules())
     for number in range(len(devices)):
         copies = {module: module._replicate_for_data_parallel() for module in network.modules()}
         for module, copy in copies.items():

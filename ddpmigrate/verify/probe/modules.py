@@ -6,6 +6,7 @@ import weakref
 from typing import Any
 
 from . import gpus, loaders, precision, printing, steps
+from .data_parallel import replicated
 from .patching import Hook, around, torch
 from .state import here, run
 from .tensors import map_tensors
@@ -21,6 +22,8 @@ def _call(real: Hook, module: Any, *args: Any, **kwargs: Any) -> Any:
             run.layer_inputs += here.fed
     if type(module.__dict__.get("eps", "")) in (float, type(None)) and not run.steps:
         _note_epsilon(module)
+    if here.replica and module.training and module._buffers and module._parameters and module in replicated:
+        run.emit_once("not_replicated", layer=type(module).__name__)
     outermost = not here.modules
     here.modules.append(module)
     try:
