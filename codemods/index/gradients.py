@@ -16,15 +16,25 @@ _WEIGHTLESS = re.compile(
     r"|PixelUnshuffle|CosineSimilarity|PairwiseDistance|LocalResponseNorm)$"
 )
 _DETACHING = frozenset(
-    {".detach", ".item", ".numpy", ".tolist", ".size", ".long", ".int", ".bool", ".argmax", "torch.argmax"}
-    | {"==", "!=", "<", "<=", ">", ">=", ".eq", ".ne", "builtins.len"}
+    {"==", "!=", "<", "<=", ">", ">=", "builtins.len", "builtins.float", "builtins.int"}
+    | {".item", ".numpy", ".tolist", ".size", ".numel", ".long", ".int", ".short", ".byte", ".bool"}
     | {"torch.zeros_like", "torch.ones_like", "torch.randn_like", "torch.rand_like", "torch.full_like"}
-    | {".new_zeros", ".new_ones", ".new_full", ".argmin", "torch.argmin", ".argsort", "torch.argsort", ".gt", ".lt"}
-    | {".multinomial", "torch.multinomial", "builtins.float", "builtins.int"}
+    | {".new_zeros", ".new_ones", ".new_full"}
+    | {
+        f"{owner}.{name}"
+        for name in (
+            *("detach", "argmax", "argmin", "argsort", "nonzero", "multinomial", "isnan", "isinf", "isfinite"),
+            *("eq", "ne", "gt", "ge", "lt", "le"),
+        )
+        for owner in ("", "torch")
+    }
 )
+# New tensors, which may be given a gradient of their own.
+_LEAVES = frozenset({"copy.deepcopy", "torch.tensor", "torch.autograd.Variable", "torch.empty_like", ".new_tensor"})
+_TAKE_A_FORM = (".type_as", ".view_as", ".expand_as", ".reshape_as")
 _WITH_POSITIONS = frozenset(f"{owner}.{name}" for owner in ("", "torch") for name in ("max", "min", "topk", "sort"))
 DESCRIPTIONS = frozenset({"shape", "ndim", "dtype", "device", "is_cuda"})
-_WITHOUT_GRADIENT = (*DESCRIPTIONS, "data", "running_mean", "running_var")
+_WITHOUT_GRADIENT = (*DESCRIPTIONS, "data", "running_mean", "running_var", "indices")
 
 
 def is_parameter(value: Value) -> bool:
@@ -59,10 +69,11 @@ def gradient_path(*losses: Value, ends: Iterable[Value] = ()) -> set[Value]:
             behind = ()
         elif type(value) is not Op:
             behind = inputs(value)
-        elif has_weights(name := value.name) or is_parameter(value) or name == "copy.deepcopy":
+        elif has_weights(name := value.name) or is_parameter(value) or name in _LEAVES:
             behind = ()
         elif (
             name in _DETACHING
+            or (name == ".sample" and getattr(value.args[0], "name", "").startswith("torch.distributions."))
             or value.place.context.without_grad
             or (name == "attr" and key_of(value) in _WITHOUT_GRADIENT)
             or (name == "item" and key_of(value) == 1 and getattr(value.args[0], "name", "") in _WITH_POSITIONS)
@@ -70,6 +81,8 @@ def gradient_path(*losses: Value, ends: Iterable[Value] = ()) -> set[Value]:
             continue
         elif name == "output":
             behind = value.args[:1]  # through a wrapper's result, and not through the record of its call
+        elif name in _TAKE_A_FORM:
+            behind = value.args[:1]
         elif name == "alike":
             behind = value.args[1:]
         else:

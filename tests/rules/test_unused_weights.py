@@ -114,3 +114,17 @@ class Streams(nn.Module):
         return {result}"""
     model = "model = nn.DataParallel(Streams(int(sys.argv[1])).cuda())"
     assert_rewritten({"top": top, "model": model}, ["!" * (not is_unused) + "find_unused_parameters=True"])
+
+
+@pytest.mark.parametrize(
+    "taken",
+    [
+        "x.gather(1, self.spare(x).sort(1).indices)",
+        "x * self.spare(x).ge(0)",
+        "x + torch.autograd.Variable(self.spare(x))",
+        "x + torch.distributions.Normal(self.spare(x), 1).sample()",
+        "x.expand_as(self.spare(x))",
+    ],
+)
+def test_a_layer_that_no_gradient_gets_back_to(taken):
+    assert_rewritten(*model("", "self.spare = nn.Linear(4, 4)", f"x = {taken}", "find_unused_parameters=True").values)
