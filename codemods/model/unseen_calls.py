@@ -17,7 +17,7 @@ _LET_GO = ("output", "copy.deepcopy", ".state_dict", ".parameters", ".named_para
 
 def unseen_calls(program: Program) -> list[tuple[Op, Wrap]]:
     """Those that a backward pass goes through, in running order."""
-    wraps: dict[Value, Wrap] = {wrap.value: wrap for wrap in program.wraps if wrap.is_data_parallel}
+    wraps: dict[Value, Wrap] = {wrap.value: wrap for wrap in program.wraps if program.leaves_data_parallel}
     batches = {each.op for each in program.training_passes}
     path = (each for each in program.gradient_path if type(each) is Op and each.result is None) if wraps else ()
     outside = (op for op in path if wrapper_call(op.place) is None and op.name not in _LET_GO)

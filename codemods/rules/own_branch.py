@@ -116,7 +116,7 @@ def _woken(program: Program) -> Iterator[Proposal]:
     for op in exchanged_losses(program):
         yield propose(NEEDS_WHOLE_BATCH, op, "we cannot tell whether this exchange gives DataParallel's loss")
     for op in only_on_ranks(program):
-        yield propose(ONLY_ON_RANKS, op, "this did not run beside DataParallel")
+        yield propose(ONLY_ON_RANKS, op, "beside DataParallel this exchanged nothing")
 
 
 def _group_numbers(program: Program) -> Iterator[Proposal]:

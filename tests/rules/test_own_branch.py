@@ -117,6 +117,7 @@ loader = batches(train_set)
         case("through-a-log", "DDP139", before=LOG, save="if log is not None and epoch:\n    break"),
         case("weighted-sampler", "DDP134", loader=loader(alone="WeightedRandomSampler(Y[:24] + 1.0, 24)")),
         case("fewer-draws", "DDP134", loader=loader(alone="RandomSampler(train_set, num_samples=8)")),
+        case("called-by-a-library", "DDP134", loss="import zoo\nloss = zoo.robust_loss(model, x, y)"),
         case("gather-of-its-own", "DDP134", loss=GATHERED),
         case(
             "length-of-no-simple-form", "DDP134", before=f"total = 8\n{ON_RANKS}total = dist.get_world_size()\n{DECAY}"
