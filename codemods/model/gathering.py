@@ -11,7 +11,7 @@ from codemods.index.values import Arguments, Frame, Keywords, Object, Op, Place,
 from codemods.model.batch_flow import BatchFlow, Gathering, unchanged_flow
 from codemods.model.data import Data
 from codemods.model.facts import module_calls, wrapper_call
-from codemods.model.one_stream import is_noisy
+from codemods.model.noise import outer_noise
 from codemods.model.own_gradients import weight_gradients
 from codemods.model.program import Program
 from codemods.model.shares import Kind, Problem, Share
@@ -41,8 +41,8 @@ def _can_join(share: Share) -> bool:
 def _is_closed(program: Program, start: int, end: int) -> bool:
     """Whether code can run on the whole batch in every rank alike: it splits nothing, and draws nothing."""
     barred = {*program.forwards, *program.hidden_forwards, *(each.op for each in program.passes)}
-    barred |= program.derive(_gradients_of_samples)
-    return not any(op in barred or random_library(op) or is_noisy(op) for op in program.trace.between(start, end))
+    barred.update(program.derive(_gradients_of_samples), program.derive(outer_noise))
+    return not any(op in barred or random_library(op) for op in program.trace.between(start, end))
 
 
 def _gradients_of_samples(program: Program) -> set[Op]:

@@ -22,7 +22,8 @@ from codemods.model.gathering import gatherings_for, in_every_run
 from codemods.model.hooks import outer_hooks
 from codemods.model.late_values import late_use_of_batch
 from codemods.model.launch import rank_guards
-from codemods.model.one_stream import carries_gradient, common_draws, noise_on_joined
+from codemods.model.noise import carries_gradient, noise_on_joined
+from codemods.model.one_stream import common_draws
 from codemods.model.own_gradients import unmanaged_gradients
 from codemods.model.program import Program
 from codemods.model.replica_losses import counted_for_each_gpu
