@@ -24,6 +24,7 @@ SCRIPTS = {
         "new_epoch": "torch.zeros(1, device=model.device_ids[0])",
     },
     "losses-over-their-number": losing("return F.cross_entropy(out, y)", "(each := model(x, y)).sum() / len(each)"),
+    "losses-over-their-shape": losing("return F.cross_entropy(out, y)", "(each := model(x, y)).sum() / each.shape[0]"),
     "setting-for-each-gpu": losing("return out * y[x.device.index]", "F.cross_entropy(model(x, [1.0, 2.0]), y)"),
     "names-by-the-gpu": {**losing(OWN_PART, "model(x, y).mean()"), "data": NAMED},
     "latest-checkpoint": {
