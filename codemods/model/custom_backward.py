@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 
 from codemods.blocks import blocks, statements
 from codemods.index.syntax import targets
@@ -13,6 +14,7 @@ _NONLINEAR = (
     *("clamp", "clamp_min", "clamp_max", "clip", "hardtanh", "tanh", "sign", "normalize"),
     *("sqrt", "square", "pow", "exp", "sigmoid", "round"),
 )
+_BLANK = re.compile(r"^(0|0\.0|None)$|zero|empty|\.new\(")
 
 
 def learns(cls: Class) -> bool:
@@ -43,7 +45,7 @@ def is_nonlinear(cls: Class) -> bool:
         value = getattr(statement, "value", None) or getattr(statement, "iter", None)
         changed = {each.id for each in targets(statement) if type(each) is ast.Name}
         if value and _reads(value, given):
-            given |= changed | (names_read(value) if type(statement) is ast.Expr else set())  # a kernel fills those
+            given |= changed
         elif value and _is_zero(value, zeros):
             zeros |= changed
     return False
@@ -59,7 +61,8 @@ def _terms(node: ast.AST) -> list[ast.expr]:
 
 
 def _is_zero(node: ast.expr, zeros: set[str]) -> bool:
-    return _reads(node, zeros) or ast.unparse(node) in ("0", "0.0", "None") or "zero" in ast.unparse(node)
+    """Or an empty tensor, for a kernel to fill."""
+    return _reads(node, zeros) or bool(_BLANK.search(ast.unparse(node)))
 
 
 def _backward(cls: Class) -> ast.FunctionDef | None:

@@ -27,10 +27,12 @@ from codemods.model.program import Program
 from codemods.model.ranks import Ranks, is_local_rank, is_world_size, setting
 from codemods.model.sharding import Sharding
 from codemods.model.synchrony import Synchrony
-from codemods.model.tensor_ops import CLOCKS, random_library
+from codemods.model.tensor_ops import CLOCKS, random_library, short_name
 from codemods.model.timeline import Timeline
 from codemods.model.weight_changes import is_random, weight_changes
 from codemods.model.wholes import wholes_of
+
+_SCALING = ("/", "*", "div", "mul")
 
 
 def uneven_samplers(program: Program) -> Iterator[tuple[Op, str]]:
@@ -95,7 +97,7 @@ def averaged_twice(program: Program) -> Iterator[Op]:
 
 
 def summed_after_averaging(program: Program) -> Iterator[Op]:
-    """Sums over the ranks of gradients that DDP has averaged, in a training loop that never counts the ranks."""
+    """Sums over the ranks of gradients that DDP has averaged, in a step that never scales them back."""
     trace, timeline = program.trace, program.derive(Timeline)
     if trace.named(".no_sync", ".register_comm_hook") or trace.writes_to("require_backward_grad_sync"):
         return
@@ -104,13 +106,17 @@ def summed_after_averaging(program: Program) -> Iterator[Op]:
         sent, how = op.argument(0, "tensor"), op.argument(1, "op")
         if sent is None or (how is not None and not getattr(how, "name", "").endswith(".SUM")):
             continue
-        is_gradient = any(type(each) is Op and key_of(each) == "grad" for each in origins(sent, ends=("each",)))
         listed = (each.args[0] for each in wholes_of(sent) if type(each) is Op and each.name == ".parameters")
-        if is_gradient and not averaged.isdisjoint(listed):
+        if _is_gradient(sent) and not averaged.isdisjoint(listed):
             loop = op.place.loops[0]
             in_step = [each for each in trace.between(loop.start, loop.end) if timeline.in_batch_loop(each.place)]
-            if not any(map(is_world_size, all_origins(in_step, ends=("each", "count")))):
+            is_scaled = any(short_name(each) in _SCALING and _is_gradient(each.args[0]) for each in in_step)
+            if not is_scaled and not any(map(is_world_size, all_origins(in_step, ends=("each", "count")))):
                 yield op
+
+
+def _is_gradient(value: Value) -> bool:
+    return any(type(each) is Op and key_of(each) == "grad" for each in origins(value, ends=("each", "output")))
 
 
 def gathers_without_gradient(program: Program) -> Iterator[Op]:

@@ -122,7 +122,12 @@ class Statements:
             header = with_parameter(cst.ensure_type(header, cst.FunctionDef), name)
         new = header.with_changes(**dict(self._blocks(node, header)))
         lost_else = getattr(line, "orelse", None) is not None and getattr(new, "orelse", None) is None
-        return layout.with_comments_of(line, [new]) if header is not line or lost_else else [new]
+        may_lose = lost_else or (header is not line and self._may_have_comment(node, _end_of_header(node)))
+        return layout.with_comments_of(line, [new]) if may_lose else [new]
+
+    def _may_have_comment(self, first: ast.stmt, last_line: int | None) -> bool:
+        """A look at the text is far quicker than a walk through libcst's tree."""
+        return any("#" in each for each in self._survey.source.lines[first.lineno - 1 : last_line])
 
     def _kept(self, nodes: list[ast.stmt], clause: cst.CSTNode | None) -> list[Item]:
         if clause is None:
@@ -139,7 +144,8 @@ class Statements:
         if not any(node in self._touched for node in nodes):
             return [line]
         body = [small for small in map(self._small, nodes, line.body) if small]
-        return layout.with_comments_of(line, [line.with_changes(body=body) if body else Gap(line.leading_lines)])
+        items: list[Item] = [line.with_changes(body=body) if body else Gap(line.leading_lines)]
+        return layout.with_comments_of(line, items) if self._may_have_comment(nodes[0], nodes[-1].end_lineno) else items
 
     def _small(self, node: ast.stmt, small: cst.BaseSmallStatement) -> cst.BaseSmallStatement | None:
         if isinstance(node, ast.Import | ast.ImportFrom) and isinstance(small, cst.Import | cst.ImportFrom):
@@ -191,3 +197,8 @@ class _FillStatement(cst.CSTTransformer):
     ) -> cst.BaseStatement | cst.FlattenSentinel[cst.BaseStatement]:
         is_hole = text_of(updated_node.body[0]) == HOLE + "it"
         return cst.FlattenSentinel(self._statements) if is_hole else updated_node
+
+
+def _end_of_header(node: ast.stmt) -> int | None:
+    """A line at or after it. Other statements have later headers too, such as `except` and `case`."""
+    return node.body[0].lineno if isinstance(node, ast.If | ast.For | ast.While | ast.With) else node.end_lineno

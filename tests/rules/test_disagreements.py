@@ -51,6 +51,7 @@ def sampled(arguments, before=""):
         ),
         case("gradients-summed", "DDP328", update=BY_HAND.format("")),
         case("gradients-summed-and-divided", update=BY_HAND.format("\n    weight.grad /= dist.get_world_size()")),
+        case("gradients-summed-and-halved", update=BY_HAND.format("\n    weight.grad.div_(2)")),
         case("one-shard-for-all", "DDP307", loader=sampled("dist.get_world_size(), 0")),
         case("no-wrapper", "DDP323", model=BARE),
         case("no-wrapper-and-by-hand", model=BARE, update=BY_HAND.format("")),
