@@ -145,15 +145,11 @@ class Callbacks(Kept):
         gradient = self.op("gradient", (), op.node)
         self.op("hook", (gradient, self._call_back(op, 1, "hook", [gradient])), op.node)
 
-    @means(".register_backward_hook", ".register_full_backward_hook")
+    @means(".register_backward_hook", ".register_full_backward_hook", ".register_full_backward_pre_hook")
     def _register_module_hook(self, op: Op) -> None:
         gradients = self.op("gradient", (), op.node)
-        self.op("hook", (gradients, self._call_back(op, 1, "hook", [op.args[0], gradients, gradients])), op.node)
-
-    @means(".register_full_backward_pre_hook")
-    def _register_early_module_hook(self, op: Op) -> None:
-        gradients = self.op("gradient", (), op.node)
-        self.op("hook", (gradients, self._call_back(op, 1, "hook", [op.args[0], gradients])), op.node)
+        given = [gradients] if op.name.endswith("pre_hook") else [gradients, gradients]
+        self.op("hook", (gradients, self._call_back(op, 1, "hook", [op.args[0], *given])), op.node)
 
     @means(*_BY_FUNCTION, ".step")
     def _ask_for_rate(self, op: Op) -> None:

@@ -58,6 +58,10 @@ def has_weights(name: str) -> bool:
     return is_torch_module(name) and not is_container and not _WEIGHTLESS.match(name)
 
 
+def is_distribution(value: Value) -> bool:
+    return getattr(value, "name", "").startswith("torch.distributions.")
+
+
 def gradient_path(*losses: Value, ends: Iterable[Value] = ()) -> set[Value]:
     """Every value that a backward pass from these losses may go through, going no further than `ends`."""
     path: set[Value] = set()
@@ -73,7 +77,7 @@ def gradient_path(*losses: Value, ends: Iterable[Value] = ()) -> set[Value]:
             behind = ()
         elif (
             name in _DETACHING
-            or (name == ".sample" and getattr(value.args[0], "name", "").startswith("torch.distributions."))
+            or (name == ".sample" and is_distribution(value.args[0]))
             or value.place.context.without_grad
             or (name == "attr" and key_of(value) in _WITHOUT_GRADIENT)
             or (name == "item" and key_of(value) == 1 and getattr(value.args[0], "name", "") in _WITH_POSITIONS)

@@ -99,10 +99,11 @@ def averaged_twice(program: Program) -> Iterator[Op]:
 def summed_after_averaging(program: Program) -> Iterator[Op]:
     """Sums over the ranks of gradients that DDP has averaged, in a step that never scales them back."""
     trace, timeline = program.trace, program.derive(Timeline)
-    if trace.named(".no_sync", ".register_comm_hook") or trace.writes_to("require_backward_grad_sync"):
+    sums = [each for each in trace.named("torch.distributed.all_reduce") if timeline.in_batch_loop(each.place)]
+    if not sums or trace.named(".no_sync", ".register_comm_hook") or trace.writes_to("require_backward_grad_sync"):
         return
     averaged = {use.wrap.value for use in program.derive(Synchrony).reduced if not use.reducer_fails}
-    for op in (each for each in trace.named("torch.distributed.all_reduce") if timeline.in_batch_loop(each.place)):
+    for op in sums:
         sent, how = op.argument(0, "tensor"), op.argument(1, "op")
         if sent is None or (how is not None and not getattr(how, "name", "").endswith(".SUM")):
             continue

@@ -55,7 +55,10 @@ class LocalValues:
 
     def source(self, value: Value) -> Pass | None:
         """The sharded pass over whose batches a model's results flow into `value`, with nothing shared beside them."""
-        outputs = (each for each in self.unshared_origins(value) if type(each) is Op and each.name == "output")
+        return self._source_among(self.unshared_origins(value))
+
+    def _source_among(self, values: list[Value]) -> Pass | None:
+        outputs = (each for each in values if type(each) is Op and each.name == "output")
         return next(filter(None, (self._feeding(each.args[1]) for each in outputs)), None)
 
     def unshared_origins(self, value: Value) -> list[Value]:

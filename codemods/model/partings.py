@@ -40,4 +40,4 @@ class Partings(LocalValues):
     def _differs(self, test: Value) -> bool:
         """By a model's results, the samples themselves, or the clock."""
         behind = self.unshared_origins(test)
-        return bool(self.source(test)) or any(each in self.shards or is_op(each, *CLOCKS) for each in behind)
+        return bool(self._source_among(behind)) or any(each in self.shards or is_op(each, *CLOCKS) for each in behind)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from functools import cache
 
+from codemods.index.gradients import is_distribution
 from codemods.index.values import Const, Op, is_op, key_of, options
 from codemods.model.file_calls import PROBES
 from codemods.model.wholes import is_array
@@ -153,7 +154,7 @@ def random_library(op: Op) -> str | None:
         return None  # with an argument, `shuffle` has its seed, or belongs to a generator of the script's
     if op.name in RANDOM_INITS and not any(map(is_array, options(op.argument(0, "tensor")))):
         return None  # a layer's weight, which counts as drawn when the layer is made
-    if op.name == ".sample" and getattr(op.args[0], "name", "").startswith("torch.distributions."):
+    if op.name == ".sample" and is_distribution(op.args[0]):
         return "torch"
     return library
 

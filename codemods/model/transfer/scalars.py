@@ -104,9 +104,10 @@ class Scalars(Operands):
 
     def _holds_more_than_sizes(self) -> bool:
         """A list such as `[len(x), 4]` counts as a size, for the sake of shapes. As an array it is none."""
-        held = map(self.of, members(self.op.args[:1], depth=1)) if self.first.kind is Kind.SIZE else ()
-        is_listed = Object in map(type, members(self.op.args[:1], depth=0))
-        return is_listed and any(each.kind is not Kind.SIZE and not each.zero for each in held)
+        if self.first.kind is not Kind.SIZE or Object not in map(type, members(self.op.args[:1], depth=0)):
+            return False
+        held = map(self.of, members(self.op.args[:1], depth=1))
+        return any(each.kind is not Kind.SIZE and not each.zero for each in held)
 
     def _drops_a_remainder(self) -> bool:
         if self.first.kind is Kind.SIZE:
