@@ -68,6 +68,14 @@ class AddParameter(_Edit):
 
 
 @dataclass(frozen=True)
+class Decorate(_Edit):
+    """Give a function one more decorator, the innermost. `code` is an expression."""
+
+    node: ast.FunctionDef
+    code: str
+
+
+@dataclass(frozen=True)
 class Insert(_Edit):
     """Add statements beside one, outside any `Enclose` that starts or ends there. Lower `order` comes first."""
 
@@ -134,6 +142,7 @@ Edit: TypeAlias = (
     | SetArgument
     | DropArgument
     | AddParameter
+    | Decorate
     | Insert
     | ReplaceStatement
     | Enclose

@@ -29,26 +29,13 @@ from codemods.index.values import (
     options,
     origins,
 )
+from codemods.model import amp_operations as kinds
 from codemods.model.amp_gradients import SCALE_LOSS, Gradients
 from codemods.model.amp_setup import setups
 from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
 from codemods.source import Source
 
-_HALF = re.compile(
-    r"@|(torch(\.nn\.functional)?)?\.(linear|bilinear|conv(_transpose)?\dd|matmul|[ab]?mm|add[b]?mm|baddbmm|mv|addmv|einsum"
-    r"|prelu|scaled_dot_product_attention)$"
-)
-_FLOAT = re.compile(
-    r"\*\*$|(torch(\.nn\.functional)?)?\.((log_)?softm(ax|in)|softplus|\w*cross_entropy\w*|\w+_loss|kl_div|cosine_similarity"
-    r"|exp|expm1|log(2|10|1p)?|logsumexp|pow|r?sqrt|reciprocal|(cum)?(sum|prod)|std|var|norm|normalize|c?dist"
-    r"|(layer|group)_norm|interpolate|grid_sample|acos|asin)$"
-)
-_KEEPS_TYPE = re.compile(
-    r"([-+*/]|neg|item|output|each|setitem)$|(torch(\.nn\.functional)?)?\.(view(_as)?|reshape|flatten|(un)?squeeze|permute"
-    r"|transpose|t|expand(_as)?|repeat|chunk|split|unbind|cat|stack|clone|detach|mean|abs|neg|clamp|sigmoid|tanh|\w*[re]lu"
-    r"|dropout\w*|\w*pool\dd|pad|gather|index_select|masked_fill|add|sub|mul|div)_?$"
-)
 _MODULE_METHODS = re.compile(
     r"\.(train|eval|to|cuda|cpu|half|float|double|apply|zero_grad|no_sync|requires_grad_|share_memory|add_module"
     r"|(load_)?state_dict|(named_)?(parameters|buffers|modules|children)|register_\w+|(dis|en)able_allreduce)$"
@@ -81,6 +68,7 @@ class Regions:
     blocks: list[Region] = field(default_factory=list)
     stranded: list[Op] = field(default_factory=list)  # in a statement that cannot be enclosed
     half: set[Value] = field(default_factory=set)  # may be float16 under autocast
+    unknown_to_apex: list[Op] = field(default_factory=list)  # of those, the products that apex did not cast
     outer: list[Op] = field(default_factory=list)  # what runs outside any module, and has to do with one
     forwards: list[Op] = field(default_factory=list)
     training: set[Op] = field(default_factory=set)  # the forward passes that a loss depends on
@@ -132,7 +120,9 @@ class RegionFinder:
     def __init__(self, program: Program, start: int, end: int, replaced: Within | None = None) -> None:
         """Looks between two times. `replaced` is an autocast block that the regions are to stand in for."""
         self._trace, self._gradients = program.trace, program.derive(Gradients)
-        self._ops, self._replaced = self._trace.between(start, end), replaced
+        # A model that ran before is not followed again, so its first run stands for the later ones.
+        earlier = (op for op in self._trace.between(0, start) if op.place.context.module_calls)
+        self._ops, self._replaced = [*earlier, *self._trace.between(start, end)], replaced
         self._order, self._found, self._start = self._gradients.order, Regions(), start
         self._path = all_origins(each.loss for each in self._gradients.backwards if each.loss)
         self._differentiated = {
@@ -191,7 +181,8 @@ class RegionFinder:
                 continue
             if self._gives_half(op, is_forward, gets_half):
                 found.half.add(op)
-            if self._is_settled(op.place.context):
+                found.unknown_to_apex += [op] if kinds.UNKNOWN_TO_APEX.match(op.name) else []
+            if op.time < self._start or self._is_settled(op.place.context):
                 continue
             found.outer.append(op)
             if is_forward or is_downstream:
@@ -200,8 +191,8 @@ class RegionFinder:
                 found.forwards.append(op)
                 found.training.update([op] if {op, op.result} & self._differentiated else [])
             is_loss = op.name == "call" and is_loss_layer(op.args[0])
-            is_cast = (_HALF.match(op.name) and (is_downstream or op in self._path)) or (
-                gets_half and (is_loss or _FLOAT.match(op.name))
+            is_cast = (_is_narrowed(op.name) and (is_downstream or op in self._path)) or (
+                gets_half and (is_loss or kinds.WIDENS.match(op.name))
             )
             is_part_of_loss = is_downstream and op in self._differentiated and (is_loss or "." in op.name[1:])
             if (is_forward or is_cast or is_part_of_loss) and not is_probability_loss(op) and op.name not in SCALE_LOSS:
@@ -214,8 +205,9 @@ class RegionFinder:
         if (is_forward and op.result is None) or _may_give_half(op.name):
             return True
         if op.name == "item":
-            return gets_half and not half.isdisjoint(members(op.args[:1], _NESTING))
-        return gets_half and (_keeps_type(op.name) or key_of(op) in ("data", "T"))
+            are_indices = key_of(op) in (1, -1) and any(map(_ranks_values, options(op.args[0])))
+            return gets_half and not are_indices and not half.isdisjoint(members(op.args[:1], _NESTING))
+        return gets_half and (_keeps_type(op.name) or key_of(op) in ("data", "T", "mT", "values"))
 
     def _is_settled(self, context: Context) -> bool:
         """Whether code runs within a module's forward, or where the script has chosen the precision.
@@ -342,12 +334,21 @@ def _may_call_a_model(name: str) -> bool:
 
 @cache
 def _may_give_half(name: str) -> bool:
-    return name == "alike" or bool(_HALF.match(name))
+    return name == "alike" or _is_narrowed(name)
+
+
+@cache
+def _is_narrowed(name: str) -> bool:
+    return bool(kinds.PRODUCT.match(name) or kinds.UNKNOWN_TO_APEX.match(name))
 
 
 @cache
 def _keeps_type(name: str) -> bool:
-    return bool(_KEEPS_TYPE.match(name))
+    return bool(kinds.KEEPS_TYPE.match(name))
+
+
+def _ranks_values(value: Value) -> bool:
+    return type(value) is Op and bool(kinds.RANKS.match(value.name))
 
 
 def _is_settled_autocast(manager: Value | None) -> bool:

@@ -1,18 +1,24 @@
-"""Autograd functions whose `backward` needs the gradient as it was. On N ranks it is N times as large."""
+"""What the `backward` of an autograd function does. On N ranks its gradient is N times as large as it was."""
 
 from __future__ import annotations
 
 import ast
+import builtins
 import re
 
 from codemods.blocks import blocks, statements
 from codemods.index.syntax import targets
 from codemods.index.values import Class, Function
+from codemods.model.amp_operations import KEEPS_TYPE
 from codemods.model.unfollowed import names_read
+from codemods.source import Source
 
 _NONLINEAR = (
     *("clamp", "clamp_min", "clamp_max", "clip", "hardtanh", "tanh", "sign", "normalize"),
     *("sqrt", "square", "pow", "exp", "sigmoid", "round"),
+)
+_TAKES_ANY_TYPE = re.compile(
+    r"size|numel|dim|contiguous|to$|type|float|(new_)?(zero|one|empty)|copy_|fill_|[lg][te]$|get_(rank|world)|all_reduce"
 )
 _BLANK = re.compile(r"^(0|0\.0|None)$|zero|empty|\.new\(")
 
@@ -22,6 +28,24 @@ def learns(cls: Class) -> bool:
     method = _backward(cls)
     assigned = (target for each in statements(method.body if method else []) for target in targets(each))
     return any(not isinstance(target, ast.Name) for target in assigned)
+
+
+def passes_of_two_types(cls: Class) -> list[tuple[Source, ast.FunctionDef]]:
+    """`forward` and `backward`, if the latter may need autocast: it has a product, or calls what we do not know."""
+    own = [each for each in map(cls.member, ("forward", "backward")) if type(each) is Function]
+    passes = [(each.scope.source, each.node) for each in own if isinstance(each.node, ast.FunctionDef)]
+    decorators = (getattr(decorator, "name", "") for each in own for decorator in each.decorators)
+    if len(passes) != 2 or any(name.endswith(("custom_fwd", "custom_bwd")) for name in decorators):
+        return []
+    return passes if any(map(_may_need_casts, ast.walk(passes[1][1]))) else []
+
+
+def _may_need_casts(node: ast.AST) -> bool:
+    if type(node) is not ast.Call:
+        return type(node) is ast.MatMult
+    if type(node.func) is ast.Attribute:
+        return not (KEEPS_TYPE.match(f".{node.func.attr}") or _TAKES_ANY_TYPE.match(node.func.attr))
+    return not hasattr(builtins, getattr(node.func, "id", ""))
 
 
 def is_nonlinear(cls: Class) -> bool:

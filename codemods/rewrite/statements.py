@@ -120,6 +120,9 @@ class Statements:
         for edit in self._survey.on(node, e.AddParameter):
             name = self._expressions.parse(edit, edit.code).code.strip()
             header = with_parameter(cst.ensure_type(header, cst.FunctionDef), name)
+        for decoration in self._survey.on(node, e.Decorate):
+            decorator = cst.Decorator(cst.parse_expression(self._expressions.parse(decoration, decoration.code).code))
+            header = header.with_changes(decorators=[*cst.ensure_type(header, cst.FunctionDef).decorators, decorator])
         new = header.with_changes(**dict(self._blocks(node, header)))
         lost_else = getattr(line, "orelse", None) is not None and getattr(new, "orelse", None) is None
         may_lose = lost_else or (header is not line and self._may_have_comment(node, _end_of_header(node)))

@@ -13,7 +13,9 @@ from codemods.rewrite import EditError
 from codemods.rewrite.placeholders import fill, placeholders
 from codemods.source import Source
 
-CodeEdit: TypeAlias = e.Replace | e.SetArgument | e.Insert | e.ReplaceStatement | e.Enclose | e.AddParameter
+CodeEdit: TypeAlias = (
+    e.Replace | e.SetArgument | e.Insert | e.ReplaceStatement | e.Enclose | e.AddParameter | e.Decorate
+)
 NodeEdit: TypeAlias = CodeEdit | e.DropArgument | e.KeepBlock | e.DropImport | e.Comment
 _Kind = TypeVar("_Kind", bound=NodeEdit)
 _Substitute = TypeVar("_Substitute", e.Replace, e.SetArgument, e.ReplaceStatement)
@@ -129,7 +131,8 @@ class Survey:
         substitutes: list[CodeEdit] = [*self.on(node, e.Replace), *self.on(node, e.ReplaceStatement)]
         removed = any(not code_of(edit).strip() for edit in substitutes)
         enclosures = [edit for edit in self.on(node, e.Enclose) if not (removed and edit.last is node)]
-        for edit in (*substitutes, *enclosures, *self.on(node, e.Insert), *self.on(node, e.AddParameter)):
+        in_header: list[CodeEdit] = [*self.on(node, e.AddParameter), *self.on(node, e.Decorate)]
+        for edit in (*substitutes, *enclosures, *self.on(node, e.Insert), *in_header):
             yield from self._write(edit)
         if not all(map(uses_it, substitutes)):
             if self.kept_block(node):

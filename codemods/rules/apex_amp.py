@@ -11,11 +11,10 @@ from codemods.index.syntax import enclosing, has_unpacking, is_repeatable, state
 from codemods.index.values import Op, options
 from codemods.model.amp_casts import calculates_with_outputs, has_float64_inputs, outputs_meet_huge_numbers
 from codemods.model.amp_gradients import Gradients
+from codemods.model.amp_narrowing import moved_to_cpu
 from codemods.model.amp_regions import (
     Region,
     autocast_at,
-    is_probability_loss,
-    is_sure_to_be_float,
     probability_losses,
     regions,
 )
@@ -23,6 +22,7 @@ from codemods.model.amp_schedule import schedule
 from codemods.model.amp_setup import FP16_OPTIMIZERS, INIT, INITIALIZE, Setup, setups, usual_level
 from codemods.model.program import Program
 from codemods.rules import apex_codes as codes
+from codemods.rules.apex_precision import in_float32, kept_precision, runs_in, widening
 from codemods.rules.apex_snippets import ENABLED, GROUP, OR_ALREADY, SCALER, amp_call, literal, pass_through, say
 from codemods.rules.base import Proposal, propose
 
@@ -95,8 +95,8 @@ def _levels(program: Program, setup: Setup) -> Iterator[Proposal]:
     edits = _boundary_casts(setup) if _relies_on_casts(program, setup) else []
     if level in ("O2", "O3"):
         what = "FP16_Optimizer" if setup.kind in FP16_OPTIMIZERS else level
-        yield say(codes.HALF_WEIGHTS, setup, f"{what} becomes autocast with float32 weights: close, not equal", *edits)
-    elif edits:
+        yield say(codes.HALF_WEIGHTS, setup, f"{what} becomes autocast with float32 weights: close, not equal")
+    if edits:
         yield say(codes.CASTS, setup, "the script relies on apex to cast the model's inputs or outputs", *edits)
     if not is_fixed and level not in ("O2", "O3"):
         yield say(codes.DIFFERS, setup, "O0 and O1 run as before; O2 and O3 now run as O1 does")
@@ -166,8 +166,8 @@ def _autocast(program: Program, setup: Setup) -> Iterator[Proposal]:
         )
     for op in probability_losses(program):
         if op.time > setup.runs[0].time:
-            running = program.derive(Gradients).order.running(op.time)
-            yield from in_float32(program, op, any(place.statement in enclosed for place in running))
+            yield from in_float32(program, op, runs_in(program, op, enclosed))
+    yield from kept_precision(program, enclosed)
 
 
 def _stored_lazily(program: Program, forward: Op) -> ast.expr | None:
@@ -227,49 +227,12 @@ def _hoisted(program: Program, op: Op, header: str) -> list[Edit]:
 
 def _upcasts(program: Program) -> Iterator[Edit]:
     """apex gave float32 to the CPU, where few operations take float16."""
-    half = program.derive(regions).half
     if all(
         literal(each.written("opt_level")) in ("O2", "O3") and _relies_on_casts(program, each)
         for each in program.derive(setups)
     ):
         return
-    for op in program.derive(Gradients).ops(".cpu"):
-        receiver = getattr(getattr(op.node, "func", None), "value", None)
-        is_half = all(each in half for each in options(op.args[0])) and is_sure_to_be_float(program, op.args[0])
-        if is_half and receiver and ".float()" not in ast.unparse(statement_of(op.place.source, op.node)):
-            yield Replace(op.place.source, receiver, "$it.float()")
-
-
-def in_float32(program: Program, op: Op, is_under_autocast: bool) -> Iterator[Proposal]:
-    source, call = op.place.source, op.node
-    if not isinstance(call, ast.Call):
-        return
-    statement = statement_of(source, call)
-    has_other_uses = any(not is_probability_loss(each) for each in program.trace.by_node[call])
-    others = [each for each in ast.walk(statement) if isinstance(each, ast.Call) and each is not call]
-    is_alone = not hasattr(statement, "body") and not any(_may_need_autocast(program, each) for each in others)
-    if has_other_uses or has_unpacking(call) or (is_under_autocast and not is_alone):
-        edits: list[Edit] = [Replace(source, call.func, "@in_float32($it)")]
-    else:
-        tensors = [*call.args[:2], *(each.value for each in call.keywords if each.arg in ("input", "target"))]
-        edits = [Replace(source, each, "$it.float()") for each in tensors if not ast.unparse(each).endswith(".float()")]
-        if is_under_autocast:
-            edits.append(
-                Enclose(source, statement, statement, f"with {amp_call(program, 'autocast', 'enabled=False')}:")
-            )
-    if edits:
-        yield propose(
-            codes.PROBABILITY_LOSS,
-            op,
-            "binary cross-entropy must run in float32, outside autocast",
-            *edits,
-            group=GROUP,
-        )
-
-
-def _may_need_autocast(program: Program, call: ast.Call) -> bool:
-    ops = program.trace.by_node.get(call)
-    return not ops or any(op.name == "call" or op.name.endswith(("mm", "matmul", "linear")) for op in ops)
+    yield from filter(None, (widening(program, op) for op in moved_to_cpu(program)))
 
 
 def _half_weights(program: Program) -> Iterator[Proposal]:

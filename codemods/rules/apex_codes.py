@@ -119,6 +119,14 @@ UNREACHED = Code(
     "computed name, or nothing may.",
     "If it is used, import and call it from a script, and run ddpmigrate again.",
 )
+NARROWER = Code(
+    "AMP217",
+    "narrower-than-apex",
+    "warning",
+    "Autocast leaves `var` and `std` in float16, where they overflow, and narrows an `einsum` of float32 tensors, such "
+    "as positions. It skips in-place products and a custom `backward`, which then raise. apex did none of this.",
+    "Cast the operands, or turn autocast off for the call. Give an autograd function `custom_fwd` and `custom_bwd`.",
+)
 SCALED_READ = Code(
     "AMP221",
     "scaled-gradients-read",
@@ -170,6 +178,6 @@ FOREIGN_STATE = Code(
 )
 CODES = (
     *(INITIALIZE, SCALE_LOSS, HALF_WEIGHTS, STATE, CASTS, PARALLEL, FUSED, IMPORT, KEPT, NO_COUNTERPART),
-    *(NOT_FOLLOWED, SECOND_BACKWARD, DIFFERS, CHECK, PROBABILITY_LOSS, UNREACHED),
+    *(NOT_FOLLOWED, SECOND_BACKWARD, DIFFERS, CHECK, PROBABILITY_LOSS, UNREACHED, NARROWER),
     *(SCALED_READ, PLAIN_STEP, PLAIN_BACKWARD, NO_UPDATE, TOO_WIDE, NO_AUTOCAST, FOREIGN_STATE),
 )

@@ -15,7 +15,7 @@ from codemods.model.amp_regions import AUTOCASTS, RegionFinder, autocast_at, pro
 from codemods.model.facts import is_statement
 from codemods.model.program import SCALERS, Program
 from codemods.rules import apex_codes as codes
-from codemods.rules.apex_amp import in_float32
+from codemods.rules.apex_precision import in_float32
 from codemods.rules.apex_steps import unscalings
 from codemods.rules.base import At, Proposal, propose
 

@@ -46,9 +46,17 @@ def calls(program: Program, *names: str) -> Iterator[tuple[Use, ast.Call]]:
 
 def amp_call(program: Program, name: str, *arguments: str) -> str:
     """`autocast` or `GradScaler`, spelled for the oldest torch that the project supports."""
-    is_new = (program.options.target_torch or (0, 0)) >= (2, 4)
+    is_new = _has_new_spelling(program)
     given = ", ".join(filter(None, ('"cuda"' if is_new else "", *arguments)))
     return f"@torch.amp.{name}({given})" if is_new else f"@torch.cuda.amp.{name}({given})"
+
+
+def amp_decorator(program: Program, name: str) -> str:
+    return f'@torch.amp.{name}(device_type="cuda")' if _has_new_spelling(program) else f"@torch.cuda.amp.{name}"
+
+
+def _has_new_spelling(program: Program) -> bool:
+    return (program.options.target_torch or (0, 0)) >= (2, 4)
 
 
 def bound(call: ast.Call, signature: Sequence[str]) -> dict[str, ast.expr]:

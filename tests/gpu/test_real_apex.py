@@ -8,6 +8,7 @@ import torch
 
 from tests.gpu.support import launch, train
 from tests.rules.apex_support import NAMES, fixture, migrate
+from tests.rules.test_apex_precision import WRONG_IN_FLOAT16
 from tests.support import write
 from tests.verify.test_apex_parts import CHECKS, START
 
@@ -32,6 +33,13 @@ def test_trains_the_same(name, tmp_path, record_property):
     ranks = 2 if name in ON_RANKS else None
     old, new = (train(tmp_path / tree, "train.py", ranks=ranks)[0] for tree in ("old", "new"))
     assert_same_updates(old, new, record_property)
+
+
+@pytest.mark.parametrize("name", WRONG_IN_FLOAT16)
+def test_stays_as_precise_as_it_was(name, tmp_path, record_property):
+    write(WRONG_IN_FLOAT16[name], tmp_path / "old")
+    write(migrate(WRONG_IN_FLOAT16[name])[1], tmp_path / "new")
+    assert_same_updates(*(train(tmp_path / tree, "train.py")[0] for tree in ("old", "new")), record_property)
 
 
 def test_a_checkpoint_that_apex_wrote_resumes(tmp_path, record_property):

@@ -156,6 +156,15 @@ def test_add_parameter(before, after):
     file.add(e.AddParameter, file.source.tree.body[0], "%s").becomes(f"def f({after}): pass")
 
 
+def test_a_decorator_goes_innermost():
+    file = File("class A:\n\t# why\n\t@old  # note\n\tdef f(): pass\n\n\t# too\n\tdef g(): pass\n")
+    for function in file.source.tree.body[0].body:
+        file.add(e.Decorate, function, "new(1)")
+    file.becomes(
+        "class A:\n\t# why\n\t@old  # note\n\t@new(1)\n\tdef f(): pass\n\n\t# too\n\t@new(1)\n\tdef g(): pass\n"
+    )
+
+
 def test_the_body_of_a_try_is_kept_with_its_else_and_finally():
     File("try: a\nexcept E: b\nelse: c\nfinally: d\n").keep("try").becomes("a\nc\nd\n")
 

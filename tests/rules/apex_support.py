@@ -126,6 +126,8 @@ def _watch(patch, record, in_float16, spoil):
 
     patch.setattr(torch.cuda.amp, "autocast", autocast)
     patch.setattr(torch.cuda.amp, "GradScaler", scaler)
+    for name in ("custom_fwd", "custom_bwd"):
+        patch.setattr(torch.cuda.amp, name, getattr(torch.amp, name)(device_type="cpu"))
     patch.setattr(torch.nn.functional, "linear", lambda *args: record.casts.append(record.is_cast[-1]) or linear(*args))
     patch.setattr(torch.nn.functional, "binary_cross_entropy", outside_autocast(probability_loss))
     patch.setattr(torch.Tensor, "backward", outside_autocast(counted))

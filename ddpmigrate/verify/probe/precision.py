@@ -25,7 +25,8 @@ def note_product(name: str) -> None:
     """Records whether a layer's matrix product runs in half precision. Its parameters' shapes name the layer."""
     layer = here.modules[-1] if here.modules else None
     own = [parameter for parameter in layer._parameters.values() if parameter is not None] if layer is not None else []
-    if own and not here.in_backward and not apex_optional:
+    may_be_either = apex_optional or (apex_casts and name == "einsum")  # which apex left in its arguments' type
+    if own and not here.in_backward and not may_be_either:
         run.emit_once(
             "product",
             layer=f"{name} {[list(parameter.shape) for parameter in own]}",

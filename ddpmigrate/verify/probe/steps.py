@@ -206,6 +206,8 @@ def install() -> None:
             hooked.add(type(optimizer))
             around(type(optimizer), "step")(_step)
 
+    if gpus.real_count and hasattr(torch.autograd, "set_multithreading_enabled"):
+        torch.autograd.set_multithreading_enabled(False)  # a GPU's own thread would not know where the script is
     around(torch.autograd, "backward")(_backward)
     around(torch.autograd, "grad")(_autograd_grad)
     # Torch would hand these two to the operation hooks, which are then off for all the code that backward runs.
