@@ -148,7 +148,7 @@ class Session:
             self.progress("Running NEW with an overflow")
             size = replace(job.size, steps=OVERFLOW_STEPS)
             return self.runner.run(replace(job, size=size, overflow_at=run.steps[0]["first_backward"]))
-        self.progress("Running OLD again")
+        self.progress("Running NEW in half precision" if purpose == "half" else "Running OLD again")
         return self.runner.run(replace(job, leader=None) if purpose == "free" else job)
 
 

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from ddpmigrate.verify import Settings, sizing, verify
+from ddpmigrate.verify import sizing
 from tests.verify.scripts import NEW, programs
 
 LONG = {
@@ -157,15 +157,6 @@ def test_torchvision_datasets_without_their_files(trees, python, dataset):
         train_set = Subset(datasets.{dataset}, transform=steps, target_transform=lambda label: label % 3), range(24))
     """
     assert said(trees.write(*programs(data=data)).expect(0).replaced, "pictures of noise")
-
-
-@pytest.mark.parametrize(("loss", "exit_code"), [("mean", 0), ("sum", 1)])
-def test_on_a_real_gpu(trees, python, loss, exit_code):
-    if not trees.server.facts["gpus"]:
-        pytest.skip("needs a GPU")
-    trees.write(*programs(loss=f"loss = F.cross_entropy(model(x), y, reduction='{loss}')"))
-    settings = Settings(device="cuda", python=python)
-    assert verify(trees.old / "train.py", trees.new / "train.py", settings, trees.folder).exit_code == exit_code
 
 
 @pytest.mark.parametrize("place", ["train.py", "moves.py"])

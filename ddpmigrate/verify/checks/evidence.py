@@ -24,9 +24,8 @@ class Evidence:
 
     @property
     def slack(self) -> float:
-        """The factor on every numeric limit: on real GPUs, half precision really rounds."""
-        casts = any(product["half"] for product in self.new["product"])
-        return 1 if self.new.job.device == "cpu" else 50 if casts else 10
+        """The factor on every numeric limit: a GPU may convolve in TF32, and add up in any order."""
+        return 1 if self.new.job.device == "cpu" else 10
 
 
 def close(a: float, b: float, tolerance: float, floor: float = 0.0) -> bool:

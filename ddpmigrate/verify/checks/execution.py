@@ -64,7 +64,7 @@ def _fail_alike(old: Run, new: Run) -> bool:
     return old.outcome == new.outcome and len(old.steps) == len(new.steps)
 
 
-def _what_happened(run: Run) -> tuple[str, str]:
+def what_happened(run: Run) -> tuple[str, str]:
     """A sentence without its subject, and the line."""
     on_rank = f" on rank {run.culprit}" if len(run.ranks) > 1 else ""
     if crash := run.crash:
@@ -83,7 +83,7 @@ def _what_happened(run: Run) -> tuple[str, str]:
 
 
 def _new_failure(new: Run) -> Finding:
-    what, where = _what_happened(new)
+    what, where = what_happened(new)
     if new.outcome == "timeout":
         return obstacle("timeout", f"NEW {what}", where, "Raise --timeout, or pass --tiny-model.")
     if new.crash and any(sign in new.crash["message"] for sign in BEYOND_PRETEND_GPUS):
@@ -104,7 +104,7 @@ def old_failure(old: Run) -> Finding:
             "Pass the arguments that make it train, after --. Updates without a torch.optim.Optimizer are not seen."
         )
         return obstacle("no-steps", "OLD took no optimizer step", advice=advice)
-    what, where = _what_happened(old)
+    what, where = what_happened(old)
     error = old.crash["error"] if old.crash else ""
     if error in ("ModuleNotFoundError", "ImportError"):
         advice = "Install what it imports, or pass --python with the interpreter that has it."

@@ -5,9 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ddpmigrate.verify.checks import training
-from ddpmigrate.verify.checks.evidence import Evidence
+from ddpmigrate.verify.checks.evidence import Evidence, close
+from ddpmigrate.verify.checks.execution import what_happened
 from ddpmigrate.verify.trace import Event, Run
-from ddpmigrate.verify.verdict import Finding, difference
+from ddpmigrate.verify.verdict import Finding, difference, obstacle
+
+HALF_LOSS_LIMIT = 0.05
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
@@ -15,6 +18,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     if not old.steps or not new.steps:
         return
     yield from _regions(evidence)
+    if new.job.device == "cuda" and not new.failed and any(product["half"] for product in new["product"]):
+        yield from _really_half(evidence, evidence.again(new, "half"))
     if new["step_under_autocast"] and not old["step_under_autocast"]:
         message = "the optimizer steps inside autocast, whose cached copies of the weights then go stale"
         yield difference("autocast-step", message, new["step_under_autocast"][0]["site"])
@@ -48,6 +53,25 @@ def _regions(evidence: Evidence) -> Iterator[Finding]:
         elif True in new[key] and True not in old[key] and not evidence.old["half_weights"]:
             message = f"{phase}, {key[0]} ran in float32 and is now in half precision"
             yield difference("autocast", message, new[key][True]["site"])
+
+
+def _really_half(evidence: Evidence, run: Run) -> Iterator[Finding]:
+    """Its gradients are not compared: rounding moves them by several percent, and the first steps overflow."""
+    if run.failed:
+        what, where = what_happened(run)
+        report = obstacle if run.outcome == "timeout" else difference
+        yield report("half-precision", f"in real half precision NEW {what}", where)
+    elif not run["first_loss"]:
+        evidence.unreached.append("a loss in real half precision")
+    else:
+        evidence.compared.append("NEW's first loss in real half precision with that in float32")
+        for full, half in zip(evidence.new["first_loss"], run["first_loss"], strict=False):
+            if not close(full["value"], half["value"], HALF_LOSS_LIMIT, 1e-3):
+                message = (
+                    f"NEW's first loss is {half['value']:.4g} in half precision and {full['value']:.4g} in float32"
+                )
+                advice = "Something needs float32, unless OLD's was as far off. Compare a short run of both."
+                yield obstacle("half-precision", message, half["site"], advice)
 
 
 def _overflow(evidence: Evidence, run: Run, dynamic: bool) -> Iterator[Finding]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import os
 import sys
 import threading
 import types
@@ -119,6 +120,8 @@ def install() -> None:
     torch.Tensor.record_stream = _nothing
     if gpus.real_count:
         torch.cuda.set_device(gpus.backing(0))
+        torch.cuda.device_count()  # which torch keeps from now on
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # it chose the real GPUs. The script's own is about pretend ones
     _hook_defaults()
     _hook_storages()
 

@@ -85,7 +85,7 @@ def put(tensor: Any, where: int) -> Any:
 def _only_visible() -> str | None:
     """A script may narrow its view to one GPU. Any longer list stands for all of the pretend ones."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").strip()
-    return visible if visible.isdigit() and not real_count else None
+    return visible if visible.isdigit() else None
 
 
 def count() -> int:

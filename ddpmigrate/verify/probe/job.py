@@ -24,7 +24,7 @@ class Job:
     top: str  # the folder that the script starts in
     args: tuple[str, ...]
     gpus: int
-    purpose: str  # scout, record, replay, perturb, overflow or free
+    purpose: str  # scout, record, replay, perturb, overflow, half or free
     launcher: str = "python"  # or torchrun; legacy adds --local_rank to that, and multiproc --rank and --world-size
     apex: str = "full"  # or current (the parts that apex still ships), or absent
     device: str = "cpu"

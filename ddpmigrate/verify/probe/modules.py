@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from . import gpus, loaders, precision, printing, steps
+from . import loaders, printing, steps
 from .data_parallel import replicated
 from .patching import Hook, around, torch
 from .state import here, run
@@ -56,11 +56,7 @@ def _call_outermost(real: Hook, module: Any, args: Any, kwargs: Any) -> Any:
     if evaluating:
         printing.evaluated = True
         run.emit_once("evaluation")
-    if precision.apex_casts and gpus.real_count:
-        with torch.autocast("cuda"):
-            result = real(module, *args, **kwargs)
-    else:
-        result = real(module, *args, **kwargs)
+    result = real(module, *args, **kwargs)
     return map_tensors(_spoil, result) if evaluating and run.job.purpose == "perturb" else result
 
 

@@ -1,4 +1,4 @@
-"""Mixed precision. On pretend GPUs autocast is a recorded flag that casts nothing; the loss scaler is the real one."""
+"""Mixed precision. Autocast is a recorded flag that casts nothing, but for one run on a GPU. The scaler is real."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _halved: set[int] = set()
 
 
 def computed_as(dtype: Any) -> Any:
-    return torch.float32 if dtype in (torch.float16, torch.bfloat16) and not gpus.real_count else dtype
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) and run.job.purpose != "half" else dtype
 
 
 def note_product(name: str) -> None:
@@ -83,7 +83,7 @@ def _hook_autocast() -> None:
         on_gpu = str(device_type).startswith("cuda")
         self._verify_enabled = bool(enabled) if on_gpu else None
         self._verify_outer = []
-        if on_gpu and not gpus.real_count:
+        if on_gpu and run.job.purpose != "half":
             real(self, "cpu", enabled=False)
         else:
             real(self, device_type, dtype, enabled, *args, **kwargs)

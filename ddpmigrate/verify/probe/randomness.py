@@ -294,13 +294,14 @@ def torch_draw(name: str, func: Hook, args: Any, kwargs: dict[str, Any], on_gpu:
         if not (given.get("p", True) and given.get("training", given.get("train", True))):
             return func(*args, **kwargs)
         options = {key: value for key, value in kwargs.items() if key not in ("input", "inplace")}
-        remake = request.remake = lambda shape: func(first.new_ones(shape), *args[1:3], **options)
+        wide = torch.promote_types(first.dtype, torch.float32)  # a GPU draws another mask for half precision
+        remake = request.remake = lambda shape: func(first.new_ones(shape, dtype=wide), *args[1:3], **options)
         request.call = lambda: remake(first.shape)
     swap = request.on_gpu and not gpus.real_count
     with _lock, streams.drawing_on_pretend_gpu() if swap else contextlib.nullcontext():
         result = _draw(request)
     if name in DROPOUT:
-        return first.mul_(result) if kwargs.get("inplace") else first * result
+        return first.mul_(result) if kwargs.get("inplace") else first * result.to(first.dtype)
     return result
 
 

@@ -60,6 +60,8 @@ def _backward(real: Hook, tensors: Any, *args: Any, **kwargs: Any) -> None:
     inject = single and scale is not None and overflow.is_due()
     if single and tensors.numel() == 1:
         _losses.append(tensors.item() / (scale or 1))
+        if not run.backwards:
+            run.emit("first_loss", value=_losses[-1], site=site())
     if scale is not None:
         overflow.note_scaled_backward(_optimizers)
     if inject:
