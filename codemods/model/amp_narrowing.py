@@ -1,4 +1,4 @@
-"""Where a tensor would be float16 under autocast, and was float32 under apex."""
+"""Where autocast and apex O1 do not make the same float16 tensors."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from codemods.index.values import Lib, Op, Value, all_origins, constant, inputs, key_of, operands, options, reached
 from codemods.model import amp_operations as kinds
-from codemods.model.amp_gradients import Gradients
+from codemods.model.amp_gradients import Backward, Gradients
 from codemods.model.amp_regions import is_sure_to_be_float, regions
 from codemods.model.amp_setup import INIT, INITIALIZE, setups
 from codemods.model.program import Program
@@ -20,6 +20,14 @@ def patches_torch(program: Program) -> bool:
     """Whether the level may be O1. The others cast the model, and no single operation."""
     levels = (each.written("opt_level") for each in program.derive(setups) if each.kind in (INIT, INITIALIZE))
     return any(not isinstance(level, ast.Constant) or level.value == "O1" for level in levels)
+
+
+def leaves_stale_copies(program: Program, plain: Backward) -> bool:
+    """O1 dropped its float16 copies of the weights only at the end of `scale_loss`, and not at the step."""
+    gradients = program.derive(Gradients)
+    step = next((each.time for each in gradients.steps if each.time > plain.time), 0)
+    last = max((op.time for op in gradients.scalings if op.time < step), default=plain.time)
+    return patches_torch(program) and any(last < op.time < plain.time for op in program.derive(regions).forwards)
 
 
 def moved_to_cpu(program: Program) -> list[Op]:

@@ -15,6 +15,7 @@ from tests.verify.test_apex_parts import CHECKS, START
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("apex"), reason="needs apex")
 
 ROUNDING = 0.02  # of an update: twenty times float16's precision
+REPAIRED = {"plain_backward"}  # apex trains on stale weights there, and the rewrite warns of it
 ON_RANKS = {"distributed", "reducer"}
 
 
@@ -26,7 +27,7 @@ def assert_same_updates(old, new, record_property):
     assert error < ROUNDING
 
 
-@pytest.mark.parametrize("name", sorted(set(NAMES) - {"inference", "reducer"}))
+@pytest.mark.parametrize("name", sorted(set(NAMES) - {"inference", "reducer", *REPAIRED}))
 def test_trains_the_same(name, tmp_path, record_property):
     write(fixture(name), tmp_path / "old")
     write(migrate(fixture(name))[1], tmp_path / "new")

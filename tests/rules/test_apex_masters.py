@@ -49,7 +49,7 @@ def said(slots):
 )
 def test_what_had_no_effect_gets_a_warning(level, slots, words):
     assert words in said({**level, **slots})["AMP214"]
-    assert not said({**O1, **slots})
+    assert all("past the step" in message for message in said({**O1, **slots}).values())
 
 
 @pytest.mark.parametrize(

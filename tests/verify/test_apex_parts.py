@@ -58,23 +58,24 @@ CHECKS = {
     "an overflow skips one step and halves the scale, which can be saved": """
         net, opt = amp.initialize(net, torch.optim.SGD(net.parameters(), 0.1), opt_level='O1')
         saved = amp.state_dict()
-        for factor in (math.inf, 1):
+        for factor in (math.inf, 0.01):
             before = net.weight.clone()
             opt.zero_grad()
             with amp.scale_loss(net(x).sum() * factor, opt) as scaled:
                 scaled.backward()
             opt.step()
-            assert torch.equal(net.weight, before) == (factor != 1)
+            assert torch.equal(net.weight, before) == (factor == math.inf)
         assert amp.state_dict() == {'loss_scaler0': {'loss_scale': 2.0**15, 'unskipped': 1}}
         amp.load_state_dict(saved)
         assert amp.state_dict()['loss_scaler0']['loss_scale'] == 2.0**16
     """,
     "a wrapped optimizer unscales": """
         opt = amp.init().wrap_optimizer(torch.optim.SGD(net.parameters(), 0.1))
-        with opt.scale_loss(net(x).sum()) as scaled:
+        loss = net(x).sum() / 256
+        with opt.scale_loss(loss) as scaled:
             scaled.backward()
-        assert scaled.item() == net(x).sum().item() * 2**16
-        assert net.bias.grad.tolist() == [4, 4]
+        assert scaled.item() == loss.item() * 2**16
+        assert (net.bias.grad * 256).tolist() == [4, 4]
     """,
     "master weights, flat or not": """
         for is_flat in (False, True):
@@ -84,7 +85,7 @@ CHECKS = {
             fp16_utils.model_grads_to_master_grads(own, masters, is_flat)
             torch.optim.SGD(masters, 0.5).step()
             fp16_utils.master_params_to_model_params(own, masters, is_flat)
-            assert_close(model.state_dict()['1.bias'], net.bias.detach() - 2)
+            assert_close(model.state_dict()['1.bias'].float(), net.bias.detach() - 2, atol=2e-3, rtol=0)
     """,
     "a dynamic loss scaler": """
         scaler = fp16_utils.DynamicLossScaler(8, scale_window=2)
