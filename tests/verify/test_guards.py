@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from ddpmigrate.verify import Settings, verify
 from tests.support import allow_interrupts
 from tests.verify.scripts import programs
 
@@ -126,3 +127,21 @@ while True: pass
         finally:
             parent.send_signal(stop)
     wait_until(lambda: not any(scratch.iterdir()) and not any(map(alive, pids)))
+
+
+WITH_A_GPU = """
+import torch
+def start(*args):
+    raise RuntimeError("the real GPU was used")
+torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 1
+torch._C._accelerator_getAccelerator = lambda: torch.device("cuda")
+torch.accelerator.current_stream = start
+"""
+
+
+def test_pretend_gpus_leave_real_ones_alone(trees, monkeypatch):
+    """At each step, Adam asks a GPU that torch can see whether it is capturing a graph."""
+    (trees.folder / "sitecustomize.py").write_text(WITH_A_GPU)
+    monkeypatch.setenv("PYTHONPATH", str(trees.folder))
+    trees.write(*programs(optimizer="opt = torch.optim.Adam(net.parameters())"))
+    assert verify(trees.old / "train.py", trees.new / "train.py", Settings(), trees.folder).exit_code == 0

@@ -77,6 +77,8 @@ def _properties(device: Any = None) -> Any:
 
 
 def install() -> None:
+    if not gpus.real_count:  # or torch itself would start CUDA, on a GPU that may be someone else's
+        torch.cuda.is_available, torch.cuda.device_count = lambda: False, lambda: 0
     shared: dict[str, Hook] = {
         "is_available": lambda: True,
         "device_count": gpus.count,
