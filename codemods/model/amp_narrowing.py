@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 
 from codemods.index.values import Lib, Op, Value, all_origins, constant, inputs, key_of, operands, options, reached
 from codemods.model import amp_operations as kinds
-from codemods.model.amp_gradients import Backward, Gradients
-from codemods.model.amp_regions import is_sure_to_be_float, regions
+from codemods.model.amp_gradients import Gradients
+from codemods.model.amp_regions import regions
 from codemods.model.amp_setup import INIT, INITIALIZE, setups
 from codemods.model.program import Program
 
@@ -22,12 +22,17 @@ def patches_torch(program: Program) -> bool:
     return any(not isinstance(level, ast.Constant) or level.value == "O1" for level in levels)
 
 
-def leaves_stale_copies(program: Program, plain: Backward) -> bool:
-    """O1 dropped its float16 copies of the weights only at the end of `scale_loss`, and not at the step."""
-    gradients = program.derive(Gradients)
-    step = next((each.time for each in gradients.steps if each.time > plain.time), 0)
-    last = max((op.time for op in gradients.scalings if op.time < step), default=plain.time)
-    return patches_torch(program) and any(last < op.time < plain.time for op in program.derive(regions).forwards)
+def stale_passes(program: Program) -> Iterator[Op]:
+    """Between `scale_loss` and the step. O1 dropped its float16 copies of the weights after the one, not the other."""
+    gradients, found = program.derive(Gradients), program.derive(regions)
+    trained = {op.args[0] for op in found.training}
+    for op in (each for each in found.forwards if each.args[0] in trained and not each.place.context.without_grad):
+        scaled, stepped = (
+            {each.time > op.time for each in events if op.place.loops and op.place.loops[-1] in each.place.loops}
+            for events in (gradients.scalings, gradients.steps)
+        )
+        if scaled == {False} and True in stepped:
+            yield op
 
 
 def moved_to_cpu(program: Program) -> list[Op]:
@@ -53,7 +58,7 @@ def products_of_float32(program: Program) -> Iterator[Op]:
     """Those that only autocast narrows. If one operand was float16 all were, since torch refuses two types."""
     registered = program.trace.named("apex.amp.register_half_function", "apex.amp.register_float_function")
     names = {known.value for op in registered if (known := constant(op.argument(1, "name")))}
-    for op in program.derive(regions).unknown_to_apex:
+    for op in program.derive(regions).half.unknown_to_apex:
         if op.name.rpartition(".")[2] not in names and not _was_half(program, operands(op, 1)):
             yield op
 
@@ -91,9 +96,10 @@ def is_half_or_float32(program: Program, op: Op) -> bool:
     """Whether `.float()` on the first operand is right in every run: it would spoil labels, or float64."""
     if program.is_shared(op.place.statement) or program.trace.named(*_OTHER_FLOATS):
         return False
-    plain = program.derive(regions).half - {each.args[0] for each in program.derive(_casts_to_a_type)}
+    half = program.derive(regions).half
+    plain = half - {each.args[0] for each in program.derive(_casts_to_a_type)}
     given = [each for run in program.trace.by_node[op.node] for each in options(run.argument(0, "input"))]
-    return all(each in plain and is_sure_to_be_float(program, each) for each in given)
+    return all(each in plain and half.is_sure_to_be_float(each) for each in given)
 
 
 def is_scripted(program: Program, op: Op) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 
 _ANY_SPELLING = r"(torch(\.nn\.functional|\.linalg)?)?\."
 
@@ -13,7 +14,8 @@ def _named(names: str, operators: str = "") -> re.Pattern[str]:
 
 # Autocast runs these in float16. apex did not know them, and left them in the type of their arguments.
 UNKNOWN_TO_APEX = re.compile(
-    r"torch\.(einsum|linalg\.(matmul|multi_dot|vecdot)|nn\.functional\.(affine_grid|scaled_dot_product_attention))$"
+    r"(torch\.(einsum|cov|corrcoef|chain_matmul|linalg\.(matmul|multi_dot|vecdot|pinv|matrix_power))"
+    r"|(torch)?\.(matrix_power|pinverse)|torch\.nn\.functional\.(affine_grid|scaled_dot_product_attention))$"
 )
 # Both run these in float16.
 PRODUCT = _named(r"linear|bilinear|conv(_transpose)?\dd|matmul|b?mm|addb?mm|baddbmm|mv|addmv|addr|prelu", "@")
@@ -37,7 +39,18 @@ KEEPS_TYPE = _named(
     r"|sign|sqrt|sin|cos|erf|round|floor|ceil|clamp(_min|_max)?|clip|sigmoid|logsigmoid|(hard)?tanh|\w*[rei]lu|relu6|mish"
     r"|dropout\w*|\w*pool\dd|pad|(un)?fold|pixel_shuffle|interpolate|grid_sample|gather|index_select|masked_(fill|select)"
     r"|where|nan_to_num|a?(max|min)(imum)?|median|kthvalue|topk|sort|add|sub|mul|div|lerp|dot|cross)_?",
-    r"[-+*/]|neg|item|output|each|setitem|einops\.(rearrange|repeat|reduce)",
+    r"[-+*/]|neg|item|output|each|setitem|builtins\.abs|einops\.(rearrange|repeat|reduce)",
 )
+# Given float16, these give another type, or no tensor. All else of torch's may keep it.
+OTHER_TYPE = _named(
+    r"arg\w+|eq|ne|[lg][te]|equal|allclose|is\w+|logical_\w+|all|any|\w*nonzero|multinomial|bucketize|one_hot|std|var"
+    r"|long|int|short|byte|bool|item|tolist|numpy|size|n?dim\w*|numel|nelement|get_device|backward|save"
+)
+# These take no tensors on a GPU, or only move and arrange them.
+NO_ARITHMETIC = {
+    *sys.stdlib_module_names,
+    *("torch", "torchvision", "apex", "einops", "numpy", "scipy", "sklearn", "skimage", "pandas", "matplotlib"),
+    *("cv2", "PIL", "tqdm", "wandb", "tensorboardX", "visdom", "horovod", "helper"),
+}
 # These give values and then indices.
 RANKS = _named(r"max|min|median|kthvalue|topk|sort")

@@ -31,6 +31,7 @@ from codemods.index.values import (
 )
 from codemods.model import amp_operations as kinds
 from codemods.model.amp_gradients import SCALE_LOSS, Gradients
+from codemods.model.amp_halves import NESTING, Halves, is_narrowed, may_give_half
 from codemods.model.amp_setup import setups
 from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
@@ -53,7 +54,6 @@ _NOT_BETWEEN = (
 AUTOCASTS = ("torch.cuda.amp.autocast", "torch.amp.autocast", "torch.autocast")
 _CASTS_OFF = ("apex.amp.disable_casts", "._disable_casts", LOADER)
 _NO_GRAD = ("torch.no_grad", "torch.inference_mode", "torch.set_grad_enabled")
-_NESTING = 2  # how deep in lists and dicts a tensor is looked for
 _SHORT = 4  # statements that may be enclosed along with the ones that need it
 
 
@@ -67,8 +67,7 @@ class Region:
 class Regions:
     blocks: list[Region] = field(default_factory=list)
     stranded: list[Op] = field(default_factory=list)  # in a statement that cannot be enclosed
-    half: set[Value] = field(default_factory=set)  # may be float16 under autocast
-    unknown_to_apex: list[Op] = field(default_factory=list)  # of those, the products that apex did not cast
+    half: Halves = field(default_factory=Halves)
     outer: list[Op] = field(default_factory=list)  # what runs outside any module, and has to do with one
     forwards: list[Op] = field(default_factory=list)
     training: set[Op] = field(default_factory=set)  # the forward passes that a loss depends on
@@ -77,14 +76,6 @@ class Regions:
 def regions(program: Program) -> Regions:
     started = program.derive(setups)
     return RegionFinder(program, started[0].runs[0].time, program.trace.ops[-1].time).find() if started else Regions()
-
-
-def is_sure_to_be_float(program: Program, value: Value) -> bool:
-    """A method of a model that we cannot see, such as `generate`, may give integers."""
-    half = program.derive(regions).half
-    ops = (each for each in origins(value, stop=lambda each: type(each) is Op and each not in half) if each in half)
-    methods = (op for op in ops if type(op) is Op and op.name.startswith(".") and not _may_give_half(op.name))
-    return all(not half.isdisjoint(options(op.args[0])) for op in methods)
 
 
 def autocast_at(place: Place) -> Within | None:
@@ -120,8 +111,10 @@ class RegionFinder:
     def __init__(self, program: Program, start: int, end: int, replaced: Within | None = None) -> None:
         """Looks between two times. `replaced` is an autocast block that the regions are to stand in for."""
         self._trace, self._gradients = program.trace, program.derive(Gradients)
-        # A model that ran before is not followed again, so its first run stands for the later ones.
-        earlier = (op for op in self._trace.between(0, start) if op.place.context.module_calls)
+        # A hook is followed where it is registered, and a model once. That stands for their later runs.
+        hooks = zip(self._trace.named("hooked"), self._trace.named("replaces"), strict=False)
+        self._in_hooks = {op for first, last in hooks for op in (first, *self._trace.between(first.time, last.time))}
+        earlier = (op for op in self._trace.between(0, start) if op.place.context.module_calls or op in self._in_hooks)
         self._ops, self._replaced = [*earlier, *self._trace.between(start, end)], replaced
         self._order, self._found, self._start = self._gradients.order, Regions(), start
         self._path = all_origins(each.loss for each in self._gradients.backwards if each.loss)
@@ -174,40 +167,27 @@ class RegionFinder:
         found = self._found
         computed: set[Value] = set()
         for op in self._ops:
-            given = operands(op, _NESTING) if computed or found.half else ()
+            given = operands(op, NESTING) if computed or found.half else ()
             gets_half, is_downstream = not found.half.isdisjoint(given), not computed.isdisjoint(given)
             is_forward = _may_call_a_model(op.name) and self._is_forward(op)
-            if not (gets_half or is_downstream or is_forward or _may_give_half(op.name)):
+            if not (gets_half or is_downstream or is_forward or may_give_half(op.name)):
                 continue
-            if self._gives_half(op, is_forward, gets_half):
-                found.half.add(op)
-                found.unknown_to_apex += [op] if kinds.UNKNOWN_TO_APEX.match(op.name) else []
-            if op.time < self._start or self._is_settled(op.place.context):
+            found.half.note(op, given, is_forward)
+            if op.time < self._start or op in self._in_hooks or self._is_settled(op.place.context):
                 continue
             found.outer.append(op)
             if is_forward or is_downstream:
-                computed.update([op, *members([op.result or op], _NESTING)])
+                computed.update([op, *members([op.result or op], NESTING)])
             if is_forward:
                 found.forwards.append(op)
                 found.training.update([op] if {op, op.result} & self._differentiated else [])
             is_loss = op.name == "call" and is_loss_layer(op.args[0])
-            is_cast = (_is_narrowed(op.name) and (is_downstream or op in self._path)) or (
-                gets_half and (is_loss or kinds.WIDENS.match(op.name))
+            is_cast = (is_narrowed(op.name) and (is_downstream or gets_half or op in self._path)) or (
+                gets_half and (is_loss or kinds.WIDENS.match(op.name) or found.half.may_calculate_unseen(op))
             )
             is_part_of_loss = is_downstream and op in self._differentiated and (is_loss or "." in op.name[1:])
             if (is_forward or is_cast or is_part_of_loss) and not is_probability_loss(op) and op.name not in SCALE_LOSS:
                 yield op
-
-    def _gives_half(self, op: Op, is_forward: bool, gets_half: bool) -> bool:
-        half = self._found.half
-        if op.name == "alike" and op.result:
-            return op.result in half or op.result.time < self._start
-        if (is_forward and op.result is None) or _may_give_half(op.name):
-            return True
-        if op.name == "item":
-            are_indices = key_of(op) in (1, -1) and any(map(_ranks_values, options(op.args[0])))
-            return gets_half and not are_indices and not half.isdisjoint(members(op.args[:1], _NESTING))
-        return gets_half and (_keeps_type(op.name) or key_of(op) in ("data", "T", "mT", "values"))
 
     def _is_settled(self, context: Context) -> bool:
         """Whether code runs within a module's forward, or where the script has chosen the precision.
@@ -330,25 +310,6 @@ class RegionFinder:
 @cache
 def _may_call_a_model(name: str) -> bool:
     return name in ("call", "autograd") or (name.startswith(".") and not _MODULE_METHODS.match(name))
-
-
-@cache
-def _may_give_half(name: str) -> bool:
-    return name == "alike" or _is_narrowed(name)
-
-
-@cache
-def _is_narrowed(name: str) -> bool:
-    return bool(kinds.PRODUCT.match(name) or kinds.UNKNOWN_TO_APEX.match(name))
-
-
-@cache
-def _keeps_type(name: str) -> bool:
-    return bool(kinds.KEEPS_TYPE.match(name))
-
-
-def _ranks_values(value: Value) -> bool:
-    return type(value) is Op and bool(kinds.RANKS.match(value.name))
 
 
 def _is_settled_autocast(manager: Value | None) -> bool:

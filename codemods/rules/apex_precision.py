@@ -23,6 +23,9 @@ def kept_precision(program: Program, enclosed: set[ast.stmt]) -> Iterator[Propos
     yield from _custom_passes(program)
     if not narrowing.patches_torch(program):
         return
+    for op in narrowing.stale_passes(program):
+        message = "apex kept this pass's float16 weights past the step. The next pass now sees the new ones"
+        yield propose(codes.CHECK, op, message)
     for op in narrowing.spreads(program):
         if edit := widening(program, op):
             edits = [] if narrowing.also_runs_in_half(program, op) else [edit]

@@ -13,7 +13,6 @@ from codemods.index.syntax import enclosing, is_repeatable, statement_of
 from codemods.index.values import Made, Op, Place, options
 from codemods.model.amp_accumulation import never_zeroed, presets, unsynchronised_stashes
 from codemods.model.amp_gradients import SCALE_LOSS, Backward, Gradients, Step, holds_exactly, is_inside, is_parameter
-from codemods.model.amp_narrowing import leaves_stale_copies
 from codemods.model.amp_regions import regions
 from codemods.model.amp_schedule import Schedule, Unscaling, schedule
 from codemods.model.amp_setup import fixed_scale, setups
@@ -41,9 +40,6 @@ def steps(program: Program) -> Iterator[Proposal]:
     for backward in plan.plain:
         if not any(backward in pair for pair in repeated):
             yield from _plain_backward(program, backward)
-            if leaves_stale_copies(program, backward):
-                message = "apex kept this pass's float16 weights past the step. The next pass now sees the new ones"
-                yield propose(codes.CHECK, backward, message)
     yield from _steps(program, plan)
     yield from unscalings(program, plan.unscalings, SCALER, codes.SCALE_LOSS)
     yield from _doubts(program, plan)

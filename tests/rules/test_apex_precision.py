@@ -63,6 +63,7 @@ WRONG_IN_FLOAT16 = {
     "positions": program(POSITIONS),
     "positions-in-a-model-that-ran-before": program(POSITIONS, before="model(torch.ones(4, 4).cuda())"),
     "scores-cast-by-hand": program("big = h.float() * 500\nh = h + torch.einsum('id,jd->ij', big, big) / 500**2"),
+    "a-power": program("h = h * (self.rates.diag() * 30).matrix_power(4).sum(0) / 1e6"),
     "variance": program(VARIANCE),
     "variance-in-a-model-that-ran-before": program(VARIANCE, before="model(torch.ones(4, 4).cuda())"),
     "epsilon": program("h = h + (h * 0 / (torch.std(h * 0, 1, keepdim=True) + 1e-8)).detach()"),
@@ -109,11 +110,28 @@ def test_what_autocast_does_alike_is_left_alone(files):
         ("print(out.std().item())", "out.float().std()"),
         ("print(out.cpu().numpy().std())", "out.float().cpu().numpy().std()"),
         ("print(out.double().abs().cpu(), out.abs().cpu())", "out.double().abs().cpu(), widened(out.abs()).cpu()"),
+        ("print(out.atan().cpu())", "widened(out.atan()).cpu()"),
+        ("print(F.hardsigmoid(out).sum())", "autocast():\n        print(F.hardsigmoid("),
+        ("print(abs(out).ravel().sum())", "autocast():\n        print(abs("),
+        ("hits = (out > 0).type_as(out)\nprint(hits.sum())", "autocast():\n        print(hits.sum())"),
+        ("hits = (out > 0).to(out.dtype)\nprint(hits.sum())", "autocast():\n        print(hits.sum())"),
+        ("ids = torch.flatten(y)\nprint(ids.to(out.dtype), ids.t().cpu())", "widened(ids.t()).cpu()"),
+        ("import filters\nprint(filters.blur(out).cpu())", "widened(filters.blur(out)).cpu()"),
+        ("import metrics\nmetrics.dice(out)", "autocast():\n        metrics.dice(out)"),
+        ("import metrics\nmetrics.Dice().update(out)", "autocast():\n        metrics.Dice().update(out)"),
+        ("print((out.argmax(1) == y).sum(), out.gt(0).sum())", "update(8.0)\n    print((out.argmax"),
         ("print(torch.dot(out[0], x[0, :3]))", "autocast():\n        print(torch.dot("),
     ],
 )
 def test_results_leave_as_float32(after, wanted):
     assert wanted in rewritten(program(after=after))
+
+
+def test_what_a_hook_keeps_is_float16_too():
+    hook = "seen = []\ndef keep(layer, inputs, output):\n    seen.append(output.relu())\n"
+    before, after = hook + "model.body.register_forward_hook(keep)", "print(seen[-1].sum(), seen[-1].cpu())"
+    code = rewritten(program(before=before, after=after))
+    assert "autocast():\n        print(seen[-1].sum(), widened(seen[-1]).cpu())" in code
 
 
 def test_a_layer_that_gives_float32_is_not_narrowed_again():
@@ -129,6 +147,16 @@ def test_a_function_that_moves_labels_too_keeps_their_type(tmp_path):
 def test_the_decorators_of_newer_torch_name_the_device():
     code = rewritten(WRONG_IN_FLOAT16["custom-backward"], target_torch=(2, 4))
     assert '@staticmethod\n    @torch.amp.custom_bwd(device_type="cuda")\n    def backward' in code.replace("'", '"')
+
+
+@pytest.mark.parametrize(
+    ("look", "is_stale"),
+    [("print(model(x))", True), ("with torch.no_grad(): print(model(x))", False), ("print(network()(x))", False)],
+)
+def test_a_pass_just_before_the_step_left_old_weights_in_apex(look, is_stale):
+    files = program()
+    files["train.py"] = files["train.py"].replace(b"    optimizer.step()", f"    {look}\n    optimizer.step()".encode())
+    assert any("past the step" in each.message for each in migrate(files)[0].findings) == is_stale
 
 
 LAYER = "def spread(h):\n    return h.var(1, keepdim=True)\n"
