@@ -6,12 +6,10 @@ from collections.abc import Iterator
 
 from codemods.edits import Replace
 from codemods.findings import Code
-from codemods.index.names import DEVICE_COUNT
-from codemods.index.values import Op, Value, is_op, origins
 from codemods.model.data import Data
+from codemods.model.gpu_counts import counts_that_train
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
-from codemods.model.shares import operand_node
 from codemods.model.unsplit_batches import unsplit_in_training_mode
 from codemods.rules.base import PARALLEL, Proposal, propose
 
@@ -19,9 +17,9 @@ GPU_COUNT_FACTOR = Code(
     "DDP123",
     "gpu-count-factor",
     "warning",
-    "A batch size or rate that is multiplied by `device_count()` counts the GPUs that one process can see. "
+    "A batch size, rate or loss that is scaled by `device_count()` counts the GPUs that one process can see. "
     "That is not the number that train, on several machines or under a scheduler.",
-    "Multiply by the number of processes.",
+    "Use the number of processes.",
 )
 EVALUATION_BATCH = Code(
     "DDP125",
@@ -42,13 +40,6 @@ UNSPLIT_STATISTICS = Code(
 )
 CODES = (GPU_COUNT_FACTOR, EVALUATION_BATCH, UNSPLIT_STATISTICS)
 
-_COUNT_KEEPING = ("builtins.max", "builtins.int", "builtins.len", "builtins.list", "builtins.range", "expected")
-
-
-def _is_gpu_count(value: Value) -> bool:
-    found = origins(value, stop=lambda each: isinstance(each, Op) and each.name not in _COUNT_KEEPING)
-    return any(is_op(each, DEVICE_COUNT) for each in found)
-
 
 def batch_sizes(program: Program) -> Iterator[Proposal]:
     if program.leaves_data_parallel and not program.is_resumed:
@@ -63,13 +54,8 @@ def batch_sizes(program: Program) -> Iterator[Proposal]:
 
 
 def _gpu_factors(program: Program) -> Iterator[Proposal]:
-    data = program.derive(Data)
-    sizes = [size for loader in data.training_loaders if (size := loader.argument("batch_size"))]
-    rates = [rate for optimizer in program.optimizers if (rate := optimizer.init.argument(1, "lr"))]
-    for op in (each for each in origins(*sizes, *rates) if type(each) is Op and each.name == "*"):
-        for position, factor in enumerate(op.args):
-            if _is_gpu_count(factor) and (written := operand_node(op, position)):
-                code = "@get_world_size()"
-                code += " if @torch.distributed.is_initialized() else $it" * program.must_work_alone(op.place.statement)
-                edit = Replace(op.place.source, written, code)
-                yield propose(GPU_COUNT_FACTOR, op, "this counts the visible GPUs", edit, group=PARALLEL)
+    for op, written in counts_that_train(program):
+        code = "@get_world_size()"
+        code += " if @torch.distributed.is_initialized() else $it" * program.must_work_alone(op.place.statement)
+        edit = Replace(op.place.source, written, code)
+        yield propose(GPU_COUNT_FACTOR, op, "this counts the visible GPUs", edit, group=PARALLEL)

@@ -1,4 +1,7 @@
-"""The DataParallel that `verify` emulates on the CPU, against torch's own. Both replicas are on one GPU."""
+"""The DataParallel that `verify` emulates on the CPU, against torch's own. Both replicas are on one GPU.
+
+There they would share their buffers, so the script gives the second one copies.
+"""
 
 import json
 import sys
@@ -26,6 +29,12 @@ class Net(nn.Module):
     def forward(self, x, factor=1, shift=None):
         hidden = self.body(x)
 {forward}
+
+broadcast = torch.nn.parallel.comm.broadcast_coalesced
+def as_to_another_gpu(*args):
+    first, *others = broadcast(*args)
+    return [first, *([each.clone() for each in other] for other in others)]
+torch.nn.parallel.comm.broadcast_coalesced = as_to_another_gpu
 
 torch.manual_seed(0)
 net, x = Net().double().cuda(), torch.randn({rows}, 3).double()

@@ -19,11 +19,11 @@ PAIRS = {
     "sum": (programs(loss=MEAN.replace("y)", "y, reduction='sum')")), 1, {"gradients"}),
     "every-step-overflows-at-first": (from_apex(MEAN + " * 30"), 0, set()),
     "two-types": (
-        from_apex(MEAN + " + x[:, :3].clone().addmm_(model(x), x[:3, :3] * 0).mean()"),
+        from_apex("loss = x[:, :3].clone().addmm_(model(x), x[:3, :3]).mean()"),
         1,
         {"half-precision"},
     ),
-    "a-variance-overflows": (from_apex(MEAN + " + (model(x) * 1000).var(1).mean() / 1e6"), 3, {"half-precision"}),
+    "a-variance-overflows": (from_apex("loss = (model(x) * 1000).var(1).mean() / 1e6"), 3, {"half-precision"}),
 }
 
 
