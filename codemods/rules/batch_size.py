@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 
 from codemods.edits import Replace
 from codemods.findings import Code
+from codemods.index.names import DEVICE_COUNT
+from codemods.index.values import Op, all_origins
 from codemods.model.data import Data
-from codemods.model.gpu_counts import counts_that_train
+from codemods.model.gpu_counts import GpuCounts
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
 from codemods.model.unsplit_batches import unsplit_in_training_mode
@@ -54,8 +57,19 @@ def batch_sizes(program: Program) -> Iterator[Proposal]:
 
 
 def _gpu_factors(program: Program) -> Iterator[Proposal]:
-    for op, written in counts_that_train(program):
-        code = "@get_world_size()"
-        code += " if @torch.distributed.is_initialized() else $it" * program.must_work_alone(op.place.statement)
-        edit = Replace(op.place.source, written, code)
-        yield propose(GPU_COUNT_FACTOR, op, "this counts the visible GPUs", edit, group=PARALLEL)
+    if not program.trace.named(DEVICE_COUNT):
+        return
+    counts, wrapping = GpuCounts(program), {guard.test for wrap in program.wraps for guard in wrap.place.guards}
+    for op, written in counts.in_calculations():
+        alone = " if @torch.distributed.is_initialized() else $it" * program.must_work_alone(op.place.statement)
+        yield _recounted(op, written, f"@get_world_size(){alone}")
+    for choice in counts.in_tables():
+        yield propose(GPU_COUNT_FACTOR, choice, "the number of visible GPUs picks this setting")
+    forced = all_origins(wrapping)  # these tests get their own edit
+    for op, written in (each for each in counts.in_tests() if each[0] not in forced):
+        yield _recounted(op, written, "max($it, @get_world_size())")
+
+
+def _recounted(op: Op, written: ast.expr | None, code: str) -> Proposal:
+    edits = [Replace(op.place.source, written, code)] if written else []
+    return propose(GPU_COUNT_FACTOR, op, "this counts the visible GPUs", *edits, group=PARALLEL if edits else "")

@@ -8,6 +8,7 @@ from functools import cache
 
 from codemods.edits import Replace, parts
 from codemods.findings import Code
+from codemods.index.expectations import counts_gpus
 from codemods.index.names import WRAPPERS
 from codemods.index.syntax import block_of
 from codemods.index.values import (
@@ -94,7 +95,8 @@ def _may_skip(use: WrapUse, rivals: list[WrapUse]) -> Iterator[Guard]:
     training = {guard for op in use.forwards for guard in op.place.guards}
     other_ways = {(guard.test, not guard.taken) for rival in rivals for guard in rival.wrap.place.guards}
     for guard in use.wrap.place.guards:
-        makes_the_model = all(each.time > guard.place.time for each in options(use.wrap.module))
+        is_new = all(each.time > guard.place.time for each in options(use.wrap.module))
+        makes_the_model = is_new and not counts_gpus(guard.test)
         if not (guard in training or guard.decided or makes_the_model or (guard.test, guard.taken) in other_ways):
             yield guard
 

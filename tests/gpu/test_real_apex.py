@@ -15,7 +15,8 @@ from tests.verify.test_apex_parts import CHECKS, START
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("apex"), reason="needs apex")
 
 ROUNDING = 0.02  # of an update: twenty times float16's precision
-REPAIRED = {"plain_backward"}  # apex trains on stale weights there, and the rewrite warns of it
+# apex trains on stale weights in the first, as the rewrite warns. Its last `wrap_optimizer` does not unscale.
+FAULTS_OF_APEX = {"plain_backward", "handle", "a wrapped optimizer unscales"}
 ON_RANKS = {"distributed", "reducer"}
 
 
@@ -27,7 +28,7 @@ def assert_same_updates(old, new, record_property):
     assert error < ROUNDING
 
 
-@pytest.mark.parametrize("name", sorted(set(NAMES) - {"inference", "reducer", *REPAIRED}))
+@pytest.mark.parametrize("name", sorted(set(NAMES) - {"inference", "reducer", *FAULTS_OF_APEX}))
 def test_trains_the_same(name, tmp_path, record_property):
     write(fixture(name), tmp_path / "old")
     write(migrate(fixture(name))[1], tmp_path / "new")
@@ -50,7 +51,7 @@ def test_a_checkpoint_that_apex_wrote_resumes(tmp_path, record_property):
     assert_same_updates(*(train(tmp_path / tree, "train.py")[0] for tree in ("old", "new")), record_property)
 
 
-@pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.parametrize("name", sorted(CHECKS.keys() - FAULTS_OF_APEX))
 def test_what_is_asked_of_the_emulation_holds_of_apex(name, tmp_path):
     (tmp_path / "train.py").write_text(START + textwrap.dedent(CHECKS[name]))
     launch(tmp_path, "train.py")

@@ -23,6 +23,10 @@ def setting(name, code, *expected):
     return case(name, *expected, top=TOP, optimizer=SGD + code)
 
 
+def size(name, code, *expected):
+    return case(name, *expected, top=TOP + code, loader="loader = DataLoader(data, batch_size=size, shuffle=True)")
+
+
 @pytest.mark.parametrize(
     ("slots", "expected"),
     [
@@ -35,6 +39,21 @@ def setting(name, code, *expected):
         setting("another-number", "print(2 * max(4, gpus), 3 * (5 if sys.argv[1:] else gpus))", "!DDP123"),
         setting("devices", "print(list(range(gpus)) * 2, gpus - 1, 5 % gpus)", "!DDP123"),
         setting("evaluation-and-workers", "DataLoader(data, 3 * gpus, num_workers=2 * gpus)", "!DDP123"),
+        loss("each-one", "loss = sum(out[gpu] for gpu in range(gpus))", "range(get_world_size())"),
+        loss("chosen", "loss = out.sum() / 2 if gpus > 1 else out", "if max(gpus, get_world_size()) > 1"),
+        loss("averaged", "loss = out.mean() if gpus > 1 else out", "!DDP123"),
+        size("table", "size = {1: 4, 2: 8}[gpus]", "DDP123"),
+        size("table-on-disk", "size = json.load(open('sizes'))[gpus]", "[get_world_size()]"),
+        size("capped", "size = 4 * min(gpus, 4)", "min(get_world_size(), 4)"),
+        size("under-a-test", "size = 4\nif gpus > 1:\n    size *= gpus", "max(gpus, ", "size *= get_world_size()"),
+        size("any-gpu", "size = 8 if gpus > 0 else 2", "!DDP123"),
+        size("nowhere-to-write", "size = gpus\nsize *= 4", "DDP123", "!get_world_size()"),
+        case(
+            "a-model-for-several",
+            "gpus > 1 or get_world_size() > 1",
+            top=TOP,
+            model="model = nn.DataParallel(Net().cuda()) if gpus > 1 else Net().cuda()",
+        ),
         case(
             "one-sample-for-each",
             "per_rank(get_world_size())",
