@@ -81,7 +81,9 @@ def try_checkout(checkout: Path, entry: str, options: argparse.Namespace) -> tup
             return "not migrated", ""
         os.environ["VERIFY_REPOSITORY"] = name
         arguments = tuple(shlex.split(ARGUMENTS.get(name, "")))
-        settings = Settings(arguments, python=options.python, setup=SETUPS, timeout=options.timeout)
+        settings = Settings(
+            arguments, python=options.python, device=options.device, setup=SETUPS, timeout=options.timeout
+        )
         verdict = verify(checkout / entry, copy / entry, settings, Path.cwd())
     if options.logs:
         options.logs.mkdir(parents=True, exist_ok=True)
@@ -97,6 +99,7 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", default=[""], help="repositories whose names hold one of these words")
     parser.add_argument("--logs", type=Path, help="an existing folder for the full verdicts")
     parser.add_argument("--timeout", type=float, default=180)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     options = parser.parse_args()
     with options.list.open(encoding="utf-8-sig", newline="") as file:
         rows = [
