@@ -60,6 +60,7 @@ def _environment(scratch: Path, device: str) -> dict[str, str]:
         **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback),
         **dict.fromkeys(("PYTHONDONTWRITEBYTECODE", "PYTHONUNBUFFERED", "HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE"), "1"),
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking for CUDA any other way would break the forks
+        "NVIDIA_TF32_OVERRIDE": "0",  # whatever a script asks for
         "GLIBC_TUNABLES": "glibc.malloc.perturb=255:glibc.malloc.tcache_count=0",  # torch.empty then gives zeros
         "MPLBACKEND": "Agg",
         "TMPDIR": str(scratch / "tmp"),

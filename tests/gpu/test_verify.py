@@ -14,7 +14,17 @@ def from_apex(loss):
 
 
 MEAN = "loss = F.cross_entropy(model(x), y)"
+DEEP = {
+    "data": "train_set = TensorDataset(torch.randn(24, 64, 16, 16, generator=g), Y[:24])",
+    "net": """
+        torch.backends.cudnn.benchmark = torch.backends.cudnn.allow_tf32 = True
+        layers = [each for _ in range(16) for each in (nn.Conv2d(64, 64, 3, padding=1), nn.BatchNorm2d(64), nn.ReLU())]
+        net = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    """,
+    "evaluate": "val = torch.ones(())",
+}
 PAIRS = {
+    "fast-convolutions": (programs(**DEEP), 0, set()),
     "mean": (programs(loss=MEAN), 0, set()),
     "sum": (programs(loss=MEAN.replace("y)", "y, reduction='sum')")), 1, {"gradients"}),
     "every-step-overflows-at-first": (from_apex(MEAN + " * 30"), 0, set()),

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support import DEVICE
 from tests.verify.scripts import JOIN, NEW, OLD, fill, programs, row
 
 STAMPED = "folder = datetime.datetime.now().strftime('run-%H%M%S')\n{}\nos.makedirs(folder, exist_ok=True)"
@@ -135,6 +136,9 @@ def test_a_hang_names_the_line_of_each_rank(trees):
     assert f"rank 1 is at train.py:{lines[1]}" in message
 
 
+AFTER_A_SPAWN = 3 if DEVICE == "cuda" else 0  # CUDA does not survive a fork
+
+
 def write_spawning(trees, side, before):
     start = (
         "torch.cuda.set_device(R); W = 2; dist.init_process_group('nccl', 'tcp://127.0.0.1:1', rank=R, world_size=W)"
@@ -155,12 +159,13 @@ if __name__ == '__main__':
 @pytest.mark.parametrize("side", ["old", "new"])
 def test_a_script_that_spawns_its_ranks(trees, side):
     write_spawning(trees, side, "pass")
-    assert f"{side.upper()} {'ran ' * (side == 'old')}as 2 processes" in trees.expect(0).ran
+    verdict = trees.expect(AFTER_A_SPAWN)
+    assert AFTER_A_SPAWN or f"{side.upper()} {'ran ' * (side == 'old')}as 2 processes" in verdict.ran
 
 
 def test_what_comes_before_a_spawn_races_with_nothing(trees):
     write_spawning(trees, "new", "os.mkdir('run'); time.sleep(0.5)")
-    trees.expect(0)
+    trees.expect(AFTER_A_SPAWN)
 
 
 def test_a_race_under_torchrun_counts_in_a_script_that_spawns_only_without_it(trees):

@@ -86,6 +86,11 @@ def _agree(a: str, b: str, limit: float) -> bool:
     return close(float(a), float(b), limit, min(1.01 * last_digit, 0.011))
 
 
+def _repeats(a: str, b: str) -> bool:
+    """A GPU adds up in another order each time."""
+    return close(float(a), float(b), 1e-5)
+
+
 def _results(evidence: Evidence) -> Iterator[Finding]:
     old, new = _numbers(evidence.old), _numbers(evidence.new)
     shared = [slot for slot in old if slot in new]
@@ -96,10 +101,10 @@ def _results(evidence: Evidence) -> Iterator[Finding]:
     if not suspects:
         return
     spoilt = _numbers(evidence.again(evidence.old, "perturb"))
-    results = [slot for slot in suspects if slot in spoilt and spoilt[slot][0] != old[slot][0]]
+    results = [slot for slot in suspects if slot in spoilt and not _repeats(spoilt[slot][0], old[slot][0])]
     if results:
         repeated = _numbers(evidence.again(evidence.old, "replay"))  # a real time or a memory figure changes by itself
-        results = [slot for slot in results if slot in repeated and repeated[slot][0] == old[slot][0]]
+        results = [slot for slot in results if slot in repeated and _repeats(repeated[slot][0], old[slot][0])]
     slot = (results or suspects)[0]
     (mine, _), (theirs, event) = old[slot], new[slot]
     quoted = f"{theirs} where OLD has {mine}, in {event['text'].strip()[:200]!r}"

@@ -24,7 +24,7 @@ class Evidence:
 
     @property
     def slack(self) -> float:
-        """The factor on every numeric limit: a GPU may convolve in TF32, and add up in any order."""
+        """The factor on every numeric limit: a GPU adds up in any order."""
         return 1 if self.new.job.device == "cpu" else 10
 
 

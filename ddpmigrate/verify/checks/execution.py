@@ -22,7 +22,7 @@ DATA_ERRORS = ("FileNotFoundError", "NotADirectoryError", "OSError", "AssertionE
 CODE_ERRORS = re.compile(
     r"raises ((Attribute|Name|Syntax|Indentation|Tab)Error|TypeError: \S+\(\) (missing|got|takes))"
 )
-BEYOND_PRETEND_GPUS = ("has no attribute '_cuda_", "torch/distributed/optim/")
+BEYOND_PRETEND_GPUS = ("has no attribute '_cuda_", "torch/distributed/optim/", "re-initialize CUDA in forked")
 LONGEST_MESSAGE = 400
 
 

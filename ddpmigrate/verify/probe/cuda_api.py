@@ -122,10 +122,19 @@ def install() -> None:
     torch.Tensor.record_stream = _nothing
     if gpus.real_count:
         torch.cuda.set_device(gpus.backing(0))
+        _fix_algorithms()
         torch.cuda.device_count()  # which torch keeps from now on
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # it chose the real GPUs. The script's own is about pretend ones
     _hook_defaults()
     _hook_storages()
+
+
+def _fix_algorithms() -> None:
+    """With TF32, and algorithms that each process picks by timing, a deep model's gradients move by a quarter."""
+    cudnn = torch.backends.cudnn
+    for name, value in {"benchmark": False, "deterministic": True, "allow_tf32": False}.items():
+        setattr(cudnn, name, value)
+        setattr(type(cudnn), name, value)  # no longer a property, so that a script's setting does nothing
 
 
 def _generator(real: Any) -> Hook:
