@@ -43,4 +43,5 @@ def test_verdict(name, tmp_path):
     write({"old/train.py": old.encode(), "new/train.py": new.encode()}, tmp_path)
     verdict = verify(tmp_path / "old/train.py", tmp_path / "new/train.py", Settings(device="cuda"), tmp_path)
     decisive = {finding.check for finding in verdict.findings if finding.weight is not Weight.NOTE}
+    assert any(each.check == "gpu-noise" for each in verdict.findings) == ("gradients" in checks)
     assert verdict.exit_code == exit_code and decisive >= checks, render(verdict, "text")

@@ -31,7 +31,7 @@ def judge(evidence: Evidence, facts: dict[str, Any]) -> Verdict:
     findings = _without_consequences(list(first.values()), evidence)
     old, new = evidence.old, evidence.new
     return Verdict(
-        findings + _unguarded(facts),
+        findings + _gpu_noise(findings, new) + _unguarded(facts),
         training.table(evidence),
         evidence.compared,
         _replaced(old, new),
@@ -74,6 +74,12 @@ def _without_consequences(findings: list[Finding], evidence: Evidence) -> list[F
         advice = f"Pass --world-size {gpus}." if gpus > 1 else f"Pass the script arguments that give it {ranks} GPUs."
         kept.append(obstacle("world-size", f"OLD used {counted(gpus, 'GPU')} and NEW {ranks}", advice=advice))
     return kept
+
+
+def _gpu_noise(findings: list[Finding], new: Run) -> list[Finding]:
+    message = "a GPU does not repeat its arithmetic exactly, and a deep model magnifies that"
+    may_be_noise = new.job.device == "cuda" and any(each.check in NUMERIC for each in findings)
+    return [note("gpu-noise", message, advice="Confirm the difference with --device cpu.")] if may_be_noise else []
 
 
 def _how(run: Run) -> str:

@@ -130,7 +130,7 @@ def install() -> None:
 
 
 def _fix_algorithms() -> None:
-    """With TF32, and algorithms that each process picks by timing, a deep model's gradients move by a quarter."""
+    """TF32, and algorithms that each process picks by timing, round otherwise in OLD than in NEW."""
     cudnn = torch.backends.cudnn
     for name, value in {"benchmark": False, "deterministic": True, "allow_tf32": False}.items():
         setattr(cudnn, name, value)
