@@ -29,7 +29,7 @@ PAIRS = {
     "sum": (programs(loss=MEAN.replace("y)", "y, reduction='sum')")), 1, {"gradients"}),
     "every-step-overflows-at-first": (from_apex(MEAN + " * 30"), 0, set()),
     "two-types": (
-        from_apex("loss = x[:, :3].clone().addmm_(model(x), x[:3, :3]).mean()"),
+        from_apex("loss = x[:, :3].clone().addmm_(model(x), torch.eye(3).cuda()).norm(dim=1).mean()"),
         1,
         {"half-precision"},
     ),
