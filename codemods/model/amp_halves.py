@@ -60,6 +60,8 @@ class Halves(set[Value]):
     def _is_float(self, value: Value) -> bool:
         if type(value) is not Op or value in self._retyped:
             return False
+        if value.name in ("each", "item") and any(map(_ranks_values, options(value.args[0]))):
+            return bool(key_of(value) == 0)
         is_known = value.name in ("call", "autograd", "alike") or key_of(value) in _PARTS
         keeps_type = bool(kinds.KEEPS_TYPE.match(value.name)) and not self._is_of_another(value)
         return is_known or keeps_type or is_narrowed(value.name)

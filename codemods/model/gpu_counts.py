@@ -39,11 +39,13 @@ class GpuCounts:
         ops.update(op for op in walked if type(op) is Op and op.name == "builtins.range")
         for op in sorted(ops, key=lambda op: op.time):
             for position, operand in enumerate(op.args):
-                if _is_count(operand, or_chosen=op in self._settings and op.name == "*"):
-                    yield op, _written(op, position)
+                or_chosen = op in self._settings and op.name == "*"
+                if _is_count(operand, or_chosen):
+                    yield op, self._written(op, position, or_chosen)
         for loader in self._training:
             if any(map(_is_count, _arguments([loader], "batch_size"))):
-                yield loader.init, loader.written("batch_size")
+                sizes = _arguments((each for each in loaders if each.init.node is loader.init.node), "batch_size")
+                yield loader.init, loader.written("batch_size") if all(map(_is_count, sizes)) else None
 
     def in_tables(self) -> list[Choice]:
         """Settings that the number picks from a literal."""
@@ -57,17 +59,21 @@ class GpuCounts:
         for op in sorted((op for op in tests if type(op) is Op and op.name in COMPARISONS), key=lambda op: op.time):
             limit = getattr(constant(op.args[-1]), "value", 0)
             if _is_count(op.args[0]) and limit and (op.name, limit) not in ((">=", 1), ("<", 1)):
-                yield op, _written(op, 0)
+                yield op, self._written(op, 0)
+
+    def _written(self, op: Op, position: int, or_chosen: bool = False) -> ast.expr | None:
+        """None if another run of this code has another number there."""
+        programs = (self._program, *self._program.others_at(op.place.statement))
+        runs = (run for each in programs for run in each.trace.by_node.get(op.node, ()) if run.name == op.name)
+        if not all(_is_count(each, or_chosen) for run in runs for each in run.args[position : position + 1]):
+            return None
+        return op.node.slice if position and isinstance(op.node, ast.Subscript) else operand_node(op, position)
 
 
 def _only_averages(choice: Choice) -> bool:
     """`loss.mean()` for several GPUs does nothing to one process's loss."""
     means = {op.args[0] for op in choice.options if type(op) is Op and op.name in (".mean", "torch.mean")}
     return len(choice.options) == 2 and not means.isdisjoint(choice.options)
-
-
-def _written(op: Op, position: int) -> ast.expr | None:
-    return op.node.slice if position and isinstance(op.node, ast.Subscript) else operand_node(op, position)
 
 
 def _arguments(loaders: Iterable[Loader], name: str) -> list[Value]:

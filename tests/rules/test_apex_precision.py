@@ -110,6 +110,7 @@ def test_what_autocast_does_alike_is_left_alone(files):
         ("print(out.std().item())", "out.float().std()"),
         ("print(out.cpu().numpy().std())", "out.float().cpu().numpy().std()"),
         ("print(out.double().abs().cpu(), out.abs().cpu())", "out.double().abs().cpu(), widened(out.abs()).cpu()"),
+        ("print([part.cpu() for part in out.topk(2)])", "widened(part).cpu()"),
         ("print(out.atan().cpu())", "widened(out.atan()).cpu()"),
         ("print(F.hardsigmoid(out).sum())", "autocast():\n        print(F.hardsigmoid("),
         ("print(abs(out).ravel().sum())", "autocast():\n        print(abs("),

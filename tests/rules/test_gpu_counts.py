@@ -46,6 +46,9 @@ def size(name, code, *expected):
         size("table-on-disk", "size = json.load(open('sizes'))[gpus]", "[get_world_size()]"),
         size("capped", "size = 4 * min(gpus, 4)", "min(get_world_size(), 4)"),
         size("under-a-test", "size = 4\nif gpus > 1:\n    size *= gpus", "max(gpus, ", "size *= get_world_size()"),
+        size(
+            "shared", "def times(n):\n    return 4 * n\nsize, width = times(gpus), times(3)", "DDP123", "return 4 * n"
+        ),
         size("any-gpu", "size = 8 if gpus > 0 else 2", "!DDP123"),
         size("nowhere-to-write", "size = gpus\nsize *= 4", "DDP123", "!get_world_size()"),
         case(
