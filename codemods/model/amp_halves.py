@@ -14,13 +14,11 @@ _PARTS = ("data", "T", "mT", "values")
 
 class Halves(set[Value]):
     def __init__(self) -> None:
-        self.unknown_to_apex: list[Op] = []  # the products that only autocast narrows
         self._retyped: set[Value] = set()  # a cast gives back the value that it got, so these stand for both
 
     def note(self, op: Op, given: Sequence[Value], is_forward: bool) -> None:
         if self._gives_half(op, is_forward, not self.isdisjoint(given)):
             self.add(op)
-            self.unknown_to_apex += [op] if kinds.UNKNOWN_TO_APEX.match(op.name) else []
         elif op.name in (".to", ".type") and any(map(self._is_half_type, given)):
             self._retyped.update([op, *options(op.args[0])])
             self.update(self._retyped)

@@ -58,14 +58,15 @@ def products_of_float32(program: Program) -> Iterator[Op]:
     """Those that only autocast narrows. If one operand was float16 all were, since torch refuses two types."""
     registered = program.trace.named("apex.amp.register_half_function", "apex.amp.register_float_function")
     names = {known.value for op in registered if (known := constant(op.argument(1, "name")))}
-    for op in program.derive(regions).half.unknown_to_apex:
-        if op.name.rpartition(".")[2] not in names and not _was_half(program, operands(op, 1)):
+    half = program.derive(regions).half
+    products = (op for op in half if type(op) is Op and kinds.UNKNOWN_TO_APEX.match(op.name))
+    narrow = half - _upcast(program)
+    for op in sorted(products, key=lambda op: op.time):
+        if op.name.rpartition(".")[2] not in names and not _was_half(operands(op, 1), narrow):
             yield op
 
 
-def _was_half(program: Program, values: Iterable[Value]) -> bool:
-    narrow = program.derive(regions).half - program.derive(_upcast)
-
+def _was_half(values: Iterable[Value], narrow: set[Value]) -> bool:
     def behind(value: Value) -> Iterable[Value]:
         if type(value) is Op and (value not in narrow or kinds.WIDENING_LAYER.match(_layer(value))):
             return ()
@@ -97,9 +98,9 @@ def is_half_or_float32(program: Program, op: Op) -> bool:
     if program.is_shared(op.place.statement) or program.trace.named(*_OTHER_FLOATS):
         return False
     half = program.derive(regions).half
-    plain = half - {each.args[0] for each in program.derive(_casts_to_a_type)}
+    cast = {each.args[0] for each in program.derive(_casts_to_a_type)}
     given = [each for run in program.trace.by_node[op.node] for each in options(run.argument(0, "input"))]
-    return all(each in plain and half.is_sure_to_be_float(each) for each in given)
+    return all(each in half and each not in cast and half.is_sure_to_be_float(each) for each in given)
 
 
 def is_scripted(program: Program, op: Op) -> bool:
