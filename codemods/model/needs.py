@@ -34,6 +34,7 @@ from codemods.model.sinks import sinks_of
 from codemods.model.timeline import Timeline
 from codemods.model.unseen_calls import unseen_calls
 from codemods.model.wholes import is_in_place
+from codemods.model.wrap_tests import picked_wraps
 
 _MAX_CHANGES = 80
 # These leave a value that all ranks share as it is, so they are right in evaluation too.
@@ -108,6 +109,8 @@ class Needs:
                 return WholeBatchReason(walk.op.node, walk.op.place, "this walks training and other data alike")
         for op, _ in program.derive(unseen_calls):
             return WholeBatchReason(op.node, op.place, "code that we do not follow may call the model here")
+        for guard in program.derive(picked_wraps).values():
+            return WholeBatchReason(guard.node, guard.place, "this test may leave a model without its wrapper")
         for op, text in chain(common_draws(program), outer_hooks(program)):
             return WholeBatchReason(op.node, op.place, text)
         for op in (each for each in self.trace.where(has_weights) if self.timeline.in_training_loop(each.place)):

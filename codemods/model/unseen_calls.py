@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import TypeGuard
 
 from codemods.index.objects import is_module
 from codemods.index.values import Op, Value, inputs, is_op, operands, options, origins, reached
 from codemods.model.facts import Wrap, wrapper_call
 from codemods.model.hidden_inputs import carried_by
-from codemods.model.library_calls import makers
+from codemods.model.library_calls import arguments, is_applied, makers
 from codemods.model.program import Program
 
 # What these give cannot call the wrapper. A deep copy has weights of its own, and is judged as a model.
@@ -30,7 +31,17 @@ def _in_hand(op: Op) -> list[Value]:
     called = op.args[:1] if op.name == "call" else makers(op)
     given = operands(op, depth=1)
     carried = (each for function in given for held in carried_by(function) for each in options(held))
-    return [*given, *carried, *(reached(called, _made_from) if called else ())]
+    kept = (each for maker in reached([op], _receivers)[1:] if _is_applied(maker) for each in arguments(maker))
+    return [*given, *carried, *kept, *(reached(called, _made_from) if called else ())]
+
+
+def _receivers(value: Value) -> list[Value]:
+    """What a class that we cannot name has made, as `eval(name)(model)` does, keeps its arguments."""
+    return options(value.args[0]) if type(value) is Op and (_is_applied(value) or is_op(value, "attr", "item")) else []
+
+
+def _is_applied(value: Value) -> TypeGuard[Op]:
+    return type(value) is Op and value.result is None and is_applied(value.name)
 
 
 def _made_from(value: Value) -> Iterable[Value]:

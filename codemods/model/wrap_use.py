@@ -32,6 +32,7 @@ from codemods.model.tensor_ops import short_name
 from codemods.model.timeline import Timeline, exclusive
 from codemods.model.unseen_calls import unseen_calls
 from codemods.model.unused_weights import UnusedWeights
+from codemods.model.wrap_tests import picked_wraps
 
 # Those of transformers, diffusers, timm, torchvision, MONAI and OpenMMLab.
 _CHECKPOINT_METHODS = (".gradient_checkpointing_enable", ".enable_gradient_checkpointing", ".set_grad_checkpointing")
@@ -123,6 +124,8 @@ class WrapUse:
             return f"the script sets its `{name}`, which DDP needs for itself"
         if self._is_called_unseen:
             return "code that we do not follow calls it"
+        if self.wrap in self.program.derive(picked_wraps):
+            return "a test decides which models are wrapped"
         if self.bypasses:
             return "its layers are also trained without the wrapper"
         if self.missed_gradients:

@@ -3,31 +3,22 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from functools import cache
 
 from codemods.edits import Replace, parts
 from codemods.findings import Code
-from codemods.index.expectations import counts_gpus
-from codemods.index.names import WRAPPERS
 from codemods.index.syntax import block_of
 from codemods.index.values import (
-    Const,
     Guard,
-    Lib,
     Object,
-    Op,
-    Value,
-    inputs,
-    is_op,
-    operands,
     options,
-    origins,
 )
 from codemods.model.facts import may_be
 from codemods.model.program import Program
 from codemods.model.shares import operand_node
 from codemods.model.synchrony import Synchrony
+from codemods.model.wrap_tests import may_skip, settings_of
 from codemods.model.wrap_use import WrapUse
 from codemods.model.wrappers import asks_for_gpu, is_moved_before, later_move
 from codemods.rules.base import PARALLEL, At, Proposal, propose
@@ -41,7 +32,6 @@ SKIPPED_WRAP = Code(
     "Wrap whenever there are several processes, and look for `.module` on the same condition.",
 )
 CODES = (SKIPPED_WRAP,)
-_READS = ("attr", "item", "each", "call", "unknown")
 
 
 def unskipped(program: Program, use: WrapUse) -> Iterator[Proposal]:
@@ -53,13 +43,13 @@ def unskipped(program: Program, use: WrapUse) -> Iterator[Proposal]:
         if other is not use and (other.forwards or other.is_hidden) and other.weights & use.weights
     ]
     forced: list[Guard] = []
-    for guard in _may_skip(use, rivals):
-        test = getattr(guard.node, "test", None)
-        if test is not None and all(guard in rival.wrap.place.guards for rival in rivals):
-            for term in _terms_to_force(program, test, guard.taken):
+    for test in may_skip(program, use.wrap, [each.wrap for each in rivals]):
+        guard = test.guard
+        if test.written and all(guard in rival.wrap.place.guards for rival in rivals):
+            for term in (terms := test.to_force()):
                 # A test inside a forced one may rely on that, so with several processes it must not be evaluated.
                 yield _force(guard, term, guard.taken, "this test can skip the wrap", comes_first=bool(forced))
-            forced.append(guard)
+            forced += [guard] if terms else []
         elif not isinstance(guard.node, ast.Call):
             calls = [(op.place.source, op.node) for op in use.forwards if isinstance(op.node, ast.Call)]
             edits = [Replace(source, call.func, "@synchronised($it)") for source, call in calls]
@@ -91,16 +81,6 @@ def _moves(program: Program, forced: list[Guard]) -> Iterator[Proposal]:
             yield propose(SKIPPED_WRAP, op, "this now runs on a CPU too", edit, group=PARALLEL)
 
 
-def _may_skip(use: WrapUse, rivals: list[WrapUse]) -> Iterator[Guard]:
-    training = {guard for op in use.forwards for guard in op.place.guards}
-    other_ways = {(guard.test, not guard.taken) for rival in rivals for guard in rival.wrap.place.guards}
-    for guard in use.wrap.place.guards:
-        is_new = all(each.time > guard.place.time for each in options(use.wrap.module))
-        makes_the_model = is_new and not counts_gpus(guard.test)
-        if not (guard in training or guard.decided or makes_the_model or (guard.test, guard.taken) in other_ways):
-            yield guard
-
-
 def _force(guard: Guard, test: ast.expr, outcome: bool, message: str, comes_first: bool = False) -> Proposal:
     terms = ["$it", "@get_world_size() > 1" if outcome else "@get_world_size() == 1"]
     code = (" or " if outcome else " and ").join(terms[::-1] if comes_first else terms)
@@ -108,24 +88,9 @@ def _force(guard: Guard, test: ast.expr, outcome: bool, message: str, comes_firs
     return propose(SKIPPED_WRAP, At(test, guard.place), message, edit, group=PARALLEL)
 
 
-def _terms_to_force(program: Program, test: ast.expr, outcome: bool) -> list[ast.expr]:
-    """A model that has its wrapper already must not get a second one."""
-    if not any(_asks_for_wrapper(op) for node in ast.walk(test) for op in program.trace.by_node.get(node, ())):
-        return [test]
-    if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) == outcome:
-        return [term for each in test.values for term in _terms_to_force(program, each, outcome)]
-    return []
-
-
-def _asks_for_wrapper(op: Op) -> bool:
-    if op.name == "builtins.hasattr":
-        return any(type(each) is Const and each.value == "module" for each in op.args)
-    return op.name == "builtins.isinstance" and any(type(v) is Lib and v.name in WRAPPERS for v in operands(op, 1))
-
-
 def _unwrappings(program: Program, use: WrapUse, forced: list[Guard]) -> Iterator[Proposal]:
     """As in `model.module if args.parallel else model`."""
-    settings = set().union(*(_settings(guard.test) for guard in forced))
+    settings = set().union(*(settings_of(guard.test) for guard in forced))
     mentions = cache(lambda source: "module" in source.text)
     agreeing: set[ast.AST] = set()
     for guard in program.trace.guards:
@@ -134,19 +99,12 @@ def _unwrappings(program: Program, use: WrapUse, forced: list[Guard]) -> Iterato
             continue
         if guard.decided or guard.dormant or guard.place.context.module_calls or not mentions(guard.place.source):
             continue
-        if (asked := _settings(guard.test)) and asked <= settings:
+        if (asked := settings_of(guard.test)) and asked <= settings:
             if_true, if_false = (_unwraps(program, use, guard, arm) for arm in _arms(guard.place.source, node))
             if if_true != if_false:
                 is_inner = any(each.node in agreeing for each in guard.place.guards)
                 yield _force(guard, node.test, if_true, "this test must agree with the wrap's", comes_first=is_inner)
                 agreeing.add(node)
-
-
-def _settings(test: Value) -> set[Hashable]:
-    """What a test goes by. Two calls of `device_count()` count as one thing."""
-    behind = (each for each in origins(test, ends=_READS) if type(each) is not Const)
-    leaves = [each for each in behind if type(each) is not Op or is_op(each, *_READS) or not inputs(each)]
-    return {each.name if type(each) is Op and "." in each.name else each for each in leaves}
 
 
 def _arms(source: Source, node: ast.If | ast.IfExp) -> tuple[list[ast.stmt] | ast.expr, ...]:

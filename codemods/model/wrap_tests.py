@@ -1,0 +1,165 @@
+"""The tests that may skip a wrap: those that several processes can override, and those that pick among models."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Hashable, Iterable, Iterator
+from functools import cached_property
+
+from codemods.index.expectations import counts_gpus, implied, simple_tests
+from codemods.index.memory import NONE
+from codemods.index.names import WRAPPERS
+from codemods.index.objects import is_module
+from codemods.index.values import (
+    Const,
+    Guard,
+    Lib,
+    Made,
+    Op,
+    Place,
+    Value,
+    inputs,
+    is_op,
+    key_of,
+    members,
+    operands,
+    options,
+    origins,
+)
+from codemods.model.facts import Wrap, wrapper_call
+from codemods.model.parameters import weights_of
+from codemods.model.program import Program
+
+_READS = ("attr", "item", "each", "call", "unknown")
+
+
+class WrapTest:
+    """One guard around a wrap."""
+
+    def __init__(self, program: Program, wrap: Wrap, guard: Guard) -> None:
+        self.trace, self.wrap, self.guard = program.trace, wrap, guard
+        self.forwards = [op for op in program.training_forwards if op.args[0] is wrap.value]
+        self.written: ast.expr | None = getattr(guard.node, "test", None)
+        self._terms = _terms(self.written, guard.taken) if self.written else []
+
+    @property
+    def is_harmless(self) -> bool:
+        """Whether there is nothing to train where it skips the wrap."""
+        guard = self.guard
+        is_new = all(each.time > guard.place.time for each in options(self.wrap.module))
+        is_for_training = any(guard in op.place.guards for op in self.forwards)
+        return guard.decided or is_for_training or (is_new and not counts_gpus(guard.test))
+
+    @property
+    def picks_models(self) -> bool:
+        """Whether it may leave a trained model bare, however many GPUs there are."""
+        return any(self._value(each) and self._picks(each) for each in self._open_terms)
+
+    def to_force(self) -> list[ast.expr]:
+        """The whole test, unless that could wrap a model that had no wrapper, had one already, or is missing."""
+        free = [each for each in self._open_terms if not self._picks(each)]
+        undecided = {each.place.time for each in self.trace.guards if each.node is self.guard.node}
+        if self.written and free == self._terms and all(run.time in undecided for run in self._runs):
+            return [self.written]
+        return list(filter(self._value, free))
+
+    @cached_property
+    def _runs(self) -> list[Place]:
+        return [run for run in self.trace.runs[self.guard.place.statement] if not run.dormant]
+
+    @cached_property
+    def _open_terms(self) -> list[ast.expr]:
+        return [each for each in self._terms if not self._asks_for_wrapper(each) and not self._asks_for_model(each)]
+
+    def _value(self, term: ast.expr, run: Place | None = None) -> Value | None:
+        """None where the term is a constant, or is not evaluated."""
+        value = self.trace.value_of(term, run or self.guard.place)
+        return None if type(value) is Const else value
+
+    def _asks_for_wrapper(self, term: ast.expr) -> bool:
+        return any(_is_wrapper_test(op) for node in ast.walk(term) for op in self.trace.by_node.get(node, ()))
+
+    def _asks_for_model(self, term: ast.expr) -> bool:
+        """Whether there is one, or for the option under which it is built or run."""
+        if (value := self._value(term)) is None:
+            return False
+        models = {*options(self.wrap.module)} - {NONE}
+        subjects = [part for each in simple_tests(value) for part in (inputs(each) if _is_none_test(each) else [each])]
+        if any(each in models or is_module(each) for each in members(subjects, depth=0)):
+            return True
+        asked = _facts([(value, self.guard.taken)])
+        built = [each.place for each in models if isinstance(each, Made)]
+        bare = (op for op in self.trace.named("call") if op.args[0] in models and wrapper_call(op.place) is None)
+        run = [op.place for op in (*self.forwards, *bare)]
+        return any(places and all(asked & self._facts_at(each) for each in places) for places in (built, run))
+
+    def _facts_at(self, place: Place) -> set[tuple[frozenset[str], bool]]:
+        """But for those that hold at the wrap too, and those about GPUs."""
+        others = (each for each in place.guards if each not in self.wrap.place.guards)
+        return _facts((each.test, each.taken) for each in others if not any(map(_is_about_gpus, origins(each.test))))
+
+    def _picks(self, term: ast.expr) -> bool:
+        """Whether it looks at the model, or gets something else for another model."""
+        value = self._value(term)
+        if value and not {*options(self.wrap.module)}.isdisjoint(origins(value, stop=_is_about_gpus)):
+            return True
+        earlier = self._terms[: self._terms.index(term)]
+        reached = (run for run in self._runs if self._value(term, run) or all(self._value(e, run) for e in earlier))
+        return any(_gist(self._value(term, run)) != _gist(value) for run in reached)
+
+
+def may_skip(program: Program, wrap: Wrap, rivals: list[Wrap]) -> Iterator[WrapTest]:
+    """`rivals` are the other wraps of its weights."""
+    other_ways = {(guard.test, not guard.taken) for rival in rivals for guard in rival.place.guards}
+    tests = (WrapTest(program, wrap, each) for each in wrap.place.guards if (each.test, each.taken) not in other_ways)
+    return (each for each in tests if not each.is_harmless)
+
+
+def picked_wraps(program: Program) -> dict[Wrap, Guard]:
+    """The wraps that training calls, and that a test gives to some models only."""
+    called = {op.args[0] for op in program.training_forwards}
+    wraps = [each for each in program.wraps if each.is_data_parallel and each.value in called]
+    found = {}
+    for wrap in (each for each in wraps if each.place.guards):
+        rivals = [each for each in wraps if each is not wrap and weights_of(each.module) & weights_of(wrap.module)]
+        if test := next((each for each in may_skip(program, wrap, rivals) if each.picks_models), None):
+            found[wrap] = test.guard
+    return found
+
+
+def settings_of(test: Value) -> set[Hashable]:
+    """What a test goes by. Two calls of `device_count()` count as one thing."""
+    behind = (each for each in origins(test, ends=_READS) if type(each) is not Const)
+    leaves = [each for each in behind if type(each) is not Op or is_op(each, *_READS) or not inputs(each)]
+    return {each.name if type(each) is Op and "." in each.name else each for each in leaves}
+
+
+def _terms(test: ast.expr, outcome: bool) -> list[ast.expr]:
+    """Those of which each must come out as the test does."""
+    if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) == outcome:
+        return [term for each in test.values for term in _terms(each, outcome)]
+    return [test]
+
+
+def _facts(outcomes: Iterable[tuple[Value, bool]]) -> set[tuple[frozenset[str], bool]]:
+    return {(_gist(test), holds) for each in outcomes for test, holds in implied(*each).items()}
+
+
+def _gist(test: Value | None) -> frozenset[str]:
+    """The same for two evaluations of one test on the same settings."""
+    behind = origins(test) if test else ()
+    return frozenset(repr(each) if type(each) is Const else getattr(each, "name", "") for each in behind)
+
+
+def _is_wrapper_test(op: Op) -> bool:
+    if op.name == "builtins.hasattr":
+        return any(type(each) is Const and each.value == "module" for each in op.args)
+    return op.name == "builtins.isinstance" and any(type(v) is Lib and v.name in WRAPPERS for v in operands(op, 1))
+
+
+def _is_none_test(test: Value) -> bool:
+    return is_op(test, "is", "is not", "==", "!=") and NONE in inputs(test)
+
+
+def _is_about_gpus(value: Value) -> bool:
+    return type(value) is Op and (value.name.startswith("torch.cuda.") or key_of(value) in ("is_cuda", "device"))
