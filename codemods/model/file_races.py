@@ -157,7 +157,10 @@ class FileRaces:
 
     @cached_property
     def unstable_names(self) -> list[Op]:
-        return UnstableNames(self.program).find([read for _, read in self.rereads])
+        names = UnstableNames(self.program)
+        if self.program.leaves_data_parallel:
+            return names.find([read for _, read in self.rereads])
+        return names.before_barriers([read for write, read in self.rereads if self.effects.on_every_rank(write)])
 
     @cached_property
     def meetings(self) -> list[Op]:

@@ -89,8 +89,7 @@ def may_undo_its_cause(program: Program, preparation: Access) -> bool:
     guards, effects = preparation.place.guards, program.derive(Effects)
     if any(each.place.guards == guards and each.op.time < preparation.op.time for each in effects.preparations):
         return False
-    reads, probes = {each.op for each in effects.reads}, {each.op for each in effects.probes}
-    reads = reads - probes if program.leaves_data_parallel else reads | probes  # there, rank 0 probes for all
+    reads = {each.op for each in effects.reads} - {each.op for each in effects.probes}  # rank 0 probes for all
     behind = all_origins((guard.test for guard in guards), ends=("attr", "item", "each", "call", "output"))
     looks = (op for op in behind if type(op) is Op and "." in op.name and (op in reads or _may_look(op)))
     return any(isinstance(guard.node, ast.ExceptHandler) for guard in guards) or any(looks)

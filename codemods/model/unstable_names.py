@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Sequence
 
 from codemods.index.names import LOADER, STOPS
 from codemods.index.values import (
@@ -40,11 +41,16 @@ class UnstableNames:
         """The readings that rank 0 can make for all."""
         return [op for op in self.readings(rereads) if all_ranks_meet(self.program, op.place)]
 
+    def before_barriers(self, rereads: list[Access]) -> list[Op]:
+        """Those of them that a barrier of ours depends on."""
+        probes = (op for op in self._before_waits(rereads, ()) if not self._is_shared(op))
+        return [op for op in probes if all_ranks_meet(self.program, op.place)]
+
     def readings(self, rereads: list[Access]) -> list[Op]:
         changes = [*self.effects.folders, *self.effects.writes, *self.effects.opened, *self.effects.preparations]
         probes = {each.op: each for each in self.effects.probes}
         found = [op for op in self._naming(self.effects.folders) if op.name in CLOCKS or op in probes]
-        found += self._before_waits(set(probes))
+        found += self._before_waits(rereads, self.effects.downloads)
         probes = {op: each for op, each in probes.items() if op.name not in calls.WALKS}  # the others list a dataset
         found += [op for op in self._naming(rereads) if op.name in CLOCKS or op in probes]
         found += [op for op in self.trace.named("tempfile.mkdtemp") if "dir" in op.kwargs]
@@ -77,13 +83,21 @@ class UnstableNames:
         paths = (each.path for each in accesses if each.path and self.effects.on_every_rank(each))
         return [op for op in origins(*paths, ends=_READINGS_END) if type(op) is Op]
 
-    def _before_waits(self, probes: set[Op]) -> list[Op]:
+    def _before_waits(self, rereads: list[Access], downloads: Sequence[Op]) -> list[Op]:
         """Those that decide whether the ranks come to a barrier. Rank 0 may be done before a slow one looks."""
         shared = [each.op for each in self.program.derive(awaited) if self.effects.on_every_rank(each)]
-        tests = {guard.test for op in (*shared, *self.effects.downloads) for guard in op.place.guards}
+        tests = {guard.test for op in (*shared, *downloads) for guard in op.place.guards}
+        tests |= self._ways_out([*shared, *downloads, *(each.op for each in rereads)])
         deciding = all_origins(tests, _READINGS_END)
         deciding |= all_origins((test for each in deciding for test in getattr(each, "conditions", ())), _READINGS_END)
-        return sorted(probes & deciding, key=lambda op: op.time)
+        return [each.op for each in self.effects.probes if each.op in deciding]
+
+    def _ways_out(self, waits: list[Op]) -> set[Value]:
+        """The tests that end a function before such a call, as in `if exists(path): if is_whole(path): return`."""
+        last = {place.frame: op.time for op in sorted(waits, key=lambda op: op.time) for place in op.place.stack()}
+        exits = (each.place for each in (self.trace.exits if last else ()) if isinstance(each.node, ast.Return))
+        earlier = (place for place in exits if place.time < last.get(place.frame, 0) and not place.dormant)
+        return {guard.test for place in earlier for guard in place.guards if guard.place.frame is place.frame}
 
     def _changes_after(self, probe: Access, changes: list[Access]) -> list[Access]:
         return [each for each in changes if each.op.time > probe.op.time and overlap(each, probe)]

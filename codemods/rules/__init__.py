@@ -74,6 +74,7 @@ RULES: tuple[Rule, ...] = (
     rereads.races,
     rereads.in_turns,
     rank_zero.in_turn,
+    rank_zero.readings,
     pickles.pickled,
     apex.leave_apex,
     apex_native.native_amp,

@@ -171,10 +171,6 @@ def in_turn(program: Program) -> Iterator[Proposal]:
     for removal, _, inspections in program.derive(FileRaces).early_removals:
         wait = Insert(removal.place.source, removal.place.statement, "@wait_for_main_process()", order=-2)
         yield propose(OVERTAKEN_READ, inspections[0], f"{removal.place} removes one of these files", wait)
-    for op in program.derive(FileRaces).unstable_names:
-        if isinstance(op.node, ast.expr) and op.time > started:
-            edits = [] if op.name in WALKS else [_asked_of_rank_zero(program, op, op.node)]
-            yield propose(UNSTABLE_NAME, op, "the processes may get different answers", *edits)
     for op in effects.downloads:
         statement = op.place.statement
         if all_ranks_meet(program, op.place):
@@ -182,6 +178,14 @@ def in_turn(program: Program) -> Iterator[Proposal]:
             others = (each for each in program.derive(FileRaces).meetings if each not in effects.downloads)
             is_alone = not any(program.is_within(each, op) for each in others)
             yield propose(DOWNLOAD_RACE, op, "every process downloads this", *[first] * is_alone)
+
+
+def readings(program: Program) -> Iterator[Proposal]:
+    started = program.group_starts[0].time if program.group_starts else 0
+    for op in program.derive(FileRaces).unstable_names if program.runs_on_ranks else ():
+        if isinstance(op.node, ast.expr) and op.time > started:
+            edits = [] if op.name in WALKS else [_asked_of_rank_zero(program, op, op.node)]
+            yield propose(UNSTABLE_NAME, op, "the processes may get different answers", *edits)
 
 
 def _asked_of_rank_zero(program: Program, op: Op, node: ast.expr) -> Edit:

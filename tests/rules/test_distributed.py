@@ -393,12 +393,23 @@ def test_many_tests_of_one_long_computation_are_searched_once(monkeypatch):
     assert ("DDP170" in outcome.codes, outcome.blockers) == (True, set())
 
 
-def test_all_ranks_look_at_the_disk_before_rank_zero_prepares_it():
+def test_rank_zero_looks_at_the_disk_for_all_before_it_prepares_it():
     outcome = migrate(distributed(top="if not os.path.isdir('data'):\n    os.system('unzip data.zip')"))
-    assert "isdir('data'):\n    wait_for_main_process()\n    if is_main_process():" in outcome.code()
+    assert "if not from_rank_zero(os.path.isdir('data')):\n    if is_main_process():" in outcome.code()
     assert_sound(outcome)
 
 
 def test_every_rank_may_move_a_draft_of_its_own_into_place():
     caching = "import uuid\ndraft = f'tmp_{uuid.uuid4().hex}'\ntorch.save(1, draft)\nos.replace(draft, 'cache.pt')"
     assert_quiet(distributed(top=caching))
+
+
+@pytest.mark.parametrize("done", ["return", "if open(path).read():\n            return"])
+def test_the_ranks_agree_on_a_look_that_leads_to_a_barrier(done):
+    fetching = (
+        f"def fetch(path):\n    if os.path.exists(path):\n        {done}\n"
+        "    with open(path, 'w') as file:\n        file.write('1')\n    print(open(path).read())\nfetch('rows.txt')"
+    )
+    outcome = migrate(distributed(setup=fetching))
+    assert "if from_rank_zero(os.path.exists(path)):" in outcome.code()
+    assert_sound(outcome)
