@@ -16,7 +16,7 @@ from codemods.index.limits import MAX_REFUSALS, TooComplex, limited_searches
 from codemods.index.modules import Project
 from codemods.index.trace import Trace, free_traces
 from codemods.model.amp_names import apex_names
-from codemods.model.own_switches import dormant_branches, in_our_group
+from codemods.model.own_switches import dormant_branches, in_our_group, unfinished_branch
 from codemods.model.parameters import forget_modules
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
@@ -169,7 +169,7 @@ def _followed(project: Project, entry: Source, make: Callable[[Trace], Program])
     assumptions: dict[ast.AST, bool] = {}
     foresight = Foresight()
     program = make(follow(project, entry, assumptions, foresight))
-    for find in () if program.trace.gave_up else (dormant_branches, in_our_group):
+    for find in () if program.trace.gave_up else (unfinished_branch, dormant_branches, in_our_group):
         if found := find(program):
             assumptions |= found
             is_large = program.trace.is_large

@@ -23,6 +23,7 @@ if args.local_rank != -1:
 elif gpus > 1:
     model = nn.DataParallel(net)
 """
+NO_DDP = "model = net\nif gpus > 1:\n    model = nn.DataParallel(net)"
 ON_RANKS = "if args.local_rank != -1:\n    "
 ON_FIRST = "if args.local_rank in (-1, 0):\n    "
 SCORE = "sum(F.cross_entropy(net(x.cuda()), y.cuda(), reduction='sum') for x, y in val_loader).item() / 12"

@@ -190,10 +190,13 @@ def under_torchrun(value: Value, assumed: Mapping[Value, bool], depth: int = 0) 
     if type(value) is Choice:
         only = options(value)
         return under_torchrun(only[0], assumed, depth + 1) if len(only) == 1 and not is_unsettled(value) else None
-    if type(value) is Object and value.kind in ("list", "tuple") and value.exact and value.items:
-        constants = [item.value for item in value.items if type(item) is Const]
-        return (constants,) if len(constants) == len(value.items) else None
-    return None
+    return _listed_constants(value) if type(value) is Object else None
+
+
+def _listed_constants(listed: Object) -> tuple[list[Any]] | None:
+    is_whole = listed.kind in ("list", "tuple") and listed.exact and listed.items
+    constants = [item.value for item in listed.items if type(item) is Const] if is_whole else None
+    return (constants,) if constants and len(constants) == len(listed.items) else None
 
 
 def by_settings(value: Value, settings: Mapping[Value, Any], depth: int = 0) -> tuple[Any, ...] | None:
@@ -202,6 +205,8 @@ def by_settings(value: Value, settings: Mapping[Value, Any], depth: int = 0) -> 
         return (settings[value],)
     if type(value) is Const:
         return (value.value,)
+    if type(value) is Object:
+        return _listed_constants(value)
     if type(value) is not Op or value.name not in LOGIC or Lib in map(type, value.args) or depth > 12:
         return None
     operands = [by_settings(each, settings, depth + 1) for each in value.args]

@@ -16,7 +16,7 @@ from codemods.model.data import Data
 from codemods.model.facts import Loader
 from codemods.model.forks import Forks
 from codemods.model.formulas import Formulas
-from codemods.model.parameters import parts_of
+from codemods.model.parameters import parts_of, weights_of
 from codemods.model.powers import PRODUCTS, QUOTIENTS, Powers
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
@@ -40,9 +40,18 @@ def differences(program: Program) -> list[Difference]:
     forks = program.derive(Forks)
     if not forks.by_node:
         return []
-    searches = (_other_values, _other_settings, _other_data, _one_sided, _other_exits, _summed_again)
+    searches = (_left_bare, _other_values, _other_settings, _other_data, _one_sided, _other_exits, _summed_again)
     found = [each for search in searches for each in search(program)]
     return list({each.node: each for each in reversed(found)}.values())
+
+
+def _left_bare(program: Program) -> Iterator[Difference]:
+    """With no wrapper, a model has other keys, and we cannot tell that what it computes was for one GPU's samples."""
+    wrapped = {weight for wrap in program.wraps for weight in weights_of(wrap.module)}
+    for wrap in (each for each in program.data_parallel_wraps if each.place.dormant and program.is_distributed):
+        weights = weights_of(wrap.module)
+        if weights.isdisjoint(wrapped) and not weights.isdisjoint(program.trained_weights):
+            yield Difference(wrap.node, wrap.place, "the DDP branch does not wrap this model")
 
 
 def _other_values(program: Program) -> Iterator[Difference]:

@@ -1,7 +1,7 @@
 """How to take the tests that switch on a program's own DDP code, beside its DataParallel path.
 
 A switch that reads what torchrun sets, or only counts the GPUs, is taken as on, and that code becomes the program.
-Any other is taken as off, and the DataParallel path is migrated.
+Any other is taken as off, and the DataParallel path is migrated. So is `--local_rank`, if its code was never finished.
 """
 
 from __future__ import annotations
@@ -10,13 +10,47 @@ import ast
 from collections.abc import Hashable, Iterator
 from itertools import dropwhile
 
-from codemods.index.expectations import environment_variable, is_for_ranks, is_local_rank_option, under_torchrun
+from codemods.index.expectations import (
+    by_settings,
+    environment_variable,
+    is_for_ranks,
+    is_local_rank_option,
+    option_name,
+    under_torchrun,
+)
 from codemods.index.names import DISTRIBUTED_SAMPLER, FUNCTIONAL_PARALLEL, INIT_GROUP, SPAWNS
 from codemods.index.syntax import slot_of
-from codemods.index.values import Guard, Op, Value, is_op, slot_name
+from codemods.index.values import Const, Guard, Op, Value, constant, is_op, slot_name
 from codemods.model.forks import deciding
 from codemods.model.launch import trains_in
 from codemods.model.program import Program
+
+
+def unfinished_branch(program: Program) -> dict[ast.AST, bool]:
+    """The tests of `--local_rank`, where it starts a group that averages nothing. torchrun leaves it at its default."""
+    trace = program.trace
+    starts = [op for op in program.group_starts if op.name == INIT_GROUP]
+    if not starts or not (starts != program.group_starts or _averages_nothing(program)):
+        return {}
+    declared = (op for op in trace.named(".add_argument") if option_name(op) == "local_rank")
+    defaults = {getattr(constant(op.kwargs.get("default", Const(None))), "value", ...) for op in declared}
+    if len(defaults) != 1 or ... in defaults or not (parsers := _parsers_without_a_rank(program)):
+        return {}
+    reads: Iterator[Value] = filter(is_local_rank_option, trace.named("attr", dormant=True))
+    at_default = dict.fromkeys(reads, defaults.pop())
+    outcomes: dict[ast.AST, set[bool | None]] = {}
+    for guard in trace.guards:
+        known = by_settings(guard.test, at_default)
+        outcomes.setdefault(guard.node, set()).add(bool(known[0]) if known else None)
+    settled = {node: True in seen for node, seen in outcomes.items() if seen in ({True}, {False})}
+    is_off = all(any(settled.get(g.node) is (not g.taken) for g in op.place.guards) for op in starts)
+    return settled | parsers if is_off else {}
+
+
+def _averages_nothing(program: Program) -> bool:
+    has_ddp = not all(wrap.is_data_parallel for wrap in program.all_wraps)
+    exchanges = program.trace.named("torch.distributed.all_*", "torch.distributed.reduce*", "apex.parallel.*")
+    return program.leaves_data_parallel and not has_ddp and not exchanges
 
 
 def dormant_branches(program: Program) -> dict[ast.AST, bool]:
@@ -108,8 +142,12 @@ def in_our_group(program: Program) -> dict[ast.AST, bool]:
         found |= {op.node: True for op in trace.named("torch.distributed.is_initialized")}
     is_migrated = {op.name for op in program.group_starts} == {"helper.init_distributed"}
     if (is_ours or is_migrated) and any(map(is_local_rank_option, trace.named("attr", dormant=True))):
-        # torchrun passes none, so it is an option like any other, unless the script fills it in.
-        reads = trace.named("item", "os.environ.get", "os.getenv")
-        is_filled = any(environment_variable(op) == "LOCAL_RANK" for op in reads)
-        found |= {op.node: False for op in trace.named(".parse_args", ".parse_known_args") if not is_filled}
+        found |= _parsers_without_a_rank(program)
     return found
+
+
+def _parsers_without_a_rank(program: Program) -> dict[ast.AST, bool]:
+    """torchrun passes no `--local_rank`, so it is an option like any other, unless the script fills it in."""
+    reads = program.trace.named("item", "os.environ.get", "os.getenv")
+    is_filled = any(environment_variable(op) == "LOCAL_RANK" for op in reads)
+    return {op.node: False for op in program.trace.named(".parse_args", ".parse_known_args") if not is_filled}

@@ -59,7 +59,7 @@ def sinks_of(program: Program) -> list[Sink]:
         *_size_checks(program),
     ]
     choices = choices_of_items(program, [each.value for each in found])
-    found += [decision(guard, guard.test, must_agree) for guard, must_agree in choices.items()]
+    found += [each for guard, must_agree in choices.items() for each in decision(program, guard, must_agree)]
     return [sink for sink in found if not sink.user.place.dormant and wrapper_call(sink.user.place) is None]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import cast
 
 from codemods.index.values import (
@@ -18,7 +19,7 @@ from codemods.index.values import (
 )
 from codemods.model.batch_flow import can_be_fixed_in_place
 from codemods.model.decisions import common_loops, decisions
-from codemods.model.launch import rank_guards
+from codemods.model.launch import asks_for_rank, rank_guards
 from codemods.model.program import Program
 from codemods.model.shares import operand_node
 from codemods.model.sink import COUNTS, Sink, user_of
@@ -34,8 +35,7 @@ def steering(program: Program) -> Iterator[Sink]:
     known = {(guard.test, guard.node) for guard in agreed}
     behind = (each for each in tests_behind(program, asked) if (each.test, each.node) not in known)
     decided |= {each: True for each in behind if not rank_guards(program, each.place)}
-    yield from (decision(guard, guard.test, must_agree) for guard, must_agree in decided.items())
-    yield from (each for guard, must_agree in decided.items() if must_agree for each in _unwritten_tests(guard))
+    yield from (each for guard, must_agree in decided.items() for each in decision(program, guard, must_agree))
     yield from _loops(program)
     yield from _choices(program)
 
@@ -59,7 +59,7 @@ def _loops(program: Program) -> Iterator[Sink]:
     batches = {each.op for each in program.passes}
     for loop in sorted(loops, key=lambda each: each.start):
         if loop.over is not None and isinstance(loop.node, ast.While):
-            yield decision(loop, loop.over, True)
+            yield _test(loop, loop.over, True)
         elif loop.element is not None and not any(
             loop.start < op.time < loop.end and loop not in op.place.loops for op in batches
         ):
@@ -92,7 +92,17 @@ def _choices(program: Program) -> Iterator[Sink]:
             yield Sink("exact", op, op.args[1], None if isinstance(written, ast.Slice) else written, must_agree=True)
 
 
-def decision(entry: Guard | Loop, test: Value, must_agree: bool) -> Sink:
+def decision(program: Program, guard: Guard, must_agree: bool) -> Iterator[Sink]:
+    """The ranks are meant to part at a test of the rank, and only some of them evaluate the terms after it."""
+    if guard.decided or not asks_for_rank(program, guard.test):
+        yield _test(guard, guard.test, must_agree)
+        yield from _unwritten_tests(guard) if must_agree else ()
+    elif is_op(guard.test, "and", "or"):
+        common = takewhile(lambda each: not asks_for_rank(program, each), inputs(guard.test))
+        yield from (Sink("exact", user_of(guard.node, guard.place, each), each, None) for each in common)
+
+
+def _test(entry: Guard | Loop, test: Value, must_agree: bool) -> Sink:
     node = getattr(entry.node, "test", None)
     return Sink("exact", user_of(entry.node, entry.place, test), test, node, must_agree)
 

@@ -9,7 +9,7 @@ from codemods.edits import Comment, Edit, KeepBlock, Replace, ReplaceStatement, 
 from codemods.findings import Code
 from codemods.index.names import DATA_PARALLEL, DEVICE_COUNT, FUNCTIONAL_PARALLEL
 from codemods.index.syntax import argument_node
-from codemods.index.values import Object, Op, is_op, options, origins
+from codemods.index.values import Object, Op, is_op, options, origins, without_grad
 from codemods.model.exactness import Exactness
 from codemods.model.facts import Wrap, wrapper_call
 from codemods.model.parameters import parts_of
@@ -103,9 +103,17 @@ def _refusal(program: Program, wrap: Wrap) -> str | None:
     if (
         any(part is not wrap.value and not exclusive(part.place, wrap.place) for part in inner)
         and not wrap.place.dormant
+        and not _only_evaluates(program, wrap)
     ):
         return "the model holds another `DataParallel` already"
     return None
+
+
+def _only_evaluates(program: Program, wrap: Wrap) -> bool:
+    """A second wrapper then becomes a plain one, which splits nothing."""
+    use = program.derive(Synchrony).uses[wrap]
+    is_idle = not any(each.forwards or each.is_hidden for each in program.derive(Synchrony).runs_of(use))
+    return is_idle and all(without_grad(op.place) for op in use.calls) and not program.derive(Exactness).whole_batch
 
 
 def _passes_its_first_argument(wrap: Wrap) -> bool:

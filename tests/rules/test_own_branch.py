@@ -4,7 +4,7 @@ import pytest
 
 from tests.rules.support import case
 from tests.support import assert_sound, migrate
-from tests.two_branches import ON_FIRST, ON_RANKS, OWN_SAMPLER, SCORE, START, loader, one_branch, two_branches
+from tests.two_branches import NO_DDP, ON_FIRST, ON_RANKS, OWN_SAMPLER, SCORE, START, loader, one_branch, two_branches
 
 PLATEAU = "plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(opt)"
 DECAY = "schedule = torch.optim.lr_scheduler.CosineAnnealingLR(opt, total)"
@@ -115,6 +115,7 @@ loader = batches(train_set)
         case("setting-of-the-dataset", "DDP139", new_epoch=f"{ON_FIRST}train_set.size = epoch"),
         case("through-a-flag", "DDP139", before=f"main = False\n{ON_FIRST}main = True", save="if main:\n    break"),
         case("through-a-log", "DDP139", before=LOG, save="if log is not None and epoch:\n    break"),
+        case("no-wrapper", "DDP134", start=START.replace("=-1", "=int(os.getenv('LOCAL_RANK', -1))"), wrap=NO_DDP),
         case("weighted-sampler", "DDP134", loader=loader(alone="WeightedRandomSampler(Y[:24] + 1.0, 24)")),
         case("fewer-draws", "DDP134", loader=loader(alone="RandomSampler(train_set, num_samples=8)")),
         case("called-by-a-library", "DDP134", loss="import zoo\nloss = zoo.robust_loss(model, x, y)"),

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import migrate
 from tests.two_branches import (
+    NO_DDP,
     ON_FIRST,
     ON_RANKS,
     OWN_SAMPLER,
@@ -67,7 +68,21 @@ def decay(length, **parts):
     return {"before": schedule, "step": "opt.step()\nschedule.step()", **parts}
 
 
+IS_FIRST = "args.local_rank in (-1, 0)"
+SAVE = "torch.save(net.state_dict(), 'net.pt')"
+SCORING = (
+    "def score():\n    model.eval()\n    with torch.no_grad():\n        value = model(X.cuda()).mean().item()\n"
+    "    model.train()\n    return value"
+)
 SCRIPTS = {
+    "the-rank-and-a-loss": {"step": f"opt.step()\nif {IS_FIRST} and loss.item() < 9:\n    {SAVE}"},
+    "a-loss-and-the-rank": {"step": f"opt.step()\nif loss.item() < 1.1 and {IS_FIRST}:\n    {SAVE}"},
+    "the-rank-and-a-clock": {"step": f"opt.step()\nif {IS_FIRST} and time.time() > 9:\n    {SAVE}\n    model.train()"},
+    "the-rank-and-a-score": {"before": SCORING, "save": f"if {IS_FIRST} and score() < 9:\n    {SAVE}"},
+    "the-rank-and-a-stop": {
+        "before": "stop = False",
+        "save": f"if {IS_FIRST} and time.time() > 9:\n    {SAVE}\n    stop = True\nif stop:\n    break",
+    },
     "a-layer-that-an-option-leaves-out": {"net": OPTIONAL_LAYER},
     "a-second-backward-pass": {"backward": "loss.backward()\n(net[0].weight.sum() * x.mean()).backward()"},
     "unfrozen-after-the-wrap": {"net": "net[0].requires_grad_(False)", "before": "net[0].requires_grad_(True)"},
@@ -180,7 +195,25 @@ SCRIPTS = {
 }
 
 
-SAVE = "torch.save(net.state_dict(), 'net.pt')"
+WITH_ITS_LOSS = """
+class Scored(nn.Sequential):
+    def forward(self, x, y):
+        out = super().forward(x)
+        return F.cross_entropy(out, y) + out.std()
+net = Scored(*net)
+"""
+UNFINISHED = {
+    "keys": {"save": f"{ON_FIRST}torch.save(model.state_dict(), 'net.pt')"},
+    "loss-in-the-model": {"net": WITH_ITS_LOSS, "loss": "loss = model(x, y).mean()"},
+    "wrapped-again-to-evaluate": {
+        "after": "model = nn.DataParallel(model)\nwith torch.no_grad():\n    print('val', model(X.cuda()).sum().item())"
+    },
+    "code-for-ranks": {
+        "optimizer": f"{ON_RANKS}args.rate *= {WORLD}\n" + RATE.format("args.rate"),
+        "val_loader": SHARDED,
+        "evaluate": f"if args.local_rank == -1 or dist.get_rank() == 0:\n    print('val %.4f' % ({SCORE}))",
+    },
+}
 SIZE = f"world = {WORLD} if dist.is_initialized() else 1\n"
 WITHOUT_A_BRANCH = {
     "rank-option-that-stays-0": {"save": f"if args.local_rank == 0:\n    {SAVE}"},
@@ -225,6 +258,7 @@ BY_A_FLAG = BY_A_FLAG.replace("args.local_rank != -1", "args.ddp").replace(
     [
         *(pytest.param(two_branches(**parts), id=name) for name, parts in SCRIPTS.items()),
         *(pytest.param(one_branch(**parts), id=name) for name, parts in WITHOUT_A_BRANCH.items()),
+        *(pytest.param(two_branches(wrap=NO_DDP, **parts), id=name) for name, parts in UNFINISHED.items()),
         pytest.param(BY_A_FLAG, id="branch-behind-a-negated-flag"),
         pytest.param(GPU_CHOSEN_NEXT, id="gpu-chosen-right-after-the-group"),
         pytest.param(GPU_CHOSEN_LATE, id="gpu-chosen-later"),
