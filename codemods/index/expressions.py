@@ -197,7 +197,7 @@ class Expressions(SpecialMethods):
         values: list[Value] = []
         saved, optional = (self.context, self.place), 0
         for operand in node.values:
-            if values and _has_call(operand):
+            if values and type(operand) not in (ast.Name, ast.Attribute, ast.Constant):
                 optional = optional or self.tick()
                 self.only_if(Guard(node, self._so_far(name, values, node), name == "and", self.place))
             value = self.evaluate(operand)
@@ -494,10 +494,3 @@ def _has_often_changed(tensor: Value, change: Value) -> bool:
     """A layer's buffer gains an option at each call that may change it. Earlier runs of a line stand for later ones."""
     node = getattr(change, "node", None)
     return sum(type(each) is Op and each.node is node for each in options(tensor)) >= _CHANGES_OF_A_BUFFER
-
-
-def _has_call(operand: ast.expr) -> bool:
-    """As `evaluate()` has, and `not evaluate()` or `evaluate() > best`."""
-    return type(operand) not in (ast.Name, ast.Attribute) and any(
-        type(node) in (ast.Call, ast.NamedExpr) for node in ast.walk(operand)
-    )

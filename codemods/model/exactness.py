@@ -8,9 +8,10 @@ from functools import cached_property
 from itertools import permutations
 
 from codemods.index.trace import between
-from codemods.index.values import Made, Op, Place, is_op, is_wrapper, options
+from codemods.index.values import Guard, Made, Op, Place, is_op, is_wrapper, options
 from codemods.model.batch_flow import Reduction, unchanged_flow
-from codemods.model.launch import all_ranks_meet, asks_for_rank
+from codemods.model.effects import Effects
+from codemods.model.launch import all_ranks_meet, asks_for_rank, rank_guards
 from codemods.model.lone_figures import LoneFigures
 from codemods.model.needs import Needs, WholeBatchReason
 from codemods.model.own_gradients import weight_gradients
@@ -89,6 +90,15 @@ class Exactness:
             if flow and any(share.may_differ for share in map(flow.of, op.args)):
                 return op
         return None
+
+    def lone_decisions(self) -> list[Guard]:
+        """The tests of a training figure that only rank 0 makes, before it writes. No exchange can go there."""
+        flow, program = self.flow, self.program
+        places = (each.place for each in program.derive(Effects).changes if not each.place.dormant)
+        guards = {guard: None for place in places if rank_guards(program, place) for guard in place.guards}
+        lone = (each for each in guards if rank_guards(program, each.place) or asks_for_rank(program, each.test))
+        late = [each for each in lone if self.timeline.in_training_loop(each.place)] if flow else []
+        return [each for each in late if flow and flow.of(each.test).may_differ]
 
     def has_collective(self, made: Made | Place) -> bool:
         """Whether the ranks talk to each other while a statement runs."""

@@ -71,7 +71,7 @@ def _is_from_config(program: Program, value: Value) -> bool:
 
 def _reads_a_setting(program: Program, value: Value) -> bool:
     if type(value) is Lib:
-        return _holds_settings(value) and not value.name.endswith(".dtype")
+        return _holds_settings(value) and not value.name.endswith(".dtype") and not value.name.startswith("builtins.")
     if type(value) is not Op:
         return False
     if value.name not in READS:

@@ -31,6 +31,7 @@ from codemods.model.shares import Fix, Kind, Problem, operand_node
 from codemods.model.side_doors import side_doors
 from codemods.model.sink import Sink
 from codemods.model.sinks import sinks_of
+from codemods.model.steering import ways_to
 from codemods.model.timeline import Timeline
 from codemods.model.unseen_calls import unseen_calls
 from codemods.model.wholes import is_in_place
@@ -39,6 +40,7 @@ from codemods.model.wrap_tests import picked_wraps
 _MAX_CHANGES = 80
 # These leave a value that all ranks share as it is, so they are right in evaluation too.
 _HARMLESS = (Fix.MEAN, Fix.SHARE, Fix.WEIGH_MEAN, Fix.WEIGH_LOSS, Fix.WEIGH_CLASSES)
+_WITHOUT_EXCHANGE = (Fix.SIZE, Fix.TIMES, Fix.PER_RANK)
 _FOR_SHARDS = (
     *("helper.shard", "helper.seed_ranks_apart", "helper.sum_over_ranks", "helper.mean_over_ranks"),
     *("helper.gather_*", "helper.whole_batch_*"),
@@ -152,7 +154,10 @@ class Needs:
         refused: set[tuple[ast.AST, Fix]] = set()
         cuts: Iterator[list[Gathering]] | None = None
         first: Problem | None = None
+        given = self.sinks
         for _ in range(_MAX_CHANGES):
+            exchanges = [each.place for each in chosen.values() if each.fix not in _WITHOUT_EXCHANGE]
+            self.sinks = [*given, *ways_to(self.program, exchanges + [each.place for each in self.gatherings])]
             if chosen or self.gatherings:
                 flow = self.flow = BatchFlow(self.program, chosen.values(), self.gatherings)
             else:
@@ -182,6 +187,7 @@ class Needs:
                 if (cut := next(cuts, None)) is None:
                     break
                 self.gatherings = cut
+        self.sinks = given
         at = first.at if first else self.program.backwards[0].op
         return WholeBatchReason(at.node, at.place, "this needs the whole batch")
 

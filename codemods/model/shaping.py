@@ -51,12 +51,12 @@ def read_for_samples(instance: Object) -> list[Value]:
 
 
 def shaping_operands(op: Op) -> list[Value]:
-    """Without what only names a GPU, seeds an augmentation, or is rank 0's already."""
+    """Without what only names a GPU or a folder for downloads, seeds an augmentation, or is rank 0's already."""
     is_gpu_text = op.name in ("format", ".format", "%", "+") and any("cuda" in each for each in patterns(op))
     if is_gpu_text or op.name.startswith(_SHAPE_NOTHING):
         return []
-    seed = augmenter_seed(op)
-    return [each for each in inputs(op) if each is not op.kwargs.get("device") and each is not seed]
+    aside = (op.kwargs.get("device"), op.kwargs.get("cache_dir"), augmenter_seed(op))
+    return [each for each in inputs(op) if each not in aside]
 
 
 def augmenter_seed(op: Op) -> Value | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from typing import cast
 
@@ -12,6 +12,7 @@ from codemods.index.values import (
     Loop,
     Object,
     Op,
+    Place,
     Value,
     inputs,
     is_op,
@@ -29,15 +30,28 @@ from codemods.model.timeline import Timeline
 
 
 def steering(program: Program) -> Iterator[Sink]:
-    decided = decisions(program)
+    yield from _agreeing(program, program.derive(decisions), program.derive(_steered_loops))
+    yield from _choices(program)
+
+
+def ways_to(program: Program, exchanges: Iterable[Place]) -> Iterator[Sink]:
+    """All ranks must come to an exchange that we add, if only for a report that a clock triggers."""
+    runs = [run for each in exchanges for run in (each, *program.trace.runs[each.statement])]
+    places = [each for each in runs if not each.dormant and not rank_guards(program, each)]
+    known = {guard for guard, must_agree in program.derive(decisions).items() if must_agree}
+    guards = {guard: True for each in places for guard in each.guards if guard not in known}
+    loops = {loop for each in places for loop in each.loops if _may_vary(loop)} - program.derive(_steered_loops)
+    return _agreeing(program, guards, loops)
+
+
+def _agreeing(program: Program, decided: dict[Guard, bool], loops: set[Loop]) -> Iterator[Sink]:
     agreed = [guard for guard, must_agree in decided.items() if must_agree]
-    asked = [*(guard.test for guard in agreed), *(each.over for each in _steered_loops(program) if each.over)]
+    asked = [*(guard.test for guard in agreed), *(each.over for each in loops if each.over)]
     known = {(guard.test, guard.node) for guard in agreed}
     behind = (each for each in tests_behind(program, asked) if (each.test, each.node) not in known)
-    decided |= {each: True for each in behind if not rank_guards(program, each.place)}
+    decided = decided | {each: True for each in behind if not rank_guards(program, each.place)}
     yield from (each for guard, must_agree in decided.items() for each in decision(program, guard, must_agree))
-    yield from _loops(program)
-    yield from _choices(program)
+    yield from _loops(program, loops)
 
 
 def _steered_loops(program: Program) -> set[Loop]:
@@ -54,8 +68,8 @@ def _may_vary(loop: Loop) -> bool:
     return loop.element is None or type(listing) is not Op or listing.name in COUNTS
 
 
-def _loops(program: Program) -> Iterator[Sink]:
-    trace, loops = program.trace, _steered_loops(program)
+def _loops(program: Program, loops: set[Loop]) -> Iterator[Sink]:
+    trace = program.trace
     batches = {each.op for each in program.passes}
     for loop in sorted(loops, key=lambda each: each.start):
         if loop.over is not None and isinstance(loop.node, ast.While):

@@ -63,6 +63,22 @@ class WrapTest:
             return [self.written]
         return list(filter(self._value, free))
 
+    def repeats(self, other: Guard) -> Iterator[tuple[ast.expr, bool]]:
+        """The parts of another test that ask what `to_force` overrides here, each with its forced outcome."""
+        pending = [other.node.test] if isinstance(other.node, (ast.If, ast.IfExp)) else []
+        for part in pending:
+            value = self._value(part, other.place)
+            if value and (outcome := self._forced.get(_gist(value))) is not None:
+                yield part, outcome
+            elif isinstance(part, ast.BoolOp):
+                pending += part.values
+            elif isinstance(part, ast.UnaryOp):
+                pending.append(part.operand)
+
+    @cached_property
+    def _forced(self) -> dict[frozenset[str], bool]:
+        return dict(_facts((value, self.guard.taken) for value in map(self._value, self.to_force()) if value))
+
     @cached_property
     def _runs(self) -> list[Place]:
         return [run for run in self.trace.runs[self.guard.place.statement] if not run.dormant]

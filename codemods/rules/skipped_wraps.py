@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 from codemods.edits import Replace, parts
@@ -18,7 +18,7 @@ from codemods.model.facts import may_be
 from codemods.model.program import Program
 from codemods.model.shares import operand_node
 from codemods.model.synchrony import Synchrony
-from codemods.model.wrap_tests import may_skip, settings_of
+from codemods.model.wrap_tests import WrapTest, may_skip, settings_of
 from codemods.model.wrap_use import WrapUse
 from codemods.model.wrappers import asks_for_gpu, is_moved_before, later_move
 from codemods.rules.base import PARALLEL, At, Proposal, propose
@@ -42,21 +42,22 @@ def unskipped(program: Program, use: WrapUse) -> Iterator[Proposal]:
         for other in program.derive(Synchrony).uses.values()
         if other is not use and (other.forwards or other.is_hidden) and other.weights & use.weights
     ]
-    forced: list[Guard] = []
+    forced: list[WrapTest] = []
     for test in may_skip(program, use.wrap, [each.wrap for each in rivals]):
         guard = test.guard
         if test.written and all(guard in rival.wrap.place.guards for rival in rivals):
             for term in (terms := test.to_force()):
                 # A test inside a forced one may rely on that, so with several processes it must not be evaluated.
                 yield _force(guard, term, guard.taken, "this test can skip the wrap", comes_first=bool(forced))
-            forced += [guard] if terms else []
+            forced += [test] if terms else []
         elif not isinstance(guard.node, ast.Call):
             calls = [(op.place.source, op.node) for op in use.forwards if isinstance(op.node, ast.Call)]
             edits = [Replace(source, call.func, "@synchronised($it)") for source, call in calls]
             message = "some options skip every wrap, which the script now refuses"
             yield propose(SKIPPED_WRAP, use.wrap, message, *edits, group=PARALLEL)
     yield from _unwrappings(program, use, forced) if forced else ()
-    yield from _moves(program, for_gpus) if (for_gpus := list(filter(asks_for_gpu, forced))) else ()
+    for_gpus = [each.guard for each in forced if asks_for_gpu(each.guard)]
+    yield from _moves(program, for_gpus) if for_gpus else ()
 
 
 def _moves(program: Program, forced: list[Guard]) -> Iterator[Proposal]:
@@ -88,10 +89,10 @@ def _force(guard: Guard, test: ast.expr, outcome: bool, message: str, comes_firs
     return propose(SKIPPED_WRAP, At(test, guard.place), message, edit, group=PARALLEL)
 
 
-def _unwrappings(program: Program, use: WrapUse, forced: list[Guard]) -> Iterator[Proposal]:
-    """As in `model.module if args.parallel else model`."""
-    settings = set().union(*(settings_of(guard.test) for guard in forced))
-    mentions = cache(lambda source: "module" in source.text)
+def _unwrappings(program: Program, use: WrapUse, forced: list[WrapTest]) -> Iterator[Proposal]:
+    """As in `model.module if args.parallel else model`, and in `if args.parallel: key = key[7:]`."""
+    settings = set().union(*(settings_of(each.guard.test) for each in forced))
+    mentions = cache(lambda source: "module" in source.text or "[7:]" in source.text)
     agreeing: set[ast.AST] = set()
     for guard in program.trace.guards:
         node = guard.node
@@ -99,30 +100,50 @@ def _unwrappings(program: Program, use: WrapUse, forced: list[Guard]) -> Iterato
             continue
         if guard.decided or guard.dormant or guard.place.context.module_calls or not mentions(guard.place.source):
             continue
-        if (asked := settings_of(guard.test)) and asked <= settings:
-            if_true, if_false = (_unwraps(program, use, guard, arm) for arm in _arms(guard.place.source, node))
-            if if_true != if_false:
-                is_inner = any(each.node in agreeing for each in guard.place.guards)
-                yield _force(guard, node.test, if_true, "this test must agree with the wrap's", comes_first=is_inner)
-                agreeing.add(node)
+        if settings.isdisjoint(asked := settings_of(guard.test)):
+            continue
+        arms = [[*_nodes(arm)] for arm in _arms(guard.place.source, node)]
+        if_true, if_false = (any(_unwraps(program, use, guard, each) for each in arm) for arm in arms)
+        if asked <= settings and if_true != if_false:
+            terms = [(node.test, if_true)]
+        elif if_true or if_false or any(_minds_wrapper(program, use, guard, each) for arm in arms for each in arm):
+            terms = [each for test in forced for each in test.repeats(guard)]
+        else:
+            continue
+        is_inner = any(each.node in agreeing for each in guard.place.guards)
+        yield from (_force(guard, *each, "this test must agree with the wrap's", is_inner) for each in terms)
+        agreeing.update([node] if terms else ())
 
 
-def _arms(source: Source, node: ast.If | ast.IfExp) -> tuple[list[ast.stmt] | ast.expr, ...]:
-    if isinstance(node, ast.If) and isinstance(node.body[-1], ast.Return) and not node.orelse:
+def _arms(source: Source, node: ast.If | ast.IfExp) -> tuple[Sequence[ast.AST], ...]:
+    if isinstance(node, ast.IfExp):
+        return [node.body], [node.orelse]
+    if isinstance(node.body[-1], ast.Return) and not node.orelse:
         block = block_of(source, node)
         return node.body, block[block.index(node) + 1 :]
     return node.body, node.orelse
 
 
-def _unwraps(program: Program, use: WrapUse, guard: Guard, arm: list[ast.stmt] | ast.expr) -> bool:
-    nodes = [node for each in (arm if isinstance(arm, list) else [arm]) for node in ast.walk(each)]
-    owners = (node.value for node in nodes if type(node) is ast.Attribute and node.attr == "module")
-    takes_module = any(may_be(program.trace.value_of(each, guard.place), use.wrap.value) for each in owners)
-    return takes_module or any(map(_prefixes_a_key, nodes))
+def _nodes(arm: Sequence[ast.AST]) -> Iterator[ast.AST]:
+    return (node for each in arm for node in ast.walk(each))
 
 
-def _prefixes_a_key(node: ast.AST) -> bool:
+def _unwraps(program: Program, use: WrapUse, guard: Guard, node: ast.AST) -> bool:
     match node:
         case ast.BinOp(ast.Constant("module."), ast.Add()) | ast.JoinedStr([ast.Constant("module."), *_]):
             return True
+        case ast.Attribute(owner, "module"):
+            return may_be(program.trace.value_of(owner, guard.place), use.wrap.value)
+    return False
+
+
+def _minds_wrapper(program: Program, use: WrapUse, guard: Guard, node: ast.AST) -> bool:
+    """Whether it spells or cuts off the prefix of a key, or takes a layer as if there were no wrapper."""
+    match node:
+        case ast.Constant(str(text)):
+            return text.partition(".")[0] == "module"
+        case ast.Slice(ast.Constant(7), None):
+            return True
+        case ast.Attribute(owner, name) if any(name in each.slots for each in options(use.wrap.module)):
+            return may_be(program.trace.value_of(owner, guard.place), use.wrap.value)
     return False

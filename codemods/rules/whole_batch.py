@@ -156,6 +156,8 @@ def same_mathematics(program: Program) -> Iterator[Proposal]:
         )
     if (shown := exactness.printed_part()) is not None:
         yield propose(PRINTED_PART, shown, "this shows rank 0's part of the batch")
+    for guard in exactness.lone_decisions():
+        yield propose(PART_OF_BATCH, guard, "rank 0 decides what to write on its own part of the batch")
     for op, assumption in assumed_shapes(exactness.flow) if exactness.flow else ():
         yield propose(ASSUMED_SHAPE, op, f"we assume that {assumption}")
     for loader in data.training_loaders if reason is None else ():

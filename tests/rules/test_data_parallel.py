@@ -79,7 +79,7 @@ def test_left_alone(source):
         ),
         case(
             "unwrapped-for-another-reason",
-            "if multi and epoch == 2:",
+            "if (multi or get_world_size() > 1) and epoch == 2:",
             model=OPTIONAL,
             after_epoch="if multi and epoch == 2:\n    print(model.module)",
         ),

@@ -322,3 +322,7 @@ def test_a_gpu_in_a_method_that_torch_calls(slots, expected):
 
 def test_a_copy_of_the_settings_does_not_make_the_choice_of_gpus_late():
     assert_rewritten({"top": f"own = copy.deepcopy(json.load(open('a.json')))\n{CHOICE}own['gpus']"}, ["!DDP111"])
+
+
+def test_a_type_of_python_is_no_gpu():
+    assert_rewritten({"loss": "loss = F.cross_entropy(out.to(float), y.to(int))"}, ["!own_gpu"])

@@ -303,3 +303,16 @@ COLLATING = "loader = DataLoader(train_set, 12, shuffle=True, collate_fn=collate
 )
 def test_a_collate_function_gets_one_part(parts, expected):
     assert migrate(two_branches(**parts)).codes & {"DDP135", "DDP153"} == set(expected)
+
+
+@pytest.mark.parametrize("joint", [" and ", ":\n    if "])
+@pytest.mark.parametrize(("figure", "is_a_part"), [("loss.item()", True), ("time.time()", False)])
+def test_a_checkpoint_that_rank_0_picks_by_its_own_loss(joint, figure, is_a_part):
+    step = f"opt.step()\nif args.local_rank in (-1, 0){joint}{figure} < 1:\n        torch.save(net, 'best.pt')"
+    left = {each.code for each in migrate(two_branches(step=step)).findings if not each.fixed}
+    assert ("DDP130" in left) == is_a_part
+
+
+def test_the_rank_may_name_a_folder_for_downloads():
+    built = "import zoo\nnet = zoo.Model.from_pretrained('base', cache_dir='cache_{}'.format(args.local_rank))"
+    assert migrate(two_branches(net=built)).status == "migrated"

@@ -64,3 +64,21 @@ def test_a_wrapper_that_an_unnamed_class_keeps_still_splits_the_batch(trees, mak
         f"head = nn.DataParallel({HEAD})\ncritic = {maker}(head)"
     )
     trees.expect_equivalent_rewrite(fill(OLD | WITH_HEAD | {"net": critic, "loss": "loss = critic.loss(model(x), y)"}))
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "state = model.state_dict()\nif many:\n    state = {key[7:]: value for key, value in state.items()}\n"
+        "torch.save(state, 'plain.pt')",
+        "for key, weight in model.named_parameters():\n    if key.startswith('module.0' if many else '0'):\n"
+        "        weight.data.mul_(0.5)",
+        "if many and len(sys.argv) < 9:\n    model.module[0].weight.data.mul_(0.5)",
+        "if not many:\n    part = model\nelse:\n    part = getattr(model, 'module')\npart[0].weight.data.mul_(0.5)",
+    ],
+)
+def test_ranks_without_the_option_do_what_several_gpus_did_with_it(trees, code):
+    wrap = "many = len(sys.argv) < 9\nmodel = net\nif many:\n    model = nn.DataParallel(net)"
+    old = fill(OLD | {"wrap": wrap, "before": code})
+    new = migrate(old).after["train.py"].decode()
+    trees.write(old, new.replace("many = len(sys.argv) < 9", "many = False")).expect(0)
