@@ -44,7 +44,7 @@ def _walked_by(iterator: Value) -> list[Value]:
 
 
 def _exchanges(program: Program) -> list[Op]:
-    return [*program.lockstep, *program.derive(weight_gradients)]
+    return [*program.lockstep, *program.forwards_of_copies, *program.derive(weight_gradients)]
 
 
 def decisions(program: Program) -> dict[Guard, bool]:

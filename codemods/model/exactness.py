@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import permutations
 
 from codemods.index.trace import between
-from codemods.index.values import Guard, Made, Op, Place, is_op, is_wrapper, options
+from codemods.index.values import Guard, Made, Op, Place, is_op
 from codemods.model.batch_flow import Reduction, unchanged_flow
 from codemods.model.effects import Effects
 from codemods.model.launch import all_ranks_meet, asks_for_rank, rank_guards
@@ -112,15 +112,12 @@ class Exactness:
         }
         calls = [
             *self.program.forwards,
+            *self.program.forwards_of_copies,
             *(each.op for each in self.program.training_passes),
             *self.trace.named("torch.distributed.*", "helper.*"),
             *(self.trace.named(".compute") if self.trace.named("torchmetrics.*", "ignite.metrics.*") else ()),
             *(self.trace.named(".aggregate", ".get_buffer") if self.trace.named("monai.metrics.*") else ()),
         ]
-        copies = {
-            op for op in self.trace.named("copy.deepcopy") if op.args and any(map(is_wrapper, options(op.args[0])))
-        }
-        calls += [op for op in self.trace.named("call") if op.args[0] in copies] if copies else []
         quiet = ("torch.distributed.get_", "torch.distributed.is_", "helper.is_", "helper.get_", "helper.unwrapped")
         found: list[Op | Place] = [op for op in calls if not op.name.startswith(quiet)]
         found += (run for statement in statements for run in self.trace.runs[statement])

@@ -130,12 +130,12 @@ class FileRaces:
 
     def feeding(self, read: Access) -> list[Access]:
         writes = () if self.effects.is_private(read) else self.effects.changes
-        return [write for write in writes if self._feeds(write, read)]
+        loops, time = set(read.place.loops), read.op.time
+        looping = {each for each in writes if not loops.isdisjoint(each.op.place.loops)} if loops else set()
+        near = (each for each in writes if (each.op.time <= time or each in looping) and self._feeds(each, read))
+        return [each for each in near if each in looping or not exclusive(each.place, read.place)]
 
     def _feeds(self, write: Access, read: Access) -> bool:
-        shares_loop = any(loop in read.place.loops for loop in write.place.loops)
-        if not shares_loop and (write.op.time > read.op.time or exclusive(write.place, read.place)):
-            return False
         if read.op.name in ("torch.load", "torch.jit.load", "os.listdir", "glob.glob") and is_text(write.op):
             return False  # a log or a dump of the options is not what these look for
         if _may_read(read.op.name) and spelling(read.path) in write.folders:

@@ -26,6 +26,7 @@ class LoneFigures:
         self._timeline = program.derive(Timeline)
         self._batches = {each.op for each in program.passes}
         self._run_by_all: dict[ast.AST, bool] = {}
+        self._fruitless: set[Value] = set()
 
     @cached_property
     def _tests(self) -> dict[Value, Guard]:
@@ -39,9 +40,13 @@ class LoneFigures:
     def behind(self, value: Value) -> Guard | None:
         """The test of the rank under which something changes that `value` depends on."""
         sources = reached([value], self._sources) if self._tests else ()
-        return next(filter(None, (self.changed_under(each) for each in sources if each not in self._sent)), None)
+        guard = next(filter(None, (self.changed_under(each) for each in sources if each not in self._sent)), None)
+        self._fruitless.update(() if guard else sources)
+        return guard
 
     def _sources(self, value: Value) -> Iterable[Value]:
+        if value in self._fruitless:
+            return ()
         is_shared = value in self._sent or (type(value) is Op and value.name.startswith("helper."))
         is_built = is_module(value) or is_loader(value) or value in self._wrapped or is_op(value, "builtins.len")
         if is_shared or is_built or value in self._batches or self._is_alike(value):

@@ -111,6 +111,12 @@ class Program:
         return [op for op in self.trace.named("call") if is_wrapper(op.args[0]) and wrapper_call(op.place) is None]
 
     @cached_property
+    def forwards_of_copies(self) -> list[Op]:
+        """A copy of DDP shares its buffers too."""
+        copies = {op for op in self.trace.named("copy.deepcopy") if any(map(is_wrapper, options(op.argument(0))))}
+        return [op for op in self.trace.named("call") if op.args[0] in copies] if copies else []
+
+    @cached_property
     def hosts(self) -> dict[Wrap, set[Value]]:
         """For each wrap, the models that we cannot see into, and that were given it as a part."""
         found: dict[Wrap, set[Value]] = {wrap: set() for wrap in self.wraps}

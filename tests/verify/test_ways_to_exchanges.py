@@ -11,6 +11,7 @@ AFTER_THE_STEP = {
     "a-second-term": f"if {DUE} and loss.item() > 99:\n    break",
     "a-second-term-with-no-call": f"if {DUE} and loss > 99:\n    break",
     "an-inner-test": f"if {DUE}:\n    if loss.item() > 99:\n        torch.save(1, 'late.pt')",
+    "a-copy-of-the-wrapper": f"if {DUE}:\n    copy.deepcopy(model)(x)",
     "a-draw": f"if random.random() < 0.5:\n    {TOTAL}",
     "a-loss": f"if loss.item() > 1.1:\n    {TOTAL}",
     "a-jump": f"if not {DUE}:\n    continue\n{TOTAL}",
@@ -23,3 +24,7 @@ AFTER_THE_STEP = {
 @pytest.mark.parametrize("name", AFTER_THE_STEP)
 def test_the_rewrite_is_equivalent(trees, name):
     trees.expect_equivalent_rewrite(fill(OLD | {"step": f"opt.step()\n{AFTER_THE_STEP[name]}"}))
+
+
+def test_a_look_at_the_training_loader_is_no_evaluation(trees):
+    trees.expect_equivalent_rewrite(fill(OLD | {"save": f"if {DUE}:\n    shown, _ = next(iter(loader))"}))

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from decimal import Decimal
 
-from ddpmigrate.verify.checks.epochs import Epoch, flat, line_up
+from ddpmigrate.verify.checks.epochs import Epoch, flat, line_up, training_passes
 from ddpmigrate.verify.checks.evidence import Evidence, close, counted
 from ddpmigrate.verify.trace import Event, Rank, Run
 from ddpmigrate.verify.verdict import Finding, difference, note
@@ -49,7 +49,11 @@ def _coverage(evidence: Evidence, epoch: Epoch) -> Iterator[Finding]:
     elif not epoch.whole and not _is_reduced(evidence.new.ranks[0], epoch.new[0]):
         advice = "Let each rank evaluate on everything, or reduce sums and counts over the ranks."
         message = f"each rank evaluates on a share of {own['dataset']}, and no collective combines the results"
-        yield difference("evaluation-sharded", message, epoch.site, advice)
+        trained = {each["loader"] for each in training_passes(evidence.old.ranks[0])}
+        if own["loader"] in trained and not own["complete"]:  # a result of it is compared where it is printed
+            yield note("evaluation-sharded", "a look at the training loader now gets one rank's samples", epoch.site)
+        else:
+            yield difference("evaluation-sharded", message, epoch.site, advice)
     elif epoch.complete and (extra := len(flat(epoch.new_order)) - len(flat(epoch.old_order))):
         yield note(
             "evaluation-samples",
