@@ -13,7 +13,8 @@ from codemods.index.values import Const, Made, Op, Place, Value, Write, inputs, 
 from codemods.model.branch_code import SYNCHRONISERS
 from codemods.model.branch_numbers import NO_SETTINGS, Numbers
 from codemods.model.data import Data
-from codemods.model.facts import Loader
+from codemods.model.exactness import Exactness
+from codemods.model.facts import Loader, Wrap, module_calls, wrapper_call
 from codemods.model.forks import Forks
 from codemods.model.formulas import Formulas
 from codemods.model.parameters import parts_of, weights_of
@@ -50,8 +51,17 @@ def _left_bare(program: Program) -> Iterator[Difference]:
     wrapped = {weight for wrap in program.wraps for weight in weights_of(wrap.module)}
     for wrap in (each for each in program.data_parallel_wraps if each.place.dormant and program.is_distributed):
         weights = weights_of(wrap.module)
-        if weights.isdisjoint(wrapped) and not weights.isdisjoint(program.trained_weights):
+        is_trained = not weights.isdisjoint(program.trained_weights)
+        if weights.isdisjoint(wrapped) and (is_trained or _gets_whole_batch(program, wrap)):
             yield Difference(wrap.node, wrap.place, "the DDP branch does not wrap this model")
+
+
+def _gets_whole_batch(program: Program, bare: Wrap) -> bool:
+    exactness, models = program.derive(Exactness), options(bare.module)
+    calls = [op for op in program.trace.named("call") if op.args[0] in models and wrapper_call(op.place) is None]
+    places = [each.place for each in exactness.gatherings] + [each.place for each in exactness.reductions]
+    is_around = any(each.start < op.time <= each.end for op in calls for each in exactness.gatherings)
+    return is_around or any(op in module_calls(each) or op.place is each for op in calls for each in places)
 
 
 def _other_values(program: Program) -> Iterator[Difference]:

@@ -12,6 +12,7 @@ from codemods.model.running_statistics import are_used_elsewhere
 from codemods.rules.base import PARALLEL, Proposal, propose
 from codemods.rules.data_parallel import DATA_PARALLEL_USED
 from codemods.rules.reducer import UNUSED
+from codemods.rules.skipped_wraps import unskipped
 
 
 def settings(program: Program) -> Iterator[Proposal]:
@@ -19,6 +20,7 @@ def settings(program: Program) -> Iterator[Proposal]:
         wrap, use = each.wrap, each.use
         if not use.is_trained or not isinstance(wrap.node, ast.Call):
             continue
+        yield from unskipped(program, use)
         # Where we cannot see into the model, the branch's author knew better than we do.
         if each.needs_every_gradient and not each.unused_layer and (reason := use.unused.seen_reason):
             edit = SetArgument(wrap.place.source, wrap.node, "find_unused_parameters", "True")

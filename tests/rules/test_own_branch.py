@@ -116,6 +116,12 @@ loader = batches(train_set)
         case("through-a-flag", "DDP139", before=f"main = False\n{ON_FIRST}main = True", save="if main:\n    break"),
         case("through-a-log", "DDP139", before=LOG, save="if log is not None and epoch:\n    break"),
         case("no-wrapper", "DDP134", start=START.replace("=-1", "=int(os.getenv('LOCAL_RANK', -1))"), wrap=NO_DDP),
+        case(
+            "no-wrapper-for-a-teacher",
+            "DDP134",
+            before="teacher = nn.BatchNorm1d(6).cuda()\nif gpus > 1:\n    teacher = nn.DataParallel(teacher)",
+            loss="loss = F.mse_loss(model(x), teacher(x)[:, :3].detach())",
+        ),
         case("weighted-sampler", "DDP134", loader=loader(alone="WeightedRandomSampler(Y[:24] + 1.0, 24)")),
         case("fewer-draws", "DDP134", loader=loader(alone="RandomSampler(train_set, num_samples=8)")),
         case("called-by-a-library", "DDP134", loss="import zoo\nloss = zoo.robust_loss(model, x, y)"),

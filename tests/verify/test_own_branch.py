@@ -10,6 +10,7 @@ from tests.two_branches import (
     OWN_SAMPLER,
     RANKS,
     SCORE,
+    WRAP,
     in_both,
     loader,
     one_branch,
@@ -75,6 +76,7 @@ SCORING = (
     "    model.train()\n    return value"
 )
 SCRIPTS = {
+    "a-wrap-that-an-option-skips": {"wrap": WRAP.replace("!= -1", "!= -1 and args.size > 99")},
     "the-rank-and-a-loss": {"step": f"opt.step()\nif {IS_FIRST} and loss.item() < 9:\n    {SAVE}"},
     "a-loss-and-the-rank": {"step": f"opt.step()\nif loss.item() < 1.1 and {IS_FIRST}:\n    {SAVE}"},
     "the-rank-and-a-clock": {"step": f"opt.step()\nif {IS_FIRST} and time.time() > 9:\n    {SAVE}\n    model.train()"},

@@ -50,7 +50,8 @@ def _coverage(evidence: Evidence, epoch: Epoch) -> Iterator[Finding]:
         advice = "Let each rank evaluate on everything, or reduce sums and counts over the ranks."
         message = f"each rank evaluates on a share of {own['dataset']}, and no collective combines the results"
         trained = {each["loader"] for each in training_passes(evidence.old.ranks[0])}
-        if own["loader"] in trained and not own["complete"]:  # a result of it is compared where it is printed
+        is_walked = any(each["number"] == own["number"] for each in evidence.old.ranks[0]["walked"])
+        if own["loader"] in trained and not is_walked:  # a result of it is compared where it is printed
             yield note("evaluation-sharded", "a look at the training loader now gets one rank's samples", epoch.site)
         else:
             yield difference("evaluation-sharded", message, epoch.site, advice)

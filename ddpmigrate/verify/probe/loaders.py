@@ -105,6 +105,7 @@ class Batches:
         self.streamed = isinstance(loader.dataset, data.IterableDataset)
         self.order: list[list[Any]] | None = None
         self.in_sequence = True
+        self.is_walked = False  # past its first batch
         self.widest = 0  # of the batches so far
         self.queue: collections.deque[list[Pick]] | None = None
         with quietly():
@@ -188,6 +189,9 @@ class Batches:
             run.end("stopped")
         if self.queue is None:
             self.queue = self._begin()
+        elif not self.is_walked:
+            self.is_walked = True
+            run.emit("walked", number=self.number)
         if not self.queue:
             self.__del__()
             raise StopIteration
