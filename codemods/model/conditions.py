@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
+from codemods.index.expectations import implied
 from codemods.index.trace import Trace
-from codemods.index.values import Const, Function, Object, Op, Place, Value, constant, options, without_grad
+from codemods.index.values import (
+    Const,
+    Function,
+    Guard,
+    Made,
+    Object,
+    Op,
+    Place,
+    Value,
+    constant,
+    options,
+    origins,
+    without_grad,
+)
 from codemods.model.facts import Pass
 from codemods.model.program import Program
 
 WITH_GRAD = "@torch.is_grad_enabled()"
+Fact: TypeAlias = tuple[frozenset[str], bool]  # the gist of a test, and its outcome
 
 
 def condition(trace: Trace, wanted: Sequence[Place], others: Sequence[Place]) -> str | None:
@@ -55,3 +71,23 @@ def when_training(program: Program, walk: Pass) -> str | None:
     others = [run for run in program.trace.runs[walk.op.place.statement] if run.time not in wanted and not run.dormant]
     is_mixed = any(each.op.place.time in wanted for each in walks if each not in program.training_passes)
     return None if is_mixed else condition(program.trace, list(wanted.values()), others)
+
+
+def gist(test: Value | None) -> frozenset[str]:
+    """The same for two evaluations of one test on the same settings."""
+    behind = origins(test) if test else ()
+    return frozenset(repr(each) if type(each) is Const else getattr(each, "name", "") for each in behind)
+
+
+def facts(outcomes: Iterable[tuple[Value, bool]]) -> set[Fact]:
+    return {(gist(test), holds) for each in outcomes for test, holds in implied(*each).items()}
+
+
+def facts_of(guards: Iterable[Guard]) -> set[Fact]:
+    return facts((each.test, each.taken) for each in guards if not each.decided)
+
+
+def needed_for(values: Iterable[Value], place: Place) -> set[Fact]:
+    """What must hold for any of these to have been made, and is not known at `place`."""
+    own = [{*each.place.guards} - {*place.guards} if isinstance(each, Made) else set() for each in values]
+    return set.intersection(*map(facts_of, own)) - facts_of(place.guards) if own and all(own) else set()

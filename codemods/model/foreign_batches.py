@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from codemods.index.libraries import is_third_party
-from codemods.index.values import Op, Value, inputs, is_op, may_be_on, options, origins, reached
+from codemods.index.values import Choice, Made, Object, Op, Value, inputs, is_op, may_be_on, options, origins, reached
 from codemods.model.facts import Loader
 from codemods.model.program import Program
 
@@ -43,6 +43,30 @@ def foreign_batches(program: Program) -> list[Op]:
     walked = reached((each.args[0] for each in taken), _made_from)
     made = (each for each in walked if type(each) is Op and is_third_party(each.name))
     return sorted((op for op in made if not op.name.startswith(_USE_SHARED_CHANCE)), key=lambda op: op.time)[:1]
+
+
+def in_place_of_loaders(program: Program) -> list[Made]:
+    """What an option puts where training walks a `DataLoader`, such as a list of batches or a library's loader."""
+    loaders = {each.value for each in program.loaders}
+    walked = [loop.over for each in program.training_passes for loop in program.walks(each) if loop.over]
+    choices = (each for each in reached(walked, _iterated) if type(each) is Choice)
+    others = (each for choice in choices if not loaders.isdisjoint(options(choice)) for each in options(choice))
+    made = (each for each in others if isinstance(each, Made) and not each.place.dormant and _may_hold_batches(each))
+    return [each for each in dict.fromkeys(made) if loaders.isdisjoint(reached([each], _held))]
+
+
+def _iterated(value: Value) -> Iterable[Value]:
+    return value.init.args if type(value) is Object and value.kind == "iterator" and value.init else ()
+
+
+def _may_hold_batches(made: Made) -> bool:
+    if type(made) is Object:
+        return made.cls is not None or bool(made.items)
+    return type(made) is Op and (made.name == "torch.load" or is_third_party(made.name))
+
+
+def _held(value: Value) -> Iterable[Value]:
+    return [*value.contents(), *options(value.init)] if type(value) is Object else inputs(value)
 
 
 def _gives_batches(program: Program, element: Op) -> bool:

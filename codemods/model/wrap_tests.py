@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from functools import cached_property
 
-from codemods.index.expectations import counts_gpus, implied, simple_tests
+from codemods.index.expectations import counts_gpus, simple_tests
 from codemods.index.memory import NONE
 from codemods.index.names import WRAPPERS
 from codemods.index.objects import is_module
 from codemods.index.values import (
+    Choice,
     Const,
     Guard,
     Lib,
@@ -20,12 +21,14 @@ from codemods.index.values import (
     Value,
     inputs,
     is_op,
+    is_wrapper,
     key_of,
     members,
     operands,
     options,
     origins,
 )
+from codemods.model.conditions import Fact, facts, facts_of, gist
 from codemods.model.facts import Wrap, wrapper_call
 from codemods.model.parameters import weights_of
 from codemods.model.program import Program
@@ -48,7 +51,22 @@ class WrapTest:
         guard = self.guard
         is_new = all(each.time > guard.place.time for each in options(self.wrap.module))
         is_for_training = any(guard in op.place.guards for op in self.forwards)
-        return guard.decided or is_for_training or (is_new and not counts_gpus(guard.test))
+        return guard.decided or is_for_training or (not counts_gpus(guard.test) if is_new else self._drops_model())
+
+    def _drops_model(self) -> bool:
+        """As `else: head = None` does."""
+        place, wrapper = self.guard.place, self.wrap.value
+        writes = (*place.frame.history, *self.trace.writes_between(place.time, self.trace.end_of(place)))
+        joined = (each.new for each in writes if type(each.new) is Choice and each.new.test is self.guard.test)
+        others = [each for one in joined if wrapper in options(one) for each in options(one) if each is not wrapper]
+        models = options(self.wrap.module)
+        is_other = (each is NONE or (is_module(each) and not is_wrapper(each)) for each in others)
+        return bool(others) and all(is_other) and not self._bare_calls and {*models}.isdisjoint(origins(*others))
+
+    @property
+    def _bare_calls(self) -> list[Op]:
+        models = options(self.wrap.module)
+        return [op for op in self.trace.named("call") if op.args[0] in models and wrapper_call(op.place) is None]
 
     @property
     def picks_models(self) -> bool:
@@ -68,7 +86,7 @@ class WrapTest:
         pending = [other.node.test] if isinstance(other.node, (ast.If, ast.IfExp)) else []
         for part in pending:
             value = self._value(part, other.place)
-            if value and (outcome := self._forced.get(_gist(value))) is not None:
+            if value and (outcome := self._forced.get(gist(value))) is not None:
                 yield part, outcome
             elif isinstance(part, ast.BoolOp):
                 pending += part.values
@@ -77,7 +95,7 @@ class WrapTest:
 
     @cached_property
     def _forced(self) -> dict[frozenset[str], bool]:
-        return dict(_facts((value, self.guard.taken) for value in map(self._value, self.to_force()) if value))
+        return dict(facts((value, self.guard.taken) for value in map(self._value, self.to_force()) if value))
 
     @cached_property
     def _runs(self) -> list[Place]:
@@ -103,16 +121,15 @@ class WrapTest:
         subjects = [part for each in simple_tests(value) for part in (inputs(each) if _is_none_test(each) else [each])]
         if any(each in models or is_module(each) for each in members(subjects, depth=0)):
             return True
-        asked = _facts([(value, self.guard.taken)])
+        asked = facts([(value, self.guard.taken)])
         built = [each.place for each in models if isinstance(each, Made)]
-        bare = (op for op in self.trace.named("call") if op.args[0] in models and wrapper_call(op.place) is None)
-        run = [op.place for op in (*self.forwards, *bare)]
-        return any(places and all(asked & self._facts_at(each) for each in places) for places in (built, run))
+        run = [op.place for op in (*self.forwards, *self._bare_calls)]
+        return any(places and all(asked & self._known_at(each) for each in places) for places in (built, run))
 
-    def _facts_at(self, place: Place) -> set[tuple[frozenset[str], bool]]:
+    def _known_at(self, place: Place) -> set[Fact]:
         """But for those that hold at the wrap too, and those about GPUs."""
         others = (each for each in place.guards if each not in self.wrap.place.guards)
-        return _facts((each.test, each.taken) for each in others if not any(map(_is_about_gpus, origins(each.test))))
+        return facts_of(each for each in others if not any(map(_is_about_gpus, origins(each.test))))
 
     def _picks(self, term: ast.expr) -> bool:
         """Whether it looks at the model, or gets something else for another model."""
@@ -121,7 +138,7 @@ class WrapTest:
             return True
         earlier = self._terms[: self._terms.index(term)]
         reached = (run for run in self._runs if self._value(term, run) or all(self._value(e, run) for e in earlier))
-        return any(_gist(self._value(term, run)) != _gist(value) for run in reached)
+        return any(gist(self._value(term, run)) != gist(value) for run in reached)
 
 
 def may_skip(program: Program, wrap: Wrap, rivals: list[Wrap]) -> Iterator[WrapTest]:
@@ -155,16 +172,6 @@ def _terms(test: ast.expr, outcome: bool) -> list[ast.expr]:
     if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) == outcome:
         return [term for each in test.values for term in _terms(each, outcome)]
     return [test]
-
-
-def _facts(outcomes: Iterable[tuple[Value, bool]]) -> set[tuple[frozenset[str], bool]]:
-    return {(_gist(test), holds) for each in outcomes for test, holds in implied(*each).items()}
-
-
-def _gist(test: Value | None) -> frozenset[str]:
-    """The same for two evaluations of one test on the same settings."""
-    behind = origins(test) if test else ()
-    return frozenset(repr(each) if type(each) is Const else getattr(each, "name", "") for each in behind)
 
 
 def _is_wrapper_test(op: Op) -> bool:

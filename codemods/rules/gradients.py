@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from dataclasses import replace
 
 from codemods.edits import Edit, Insert, Replace, parts
 from codemods.findings import Code
+from codemods.index.memory import NONE
 from codemods.index.names import GRADIENT
 from codemods.index.syntax import enclosing, is_repeatable
 from codemods.index.values import Made, Op, Place, Value, key_of, options
+from codemods.model.conditions import facts_of, needed_for
 from codemods.model.facts import Backward, Optimizer, Step
 from codemods.model.library_calls import may_read_gradients
 from codemods.model.perturbations import is_input, moves_samples
@@ -74,7 +77,7 @@ def read_without_a_step(program: Program) -> Iterator[Proposal]:
         for backward in backwards:
             if not (readers := [op for op in reads if op.time > backward.op.time]):
                 continue
-            if edit := _after(program, backward, [optimizer], readers):
+            if edit := _after(program, backward, [optimizer], readers, readers[0].place):
                 yield propose(NOT_AVERAGED, readers[0], "this reads one process's gradients", edit, group=PARALLEL)
             else:
                 yield propose(CANNOT_AVERAGE, readers[0], "these gradients are read where we cannot average them")
@@ -118,11 +121,13 @@ def _averaging(program: Program, step: Step, optimizers: list[Optimizer]) -> lis
         return [
             Insert(step.op.place.source, step.op.place.statement, code, order=-1, parts=parts(optimizer=step.receiver))
         ]
-    edits = [_after(program, each, optimizers, readers) for each in feeding]
+    edits = [_after(program, each, optimizers, readers, step.op.place) for each in feeding]
     return [edit for edit in edits if edit] if all(edits) else []
 
 
-def _after(program: Program, backward: Backward, optimizers: list[Optimizer], readers: list[Op]) -> Edit | None:
+def _after(
+    program: Program, backward: Backward, optimizers: list[Optimizer], readers: list[Op], use: Place
+) -> Edit | None:
     trace = program.trace
     for place in reversed(backward.op.place.stack()):
         if any(place.time < op.time <= trace.end_of(place) for op in readers):
@@ -135,14 +140,24 @@ def _after(program: Program, backward: Backward, optimizers: list[Optimizer], re
                         each for each in enclosing(place.source, backward.scaled_by.node) if isinstance(each, ast.stmt)
                     )
                     statement = block if len(getattr(block, "body", ())) == 1 else statement
-                return Insert(
-                    place.source,
-                    statement,
-                    f"@average_gradients({text}{_besides(program, place, optimizers)})",
-                    after=True,
-                    order=-1,
-                )
+                code = f"@average_gradients({text}{_besides(program, place, optimizers)})"
+                averaging = Insert(place.source, statement, code, after=True, order=-1)
+                return _if_it_exists(averaging, text, value, place, use)
     return None
+
+
+def _if_it_exists(averaging: Insert, name: str, optimizer: Value, place: Place, use: Place) -> Edit | None:
+    """An optimizer may be made, and stepped at `use`, only under an option."""
+    own = [each for each in use.guards if each not in place.guards]
+    if own and NONE in options(optimizer):
+        return replace(averaging, code=f"if {name} is not None:\n    {averaging.code}")
+    needed = needed_for(options(optimizer), place) if own else set()
+    asking = [each for each in own if needed and facts_of([each]) & needed]
+    for guard in (each for each in asking if each.place.frame is place.frame and facts_of([each]) <= needed):
+        if isinstance(guard.node, ast.If) and is_repeatable(guard.node.test):
+            code = f"if {'not ' * (not guard.taken)}$test:\n    {averaging.code}"
+            return replace(averaging, code=code, parts=parts(test=guard.node.test))
+    return None if asking else averaging
 
 
 def _besides(program: Program, place: Place, optimizers: list[Optimizer]) -> str:
@@ -153,7 +168,7 @@ def _besides(program: Program, place: Place, optimizers: list[Optimizer]) -> str
     wrappers = [
         use.wrap.value
         for use in program.derive(Synchrony).reduced
-        if any(use.weights & each.weights for each in optimizers)
+        if any(use.weights & each.weights for each in optimizers) and not needed_for(options(use.wrap.module), place)
     ]
     names = [next((text for text, value in spelled if options(value) == [wrapper]), "") for wrapper in wrappers]
     return f", besides=[{', '.join(filter(None, names))}]" if any(names) else ""

@@ -13,7 +13,8 @@ from codemods.index.objects import is_module
 from codemods.index.syntax import goes_on
 from codemods.index.values import Bound, Function, is_op, operands, origins, slot_name, without_grad
 from codemods.model.data import Data
-from codemods.model.foreign_batches import foreign_batches
+from codemods.model.exactness import Exactness
+from codemods.model.foreign_batches import foreign_batches, in_place_of_loaders
 from codemods.model.forward_effects import (
     copies_with_graph,
     kept_attributes,
@@ -232,6 +233,8 @@ def assumptions(program: Program) -> Iterator[Proposal]:
     for op in foreign_batches(program):
         message = f"we cannot see whether `{op.name}` gives all processes the same batches; if not, the script stops"
         yield propose(UNSEEN_CODE, op, message)
+    for made in in_place_of_loaders(program) if not program.derive(Exactness).whole_batch else ():
+        yield propose(UNSEEN_CODE, made, "if training walks this, nothing divides its batches between the processes")
     for op in hidden_changes(program):
         yield propose(UNSEEN_CODE, op, "this library has the model, and may change it differently in each process")
     for op in trace.where(_COUNTING_METRIC.match):

@@ -290,3 +290,20 @@ def test_scripts_that_share_a_loader_agree_on_its_form():
     outcome = migrate({"common.py": shared, "counted.py": counted, "endless.py": endless})
     assert set(outcome.statuses.values()) == {"migrated"}
     assert b"return shard(DataLoader(" in outcome.after["common.py"]
+
+
+@pytest.mark.parametrize(
+    ("other", "expected"),
+    [
+        ("feeds.Pipeline(data)", "DDP192"),
+        ("torch.load('batches.pt')", "DDP192"),
+        ("[data[:16], data[16:]]", "DDP192"),
+        ("DataLoader(data, 4)", "!DDP192"),
+        ("tqdm.tqdm(DataLoader(data, 4))", "!DDP192"),
+        ("[]", "!DDP192"),
+        ("None", "!DDP192"),
+    ],
+)
+def test_what_an_option_puts_in_the_place_of_a_loader(other, expected):
+    loader = f"loader = DataLoader(data, 8) if len(sys.argv) > 1 else {other}"
+    assert_rewritten({"top": "import feeds, tqdm", "loader": loader, "walk": "tqdm.tqdm(loader)"}, [expected])

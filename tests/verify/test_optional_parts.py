@@ -1,0 +1,58 @@
+"""What the rewrite adds for a part that an option switches on must also do when it is off."""
+
+import pytest
+
+from tests.verify.scripts import OLD, fill
+
+HEAD = "head = nn.Linear(3, 3).cuda() if on else nn.Identity()"
+SECOND = "torch.optim.SGD(head.parameters(), 0.1)"
+CLIPPED = "nn.utils.clip_grad_norm_([*net.parameters(), *head.parameters()], 0.1)\nopt.step()\n"
+THROUGH_HEAD = "head.zero_grad()\nloss = F.cross_entropy(head(model(x)), y)"
+SCHEDULES = "torch.optim.lr_scheduler"
+BAR = {
+    "before": "class Bar:\n    def __init__(self, rows):\n        self.rows = rows\n"
+    "    def __iter__(self):\n        yield from self.rows",
+    "new_epoch": "batches = Bar(loader) if on else loader",
+    "batches": "batches",
+}
+PARTS = {
+    "an-optimizer-that-is-none": {
+        "before": f"{HEAD}\nsecond = {SECOND} if on else None",
+        "loss": THROUGH_HEAD,
+        "step": f"{CLIPPED}if second:\n    second.step()",
+    },
+    "an-optimizer-that-is-not-there": {
+        "before": f"{HEAD}\nif on:\n    second = {SECOND}",
+        "loss": THROUGH_HEAD,
+        "step": f"{CLIPPED}if on:\n    second.step()",
+    },
+    "an-optimizer-in-an-else": {
+        "before": f"{HEAD}\noff = not on or len(sys.argv) % 9 == 8\nif off:\n    pass\nelse:\n    second = {SECOND}",
+        "loss": THROUGH_HEAD,
+        "step": f"{CLIPPED}if off:\n    continue\nsecond.step()",
+    },
+    "a-second-wrapper": {
+        "before": "head = nn.Linear(3, 3).cuda()\nopt.add_param_group({'params': head.parameters()})\n"
+        "if on:\n    other = nn.DataParallel(nn.Linear(6, 3).cuda())\n"
+        "    opt.add_param_group({'params': other.parameters()})",
+        "loss": "loss = F.cross_entropy(head(model(x)) + (other(x) if on else 0), y)",
+    },
+    "a-head-that-is-dropped": {
+        "before": "head = nn.Linear(3, 3).cuda()\nif on:\n    head = nn.DataParallel(head)\n"
+        "else:\n    head = nn.Identity()\nopt.add_param_group({'params': head.parameters()})",
+        "loss": THROUGH_HEAD,
+    },
+    "a-figure-for-the-schedule": {
+        "before": f"schedule = {SCHEDULES}.ReduceLROnPlateau(opt) if on else {SCHEDULES}.StepLR(opt, 1)",
+        "save": "schedule.step(loss.item() if on else None)",
+    },
+    "a-loader-or-a-list": {"loader": f"{OLD['loader']} if on else list(zip(X.split(12), Y.split(12)))"},
+    "a-bar-around-a-shard": BAR | {"after": "print(len(list(loader)))"},
+    "a-bar-around-whole-batches": BAR | {"loss": "loss = F.cross_entropy(model(x + x.flip(0)), y)"},
+}
+
+
+@pytest.mark.parametrize("test", ["len(sys.argv) < 9", "len(sys.argv) > 9"])
+@pytest.mark.parametrize("name", PARTS)
+def test_the_rewrite_is_equivalent(trees, name, test):
+    trees.expect_equivalent_rewrite(fill(OLD | {"data": f"on = {test}"} | PARTS[name]))
