@@ -269,7 +269,18 @@ class Branches(Memory):
         wrappers = [each for each in made if type(each) is Object and each.kind in WRAPPERS]
         # A method that gives back its model makes a new choice of the same ones.
         wrapped = [{*options(each.slots.get("module"))} for each in wrappers]
-        return [value for value in values if {*options(value)} not in wrapped]
+        is_bare = (value for value in values if {*options(value)} in wrapped)
+        bare = [value for value in is_bare if not self._has_wrapped_part(value, wrappers, start)]
+        return [value for value in values if value not in bare]
+
+    def _has_wrapped_part(self, model: Value | None, wrappers: list[Object], start: int) -> bool:
+        """As when one arm wraps `model`, and the other `model.features`, of a model that we see to have them."""
+        seen = {each for each in options(model) if type(each) is Object}
+        writes = (each for each in self.writes_since(start, None) if each.owner in seen and each.node)
+        own = (each.new for each in writes if each.old and not is_op(each.old, "attr"))
+        parts = [each for each in own if type(each) is Object and each.kind in WRAPPERS]
+        other_arms = {(guard.test, not guard.taken) for each in wrappers for guard in each.place.guards}
+        return any((guard.test, guard.taken) in other_arms for each in parts for guard in each.place.guards)
 
 
 def _starts_empty(owner: Value, before: Value | None, test: Value) -> bool:

@@ -53,6 +53,7 @@ SAME_VALUE_FUNCTIONS = frozenset(
     {
         "helper.with_shared_buffers",
         "helper.without_graphs",
+        "helper.with_mean_gradients",
         "weakref.proxy",
         "torch.compile",
         "torch.jit.script",

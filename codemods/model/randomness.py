@@ -132,6 +132,7 @@ class Randomness:
         late = (use for use in uses if use.is_hosted or use.is_trained_before or use.wrap.kind == FUNCTIONAL_PARALLEL)
         uncopied = {weight for use in late for weight in use.weights}
         uncopied.update(layer for use in uses for layer in use.added_later)
+        uncopied.update(weight for use in uses if use.may_be_bare for weight in use.weights)
         uncopied.update(self._with_own_buffers())
         wrapped = {weight for use in uses for weight in use.weights} - uncopied
         initial = all_origins(argument for op in wrapped if type(op) is Op for argument in op.args)

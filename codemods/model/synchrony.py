@@ -7,11 +7,12 @@ from functools import cached_property
 from codemods.index.gradients import is_layer, is_parameter
 from codemods.index.names import DDP
 from codemods.index.trace import between
-from codemods.index.values import Value, is_op, options, origins
+from codemods.index.values import Op, Value, is_op, options, origins
 from codemods.model.amp_gradients import takes_gradient
 from codemods.model.backward_paths import calls_in_training, handed_over, owner_of
 from codemods.model.facts import Optimizer, Step
-from codemods.model.parameters import is_opaque, weights_of
+from codemods.model.freezing import grad_settings
+from codemods.model.parameters import is_opaque, weights_listed, weights_of
 from codemods.model.program import Program
 from codemods.model.wrap_use import WrapUse
 
@@ -67,6 +68,15 @@ class Synchrony:
         found = optimizer.listed - (covered - hidden - by_hand)
         unnamed = {each for each in found if is_op(each, *_LOOKS_UP) and not self._strays <= covered}
         return sorted(found & (by_hand | self._used | unnamed), key=lambda each: each.time)
+
+    def clips_strays(self, clip: Op) -> bool:
+        """Whether a norm takes in gradients that neither DDP nor the averaging for an optimizer reaches."""
+        program, listing = self.program, clip.argument(0, "parameters")
+        if listing is None or not all(each.weights for each in program.optimizers):
+            return False
+        averaged = program.trained_weights.union(*(use.weights for use in self.reduced))
+        frozen = (each.weights for each in program.derive(grad_settings) if each.to is False)
+        return not self._used.isdisjoint(weights_listed(listing).difference(averaged, *frozen))
 
     def gets_local_gradients(self, step: Step) -> bool:
         """Whether the step's gradients are assigned from those of other weights, which DDP has not averaged."""

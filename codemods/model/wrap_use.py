@@ -105,6 +105,12 @@ class WrapUse:
         return sorted(found, key=lambda op: op.time)
 
     @property
+    def may_be_bare(self) -> bool:
+        """Whether another branch trains the model with only a part of it wrapped."""
+        parts = (each for each in self.program.wraps if weights_of(each.module) < self.weights)
+        return bool(self.bypasses) and any(exclusive(each.place, self.wrap.place) for each in parts)
+
+    @property
     def added_later(self) -> list[Value]:
         return [each for each in self.weights if each.time > self.wrap.value.time and is_layer(each)]
 

@@ -60,6 +60,7 @@ RULES: tuple[Rule, ...] = (
     whole_batch.same_mathematics,
     gradients.unsynchronised,
     gradients.read_without_a_step,
+    gradients.clipped_without_a_step,
     randomness.seeds,
     randomness.datasets,
     devices.fixed_devices,

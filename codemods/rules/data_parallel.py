@@ -89,6 +89,8 @@ def _refusal(program: Program, wrap: Wrap) -> str | None:
             and any(o.all_wraps for o in program.others_at(cls.node) if not o.runs_on_ranks)
         ):
             return f"`{cls.node.name}` is also used by a script that stays in one process"
+    if len({each.value.cls for each in program.wraps if each.node is wrap.node}) > 1:
+        return "this call may make one of several wrappers"
     if not isinstance(wrap.node, ast.Call) or argument_node(wrap.node, 0, "module") is None:
         return "the wrapped model is not written in this call"
     if cls is not None and cls.member("__init__") and not _passes_its_first_argument(wrap):

@@ -10,7 +10,7 @@ from codemods.edits import Edit, Insert, Replace, parts
 from codemods.findings import Code
 from codemods.index.memory import NONE
 from codemods.index.names import GRADIENT
-from codemods.index.syntax import enclosing, is_repeatable
+from codemods.index.syntax import argument_node, enclosing, is_repeatable
 from codemods.index.values import Made, Op, Place, Value, key_of, options
 from codemods.model.conditions import facts_of, needed_for
 from codemods.model.facts import Backward, Optimizer, Step
@@ -81,6 +81,20 @@ def read_without_a_step(program: Program) -> Iterator[Proposal]:
                 yield propose(NOT_AVERAGED, readers[0], "this reads one process's gradients", edit, group=PARALLEL)
             else:
                 yield propose(CANNOT_AVERAGE, readers[0], "these gradients are read where we cannot average them")
+
+
+def clipped_without_a_step(program: Program) -> Iterator[Proposal]:
+    """As when the optimizer has only the head, and all of the model is clipped."""
+    clips = program.trace.named("torch.nn.utils.clip_grad_norm*")
+    for op in clips if program.leaves_data_parallel and not program.is_resumed else ():
+        if program.derive(Synchrony).clips_strays(op):
+            written = argument_node(op.node, 0, "parameters")
+            message = "this norm takes in gradients that no optimizer steps, and that differ between the processes"
+            if written is None:
+                yield propose(CANNOT_AVERAGE, op, message)
+            else:
+                edit = Replace(op.place.source, written, "@with_mean_gradients($it)")
+                yield propose(NOT_AVERAGED, op, message, edit, group=PARALLEL)
 
 
 def _gradient_reads(program: Program, weights: set[Value]) -> list[Op]:

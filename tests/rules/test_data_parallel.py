@@ -345,3 +345,8 @@ def test_a_synchronised_batchnorm_wakes_up(net):
 def test_an_early_backward_hook_that_clips_needs_a_person():
     hook = "model.module.head.register_full_backward_pre_hook(lambda layer, given: (given[0].clamp(-1, 1),))"
     assert_refused({"setup": hook}, ["DDP198"])
+
+
+def test_a_call_that_may_make_one_of_several_wrappers():
+    model = "model = (Mine if len(sys.argv) > 1 else nn.DataParallel)(Net().cuda())"
+    assert_refused({"top": "class Mine(nn.DataParallel):\n    pass", "model": model}, ["DDP103"])

@@ -31,6 +31,20 @@ PARTS = {
         "loss": THROUGH_HEAD,
         "step": f"{CLIPPED}if off:\n    continue\nsecond.step()",
     },
+    "a-clipped-head-that-no-optimizer-has": {"before": HEAD, "loss": THROUGH_HEAD, "step": CLIPPED},
+    "a-clipped-body-that-no-optimizer-has": {
+        "optimizer": "opt = torch.optim.SGD(net[3].parameters(), 0.1)",
+        "before": "head = nn.Identity()",
+        "backward": "loss.backward(retain_graph=True)\nif on:\n    loss.backward()",
+        "step": CLIPPED,
+    },
+    "a-wrap-of-the-whole-or-a-part": {
+        "net": "class Two(nn.Module):\n    def __init__(self):\n        super().__init__()\n"
+        "        self.body, self.head = net[:3], net[3]\n    def forward(self, x):\n"
+        "        return self.head(self.body(x))\nnet = Two()",
+        "wrap": "model = net\nif on:\n    model = nn.DataParallel(model)\n"
+        "else:\n    model.body = nn.DataParallel(model.body)",
+    },
     "a-second-wrapper": {
         "before": "head = nn.Linear(3, 3).cuda()\nopt.add_param_group({'params': head.parameters()})\n"
         "if on:\n    other = nn.DataParallel(nn.Linear(6, 3).cuda())\n"
