@@ -6,8 +6,9 @@ from functools import cached_property
 
 from codemods.index.gradients import is_layer, is_parameter
 from codemods.index.names import DDP
+from codemods.index.objects import is_module
 from codemods.index.trace import between
-from codemods.index.values import Op, Value, is_op, options, origins
+from codemods.index.values import Op, Value, is_op, key_of, options, origins
 from codemods.model.amp_gradients import takes_gradient
 from codemods.model.backward_paths import calls_in_training, handed_over, owner_of
 from codemods.model.facts import Optimizer, Step
@@ -74,9 +75,21 @@ class Synchrony:
         program, listing = self.program, clip.argument(0, "parameters")
         if listing is None or not all(each.weights for each in program.optimizers):
             return False
-        averaged = program.trained_weights.union(*(use.weights for use in self.reduced))
-        frozen = (each.weights for each in program.derive(grad_settings) if each.to is False)
-        return not self._used.isdisjoint(weights_listed(listing).difference(averaged, *frozen))
+        stepped = (each.weights for step in program.steps for each in step.optimizers if not self._may_lack_some(each))
+        averaged = frozenset().union(*stepped, *(use.weights for use in self.reduced))
+        frozen: frozenset[Value] = frozenset()
+        for setting in program.derive(grad_settings):
+            frozen = frozen - setting.weights if setting.thaws else frozen | setting.weights
+        return not self._used.isdisjoint(weights_listed(listing) - averaged - frozen)
+
+    def _may_lack_some(self, optimizer: Optimizer) -> bool:
+        """Of those that it is listed to have: a name, a slice or an option picks them, or some are added later."""
+        trace = self.program.trace
+        behind = set(origins(*options(given := optimizer.init.argument(0, "params")), stop=is_module))
+        tests = (guard.test for each in trace.optional_items if each.container in behind for guard in each.guards)
+        is_picked = any(type(test) is not Op or key_of(test) != "requires_grad" for test in tests)
+        is_cut = len(options(given)) > 1 or any(is_op(each, "slice") for each in behind)
+        return is_picked or is_cut or any(optimizer.value in op.args[:1] for op in trace.named(".add_param_group"))
 
     def gets_local_gradients(self, step: Step) -> bool:
         """Whether the step's gradients are assigned from those of other weights, which DDP has not averaged."""

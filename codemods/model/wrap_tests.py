@@ -134,7 +134,9 @@ class WrapTest:
     def _picks(self, term: ast.expr) -> bool:
         """Whether it looks at the model, or gets something else for another model."""
         value = self._value(term)
-        if value and not {*options(self.wrap.module)}.isdisjoint(origins(value, stop=_is_about_gpus)):
+        elements = (loop.element for loop in self.guard.place.loops if len(options(self.wrap.module)) > 1)
+        subjects = {*options(self.wrap.module), *(part for each in elements for part in options(each))}
+        if any(each in subjects for each in (origins(value, stop=_is_about_gpus) if value else ())):
             return True
         earlier = self._terms[: self._terms.index(term)]
         reached = (run for run in self._runs if self._value(term, run) or all(self._value(e, run) for e in earlier))

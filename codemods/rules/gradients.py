@@ -89,12 +89,22 @@ def clipped_without_a_step(program: Program) -> Iterator[Proposal]:
     for op in clips if program.leaves_data_parallel and not program.is_resumed else ():
         if program.derive(Synchrony).clips_strays(op):
             written = argument_node(op.node, 0, "parameters")
-            message = "this norm takes in gradients that no optimizer steps, and that differ between the processes"
+            message = "this norm takes in gradients that no optimizer may have, and that nothing averages"
             if written is None:
                 yield propose(CANNOT_AVERAGE, op, message)
             else:
-                edit = Replace(op.place.source, written, "@with_mean_gradients($it)")
+                edit = Replace(op.place.source, written, f"@with_mean_gradients($it{_next_stepped(program, op)})")
                 yield propose(NOT_AVERAGED, op, message, edit, group=PARALLEL)
+
+
+def _next_stepped(program: Program, clip: Op) -> str:
+    """The gradients of the optimizer that is stepped next are averaged by now."""
+    step = next((each for each in program.steps if each.op.time > clip.time), None)
+    if step is None or step.op.place.context.entries != clip.place.context.entries:
+        return ""
+    spelled = program.trace.spellings(clip.place) if len(program.trace.runs[clip.place.statement]) == 1 else ()
+    names = (text for text, value in spelled if program.optimizers_of(value) == step.optimizers)
+    return next((f", besides=[{name}]" for name in names if not program.is_shared(clip.place.statement)), "")
 
 
 def _gradient_reads(program: Program, weights: set[Value]) -> list[Op]:

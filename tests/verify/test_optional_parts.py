@@ -38,6 +38,12 @@ PARTS = {
         "backward": "loss.backward(retain_graph=True)\nif on:\n    loss.backward()",
         "step": CLIPPED,
     },
+    "clipped-weights-that-a-name-leaves-out": {
+        "optimizer": "opt = torch.optim.SGD([p for name, p in net.named_parameters() if on or '3' in name], 0.1)",
+        "before": "head = nn.Identity()",
+        "backward": "loss.backward(retain_graph=True)\nloss.backward()",
+        "step": CLIPPED,
+    },
     "a-wrap-of-the-whole-or-a-part": {
         "net": "class Two(nn.Module):\n    def __init__(self):\n        super().__init__()\n"
         "        self.body, self.head = net[:3], net[3]\n    def forward(self, x):\n"

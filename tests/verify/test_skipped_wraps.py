@@ -32,6 +32,11 @@ PICKED = {
     "by-a-class": prepared("'Linear' in type(part[0]).__name__"),
     "by-its-size": prepared("sum(each.numel() for each in part.parameters()) > 50 and torch.cuda.device_count() > 1"),
     "by-a-name": prepared("how.startswith('net')", "'net'", "'head'"),
+    "by-its-key": WITH_HEAD
+    | {
+        "wrap": f"nets = {{'net': net, 'head': {HEAD}}}\nfor key in sorted(nets):\n    if 'head' in key:\n"
+        "        continue\n    nets[key] = nn.DataParallel(nets[key])\nmodel, head = nets['net'], nets['head']"
+    },
     "by-an-option": prepared("how", "len(sys.argv) < 9", "False"),
 }
 SHARDED = {
