@@ -8,6 +8,7 @@ from typing import TypeAlias
 from codemods.index.expectations import implied
 from codemods.index.trace import Trace
 from codemods.index.values import (
+    Choice,
     Const,
     Function,
     Guard,
@@ -75,8 +76,14 @@ def when_training(program: Program, walk: Pass) -> str | None:
 
 def gist(test: Value | None) -> frozenset[str]:
     """The same for two evaluations of one test on the same settings."""
-    behind = origins(test) if test else ()
-    return frozenset(repr(each) if type(each) is Const else getattr(each, "name", "") for each in behind)
+    return frozenset(map(_label, origins(test) if test else ()))
+
+
+def _label(value: Value) -> str:
+    """Two flags that branches set hold the same constants, so they are known by where that is."""
+    if type(value) is Choice:
+        return str(value.place)
+    return repr(value) if type(value) is Const else getattr(value, "name", "")
 
 
 def facts(outcomes: Iterable[tuple[Value, bool]]) -> set[Fact]:

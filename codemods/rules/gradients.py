@@ -89,7 +89,7 @@ def clipped_without_a_step(program: Program) -> Iterator[Proposal]:
     for op in clips if program.leaves_data_parallel and not program.is_resumed else ():
         if program.derive(Synchrony).clips_strays(op):
             written = argument_node(op.node, 0, "parameters")
-            message = "this norm takes in gradients that no optimizer may have, and that nothing averages"
+            message = "this norm may take in gradients that the optimizer lacks, and that nothing averages"
             if written is None:
                 yield propose(CANNOT_AVERAGE, op, message)
             else:

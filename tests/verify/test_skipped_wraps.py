@@ -87,3 +87,9 @@ def test_ranks_without_the_option_do_what_several_gpus_did_with_it(trees, code):
     old = fill(OLD | {"wrap": wrap, "before": code})
     new = migrate(old).after["train.py"].decode()
     trees.write(old, new.replace("many = len(sys.argv) < 9", "many = False")).expect(0)
+
+
+def test_two_flags_that_branches_set_are_not_taken_for_one():
+    flags = "wanted = True if '--head' in sys.argv else False\nmany = True if '--many' in sys.argv else False"
+    parts = optional(f"if wanted:\n    head = {HEAD}", "wanted and many") | {"data": flags}
+    assert "if wanted and (many or get_world_size() > 1):" in migrate(fill(OLD | parts)).code()
