@@ -14,7 +14,7 @@ from codemods.model.branch_code import SYNCHRONISERS
 from codemods.model.branch_numbers import NO_SETTINGS, Numbers
 from codemods.model.data import Data
 from codemods.model.exactness import Exactness
-from codemods.model.facts import Loader, Wrap, module_calls, wrapper_call
+from codemods.model.facts import Loader, Wrap, module_calls
 from codemods.model.forks import Forks
 from codemods.model.formulas import Formulas
 from codemods.model.parameters import parts_of, weights_of
@@ -57,8 +57,7 @@ def _left_bare(program: Program) -> Iterator[Difference]:
 
 
 def _gets_whole_batch(program: Program, bare: Wrap) -> bool:
-    exactness, models = program.derive(Exactness), options(bare.module)
-    calls = [op for op in program.trace.named("call") if op.args[0] in models and wrapper_call(op.place) is None]
+    exactness, calls = program.derive(Exactness), program.bare_calls(bare)
     places = [each.place for each in exactness.gatherings] + [each.place for each in exactness.reductions]
     is_around = any(each.start < op.time <= each.end for op in calls for each in exactness.gatherings)
     return is_around or any(op in module_calls(each) or op.place is each for op in calls for each in places)

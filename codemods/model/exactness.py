@@ -94,11 +94,12 @@ class Exactness:
     def lone_decisions(self) -> list[Guard]:
         """The tests of a training figure that only rank 0 makes, before it writes. No exchange can go there."""
         flow, program = self.flow, self.program
+        if flow is None:
+            return []
         places = (each.place for each in program.derive(Effects).changes if not each.place.dormant)
         guards = {guard: None for place in places if rank_guards(program, place) for guard in place.guards}
         lone = (each for each in guards if rank_guards(program, each.place) or asks_for_rank(program, each.test))
-        late = [each for each in lone if self.timeline.in_training_loop(each.place)] if flow else []
-        return [each for each in late if flow and flow.of(each.test).may_differ]
+        return [each for each in lone if self.timeline.in_training_loop(each.place) and flow.of(each.test).may_differ]
 
     def has_collective(self, made: Made | Place) -> bool:
         """Whether the ranks talk to each other while a statement runs."""

@@ -8,6 +8,7 @@ from codemods.index.libraries import is_third_party
 from codemods.index.values import Choice, Made, Object, Op, Value, inputs, is_op, may_be_on, options, origins, reached
 from codemods.model.facts import Loader
 from codemods.model.program import Program
+from codemods.model.structure import iterated
 
 _USE_SHARED_CHANCE = ("pandas.", "h5py.", "sklearn.", "scipy.")  # numpy's generator, or none
 _ITERATE = (
@@ -49,14 +50,10 @@ def in_place_of_loaders(program: Program) -> list[Made]:
     """What an option puts where training walks a `DataLoader`, such as a list of batches or a library's loader."""
     loaders = {each.value for each in program.loaders}
     walked = [loop.over for each in program.training_passes for loop in program.walks(each) if loop.over]
-    choices = (each for each in reached(walked, _iterated) if type(each) is Choice)
+    choices = (each for each in reached(walked, iterated) if type(each) is Choice)
     others = (each for choice in choices if not loaders.isdisjoint(options(choice)) for each in options(choice))
     made = (each for each in others if isinstance(each, Made) and not each.place.dormant and _may_hold_batches(each))
     return [each for each in dict.fromkeys(made) if loaders.isdisjoint(reached([each], _held))]
-
-
-def _iterated(value: Value) -> Iterable[Value]:
-    return value.init.args if type(value) is Object and value.kind == "iterator" and value.init else ()
 
 
 def _may_hold_batches(made: Made) -> bool:

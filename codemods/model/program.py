@@ -110,6 +110,11 @@ class Program:
         """Calls of wrappers. The wrapper is `args[0]`."""
         return [op for op in self.trace.named("call") if is_wrapper(op.args[0]) and wrapper_call(op.place) is None]
 
+    def bare_calls(self, wrap: Wrap) -> list[Op]:
+        """Calls of its model that go through no wrapper."""
+        models = options(wrap.module)
+        return [op for op in self.trace.named("call") if op.args[0] in models and wrapper_call(op.place) is None]
+
     @cached_property
     def forwards_of_copies(self) -> list[Op]:
         """A copy of DDP shares its buffers too."""

@@ -28,9 +28,14 @@ def tests_behind(program: Program, asked: Iterable[Value]) -> list[Guard]:
     return list(dict.fromkeys(guard for each in reached(asked, following) for guard in structure.deciding(each)))
 
 
+def iterated(value: Value) -> Iterable[Value]:
+    """What an iterator, such as `zip`'s or a progress bar, was made from."""
+    return value.init.args if type(value) is Object and value.kind == "iterator" and value.init else ()
+
+
 def _parts(value: Value) -> Iterable[Value]:
     if type(value) is Object:
-        return value.init.args if value.init and value.kind == "iterator" else ()
+        return iterated(value)
     if type(value) is Choice:
         return [each for each in options(value) if type(each) is Object]
     return inputs(value) if is_op(value, *_PASS_ON) else ()

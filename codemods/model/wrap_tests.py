@@ -29,7 +29,7 @@ from codemods.index.values import (
     origins,
 )
 from codemods.model.conditions import Fact, facts, facts_of, gist
-from codemods.model.facts import Wrap, wrapper_call
+from codemods.model.facts import Wrap
 from codemods.model.parameters import weights_of
 from codemods.model.program import Program
 
@@ -40,7 +40,7 @@ class WrapTest:
     """One guard around a wrap."""
 
     def __init__(self, program: Program, wrap: Wrap, guard: Guard) -> None:
-        self.trace, self.wrap, self.guard = program.trace, wrap, guard
+        self.program, self.trace, self.wrap, self.guard = program, program.trace, wrap, guard
         self.forwards = [op for op in program.training_forwards if op.args[0] is wrap.value]
         self.written: ast.expr | None = getattr(guard.node, "test", None)
         self._terms = _terms(self.written, guard.taken) if self.written else []
@@ -63,10 +63,9 @@ class WrapTest:
         is_other = (each is NONE or (is_module(each) and not is_wrapper(each)) for each in others)
         return bool(others) and all(is_other) and not self._bare_calls and {*models}.isdisjoint(origins(*others))
 
-    @property
+    @cached_property
     def _bare_calls(self) -> list[Op]:
-        models = options(self.wrap.module)
-        return [op for op in self.trace.named("call") if op.args[0] in models and wrapper_call(op.place) is None]
+        return self.program.bare_calls(self.wrap)
 
     @property
     def picks_models(self) -> bool:

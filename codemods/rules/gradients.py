@@ -102,9 +102,14 @@ def _next_stepped(program: Program, clip: Op) -> str:
     step = next((each for each in program.steps if each.op.time > clip.time), None)
     if step is None or step.op.place.context.entries != clip.place.context.entries:
         return ""
-    spelled = program.trace.spellings(clip.place) if len(program.trace.runs[clip.place.statement]) == 1 else ()
+    spelled = program.trace.spellings(clip.place) if _is_only_run(program, clip.place) else ()
     names = (text for text, value in spelled if program.optimizers_of(value) == step.optimizers)
-    return next((f", besides=[{name}]" for name in names if not program.is_shared(clip.place.statement)), "")
+    return next((f", besides=[{name}]" for name in names), "")
+
+
+def _is_only_run(program: Program, place: Place) -> bool:
+    """In another run of the statement, a name may stand for something else."""
+    return not program.is_shared(place.statement) and len(program.trace.runs[place.statement]) == 1
 
 
 def _gradient_reads(program: Program, weights: set[Value]) -> list[Op]:
@@ -186,7 +191,7 @@ def _if_it_exists(averaging: Insert, name: str, optimizer: Value, place: Place, 
 
 def _besides(program: Program, place: Place, optimizers: list[Optimizer]) -> str:
     """Averaging twice is harmless, but not free."""
-    if program.is_shared(place.statement) or len(program.trace.runs[place.statement]) > 1:
+    if not _is_only_run(program, place):
         return ""
     spelled = list(program.trace.spellings(place))
     wrappers = [

@@ -159,7 +159,7 @@ def in_turn(program: Program) -> Iterator[Proposal]:
     if not program.leaves_data_parallel:
         return
     effects = program.derive(Effects)
-    started = program.group_starts[0].time if program.group_starts else 0
+    started = _group_start(program)
     for op in effects.questions:
         if isinstance(op.node, ast.expr):
             asking = Replace(op.place.source, op.node, "@from_rank_zero($it if @is_main_process() else None)")
@@ -181,11 +181,15 @@ def in_turn(program: Program) -> Iterator[Proposal]:
 
 
 def readings(program: Program) -> Iterator[Proposal]:
-    started = program.group_starts[0].time if program.group_starts else 0
+    started = _group_start(program)
     for op in program.derive(FileRaces).unstable_names if program.runs_on_ranks else ():
         if isinstance(op.node, ast.expr) and op.time > started:
             edits = [] if op.name in WALKS else [_asked_of_rank_zero(program, op, op.node)]
             yield propose(UNSTABLE_NAME, op, "the processes may get different answers", *edits)
+
+
+def _group_start(program: Program) -> int:
+    return program.group_starts[0].time if program.group_starts else 0
 
 
 def _asked_of_rank_zero(program: Program, op: Op, node: ast.expr) -> Edit:
