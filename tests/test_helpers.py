@@ -297,6 +297,12 @@ def rank_zero_chooses_any_number_of_samples(rank, ranks):
     assert helpers.chosen_by_rank_zero(torch.arange(2 + rank)) == [0, 1]
 
 
+@on_ranks
+def all_go_by_rank_zeros_result_whatever_its_shape(rank, ranks):
+    result = helpers.result_on_rank_zero({"boxes": [torch.ones(2 + rank) + rank], "name": "a"})
+    assert_close(result["boxes"], [torch.ones(2)])
+
+
 def whole_batch_models(module, **options):
     yield helpers.WholeBatchDDP(copy.deepcopy(module), **options)
     yield helpers.WholeBatchReplica(copy.deepcopy(module), **options)

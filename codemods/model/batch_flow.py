@@ -395,7 +395,7 @@ class BatchFlow(FixedPoint[Share]):
             return share
         if _draws_privately(op):
             return Share(problem=Problem(op, Fix.GATHER)) if share.kind is not Kind.SAME else share
-        if table.random_library(op) and not share.is_local:
+        if table.random_library(op) and not share.is_local and not table.makes_estimator(op):
             return share.but(rough=True, drawn=op, zero=False)
         return share
 

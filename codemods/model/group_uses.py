@@ -11,6 +11,7 @@ from codemods.model.exactness import Exactness
 from codemods.model.file_races import FileRaces
 from codemods.model.program import Program
 from codemods.model.randomness import Randomness
+from codemods.model.self_training import SelfTraining
 from codemods.model.set_order import set_walks
 from codemods.model.visible_gpus import USES_GPU, choices_of_gpus
 
@@ -22,6 +23,7 @@ def talks(program: Program) -> list[Op]:
         *program.derive(FileRaces).meetings,
         *randomness.own_generators,
         *randomness.readings,
+        *program.derive(SelfTraining).deciding_calls,
         *(op for _, op in program.derive(set_walks)),
         *(op for op in randomness.seeds if randomness.setup_draws and randomness.is_unsteady(op)),
         *_draws_before_the_choice(program, randomness),

@@ -12,6 +12,7 @@ from codemods.model.noise import outer_noise
 from codemods.model.parameters import weights_of
 from codemods.model.program import Program
 from codemods.model.randomness import may_seed
+from codemods.model.self_training import SelfTraining
 from codemods.model.shares import SAME, ZERO, Kind
 from codemods.model.tensor_ops import generator_of, random_library
 from codemods.model.timeline import Timeline, directly_in
@@ -28,6 +29,8 @@ def common_draws(program: Program) -> Iterator[tuple[Op, str]]:
     yield from _in_losses(program)
     yield from ((op, "this layer draws its weights in the first step") for op in _lazy_layers(program))
     yield from ((op, "the step seeds some of its draws") for op in _passing_seeds(program))
+    fits = (op for op in program.derive(SelfTraining).fits if program.derive(Timeline).in_batch_loop(op.place))
+    yield from ((op, "a library draws as it fits this") for op in fits)
     yield from ((op, "chance picks among tensors") for op in _picks_of_tensors(program))
 
 

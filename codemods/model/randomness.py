@@ -35,9 +35,10 @@ from codemods.model.modes import modes
 from codemods.model.own_readings import is_own_reading, own_readings
 from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
+from codemods.model.self_training import SelfTraining
 from codemods.model.shaping import GENERATORS, read_for_samples
 from codemods.model.synchrony import Synchrony
-from codemods.model.tensor_ops import RANDOM_INITS, generator_of, random_library
+from codemods.model.tensor_ops import RANDOM_INITS, generator_of, makes_estimator, random_library
 from codemods.model.timeline import Timeline
 from codemods.model.unfollowed import calls_from
 from codemods.model.weight_changes import is_random, weight_changes
@@ -123,7 +124,7 @@ def _cut_from(dataset: Value) -> list[Value]:
 class Randomness:
     def __init__(self, program: Program) -> None:
         self.program, self.trace, self.timeline = program, program.trace, program.derive(Timeline)
-        self.seeds, self._absent = self.trace.where(may_seed), AbsentSeeds(program)
+        self.seeds, self._absent = self.trace.where(may_seed), program.derive(AbsentSeeds)
 
     @cached_property
     def draws(self) -> list[tuple[Op, str]]:
@@ -155,7 +156,7 @@ class Randomness:
             fills_weight = fills_weight or (op.name in RANDOM_INITS and op.argument(0, "tensor") in initial)
             if library and (is_early_copy or not fills_weight) and wrapper_call(op.place) is None:
                 found.append((op, library))
-        return found
+        return found + [(op, "numpy") for op in self.program.derive(SelfTraining).fits]
 
     def _with_own_buffers(self) -> Iterator[Value]:
         """The layers that may start with random buffers, which their DDP does not copy."""
@@ -207,7 +208,8 @@ class Randomness:
     @cached_property
     def _behind_datasets(self) -> set[Value]:
         datasets = self.program.derive(Data).training_datasets
-        return dataset_origins(datasets, last={each.op for each in self.program.passes})
+        direct = dataset_origins(datasets, last={each.op for each in self.program.passes})
+        return direct | self.program.derive(SelfTraining).sources
 
     def _feeds_training(self, survey: Pass) -> bool:
         return survey.op in self.program.training_inputs or survey.op in self._behind_datasets
@@ -224,7 +226,7 @@ class Randomness:
     @cached_property
     def reorderings(self) -> list[Op]:
         """Data that is drawn anew between passes."""
-        between = [op for op, _ in self.draws if self._is_between_passes(op)]
+        between = [op for op, _ in self.draws if self._is_between_passes(op) and not makes_estimator(op)]
         evaluating = {
             step.frame
             for op in self.program.forwards

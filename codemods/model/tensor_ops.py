@@ -165,6 +165,11 @@ _DRAW_FROM_NUMPY = (
 )
 
 
+def makes_estimator(op: Op) -> bool:
+    """It counts as a draw in set-up. What it draws later is not in the object, so sending that would not help."""
+    return op.name.startswith(_DRAW_FROM_NUMPY) and op.name.rpartition(".")[2][0].isupper()
+
+
 @cache
 def generator_of(name: str) -> str | None:
     package, _, last = name.rpartition(".")

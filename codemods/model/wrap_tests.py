@@ -130,9 +130,19 @@ class WrapTest:
         others = (each for each in place.guards if each not in self.wrap.place.guards)
         return facts_of(each for each in others if not any(map(_is_about_gpus, origins(each.test))))
 
+    @cached_property
+    def _has_other_wrap(self) -> bool:
+        """Whether the test's other arm wraps another trained model, or another part."""
+        guard, own = self.guard, weights_of(self.wrap.module)
+        wraps = (each for each in self.program.wraps if each.is_data_parallel and weights_of(each.module) != own)
+        others = (each for each in wraps if not self.program.trained_weights.isdisjoint(origins(each.module, *weights_of(each.module))))
+        return any(g.test is guard.test and g.taken != guard.taken for each in others for g in each.place.guards)
+
     def _picks(self, term: ast.expr) -> bool:
-        """Whether it looks at the model, or gets something else for another model."""
+        """Whether it looks at the model, gets something else for another model, or picks among wraps."""
         value = self._value(term)
+        if value and self._has_other_wrap and not any(map(_is_about_gpus, origins(value))):
+            return True
         elements = (loop.element for loop in self.guard.place.loops if len(options(self.wrap.module)) > 1)
         subjects = {*options(self.wrap.module), *(part for each in elements for part in options(each))}
         if any(each in subjects for each in (origins(value, stop=_is_about_gpus) if value else ())):

@@ -9,7 +9,7 @@ from dataclasses import replace
 from codemods.edits import Edit, Insert, Replace
 from codemods.findings import Code
 from codemods.index.syntax import block_of, end_of_run
-from codemods.index.values import Loop, Op, Place
+from codemods.index.values import Loop, Op, Place, all_origins
 from codemods.model.augmenters import augmenters_alike
 from codemods.model.dataset_state import carried_state, loading_code
 from codemods.model.exactness import Exactness
@@ -140,8 +140,11 @@ def _sharing(program: Program, randomness: Randomness, is_whole: bool) -> Iterat
         loop = next(loop for loop in op.place.loops if loop in loops)
         yield _share(op, directly_in(program, loop, op.place))
     for loop in loops:
+        rounds = all_origins(filter(None, (each.element for each in loop.place.loops)), ends=("each",))
         later = [
-            op for op, _ in randomness.setup_draws if op.time > loop.end or set(op.place.loops) & set(loop.place.loops)
+            op
+            for op, _ in randomness.setup_draws
+            if op.time > loop.end or op in rounds or set(op.place.loops) & set(loop.place.loops)
         ]
         if later:
             yield _share(later[0], loop.place, after=True)

@@ -9,7 +9,7 @@ from codemods.edits import DropArgument, Edit, Insert, Replace, SetArgument, par
 from codemods.findings import Code
 from codemods.index.memory import NONE
 from codemods.index.objects import is_loader
-from codemods.index.syntax import argument_node, enclosing, has_unpacking, is_repeatable
+from codemods.index.syntax import enclosing, has_unpacking, is_repeatable
 from codemods.index.values import Op, all_origins, constant, options
 from codemods.model.conditions import when_training
 from codemods.model.data import Data
@@ -17,11 +17,9 @@ from codemods.model.effects import Effects
 from codemods.model.epochs import epoch_sites, recurs, repeating_loop
 from codemods.model.exactness import Exactness
 from codemods.model.facts import Loader, Pass
-from codemods.model.launch import all_ranks_meet
 from codemods.model.loader_changes import gets_seeds_later, may_change_size, settings_read, uses_replaced_part
 from codemods.model.program import Program
 from codemods.model.redrawing import draws_step_by_step, order_change
-from codemods.model.surveys import chosen_subsets
 from codemods.model.synchrony import Synchrony
 from codemods.model.threads import is_walked_in_thread
 from codemods.model.timeline import Timeline, exclusive
@@ -101,13 +99,6 @@ def loaders(program: Program) -> Iterator[Proposal]:
                     loader.init,
                     "a last batch that does not divide between the processes is not split exactly",
                 )
-
-
-def subsets(program: Program) -> Iterator[Proposal]:
-    for op in chosen_subsets(program) if program.leaves_data_parallel else ():
-        if (written := argument_node(op.node, 1, "indices")) and all_ranks_meet(program, op.place):
-            edit = Replace(op.place.source, written, "@chosen_by_rank_zero($it)")
-            yield propose(UNSHARDED, op, "all processes must share out the same samples", edit, group=PARALLEL)
 
 
 def _others_agree(program: Program, walk: Pass) -> bool:

@@ -7,6 +7,7 @@ outputs spoilt during evaluation. The numbers that change are the results.
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from decimal import Decimal
 
 from ddpmigrate.verify.checks.epochs import Epoch, flat, line_up, training_passes
@@ -105,8 +106,10 @@ def _results(evidence: Evidence) -> Iterator[Finding]:
     suspects = [slot for slot in shared if not _agree(old[slot][0], new[slot][0], limit)]
     if not suspects:
         return
-    spoilt = _numbers(evidence.again(evidence.old, "perturb"))
-    results = [slot for slot in suspects if slot in spoilt and not _repeats(spoilt[slot][0], old[slot][0])]
+    numbers = {slot: old[slot][0] for slot in suspects}
+    results, are_clear = _spoilt(evidence, numbers)
+    for step in () if are_clear else dict.fromkeys(event["step"] for event in evidence.old["evaluation"]):
+        results = results or _spoilt(evidence, numbers, step)[0]
     if results:
         repeated = _numbers(evidence.again(evidence.old, "replay"))  # a real time or a memory figure changes by itself
         results = [slot for slot in results if slot in repeated and _repeats(repeated[slot][0], old[slot][0])]
@@ -119,6 +122,21 @@ def _results(evidence: Evidence) -> Iterator[Finding]:
         yield note("evaluation-results", f"OLD reports one rank's share of an evaluation: {quoted}", event["site"])
     else:
         yield difference("evaluation-results", f"an evaluation gives {quoted}", event["site"])
+
+
+def _spoilt(evidence: Evidence, numbers: dict[Slot, str], step: int | None = None) -> tuple[list[Slot], bool]:
+    """The numbers that change with the evaluations, or with those at one step, and whether that is all that do.
+
+    An evaluation may steer training, by pseudo-labels or a schedule. From then on the training loss changes too.
+    """
+    old = evidence.old
+    run = evidence.again(replace(old, job=replace(old.job, spoil_at=step)), "perturb")
+    spoilt = _numbers(run)
+    changed = [slot for slot, number in numbers.items() if slot in spoilt and not _repeats(spoilt[slot][0], number)]
+    pairs = zip(old.steps, run.steps, strict=False)
+    apart = (a["step"] for a, b in pairs if not close(sum(a["losses"]), sum(b["losses"]), 1e-5 * evidence.slack))
+    steered = next(apart, len(old.steps))
+    return [slot for slot in changed if slot[0] <= steered], all(slot[0] <= steered for slot in changed)
 
 
 def _old_never_reduced(evidence: Evidence) -> bool:

@@ -40,3 +40,4 @@ class Job:
     folder: str = ""
     first_only: bool = False  # of the launcher's processes
     is_old: bool = True
+    spoil_at: int | None = None  # the step after which a perturb run spoils evaluations, if not all

@@ -55,9 +55,10 @@ def _call_outermost(real: Hook, module: Any, args: Any, kwargs: Any) -> Any:
     evaluating = resting and (loaders.in_evaluation() or (not module.training and steps.is_trained(module)))
     if evaluating:
         printing.evaluated = True
-        run.emit_once("evaluation")
+        run.emit_once("evaluation", step=run.steps)
     result = real(module, *args, **kwargs)
-    return map_tensors(_spoil, result) if evaluating and run.job.purpose == "perturb" else result
+    spoils = evaluating and run.job.purpose == "perturb" and run.job.spoil_at in (None, run.steps)
+    return map_tensors(_spoil, result) if spoils else result
 
 
 def _spoil(output: Any) -> Any:
