@@ -25,6 +25,7 @@ from codemods.model.launch import rank_guards
 from codemods.model.noise import carries_gradient, noise_on_joined
 from codemods.model.one_stream import common_draws
 from codemods.model.own_gradients import unmanaged_gradients
+from codemods.model.part_wraps import inserted_wraps
 from codemods.model.program import Program
 from codemods.model.replica_losses import counted_for_each_gpu
 from codemods.model.shares import Fix, Kind, Problem, operand_node
@@ -111,6 +112,8 @@ class Needs:
                 return WholeBatchReason(walk.op.node, walk.op.place, "this walks training and other data alike")
         for op, _ in program.derive(unseen_calls):
             return WholeBatchReason(op.node, op.place, "code that we do not follow may call the model here")
+        for wrap in program.derive(inserted_wraps):
+            return WholeBatchReason(wrap.node, wrap.place, "we cannot see where this wrapper is called")
         for guard in program.derive(picked_wraps).values():
             return WholeBatchReason(guard.node, guard.place, "this test may leave a model without its wrapper")
         for op, text in chain(common_draws(program), outer_hooks(program)):

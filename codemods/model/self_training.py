@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import cached_property
 
+from codemods.index.gradients import is_layer
 from codemods.index.libraries import is_third_party
-from codemods.index.values import Choice, Object, Op, Value, fed_by, inputs, is_op, options, reached, root_of
+from codemods.index.objects import is_module
+from codemods.index.values import Choice, Object, Op, Value, fed_by, inputs, is_op, options, reached
 from codemods.model.absent_seeds import AbsentSeeds
 from codemods.model.data import Data
-from codemods.model.facts import is_model_result, is_statement, module_calls
-from codemods.model.library_calls import calls_for_effect, is_applied, makers
+from codemods.model.facts import is_model_result, module_calls
+from codemods.model.library_calls import calls_for_effect, makers
 from codemods.model.parameters import weights_of
 from codemods.model.program import Program
 from codemods.model.state_changes import state_changes
@@ -64,7 +66,8 @@ class SelfTraining:
     @cached_property
     def sources(self) -> set[Value]:
         """All that those fits and calls work on."""
-        return set(reached([*self.fits, *self.deciding_calls], self._behind))
+        fits = (op for op in self.fits if op in self._taken)
+        return set(reached([*fits, *self.deciding_calls], self._behind))
 
     @cached_property
     def _taken(self) -> set[Value]:
@@ -90,8 +93,8 @@ class SelfTraining:
         """A library's object keeps something of what its methods are given."""
         found: dict[Value, list[Op]] = {}
         for op in {*self.program.derive(calls_for_effect), *self.trace.named(*_FITS)}:
-            for receiver in options(op.args[0]) if is_applied(op.name) and makers(op) else ():
-                found.setdefault(root_of(receiver), []).append(op)
+            for maker in (each for each in makers(op) if is_third_party(each.name)):
+                found.setdefault(maker, []).append(op)
         return found
 
     @cached_property
@@ -118,7 +121,7 @@ def _may_draw(name: str) -> bool:
 
 
 def _chooses(op: Op) -> bool:
-    is_unseen = is_third_party(op.name) or op.name in _FITS or (is_statement(op) and bool(makers(op)))
+    is_unseen = any(is_third_party(each.name) for each in (op, *makers(op)))
     return not module_calls(op.place) and (is_unseen or short_name(op) in _CHOOSING)
 
 
@@ -132,4 +135,5 @@ def _call_behind(value: Value) -> Op | None:
         return None
     own = [value.args[1] if value.name == "output" else value] if is_model_result(value) else []
     call = next(iter((*module_calls(value.place), *own)), None)
-    return call if type(call) is Op and weights_of(call.args[0]) else None
+    weights = weights_of(call.args[0]) if type(call) is Op else ()
+    return call if type(call) is Op and any(is_layer(each) or not is_module(each) for each in weights) else None

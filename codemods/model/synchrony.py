@@ -52,11 +52,11 @@ class Synchrony:
         """A wrap becomes DDP only if that is right for every run of it."""
         alike = self.runs_of(use)
         settings = {(bool(each.unused.reason), each.runs_twice) for each in alike if each.is_trained}
-        fits = (
-            not each.reducer_fails if each.is_trained else each.program is self.program and not each.is_frozen_early
-            for each in alike
+        idle = [each for each in alike if not each.is_trained]
+        fits = all(not each.reducer_fails for each in alike if each.is_trained) and not any(
+            each.program is not self.program or each.is_frozen_early or each.may_be_weightless for each in idle
         )
-        return all(fits) and len(settings) == 1
+        return fits and len(settings) == 1
 
     def left_out(self, optimizer: Optimizer) -> list[Value]:
         """The weights of an optimizer that get gradients, and that no DDP averages."""

@@ -31,6 +31,7 @@ from codemods.index.values import (
 from codemods.model.conditions import Fact, facts, facts_of, gist
 from codemods.model.facts import Wrap
 from codemods.model.parameters import weights_of
+from codemods.model.part_wraps import is_in_library
 from codemods.model.program import Program
 
 _READS = ("attr", "item", "each", "call", "unknown")
@@ -132,11 +133,14 @@ class WrapTest:
 
     @cached_property
     def _has_other_wrap(self) -> bool:
-        """Whether the test's other arm wraps another trained model, or another part."""
-        guard, own = self.guard, weights_of(self.wrap.module)
-        wraps = (each for each in self.program.wraps if each.is_data_parallel and weights_of(each.module) != own)
-        others = (each for each in wraps if not self.program.trained_weights.isdisjoint(origins(each.module, *weights_of(each.module))))
-        return any(g.test is guard.test and g.taken != guard.taken for each in others for g in each.place.guards)
+        """Whether the test's other arm wraps another trained model, or a part whose wrapper we see no call of."""
+        program, own, other_way = self.program, weights_of(self.wrap.module), (self.guard.test, not self.guard.taken)
+        called = {op.args[0] for op in program.training_forwards}
+        for other in (each for each in program.wraps if other_way in [(g.test, g.taken) for g in each.place.guards]):
+            weights, is_seen = weights_of(other.module), other.value in called or is_in_library(program, other)
+            if (is_seen and own.isdisjoint(weights)) or (not is_seen and weights < own):
+                return True
+        return False
 
     def _picks(self, term: ast.expr) -> bool:
         """Whether it looks at the model, gets something else for another model, or picks among wraps."""

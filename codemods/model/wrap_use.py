@@ -9,6 +9,7 @@ from itertools import pairwise
 
 from codemods.index.gradients import is_layer
 from codemods.index.names import APEX_DDP
+from codemods.index.objects import is_module
 from codemods.index.syntax import search
 from codemods.index.values import (
     Object,
@@ -18,6 +19,7 @@ from codemods.index.values import (
     constant,
     is_op,
     key_of,
+    members,
     options,
     root_of,
 )
@@ -25,6 +27,7 @@ from codemods.model.backward_paths import calls_in_training, read_outside
 from codemods.model.facts import Backward, Wrap, wrapper_call
 from codemods.model.freezing import grad_settings
 from codemods.model.parameters import is_opaque, may_have_batchnorm, parts_of, weights_of
+from codemods.model.part_wraps import inserted_wraps, is_in_library
 from codemods.model.program import Program
 from codemods.model.ranks import setting
 from codemods.model.rebuilding import Rebuilding
@@ -32,6 +35,7 @@ from codemods.model.tensor_ops import short_name
 from codemods.model.timeline import Timeline, exclusive
 from codemods.model.unseen_calls import unseen_calls
 from codemods.model.unused_weights import UnusedWeights
+from codemods.model.wholes import wholes_of
 from codemods.model.wrap_tests import picked_wraps
 
 # Those of transformers, diffusers, timm, torchvision, MONAI and OpenMMLab.
@@ -65,8 +69,9 @@ class WrapUse:
 
     @property
     def is_hosted(self) -> bool:
-        """Whether it is part of a library's model, which calls it."""
-        return not self.forwards and not self.program.trained_weights.isdisjoint(self.program.hosts[self.wrap])
+        """Whether it is part of a model that calls it unseen, as a library's does."""
+        is_inside = is_in_library(self.program, self.wrap) or self.wrap in self.program.derive(inserted_wraps)
+        return is_inside and not self.forwards
 
     @property
     def _is_called_unseen(self) -> bool:
@@ -81,6 +86,13 @@ class WrapUse:
     @property
     def is_frozen_early(self) -> bool:
         return any(each.freezes and each.time < self.wrap.value.time for each in self.freezes)
+
+    @property
+    def may_be_weightless(self) -> bool:
+        """DDP refuses such a module, which a loop over a model's layers may well come to."""
+        models = (each for each in options(self.wrap.module) if is_module(each) or is_op(each, "each"))
+        owners = (owner for each in models for owner in (_layers_of(each) if is_op(each, "each") else [each]))
+        return any(all(is_module(part) and not is_layer(part) for part in weights_of(each)) for each in owners)
 
     @cached_property
     def backwards(self) -> list[Backward]:
@@ -132,6 +144,8 @@ class WrapUse:
             return "code that we do not follow calls it"
         if self.wrap in self.program.derive(picked_wraps):
             return "a test decides which models are wrapped"
+        if self.weights and self.wrap.place.loops and self.may_be_weightless:
+            return "it may be given a layer without weights"
         if self.bypasses:
             return "its layers are also trained without the wrapper"
         if self.missed_gradients:
@@ -262,6 +276,12 @@ class WrapUse:
     @cached_property
     def unused(self) -> UnusedWeights:
         return UnusedWeights(self)
+
+
+def _layers_of(element: Value) -> list[Value]:
+    """All that a walk over a library's container of modules may give."""
+    containers = (each for each in wholes_of(element) if type(each) is Op and is_module(each))
+    return [part for each in containers for part in members(each.args, depth=1) if is_module(part)]
 
 
 def _is_constant(op: Op) -> bool:
