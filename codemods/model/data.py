@@ -12,6 +12,7 @@ from codemods.index.memory import NONE
 from codemods.index.names import DISTRIBUTED_SAMPLER
 from codemods.index.objects import is_module
 from codemods.index.values import (
+    Choice,
     Const,
     Object,
     Op,
@@ -149,8 +150,10 @@ class Data:
         datasets = options(loader.argument("dataset"))
         iterable = any("IterableDataset" in each.kind for each in datasets if type(each) is Object)
         iterable = iterable or bool(library_streams(loader))
-        size = constant(loader.argument("batch_size") or loader.init.kwargs.get("**") or Const(1))
-        is_single = size is not None and size.value in (None, 1) and loader.argument("batch_sampler") is None
+        given = loader.argument("batch_size") or loader.init.kwargs.get("**") or Const(1)
+        may_be_none = type(given) is Choice and NONE in given.options
+        is_single = may_be_none or getattr(constant(given), "value", 0) in (None, 1)
+        is_single = is_single and loader.argument("batch_sampler") is None
         if iterable or is_single or keeps_own_order(loader) or self.collating(loader).is_changed_later:
             return True
         is_unfit = outgrows_copy(self.program, loader) or draws_in_thread(self.program, loader)

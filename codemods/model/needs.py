@@ -13,7 +13,7 @@ from itertools import chain
 
 from codemods.index.gradients import has_weights
 from codemods.index.syntax import argument_node
-from codemods.index.values import Object, Op, Place, Value, members, options, origins
+from codemods.index.values import Made, Object, Op, Place, Value, members, options, origins
 from codemods.model.batch_flow import BatchFlow, Gathering, Reduction, can_be_fixed_in_place, unchanged_flow
 from codemods.model.conditions import WITH_GRAD, condition, when_training
 from codemods.model.data import Data
@@ -240,9 +240,16 @@ class Needs:
                 sites.insert(0 if is_near else 1, (operand.node, operand.place))
             sites += self._terms(operand) if fix in (Fix.SUM, Fix.MEAN) and problem.node is None else []
         for node, place in sites:
+            if fix not in _HARMLESS and node is problem.node and self._has_other_callee(at):
+                continue
             if isinstance(node, ast.expr) and not rank_guards(self.program, place) and wrapper_call(place) is None:
                 is_size = fix is Fix.SIZE and self.program.derive(Data).is_uneven
                 yield Reduction(Fix.SUM if is_size else fix, node, place)
+
+    def _has_other_callee(self, call: Made) -> bool:
+        """A function of the project's that may be called here would get the changed argument, and change it again."""
+        is_library = type(call) is Op and call.result is None and type(call.node) is ast.Call
+        return is_library and any(frame.call is call.node for frame in self.trace.frames)
 
     def _elements_read_from_afar(self, listed: Value | None) -> Iterator[tuple[ast.AST, Place]]:
         """As the `meter.avg` of a list. Where that is made, each step of each meter would pay for an exchange."""

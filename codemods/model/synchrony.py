@@ -68,7 +68,8 @@ class Synchrony:
         # One option may lead to a wrapper that averages, and another to one that does not.
         found = optimizer.listed - (covered - hidden - by_hand)
         unnamed = {each for each in found if is_op(each, *_LOOKS_UP) and not self._strays <= covered}
-        return sorted(found & (by_hand | self._used | unnamed), key=lambda each: each.time)
+        unseen = found if any(use.is_hidden for use in self.uses.values()) else set()
+        return sorted(found & (by_hand | self._used | unnamed | unseen), key=lambda each: each.time)
 
     def clips_strays(self, clip: Op) -> bool:
         """Whether a norm takes in gradients that neither DDP nor the averaging for an optimizer reaches."""

@@ -37,11 +37,17 @@ def unreached_wraps(program: Program) -> list[tuple[Source, ast.expr]]:
     """Beside training that we follow, a wrap that nothing runs is dead code, unless a library may call it back."""
     sources = (frame.source for frame in program.trace.modules.values())
     written = ((source, node) for source in sources for node in written_wraps(program.project, source))
-    unrun = [(source, node) for source, node in written if statement_of(source, node) not in program.runners]
+    unrun = [(source, node) for source, node in written if not _is_run(program, source, node)]
     if not unrun or not program.trains:
         return unrun
     handed_on = {each.node for each in left_to_libraries(program)}
     return [(source, node) for source, node in unrun if not handed_on.isdisjoint(enclosing(source, node))]
+
+
+def _is_run(program: Program, source: Source, node: ast.expr) -> bool:
+    lambdas = {each for each in enclosing(source, node) if type(each) is ast.Lambda}
+    frames = (frame for each in program.programs for frame in each.trace.frames) if lambdas else ()
+    return statement_of(source, node) in program.runners and lambdas <= {f.function.node for f in frames if f.function}
 
 
 def is_left_to_library(name: str) -> bool:
@@ -49,12 +55,13 @@ def is_left_to_library(name: str) -> bool:
 
 
 def left_to_libraries(program: Program) -> list[Function]:
-    """The functions that we never saw called, and that a library was given or can find on a subclass of its own."""
+    """The functions that we never saw called, and that a library was given, or it or Python finds on a class."""
     trace = program.trace
     calls = (op for op in trace.where(is_left_to_library) if op.result is None)
     given = [each.callee if type(each) is Bound else each for op in calls for each in operands(op, depth=1)]
     classes = (cls for each in trace.objects if each.cls and is_opaque(each) for cls in each.cls.lineage)
     given += (member for cls in classes for member in cls.slots.values())
+    given += filter(None, (each.cls.member("__setattr__") for each in trace.objects if each.cls))
     functions = [each for each in given if type(each) is Function]
     called = {frame.function for frame in trace.frames} if functions else set()
     return [each for each in dict.fromkeys(functions) if each not in called]

@@ -47,7 +47,9 @@ def unsynchronised(program: Program) -> Iterator[Proposal]:
     if not program.leaves_data_parallel:
         return
     synchrony = program.derive(Synchrony)
-    is_by_hand = any(use.is_trained and use not in synchrony.reduced for use in synchrony.uses.values())
+    is_by_hand = any(
+        (use.is_trained or use.is_hidden) and use not in synchrony.reduced for use in synchrony.uses.values()
+    )
     for step in program.steps:
         if program.is_resumed and _is_averaged(program, step):
             continue

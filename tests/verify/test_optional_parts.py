@@ -66,6 +66,15 @@ PARTS = {
         "before": f"schedule = {SCHEDULES}.ReduceLROnPlateau(opt) if on else {SCHEDULES}.StepLR(opt, 1)",
         "save": "schedule.step(loss.item() if on else None)",
     },
+    "a-sum-and-two-ways-backward": {
+        "before": "back = (lambda total: total.backward()) if on else torch.autograd.backward",
+        "loss": "loss = F.cross_entropy(model(x), y, reduction='sum')",
+        "backward": "back(loss)",
+    },
+    "a-loader-of-ready-batches": {
+        "loader": "ready = list(zip(X.split(12), Y.split(12)))\n"
+        "loader = DataLoader(train_set if on else ready, 12 if on else None, shuffle=True)"
+    },
     "a-loader-or-a-list": {"loader": f"{OLD['loader']} if on else list(zip(X.split(12), Y.split(12)))"},
     "a-bar-around-a-shard": BAR | {"after": "print(len(list(loader)))"},
     "a-bar-around-whole-batches": BAR | {"loss": "loss = F.cross_entropy(model(x + x.flip(0)), y)"},

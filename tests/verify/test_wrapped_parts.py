@@ -1,4 +1,4 @@
-"""Parts of a model that get a wrapper each, by whatever means."""
+"""Models, and parts of one, whose wrapper takes their place by whatever means."""
 
 import pytest
 
@@ -32,6 +32,17 @@ WRAPS = {
     "items-of-a-dict": (KEYED, "for key, part in net.layers.items():\n    net.layers[key] = DP(part)"),
     "an-attribute-of-a-dict": (KEYED, "net.layers.a = DP(net.layers.a)"),
 }
+HELD = {
+    "a-key-from-outside": "held, key = {'net': net}, os.getenv('KEY', 'net')\n"
+    "held[key] = DP(held[key])\nmodel = held['net']",
+    "a-module-dict": "held = nn.ModuleDict({'net': net})\n"
+    "for key in held:\n    held[key] = DP(held[key])\nmodel = held.net",
+    "a-namespace": "import types\nheld = types.SimpleNamespace(net=net)\nfor key, each in vars(held).items():\n"
+    "    setattr(held, key, DP(each))\nmodel = held.net",
+    "a-dict-with-attributes": "class Held(dict):\n    __getattr__ = dict.__getitem__\nheld = Held(net=net)\n"
+    "for key, each in held.items():\n    held[key] = DP(each)\nmodel = held.net",
+}
+WRAPS |= {name: ("", wrap) for name, wrap in HELD.items()}
 CHOICES = {
     "one-part-or-another": (NAMED, "if {}:\n    net.head = DP(net.head)\nelse:\n    net.body = DP(net.body)"),
     "the-whole-or-an-item": ("", "if {}:\n    model = DP(net)\nelse:\n    net[0] = DP(net[0])"),
@@ -54,3 +65,14 @@ def test_the_rewrite_is_equivalent(trees, name):
 )
 def test_a_wrapper_whose_use_we_see_leaves_the_batch_sharded(wrap):
     assert "DDP132" not in migrate(wrapped(NAMED, wrap)).codes
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        "import functools\nmodel = functools.reduce(lambda made, step: step(made), [lambda each: DP(each)], net)",
+        "class Held:\n    def __setattr__(self, name, value):\n        vars(self)[name] = DP(value)\nHeld().net = net",
+    ],
+)
+def test_a_wrap_that_we_never_see_made_gets_a_warning(wrap):
+    assert migrate(wrapped("", wrap)).codes == {"DDP197"}
