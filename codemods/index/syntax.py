@@ -229,3 +229,9 @@ def _kind(field: ast.AnnAssign) -> str:
 def _is_argument(field: ast.AnnAssign) -> bool:
     is_left_out = getattr(field.value and argument_node(field.value, None, "init"), "value", True) is False
     return _kind(field) not in ("ClassVar", "KW_ONLY") and not is_left_out
+
+
+def is_in_inner_scope(source: Source, node: ast.AST) -> bool:
+    """Whether a lambda or a comprehension lies between a node and its statement, so that it may not run just there."""
+    around = takewhile(lambda each: not isinstance(each, ast.stmt), enclosing(source, node))
+    return any(isinstance(each, ast.Lambda) or hasattr(each, "generators") for each in around)

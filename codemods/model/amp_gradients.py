@@ -31,7 +31,8 @@ from codemods.model.library_calls import is_applied, may_read_gradients
 from codemods.model.order import Order
 from codemods.model.parameters import is_opaque
 from codemods.model.program import SCALERS, Program
-from codemods.model.wholes import LOOKUPS, TENSOR_LISTINGS, is_view
+from codemods.model.timeline import exclusive
+from codemods.model.wholes import LOOKUPS, TENSOR_LISTINGS, is_view, wholes_of
 
 SCALE_LOSS = ("apex.amp.scale_loss", ".scale_loss")
 _WRAPPERS = (*FP16_OPTIMIZERS, "apex.parallel.LARC")
@@ -234,7 +235,9 @@ class Gradients:
             return self.optimizers_in(first.argument(0, "optimizer"))
         if type(first) is Op and first.name == ".parameters":
             return frozenset(each for each in self.optimizers if holds_exactly(each, first.args[0]))
-        return frozenset()
+        groups = (each for each in (wholes_of(first) if first else ()) if type(each) is Op)
+        listed = [self.optimizers_in(each.args[0]) for each in groups if key_of(each) == "param_groups"]
+        return listed[0] if is_op(first, "item") and len(listed) == 1 else frozenset()
 
     def reaches(self, backward: Event, later: Event, optimizers: Optimizers) -> bool:
         """Whether what `backward` adds to the optimizers' gradients may still be there, unused, at `later`."""
@@ -262,7 +265,8 @@ class Gradients:
             for first in self.backwards[:index]:
                 keeps_graph = first.op.args[2:] or first.op.kwargs.keys() & {"retain_graph", "create_graph", "**"}
                 is_same = first.loss is second.loss and first.node is not second.node
-                if is_same and not keeps_graph and self.order.surely([first.place], second.place):
+                is_both = self.order.surely([first.place], second.place) and not exclusive(first.place, second.place)
+                if is_same and not keeps_graph and is_both:
                     yield first, second
 
 

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from codemods.index.values import Guard, Op, Place, origins
+from codemods.index.expectations import simple_tests
+from codemods.index.values import Guard, Op, Place, Value, origins
 from codemods.model.amp_gradients import SCALE_LOSS, Backward, Event, Gradients, Read, Step, is_inside, is_parameter
 from codemods.model.order import condition
 from codemods.model.program import Program
@@ -25,6 +26,7 @@ class Unscaling:
     step: Step
     read: Read
     for_good: bool
+    holds_step: bool = False  # or a backward pass, as in `if clip_grad_norm_(...) < limit: optimizer.step()`
 
 
 @dataclass
@@ -107,9 +109,13 @@ class Scheduler:
     def _is_reset(self, step: Step) -> bool:
         """A step leaves its gradients unscaled, so nothing may be added to them."""
         resets: list[Event] = [r for r in self._gradients.resets if not r.optimizers or r.optimizers & step.optimizers]
-        loops = set(step.place.loops[-1:])
+        fed = [loop for loop in step.place.loops if any(loop in each.place.loops for each in self._found.feeds[step])]
+        loops = set((fed or step.place.loops)[-1:])  # and not a loop over the optimizers
         places = [each.place for each in (*resets, *self._gradients.manual_resets) if loops <= set(each.place.loops)]
         every_time = any(self._order.surely([step.place], each.place) for each in self._found.feeds[step])
+        tests = (each for each in self._gradient_tests(step) if not _asks_for_overflow(each))
+        if loops and not all(self._order.surely(places, each.place) for each in tests):
+            return False  # they are unscaled for the test, and may stay if it skips the step
         is_manual = any(each.place in places for each in self._gradients.manual_resets)
         if every_time and loops and not is_manual:
             return self._order.surely(places, step.place, *(each.place for each in self._found.feeds[step][:1]))
@@ -179,9 +185,12 @@ class Scheduler:
         for read in reads:
             if not self._concerns(read, step, feeds):
                 continue
-            place = self.statement_around(read)
+            around = self.statement_around(read)
+            is_sure = read.is_clip or read.op in self._gradients.grads
+            place = around or (self._order.running(read.time)[-1] if is_sure else None)
             if place is not None and not any(each.place is place for each in found) and not self._only_averages(place):
-                found.append(Unscaling(place, step, read, may_be_final and self._is_final(place, step, feeds)))
+                is_final = may_be_final and self._is_final(place, step, feeds)
+                found.append(Unscaling(place, step, read, is_final, holds_step=around is None))
         return list(self._once(found))
 
     def _only_averages(self, place: Place) -> bool:
@@ -206,7 +215,7 @@ class Scheduler:
             )
             for_good = each.for_good and all(self._order.surely(finals, place) for place in later)
             settled += [each.place] if for_good else []
-            yield Unscaling(each.place, each.step, each.read, for_good)
+            yield replace(each, for_good=for_good)
 
     def _concerns(self, read: Read, step: Step, feeds: list[Backward]) -> bool:
         """Whether the read may see scaled gradients of this optimizer, and this is the step to answer for it."""
@@ -257,6 +266,13 @@ class Scheduler:
         if not earlier or earlier[-1] not in self._found.plain or is_parameter(grad.args[0]):
             return False
         return not any(each.listed and each.loss is earlier[-1].loss for each in earlier)
+
+
+def _asks_for_overflow(guard: Guard) -> bool:
+    def is_such(value: Value) -> bool:
+        return type(value) is Op and value.name.endswith((".isfinite", ".isnan", ".isinf"))
+
+    return all(any(map(is_such, origins(each))) for each in simple_tests(guard.test))
 
 
 def _share_loop(first: Event, second: Event) -> bool:

@@ -76,7 +76,8 @@ class Synchrony:
         program, listing = self.program, clip.argument(0, "parameters")
         if listing is None or not all(each.weights for each in program.optimizers):
             return False
-        stepped = (each.weights for step in program.steps for each in step.optimizers if not self._may_lack_some(each))
+        sure = (step.optimizers for step in program.steps if not any(map(self._may_lack_some, step.optimizers)))
+        stepped = (frozenset.intersection(*(each.weights for each in optimizers)) for optimizers in sure if optimizers)
         averaged = frozenset().union(*stepped, *(use.weights for use in self.reduced))
         frozen: frozenset[Value] = frozenset()
         for setting in program.derive(grad_settings):

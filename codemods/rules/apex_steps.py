@@ -9,13 +9,14 @@ from typing import TypeGuard
 
 from codemods.edits import Edit, Enclose, Insert, KeepBlock, Replace, ReplaceStatement, parts
 from codemods.findings import Code
-from codemods.index.syntax import enclosing, is_repeatable, statement_of
-from codemods.index.values import Made, Op, Place, options
+from codemods.index.syntax import enclosing, is_in_inner_scope, is_repeatable, statement_of
+from codemods.index.values import Made, Op, Place, options, origins
 from codemods.model.amp_accumulation import never_zeroed, presets, unsynchronised_stashes
 from codemods.model.amp_gradients import SCALE_LOSS, Backward, Gradients, Step, holds_exactly, is_inside, is_parameter
 from codemods.model.amp_regions import regions
 from codemods.model.amp_schedule import Schedule, Unscaling, schedule
 from codemods.model.amp_setup import fixed_scale, setups
+from codemods.model.optimizer_lists import listing_of, steps_each
 from codemods.model.program import Program
 from codemods.rules import apex_codes as codes
 from codemods.rules.apex_snippets import GROUP, SCALER, bound, calls, say
@@ -217,20 +218,32 @@ def unscalings(program: Program, found: list[Unscaling], scaler: str, code: Code
             for run in runs.values()
         }
         plan = plans.pop()
-        if plans or any(text is None for text, _ in plan):
+        rounds = (each for each in program.trace.runs[statement] if each.frame is place.frame and not each.dormant)
+        is_repeated = any(final for _, final in plan) and any(each not in runs for each in rounds)
+        if plans or is_repeated or any(text is None for text, _ in plan):
             yield propose(
                 codes.NOT_FOLLOWED, first.read, "gradients are read here, and their optimizer cannot be named"
             )
             continue
+        if first.holds_step and (isinstance(statement, ast.For | ast.While) or not all(final for _, final in plan)):
+            yield propose(codes.NOT_FOLLOWED, first.read, "there is no room to unscale the gradients that this reads")
+            continue
         edits: list[Edit] = [
-            Insert(place.source, statement, f"{scaler}.unscale_({text})") for text, final in plan if final
+            Insert(place.source, statement, _unscale(scaler, str(text))) for text, final in plan if final
         ]
         if for_now := ", ".join(str(text) for text, final in plan if not final):
             edits.append(Enclose(place.source, statement, statement, f"with @unscaled_gradients({scaler}, {for_now}):"))
         yield propose(code, first.read, "gradients must be unscaled before they are used here", *edits, group=GROUP)
 
 
+def _unscale(scaler: str, optimizer: str) -> str:
+    if optimizer.startswith("*"):
+        return f"for %optimizer in {optimizer[1:]}:\n    {scaler}.unscale_(%optimizer)"
+    return f"{scaler}.unscale_({optimizer})"
+
+
 def _optimizer_text(program: Program, unscaling: Unscaling) -> str | None:
+    """With a `*` if it lists several."""
     step, place = unscaling.step, unscaling.place
     value = step.op.argument(1, "optimizer") if step.is_scaled else step.op.args[0]
     made = [each.place for each in step.optimizers if isinstance(each, Made)]
@@ -238,10 +251,16 @@ def _optimizer_text(program: Program, unscaling: Unscaling) -> str | None:
         made, step.place
     ):
         return None  # it exists only where the step runs
+    if steps_each(value, {*step.place.loops} - {*place.loops}):
+        return (listed := listing_of(program, value, place)) and f"*{listed}"
+    is_own = {*options(value)} <= {*origins(*filter(None, [unscaling.read.op]))}
+    if not is_own and steps_each(value, {*step.place.loops} - {*program.backward_loops}):
+        return None  # each round reads the gradients of optimizers that are still to come
     if step.written and is_repeatable(step.written) and step.place.frame is place.frame:
         names = {each.id for each in ast.walk(step.written) if isinstance(each, ast.Name)}
         here, there = (program.trace.variables(each) for each in (place, step.place))
-        if all(options(here.get(name)) == options(there.get(name)) for name in names):
+        is_seen = not is_in_inner_scope(step.place.source, step.node)
+        if is_seen and all(options(here.get(name)) == options(there.get(name)) for name in names):
             return ast.unparse(step.written)
     return next((text for text, each in program.trace.spellings(place) if options(each) == options(value)), None)
 

@@ -10,11 +10,12 @@ from codemods.edits import Edit, Insert, Replace, parts
 from codemods.findings import Code
 from codemods.index.memory import NONE
 from codemods.index.names import GRADIENT
-from codemods.index.syntax import argument_node, enclosing, is_repeatable
+from codemods.index.syntax import argument_node, is_in_inner_scope, is_repeatable, statement_of
 from codemods.index.values import Made, Op, Place, Value, key_of, options
 from codemods.model.conditions import facts_of, needed_for
 from codemods.model.facts import Backward, Optimizer, Step
 from codemods.model.library_calls import may_read_gradients
+from codemods.model.optimizer_lists import listing_of, steps_each
 from codemods.model.perturbations import is_input, moves_samples
 from codemods.model.program import Program
 from codemods.model.set_order import weight_sets
@@ -147,34 +148,54 @@ def _averaging(program: Program, step: Step, optimizers: list[Optimizer]) -> lis
     held = {each.value for each in program.optimizers}
     between = program.trace.between(feeding[0].op.time, step.op.time - 1) if feeding else []
     readers += (op for op in between if may_read_gradients(op, held))
-    if not readers and step.receiver is not None and is_repeatable(step.receiver):
+    has_room = not is_in_inner_scope(step.op.place.source, step.op.node)
+    has_room = has_room and all(each.op.time < step.op.place.time for each in feeding)
+    if has_room and not readers and step.receiver is not None and is_repeatable(step.receiver):
         code = f"@average_gradients($optimizer{_besides(program, step.op.place, optimizers)})"
         return [
             Insert(step.op.place.source, step.op.place.statement, code, order=-1, parts=parts(optimizer=step.receiver))
         ]
-    edits = [_after(program, each, optimizers, readers, step.op.place) for each in feeding]
+    receiver = step.op.argument(1, "optimizer") if step.scaler else step.op.args[0]
+    edits = [_after(program, each, optimizers, [*readers, step.op], step.op.place, receiver) for each in feeding]
     return [edit for edit in edits if edit] if all(edits) else []
 
 
 def _after(
-    program: Program, backward: Backward, optimizers: list[Optimizer], readers: list[Op], use: Place
+    program: Program,
+    backward: Backward,
+    optimizers: list[Optimizer],
+    readers: list[Op],
+    use: Place,
+    stepped: Value | None = None,
 ) -> Edit | None:
     trace = program.trace
     for place in reversed(backward.op.place.stack()):
         if any(place.time < op.time <= trace.end_of(place) for op in readers):
             break
+        function = place.frame.function
+        if isinstance(place.statement, ast.Return) or (function and isinstance(function.node, ast.Lambda)):
+            continue
+        statement, besides = _end_of(backward, place), _besides(program, place, optimizers)
+        if steps_each(stepped, {*use.loops} - {*place.loops}):
+            if listed := listing_of(program, stepped, place):
+                code = f"for %optimizer in {listed}:\n    @average_gradients(%optimizer{besides})"
+                return Insert(place.source, statement, code, after=True, order=-1)
+            continue
         for text, value in trace.spellings(place):
-            if set(optimizers) <= set(program.optimizers_of(value)) and not isinstance(place.statement, ast.Return):
-                statement = place.statement
-                if backward.scaled_by is not None and place.frame is backward.scaled_by.place.frame:
-                    block = next(
-                        each for each in enclosing(place.source, backward.scaled_by.node) if isinstance(each, ast.stmt)
-                    )
-                    statement = block if len(getattr(block, "body", ())) == 1 else statement
-                code = f"@average_gradients({text}{_besides(program, place, optimizers)})"
-                averaging = Insert(place.source, statement, code, after=True, order=-1)
+            if set(optimizers) <= set(program.optimizers_of(value)):
+                averaging = Insert(
+                    place.source, statement, f"@average_gradients({text}{besides})", after=True, order=-1
+                )
                 return _if_it_exists(averaging, text, value, place, use)
     return None
+
+
+def _end_of(backward: Backward, place: Place) -> ast.stmt:
+    """A `scale_loss` block that holds nothing else goes with its backward pass."""
+    if backward.scaled_by is None or place.frame is not backward.scaled_by.place.frame:
+        return place.statement
+    block = statement_of(place.source, backward.scaled_by.node)
+    return block if len(getattr(block, "body", ())) == 1 else place.statement
 
 
 def _if_it_exists(averaging: Insert, name: str, optimizer: Value, place: Place, use: Place) -> Edit | None:
