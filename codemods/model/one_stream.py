@@ -11,7 +11,7 @@ from codemods.model.known_tensors import is_known_tensor
 from codemods.model.noise import outer_noise
 from codemods.model.parameters import weights_of
 from codemods.model.program import Program
-from codemods.model.randomness import may_seed
+from codemods.model.randomness import Randomness, may_seed
 from codemods.model.self_training import SelfTraining
 from codemods.model.shares import SAME, ZERO, Kind
 from codemods.model.tensor_ops import generator_of, random_library
@@ -29,6 +29,7 @@ def common_draws(program: Program) -> Iterator[tuple[Op, str]]:
     yield from _in_losses(program)
     yield from ((op, "this layer draws its weights in the first step") for op in _lazy_layers(program))
     yield from ((op, "the step seeds some of its draws") for op in _passing_seeds(program))
+    yield from ((op, "this seeds or draws in the statement that walks the batches") for op in _in_headers(program))
     fits = (op for op in program.derive(SelfTraining).fits if program.derive(Timeline).in_batch_loop(op.place))
     yield from ((op, "a library draws as it fits this") for op in fits)
     yield from ((op, "chance picks among tensors") for op in _picks_of_tensors(program))
@@ -85,6 +86,14 @@ def _passing_seeds(program: Program) -> Iterator[Op]:
             later = trace.between(op.time, trace.end_of(directly_in(program, loop, op.place)))
             if any(random_library(each) or each in noise for each in later if each in program.training_inputs):
                 yield op
+
+
+def _in_headers(program: Program) -> Iterator[Op]:
+    """As in `for batch in new_subset():`. No statement after that, and before the pass, could set the ranks apart."""
+    randomness, timeline = program.derive(Randomness), program.derive(Timeline)
+    for op in (each for each in (*randomness.seeds, *randomness.reorderings) if timeline.in_training_loop(each.place)):
+        if any(each.place.time < op.time < each.end and each not in op.place.loops for each in timeline.batch_loops):
+            yield op
 
 
 def _may_fill(name: str) -> bool:

@@ -135,6 +135,8 @@ def _fitted(new: cst.BaseExpression, old: cst.CSTNode, parent: cst.CSTNode) -> c
         return parenthesised(new)
     if isinstance(new, cst.GeneratorExp):
         return new if isinstance(old, cst.GeneratorExp) and not old.lpar else parenthesised(new)
+    if isinstance(new, cst.NamedExpr) and _needed(parent, old) == _Binding.TUPLE:
+        return parenthesised(new)
     in_brackets = isinstance(parent, cst.Arg | cst.Element | cst.DictElement | cst.Index)
     if _own_binding(new) < _needed(parent, old) or (not in_brackets and _has_bare_line_break(new)):
         return parenthesised(new)

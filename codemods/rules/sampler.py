@@ -215,7 +215,7 @@ def _suits_plain_sampler(program: Program, loader: Loader, passes: list[Pass], s
         and not may_change_size(program, loader)
         and len(options(passes[0].op.args[0])) == 1
         and not regroups
-        and not (shuffles and (_is_paired(program, passes) or _is_repeated(program, loader)))
+        and not (shuffles and _would_repeat_an_order(program, loader, passes))
         and not program.derive(Timeline).in_training_loop(loader.init.place)
         and _is_for_training_alone(program, loader)
     )
@@ -246,6 +246,15 @@ def _sampler_settings(loader: Loader, shuffles: object) -> tuple[list[str], dict
     if shuffle is not None:
         named["shuffle"] = shuffle
     return arguments, named
+
+
+def _would_repeat_an_order(program: Program, loader: Loader, passes: list[Pass]) -> bool:
+    """All our `DistributedSampler`s have one seed."""
+    walk, datasets = passes[0].op, {*options(loader.argument("dataset"))}
+    others = (each for each in program.training_passes if each.loader is not loader and each.op is not walk)
+    alike = (each.op for each in others if each.op.node is walk.node or each.loader.argument("dataset") in datasets)
+    in_turn = any({*op.place.loops} & {*walk.place.loops} and not exclusive(op.place, walk.place) for op in alike)
+    return in_turn or _is_paired(program, passes) or _is_repeated(program, loader)
 
 
 def _is_paired(program: Program, passes: list[Pass]) -> bool:

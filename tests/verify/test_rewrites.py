@@ -115,6 +115,13 @@ SCRIPTS = {
     },
     "a-test-of-the-batch-s-shape": {"step": "if x.shape == torch.Size([12, 6]):\n    opt.step()"},
     "a-tensor-filled-with-a-figure-of-the-batch": with_term("(z * z.new_full((len(z), 3), x.mean().item()))"),
+    "a-subset-that-the-for-draws": {"batches": "DataLoader(Subset(train_set, torch.randperm(24)[:12].tolist()), 4)"},
+    "two-loaders-of-one-dataset": {
+        "before": "again = DataLoader(train_set, 12, shuffle=True)",
+        "report": "model.train()\nfor x, y in again:\n    opt.zero_grad()\n"
+        "    F.cross_entropy(model(x.cuda()), y.cuda()).backward()\n    opt.step()",
+    },
+    "a-dataset-that-its-loader-names": {"loader": "loader = DataLoader(s := TensorDataset(X, Y), 12, shuffle=True)"},
     "a-wrapper-with-a-logger": {"before": "model.logger = print"},
     "a-wrapper-that-gets-another-model": {"report": f"model.module = copy.deepcopy(model.module)\n{NEW_OPTIMIZER}"},
     "an-exchange-that-set-up-reaches": {
