@@ -48,13 +48,13 @@ def condition(trace: Trace, wanted: Sequence[Place], others: Sequence[Place]) ->
     if all(map(without_grad, others)) and not any(map(without_grad, wanted)):
         return WITH_GRAD
     for name in visible[0]:
-        is_none = [_is_none(variables.get(name)) for variables in visible]
-        if is_none[0] is not None and is_none == [is_none[0]] * len(wanted) + [not is_none[0]] * len(others):
-            return f"{name} is None" if is_none[0] else f"{name} is not None"
+        are_none = [is_none(variables.get(name)) for variables in visible]
+        if are_none[0] is not None and are_none == [are_none[0]] * len(wanted) + [not are_none[0]] * len(others):
+            return f"{name} is None" if are_none[0] else f"{name} is not None"
     return None
 
 
-def _is_none(value: Value | None) -> bool | None:
+def is_none(value: Value | None) -> bool | None:
     """None unless that is sure."""
     if (known := constant(value)) is not None:
         return known.value is None

@@ -26,6 +26,7 @@ from codemods.model.noise import carries_gradient, noise_on_joined
 from codemods.model.one_stream import common_draws
 from codemods.model.own_gradients import unmanaged_gradients
 from codemods.model.part_wraps import inserted_wraps
+from codemods.model.phases import forwards_without_backward
 from codemods.model.program import Program
 from codemods.model.replica_losses import counted_for_each_gpu
 from codemods.model.shares import Fix, Kind, Problem, operand_node
@@ -110,6 +111,8 @@ class Needs:
         for walk in program.training_passes if not program.is_distributed else ():
             if data.has_other_uses(walk.loader) and when_training(program, walk) is None:
                 return WholeBatchReason(walk.op.node, walk.op.place, "this walks training and other data alike")
+        for op in forwards_without_backward(program) if not program.is_distributed else ():
+            return WholeBatchReason(op.node, op.place, "we cannot tell when this trains and when it evaluates")
         for op, _ in program.derive(unseen_calls):
             return WholeBatchReason(op.node, op.place, "code that we do not follow may call the model here")
         for wrap in program.derive(inserted_wraps):

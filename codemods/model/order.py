@@ -48,9 +48,7 @@ class Order:
 
     def conditions(self, place: Place) -> Conditions:
         if place not in self._conditions:
-            self._conditions[place] = frozenset(
-                condition(guard) for guard in place.guards if not _is_check(guard) and not _is_dispatch(guard)
-            )
+            self._conditions[place] = frozenset(map(condition, filter(is_condition, place.guards)))
         return self._conditions[place]
 
     def exclusive(self, first: Place, second: Place) -> bool:
@@ -61,6 +59,10 @@ class Order:
         """Whether one of `places` runs whenever all of `given` do. Loops are taken to run."""
         known = frozenset().union(*map(self.conditions, given))
         return _covers([self.conditions(place) - known for place in places])
+
+
+def is_condition(guard: Guard) -> bool:
+    return not _is_check(guard) and not _is_dispatch(guard)
 
 
 def condition(guard: Guard) -> tuple[Hashable, bool]:
