@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from codemods.index.names import DEVICE_COUNT, MODULE, MODULE_LISTS, OUR_BASES, WRAPPERS, is_torch_module
@@ -41,6 +41,7 @@ COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "in": lambda a, b: a in b,
     "not in": lambda a, b: a not in b,
 }
+_OPPOSITES = {"!=": "==", "is not": "is", "<=": ">", "<": ">=", "not in": "in"}
 LOGIC = frozenset({*COMPARISONS, "not", "and", "or"})
 NO_LAUNCHER = "<no launcher>"  # marks parsed arguments whose `local_rank` keeps its default on every rank
 _CONTAINER = re.compile(r"builtins\.(list|tuple|dict|set)$|(collections|typing)\.")
@@ -82,6 +83,21 @@ def implied(test: Value, taken: bool) -> dict[Value, bool]:
                 pending += () if part in known else (part,)
                 known[part] = known[each] != (each.name == "not")
     return known
+
+
+def answers(guards: Iterable[Guard]) -> dict[Hashable, bool]:
+    """What these tests have shown, in a form that two evaluations of `mode == 1`, and one of `mode != 1`, share."""
+    known = (item for guard in guards for item in implied(guard.test, guard.taken).items())
+    return dict(_answer(test, holds) for test, holds in known)
+
+
+def _answer(test: Value, holds: bool) -> tuple[Hashable, bool]:
+    if type(test) is not Op or test.name not in COMPARISONS or type(against := test.args[1]) is not Const:
+        return test, holds
+    name, holds = _OPPOSITES.get(test.name, test.name), holds != (test.name in _OPPOSITES)
+    if name in ("==", "is") and isinstance(against.value, bool):
+        return test.args[0], holds == against.value
+    return (test.args[0], name, against.value), holds
 
 
 def simple_tests(test: Value) -> list[Value]:

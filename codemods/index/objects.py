@@ -443,7 +443,7 @@ class Objects(Settings, ABC):
             if len(candidates) == 1:
                 return self.elements(candidates[0], node)
             if any(type(each) is Object or is_loader(each) for each in candidates):
-                return [item for each in candidates for item in self.elements(each, node)[0]], False
+                return [*{item: None for each in candidates for item in self.elements(each, node)[0]}], False
         if type(value) is Object and type(value.node) in (ast.SetComp, ast.Set):
             self.op("each", (value,), node)  # its order is the process's own
         if type(value) is Object and not is_loader(value):

@@ -141,8 +141,10 @@ def access_of(op: Op, position: int = 0, keyword: str = "") -> Access:
 
 
 def overlap(one: Access, other: Access) -> bool:
-    if one.path is other.path or not one.pieces.isdisjoint(other.pieces):
-        return True
+    return one.path is other.path or not one.pieces.isdisjoint(other.pieces) or have_one_name(one, other)
+
+
+def have_one_name(one: Access, other: Access) -> bool:
     return bool(matching(one.names, [*other.names]) or matching(other.names, [*one.names]))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 
 from codemods.index.gradients import gradient_path
@@ -130,6 +131,15 @@ def gathers_without_gradient(program: Program) -> Iterator[Op]:
         results = {each for each in gradient_path(sent) if is_op(each, "output")}
         is_changed = parts in program.trace.containers_changed(op.time, program.trace.ops[-1].time)
         if results and parts in program.gradient_path and not is_changed and not _has_own_way(program, sent, parts):
+            yield op
+
+
+def gathers_into_one_tensor(program: Program) -> Iterator[Op]:
+    """The list that is to take the ranks' parts is `[tensor] * n`."""
+    for op in program.trace.named("torch.distributed.all_gather"):
+        parts = op.argument(0, "tensor_list")
+        is_repeated = type(parts) is Object and isinstance(parts.node, ast.BinOp) and type(parts.node.op) is ast.Mult
+        if is_repeated and parts not in program.trace.containers_changed(0, op.time):
             yield op
 
 

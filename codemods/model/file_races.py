@@ -24,6 +24,7 @@ from codemods.model import file_calls as calls
 from codemods.model.access import (
     Access,
     access_of,
+    have_one_name,
     is_built_path,
     is_same_text,
     is_text,
@@ -153,7 +154,11 @@ class FileRaces:
             return False  # a converted copy
         is_checkpoint = read.op.name in calls.LOADS and write.op.name in calls.CHECKPOINTS
         is_trained = bool(write.place.loops) or any(each.op.time < write.op.time for each in self.program.backwards)
-        return overlap(write, read) or (is_checkpoint and is_trained and write.op.time < read.op.time)
+        if is_checkpoint and is_trained and write.op.time < read.op.time:
+            return True
+        if self.program.leaves_data_parallel:
+            return overlap(write, read)
+        return _is_same_file(write, read) or have_one_name(write, read)  # a script that runs is given no mere guess
 
     @cached_property
     def unstable_names(self) -> list[Op]:

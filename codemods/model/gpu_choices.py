@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from collections.abc import Iterable
 from functools import partial
@@ -10,7 +11,21 @@ from codemods.index.expectations import environment_variable, is_parsed_argument
 from codemods.index.memory import NONE
 from codemods.index.names import READS
 from codemods.index.objects import SEQUENCES, is_module
-from codemods.index.values import Const, Lib, Object, Op, Value, constant, is_op, key_of, options, origins, reached
+from codemods.index.syntax import enclosing
+from codemods.index.values import (
+    Const,
+    Lib,
+    Object,
+    Op,
+    Place,
+    Value,
+    constant,
+    is_op,
+    key_of,
+    options,
+    origins,
+    reached,
+)
 from codemods.model.facts import module_calls
 from codemods.model.launch import depends_on_rank
 from codemods.model.program import Program
@@ -50,6 +65,13 @@ def device_options(program: Program) -> dict[Op, str]:
         if is_device and is_text and any(each.startswith(("cuda", "cpu")) for each in defaults):
             found[op] = option_name(op)
     return found
+
+
+def is_replaced_default(program: Program, text: ast.AST, place: Place) -> bool:
+    """Whether it is the default of an option that a script with DDP sets to the rank's own GPU."""
+    calls = (op for node in enclosing(place.source, text) for op in program.trace.by_node.get(node, ()))
+    names = [option_name(op) for op in calls if op.name == ".add_argument" and not program.leaves_data_parallel]
+    return any(each.new and is_own(program, each.new) for name in names for each in program.trace.writes_to(name))
 
 
 def is_own(program: Program, value: Value) -> bool:

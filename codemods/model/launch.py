@@ -11,7 +11,7 @@ from codemods.index.expectations import (
     is_switch,
     under_torchrun,
 )
-from codemods.index.names import INIT_GROUP, LOADER, POOL_MAPS, SPAWNS, WORKERS
+from codemods.index.names import DISTRIBUTED_SAMPLER, INIT_GROUP, LOADER, POOL_MAPS, SPAWNS, WORKERS
 from codemods.index.values import Choice, Guard, Op, Place, Value, all_origins, is_op, origins
 from codemods.model.program import Program
 
@@ -19,7 +19,7 @@ _RANKS = ("torch.distributed.get_rank", "helper.is_main_process", *SPAWNS)
 # Each rank calls back at a time of its own.
 _RUN_ASIDE = (LOADER, ".submit", *POOL_MAPS, "atexit.register", "signal.signal")
 MAY_BE_RANKS = frozenset({*_RANKS, "attr", "item", "os.environ.get", "os.getenv"})
-HIDES_RANK = frozenset({"call", "each", "output", "torch.load", "expected"})
+HIDES_RANK = frozenset({"call", "each", "output", "torch.load", "expected", DISTRIBUTED_SAMPLER})
 
 
 def is_rank(value: Value) -> bool:

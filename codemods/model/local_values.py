@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cached_property
 
+from codemods.index.memory import NONE
 from codemods.index.objects import is_module
 from codemods.index.values import Choice, Object, Op, Value, inputs, is_op, key_of, options, origins, reached
 from codemods.model.facts import Pass, module_calls, wrapper_call
@@ -25,7 +26,10 @@ _STRUCTURAL = (
     "in",
 )
 _OF_ALL_SHARDS = ("shape", "ndim", "dtype")
-_PLAIN_LIBRARIES = ("sklearn.", "scipy.", "statistics.", "copy.", "collections.", "functools.", "tqdm.", "time.")
+_PLAIN_LIBRARIES = (
+    *("sklearn.", "scipy.", "tqdm."),
+    *("statistics.", "copy.", "collections.", "functools.", "time.", "random."),
+)
 
 
 class LocalValues:
@@ -69,6 +73,11 @@ class LocalValues:
         return [] if is_sent or any(map(self._may_be_shared, found)) else found
 
     def _behind(self, value: Value) -> list[Value]:
+        if is_op(value, "is", "is not"):
+            choices = origins(*inputs(value), stop=lambda each: type(each) is not Choice)
+            return [
+                test for each in choices if type(each) is Choice and NONE in each.options for test in each.conditions
+            ]
         is_structural = is_op(value, *_STRUCTURAL) or (isinstance(value, Op) and key_of(value) in _OF_ALL_SHARDS)
         if is_structural or value in self.shards or is_op(value, "output", "count", ".parameters"):
             return []
@@ -111,7 +120,8 @@ class LocalValues:
         calls = (op for op in (self.trace.named("call") if walks else ()) if not module_calls(op.place))
         evaluated = {self._feeding(op) for op in calls if op not in self.program.training_inputs and _runs_model(op)}
         for walk in (each for each in walks if each in evaluated):
-            if self.ranks.side(walk.op.place) == "first":
+            sides = {self.ranks.side(each.op.place) for each in walks if each.loader is walk.loader}
+            if self.ranks.side(walk.op.place) == "first" and "others" not in sides:  # or it has the progress bar
                 yield walk, False
                 continue
             steps = [op.time for op in self.program.training_forwards if op.time > walk.op.time]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from functools import partial
 
 from codemods.index.memory import NONE
 from codemods.index.names import STOPS
@@ -24,7 +25,7 @@ def lone_changes(program: Program) -> Iterator[LoneChange]:
     if not loops or not among_ranks(program, program.trace.guards):
         return
     yield from _stale_figures(program)
-    found = [*_exits(program), *LoneState(program).changes()]
+    found = [*loop_exits(program), *LoneState(program, partial(rank_guards, program)).changes()]
     found = [each for each in found if each.place.time < loops[-1].end and rank_guards(program, each.place)]
     for each in found:
         has_partner = any(other.what == each.what and ranks.side(other.place) != "first" for other in found)
@@ -46,7 +47,7 @@ def _stale_figures(program: Program) -> Iterator[LoneChange]:
             if guard := figures.changed_under(loader.argument("dataset") or NONE):
                 yield LoneChange(guard.node, guard.place, "replaces the training data here")
     else:
-        exits = (each for each in _exits(program) if not rank_guards(program, each.place))
+        exits = (each for each in loop_exits(program) if not rank_guards(program, each.place))
         used += [(guard.test, each.place, "the loop's end") for each in exits for guard in each.place.guards]
     for value, place, what in used:
         if value and not rank_guards(program, place) and (guard := figures.behind(value)):
@@ -60,22 +61,22 @@ def lone_evaluations(program: Program) -> list[Op]:
     return [op for op in calls if op not in program.training_forwards and program.derive(Ranks).side(op.place) != "all"]
 
 
-def left_loop(leaving: Exit) -> Loop | None:
+def _left_loop(leaving: Exit) -> Loop | None:
     own = [loop for loop in leaving.place.loops if loop.place.frame is leaving.place.frame]
     if isinstance(leaving.node, ast.Raise) or leaving.place.dormant or not own:
         return None
     return own[0] if isinstance(leaving.node, ast.Return) else own[-1]
 
 
-def skips_training(program: Program, leaving: Exit) -> bool:
+def _skips_training(program: Program, leaving: Exit) -> bool:
     """Whether a `break`, `continue` or `return` jumps past a backward pass."""
-    left, after = left_loop(leaving), leaving.place.time if isinstance(leaving.node, ast.Continue) else 0
+    left, after = _left_loop(leaving), leaving.place.time if isinstance(leaving.node, ast.Continue) else 0
     return any(left in each.op.place.loops and each.op.time > after for each in program.backwards)
 
 
-def _exits(program: Program) -> Iterator[LoneChange]:
+def loop_exits(program: Program) -> Iterator[LoneChange]:
     for leaving in program.trace.exits:
-        if leaving.place.loops and skips_training(program, leaving):
+        if leaving.place.loops and _skips_training(program, leaving):
             yield LoneChange(leaving.node, leaving.place, "leaves the loop")
     for op in program.trace.named(*STOPS):
         is_on_error = any(isinstance(guard.node, ast.ExceptHandler) for guard in op.place.guards)

@@ -9,7 +9,20 @@ from functools import cached_property
 
 from codemods.index.memory import NONE
 from codemods.index.objects import is_loader, is_module
-from codemods.index.values import Choice, Const, Guard, Made, Op, Value, constant, inputs, is_op, options, reached
+from codemods.index.values import (
+    Choice,
+    Const,
+    Guard,
+    Made,
+    Op,
+    Value,
+    Write,
+    constant,
+    inputs,
+    is_op,
+    options,
+    reached,
+)
 from codemods.model.facts import module_calls
 from codemods.model.launch import among_ranks
 from codemods.model.parameters import parts_of
@@ -82,7 +95,7 @@ class LoneFigures:
         sides = {self.ranks.side(each.place) if isinstance(each, Made) else "all" for each in given}
         return sides == {"first", "others"} and not self._timeline.in_training_loop(choice.place)
 
-    def _is_lone(self, made: Made) -> bool:
+    def _is_lone(self, made: Made | Write) -> bool:
         return any(each.test in self._tests for each in made.place.guards)
 
     def _is_made_by_all(self, made: Made) -> bool:
@@ -99,11 +112,19 @@ class LoneFigures:
         counts = Counter(slots)
         return {write.new for write, slot in zip(writes, slots, strict=True) if counts[slot] > 1}
 
+    def _is_only_read(self, op: Op) -> bool:
+        """The first read of an option or of `self.training` stands for all later ones, wherever it is."""
+        return op.name in ("attr", "item") and op not in self._assigned
+
+    @cached_property
+    def _assigned(self) -> set[Value | None]:
+        return {each.new for each in self.program.trace.writes if each.node and self._is_lone(each)}
+
     def changed_under(self, value: Value) -> Guard | None:
         tests: Iterable[Value] = ()
         if type(value) is Choice and not constant(value):
             tests = value.conditions
-        elif type(value) is Op and self._timeline.in_training_loop(value.place):
+        elif type(value) is Op and self._timeline.in_training_loop(value.place) and not self._is_only_read(value):
             tests = [guard.test for guard in value.place.guards]  # after an early return, no choice shows
         guard = next((self._tests[test] for test in tests if test in self._tests), None)
         return guard if guard and not self._is_alike(value) else None

@@ -1,18 +1,17 @@
-"""What rank 0 alone changes in the optimizers and the models that all ranks train with."""
+"""What some ranks alone change in the optimizers and the models that all ranks train with."""
 
 from __future__ import annotations
 
 import ast
 from bisect import bisect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 from codemods.index.objects import is_module
-from codemods.index.values import Frame, Object, Op, Place, Value, Write, all_origins, key_of, options, origins
+from codemods.index.values import Frame, Object, Op, Place, Value, Write, all_origins, key_of, members, options, origins
 from codemods.model.data import Data
 from codemods.model.facts import module_calls
-from codemods.model.launch import rank_guards
 from codemods.model.parameters import parts_of, weights_of
 from codemods.model.program import Program
 from codemods.model.ranks import setting
@@ -31,10 +30,11 @@ class LoneChange(NamedTuple):
 
 
 class LoneState:
-    """Changes under a test of the rank. The caller asks which ranks pass it."""
+    """Changes under the tests that `parting` gives for a place. The caller asks which ranks pass them."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, parting: Callable[[Place], object]) -> None:
         self.program, self.trace, self.timeline = program, program.trace, program.derive(Timeline)
+        self._parting = parting
 
     def changes(self) -> Iterator[LoneChange]:
         """Not those that a later broadcast may pass on."""
@@ -50,7 +50,7 @@ class LoneState:
             yield from (LoneChange(each.node or each.place.statement, each.place, what) for each in kept)
 
     def _is_lone(self, place: Place) -> bool:
-        return bool(rank_guards(self.program, place))
+        return bool(self._parting(place))
 
     def _ops(self, *names: str) -> list[Op]:
         return [op for op in self.trace.named(*names) if op.args and self._is_lone(op.place)]
@@ -84,7 +84,7 @@ class LoneState:
         own = {op.result or op for op in schedulers if not optimizers.isdisjoint(options(op.argument(0)))}
         steering = optimizers | own
         calls = self._ops(".step", ".load_state_dict", ".add_param_group")
-        yield from (op for op in calls if not steering.isdisjoint(options(op.args[0])))
+        yield from (op for op in calls if not steering.isdisjoint(members(op.args[:2], depth=0)))
         made = (each.init for each in self.program.optimizers if each.value in optimizers)
         yield from (op for op in made if self._is_lone(op.place))
         probes = {each.value for each in self.program.optimizers if each.weights} - optimizers

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Hashable, Iterator
 from functools import cached_property
 
-from codemods.index.expectations import environment_variable, is_local_rank_option, under_torchrun
+from codemods.index.expectations import answers, environment_variable, is_local_rank_option, under_torchrun
 from codemods.index.gradients import is_parameter
 from codemods.index.names import APEX_DDP, DDP, DISTRIBUTED_SAMPLER, INIT_GROUP, SPAWNS
 from codemods.index.values import Choice, Guard, Op, Place, Sources, Value, constant, is_op, key_of, options, origins
@@ -25,6 +25,7 @@ COLLECTIVES = tuple(
 )
 _RANK_SETTING = re.compile(r"rank|procid|localid|^gpu(_id)?$", re.IGNORECASE)
 _OTHER_RANKS = ("helper.get_local_rank", "mpi4py.MPI.COMM_WORLD.Get_rank", ".Get_rank", "horovod.torch.rank")
+_DATA = ("call", "output", "torch.load")
 _LAUNCHERS = (*SPAWNS, "torch.multiprocessing.Process", "multiprocessing.Process", "submitit.*")
 
 
@@ -63,7 +64,7 @@ def always_with(place: Place, other: Place) -> bool:
     return all(guard.decided or (guard.test, guard.taken) in passed for guard in place.guards)
 
 
-def numbers_behind(*values: Value, besides: Container[Value] = ()) -> Iterator[Value]:
+def numbers_behind(*values: Value, besides: Container[Value] = (), ends: Container[str] = _DATA) -> Iterator[Value]:
     """`origins`, short of data and models, and with the tests that chose between values."""
     seen: set[Value] = set()
 
@@ -72,7 +73,7 @@ def numbers_behind(*values: Value, besides: Container[Value] = ()) -> Iterator[V
 
     pending = list(values)
     while pending:
-        found = origins(pending.pop(), stop=is_known, ends=("call", "output", "torch.load"))
+        found = origins(pending.pop(), stop=is_known, ends=ends)
         for each in [each for each in found if not is_known(each)]:
             seen.add(each)
             pending += each.conditions if type(each) is Choice else ()
@@ -107,7 +108,18 @@ class Ranks:
     def run(self, place: Place) -> bool:
         """Whether the ranks get here. Where a program spawns them, the rest of it is one process."""
         is_inside = any(map(place.is_within, self._spawns))
-        return not place.dormant and (is_inside or not self._spawns)
+        return not place.dormant and (is_inside or not self._spawns) and not self._is_without_group(place)
+
+    @cached_property
+    def _switches(self) -> list[dict[Hashable, bool]]:
+        """For each start of the group, what holds if the program gets there."""
+        found = [answers(op.place.guards) for op in self.program.group_starts]
+        return found if all(found) else []
+
+    def _is_without_group(self, place: Place) -> bool:
+        """As in the `else` of `if args.distributed`."""
+        known = answers(place.guards) if self._switches else {}
+        return bool(known) and all(any(known.get(k, v) != v for k, v in each.items()) for each in self._switches)
 
     def may_differ(self, place: Place, path: Value | None = None) -> bool:
         """Whether a program that runs its own ranks may have left this to one, or given each a `path` of its own."""
@@ -122,7 +134,7 @@ class Ranks:
         return Sources({walk.op for walk in self.program.passes if self.is_sharded(walk)}, ("call", "output"))
 
     def _may_tell_apart(self, value: Value) -> bool:
-        behind = list(numbers_behind(value, besides=self._alike))
+        behind = list(numbers_behind(value, besides=self._alike, ends=(*_DATA, DISTRIBUTED_SAMPLER)))
         is_telling = any(map(may_tell_ranks_apart, behind))
         self._alike.update(() if is_telling else behind)
         return is_telling

@@ -10,13 +10,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from operator import attrgetter
 
 from codemods.index.gradients import is_layer
 from codemods.index.names import DDP, MODULE
 from codemods.index.objects import is_module
 from codemods.index.syntax import last_name, search
 from codemods.index.values import Made, Object, Op, Place, Value, inputs, is_op, members, origins, without_grad
-from codemods.model.facts import Backward, may_be, wrapper_call
+from codemods.model.facts import Backward, may_be, module_calls, wrapper_call
 from codemods.model.freezing import grad_settings
 from codemods.model.library_calls import is_library
 from codemods.model.parameters import is_opaque, parts_of, weights_of
@@ -166,6 +167,19 @@ class Reducer:
                 if freeze.is_whole and freeze.weights < self.use.weights and is_in_use:
                     return freeze
         return None
+
+    @cached_property
+    def late_layer(self) -> Made | None:
+        """One that is put into the model after the wrap, as a new head is, and that an optimizer then gets."""
+        later = (each for each in self.use.added_later if isinstance(each, Op) and not module_calls(each.place))
+        listings = [op.time for op in self.trace.named(*LISTINGS)] if len(self._wraps_of_model) == 1 else []
+        trained = (
+            each for each in later if each in self.program.trained_weights and each in self.program.gradient_path
+        )
+        sure = (each for each in trained if not exclusive(each.place, self.wrap.place))
+        return min(
+            (each for each in sure if each.time < max(listings, default=0)), key=attrgetter("time"), default=None
+        )
 
     @property
     def _wraps_of_model(self) -> list[WrapUse]:

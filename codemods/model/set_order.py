@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from itertools import chain
 
 from codemods.index.gradients import is_layer, is_parameter
+from codemods.index.names import SPAWNS
 from codemods.index.syntax import argument_node
-from codemods.index.values import Choice, Const, Made, Object, Op, Value, is_op, options, origins
+from codemods.index.values import Choice, Const, Made, Object, Op, Value, all_origins, is_op, options, origins
 from codemods.model.facts import module_calls
 from codemods.model.launch import all_ranks_meet
 from codemods.model.program import Program
@@ -18,6 +19,12 @@ from codemods.model.wholes import LISTINGS
 LISTS = ("builtins.list", "builtins.tuple")
 _ORDERLESS = ("builtins.any", "builtins.all")
 _COMBINING = ("-", "|", "&", "^", ".union", ".intersection", ".difference", ".symmetric_difference", ".copy")
+_HAND_ON = (*LISTS, *_COMBINING, "builtins.set", "builtins.frozenset", ".add", ".update", "each", "item", "+")
+# Numbers have one order everywhere.
+_GIVE_TEXTS = (
+    *(".split", ".rsplit", ".splitlines", ".strip", ".rstrip", ".lower", ".read", ".readlines", "builtins.str"),
+    *("os.listdir", "os.path.basename", "os.path.dirname", "os.path.join", "glob.glob"),
+)
 
 
 def set_walks(program: Program) -> list[tuple[ast.expr, Op]]:
@@ -29,6 +36,23 @@ def set_walks(program: Program) -> list[tuple[ast.expr, Op]]:
         and all_ranks_meet(program, op.place)
         and not _holds_weights(program, sets)
     ]
+
+
+def unsorted_texts(program: Program) -> Iterator[tuple[Op, list[Value]]]:
+    """Those of `set_walks` over texts that are never sorted, each with the values that have their order."""
+    trace, walks = program.trace, {op for _, op in program.derive(set_walks)}
+    is_fixed = bool(trace.writes_to(("[]", "PYTHONHASHSEED")) and trace.named(*SPAWNS))  # for children alone
+    for _, op, sets in (each for each in program.derive(_walks) if each[1] in walks and not is_fixed):
+        sorting = (each.args[0] for each in trace.named(".sort", "builtins.sorted") if each.args)
+        held = origins(*_filled(program, sets), stop=lambda each: type(each) is Op and each.name not in _HAND_ON)
+        if any(is_op(each, *_GIVE_TEXTS) for each in held):
+            yield from [(op, [*sets, *_positions(program, sets)])] * all_origins(sorting).isdisjoint(sets)
+
+
+def _positions(program: Program, sets: list[Value]) -> Iterator[Op]:
+    for op in program.trace.named("builtins.enumerate"):
+        if not all_origins(op.args, ends=("builtins.len",)).isdisjoint(sets):
+            yield from program.trace.by_node[op.node]
 
 
 def weight_sets(program: Program) -> list[Made]:
@@ -47,10 +71,14 @@ def _walks(program: Program) -> list[tuple[ast.expr, Op, list[Value]]]:
     return found
 
 
-def _holds_weights(program: Program, sets: list[Value]) -> bool:
+def _filled(program: Program, sets: list[Value]) -> list[Value]:
+    """The sets, and the calls that add to them."""
     parts = set(_parts(*sets))
-    filling = (op for op in program.trace.named(".add", ".update") if not parts.isdisjoint(options(op.args[0])))
-    held = origins(*sets, *filling, ends=("output", "call", "alike"))  # a model's result is no weight
+    return [*sets, *(op for op in program.trace.named(".add", ".update") if not parts.isdisjoint(options(op.args[0])))]
+
+
+def _holds_weights(program: Program, sets: list[Value]) -> bool:
+    held = origins(*_filled(program, sets), ends=("output", "call", "alike"))  # a model's result is no weight
     return any(is_op(each, *LISTINGS) or is_layer(each) or is_parameter(each) for each in held)
 
 

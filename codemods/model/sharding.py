@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from codemods.index.expectations import is_parsed_arguments
 from codemods.index.memory import NONE
 from codemods.index.names import DEVICE_COUNT
 from codemods.index.syntax import last_name
-from codemods.index.values import Const, Object, Op, Value, all_origins, is_op, options, origins
+from codemods.index.values import Const, Object, Op, Value, all_origins, inputs, is_op, options, origins, reached
 from codemods.model.facts import Loader, wrapper_call
 from codemods.model.launch import depends_on_rank
 from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
 from codemods.model.randomness import Randomness
 from codemods.model.ranks import Ranks, always_with, is_world_size, may_tell_ranks_apart, numbers_behind
+from codemods.model.set_order import unsorted_texts
 from codemods.model.tensor_ops import random_library
 from codemods.model.timeline import Timeline
 
@@ -29,7 +30,7 @@ _WHOLE_SAMPLERS = (
     _DRAWING_SAMPLER,
 )
 SPLIT = f"{_DATA}random_split"
-_SPLITS = (SPLIT, "sklearn.model_selection.train_test_split")
+_SPLITS = (SPLIT, "sklearn.model_selection.train_test_split", "random.sample", "numpy.random.choice")
 _ORDERINGS = ("torch.randperm", "numpy.random.permutation", "numpy.random.shuffle", "random.shuffle")
 _NOISE = ("torch.randn", "torch.randn_like", "torch.normal", ".normal_")
 _SEEDS = {
@@ -107,7 +108,7 @@ class Sharding:
         if isinstance(value, Object) and value.cls is not None:
             words = (last_name(n) for cls in value.cls.lineage for n in ast.walk(cls.node))
             during = self.trace.between(value.time, self.trace.end_of(value.place))
-            made_with = numbers_behind(*during, *value.slots.values())
+            made_with = numbers_behind(*during, *reached([value], _held_or_loaded))
             is_told = any(may_tell_ranks_apart(each) for each in made_with)
             return is_told or "Iterable" in value.kind or is_opaque(value) or any("rank" in word for word in words)
         is_unseen = (
@@ -151,14 +152,7 @@ class Sharding:
         if op.name.startswith("sklearn.") and isinstance(op.kwargs.get("shuffle"), Const):
             return False
         result = op.args[0] if op.name.endswith("shuffle") and op.args else op
-        for walk in self.program.training_passes:
-            loader = walk.loader
-            dataset = loader.argument("dataset")
-            is_sent = any(op.time < each.time < loader.init.time for each in self.ranks.collectives)
-            if dataset is None or is_sent or op.time > loader.init.time or not self.ranks.is_sharded(walk):
-                continue
-            held = dataset.slots.values() if isinstance(dataset, Object) else ()
-            behind = all_origins([dataset, *held])
+        for behind in self._data_after(op):
             is_cut = any(
                 isinstance(v, Op) and v.name == "item" and v.args[0] is result and is_op(v.args[1], "slice")
                 for v in behind
@@ -166,6 +160,20 @@ class Sharding:
             if result in behind and (op.name in _SPLITS or is_cut):
                 return True
         return False
+
+    def private_orders(self) -> Iterator[Op]:
+        """Walks of a set of texts, such as words or the names of classes, that the training data is made from."""
+        for op, sets in unsorted_texts(self.program):
+            if self.ranks.run(op.place) and any(not each.isdisjoint(sets) for each in self._data_after(op)):
+                yield op
+
+    def _data_after(self, op: Op) -> Iterator[set[Value]]:
+        """What each sharded training set is made from, if that comes after `op` with no exchange between them."""
+        for walk in filter(self.ranks.is_sharded, self.program.training_passes):
+            dataset, made = walk.loader.argument("dataset"), walk.loader.init.time
+            if dataset and op.time < made and not any(op.time < each.time < made for each in self.ranks.collectives):
+                held = dataset.slots.values() if isinstance(dataset, Object) else ()
+                yield all_origins([dataset, *held], ends=("builtins.len",))
 
     def noise(self) -> Op | None:
         """A draw in each step that goes into the loss."""
@@ -188,6 +196,11 @@ class Sharding:
                 if isinstance(each, Op) and each.name == "*"
             )
             yield from [op for op in products if any(is_world_size(_unwrapped(each)) for each in op.args)][:1]
+
+
+def _held_or_loaded(value: Value) -> Iterable[Value]:
+    """Into the datasets that one holds, and the paths of the files that they read."""
+    return value.contents() if type(value) is Object else () if is_op(value, "call", "output") else inputs(value)
 
 
 def _unwrapped(number: Value) -> Value:

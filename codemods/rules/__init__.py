@@ -69,6 +69,7 @@ RULES: tuple[Rule, ...] = (
     devices.map_location,
     devices.threads,
     rank_zero.writes,
+    rank_zero.leaks,
     rank_zero.caches,
     rank_zero.unknown_writers,
     loggers.loggers,

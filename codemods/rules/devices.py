@@ -18,6 +18,7 @@ from codemods.model.gpu_choices import (
     is_migrating,
     is_number,
     is_own,
+    is_replaced_default,
     loses_index,
     may_be_gpu,
     names_gpu,
@@ -95,7 +96,8 @@ def _in_texts(program: Program) -> Iterator[tuple[At, Edit]]:
     built: list[tuple[ast.AST, Place, bool]] = []
     settled = {op.node for op in program.trace.named("helper.own_gpu")}
     for node, place in program.trace.device_texts:
-        if is_fixed_text(node.value) and place.source.parents.get(node) not in settled:
+        is_settled = place.source.parents.get(node) in settled or is_replaced_default(program, node, place)
+        if is_fixed_text(node.value) and not is_settled:
             built.append((node, place, node.value == "cuda:0"))
     for op in program.trace.named(*JOINS_TEXT) if is_migrating(program) else ():
         if is_built_text(op) and not is_own(program, op):

@@ -8,6 +8,7 @@ from codemods.findings import Code
 from codemods.model.disagreements import (
     averaged_twice,
     drawn_after_wrap,
+    gathers_into_one_tensor,
     gathers_without_gradient,
     summed_after_averaging,
     uneven_samplers,
@@ -48,7 +49,15 @@ GATHER_WITHOUT_GRADIENT = Code(
     "`all_gather` fills the list with copies that have no gradient. A loss on them alone teaches the model nothing.",
     "Use `torch.distributed.nn.all_gather`, through which gradients pass.",
 )
-CODES = (OVERLAPPING_SHARDS, AVERAGED_TWICE, DRAWN_AFTER_WRAP, GATHER_WITHOUT_GRADIENT)
+GATHER_INTO_ONE = Code(
+    "DDP337",
+    "gather-into-one-tensor",
+    "warning",
+    "`[tensor] * n` holds one tensor n times. `all_gather` writes each rank's part over the last, so the list ends up "
+    "with copies of one rank's part.",
+    "Make a tensor for each rank: `[torch.empty_like(part) for _ in range(n)]`.",
+)
+CODES = (OVERLAPPING_SHARDS, AVERAGED_TWICE, DRAWN_AFTER_WRAP, GATHER_WITHOUT_GRADIENT, GATHER_INTO_ONE)
 
 
 def silent_mistakes(program: Program) -> Iterator[Proposal]:
@@ -65,3 +74,5 @@ def silent_mistakes(program: Program) -> Iterator[Proposal]:
         yield propose(DRAWN_AFTER_WRAP, op, "each process draws other values, after DDP has shared the weights")
     for op in gathers_without_gradient(program):
         yield propose(GATHER_WITHOUT_GRADIENT, op, "the loss takes these results only as copies, with no gradient")
+    for op in gathers_into_one_tensor(program):
+        yield propose(GATHER_INTO_ONE, op, "all entries of this list are one tensor")

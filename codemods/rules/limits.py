@@ -10,8 +10,7 @@ from codemods.edits import Replace
 from codemods.findings import Code
 from codemods.index.names import INIT_GROUP
 from codemods.index.objects import is_module
-from codemods.index.syntax import goes_on
-from codemods.index.values import Bound, Function, is_op, operands, origins, slot_name, without_grad
+from codemods.index.values import Bound, Function, operands, origins, slot_name, without_grad
 from codemods.model.data import Data
 from codemods.model.exactness import Exactness
 from codemods.model.foreign_batches import foreign_batches, in_place_of_loaders
@@ -26,6 +25,7 @@ from codemods.model.hooks import nonlinear_functions, nonlinear_hooks, steering_
 from codemods.model.late_values import late_wrappers
 from codemods.model.needs import Needs
 from codemods.model.parameters import parts_of, weights_of
+from codemods.model.partings import catchers
 from codemods.model.program import Program
 from codemods.model.shares import operand_node
 from codemods.model.switches import Switches
@@ -257,13 +257,5 @@ def switched_off(program: Program) -> Iterator[Proposal]:
 
 
 def caught_steps(program: Program) -> Iterator[Proposal]:
-    timeline = program.derive(Timeline)
-    for op in (
-        (*program.training_forwards, *(each.op for each in program.backwards)) if program.leaves_data_parallel else ()
-    ):
-        for block in (each for each in op.place.context.blocks if timeline.in_training_loop(each.place)):
-            at = At(block.node, block.place)
-            if is_op(block.value, "contextlib.suppress"):
-                yield propose(CAUGHT_STEP, at, "this lets one process skip a step")
-            for handler in filter(goes_on, block.node.handlers) if isinstance(block.node, ast.Try) else ():
-                yield propose(CAUGHT_STEP, at, f"the handler at line {handler.lineno} lets one process skip a step")
+    for block, catcher in catchers(program) if program.leaves_data_parallel else ():
+        yield propose(CAUGHT_STEP, At(block.node, block.place), f"{catcher} lets one process skip a step")

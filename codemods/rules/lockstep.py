@@ -11,13 +11,14 @@ from codemods.findings import Code
 from codemods.index.values import Const, Object, Op, Value, inputs, options, origins, without_grad
 from codemods.model.facts import wrapper_call
 from codemods.model.launch import rank_guards
+from codemods.model.leaks import leak
 from codemods.model.local_values import LocalValues
 from codemods.model.lone_changes import lone_changes
-from codemods.model.partings import Partings
+from codemods.model.partings import Partings, catchers
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
 from codemods.model.reducer import reducers
-from codemods.rules.base import Proposal, propose
+from codemods.rules.base import At, Proposal, propose
 
 LONE_COLLECTIVE = Code(
     "DDP330",
@@ -78,6 +79,8 @@ def lone_collectives(program: Program) -> Iterator[Proposal]:
         has_partner = any(other.name == op.name and theirs not in (side, "all") for other, theirs in sides.items())
         if side in _WHO and not has_partner and not program.trace.named("torch.distributed.new_*"):
             yield propose(LONE_COLLECTIVE, op, _WHO[side])
+        elif not has_partner and (guard := leak(program, op.place)):
+            yield propose(LONE_COLLECTIVE, op, f"one side of the `or` at {guard.place} lets rank 0 alone get here")
 
 
 def lone_forwards(program: Program) -> Iterator[Proposal]:
@@ -137,9 +140,10 @@ def local_figures(program: Program) -> Iterator[Proposal]:
         yield propose(PARTING, op, "each process gives the scheduler a figure of its own")
     for change in lone_changes(program):
         yield propose(PARTING, change, f"rank 0 alone {change.what}")
-    for leaving, guard in partings.jumps():
-        what = "skip this step" if isinstance(leaving.node, ast.Continue) else "stop training here"
-        yield propose(PARTING, guard, f"one process may {what} while the others go on")
+    for test, message in partings.decisions():
+        yield propose(PARTING, At(test.node, test.place), message)
+    for block, catcher in catchers(program) if not ranks.average_by_hand else ():
+        yield propose(PARTING, At(block.node, block.place), f"{catcher} lets one process skip a step")
 
 
 def evaluations(program: Program) -> Iterator[Proposal]:

@@ -19,6 +19,7 @@ from codemods.model.facts import is_statement
 from codemods.model.file_calls import LAZY_LISTINGS, LOG_FILES, WALKS
 from codemods.model.file_races import FileRaces
 from codemods.model.launch import all_ranks_meet
+from codemods.model.leaks import leaked_writes
 from codemods.model.preparing import attempt_around, is_awaited, may_undo_its_cause, shared_outcomes, survives_errors
 from codemods.model.program import Program
 from codemods.model.ranks import is_on_ranks
@@ -94,6 +95,13 @@ def writes(program: Program) -> Iterator[Proposal]:
             last = end_of_run(source, statement, preparing)
             edits.append(Insert(source, last, "@wait_for_main_process()", after=True))
         yield propose(EVERY_RANK_WRITES, each, "every process writes this", *edits)
+
+
+def leaks(program: Program) -> Iterator[Proposal]:
+    for write, guard in leaked_writes(program):
+        source, statement = write.place.source, write.place.statement
+        edits = [Enclose(source, statement, statement, ON_MAIN)] * _can_guard(program, write)
+        yield propose(EVERY_RANK_WRITES, write, f"the `or` at {guard.place} lets every process write this", *edits)
 
 
 def for_all_ranks(access: Access) -> list[Edit]:

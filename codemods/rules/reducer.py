@@ -41,7 +41,7 @@ OUTSIDE = Code(
     "warning",
     "Only the wrapper's weights are copied from rank 0 and have their gradients averaged. Any other trained weight "
     "silently becomes different in each process.",
-    "Put it in the wrapped model or in a wrapper of its own.",
+    "Put it in the model before that is wrapped, or in a wrapper of its own.",
 )
 SECOND_BACKWARD = Code(
     "DDP324",
@@ -117,5 +117,7 @@ def _unaveraged(reducer: Reducer) -> Iterator[Proposal]:
         )
     if (switch := reducer.late_switch) and switch.to is True:
         yield propose(LATE_FREEZE, switch, f"these weights were frozen when the model was wrapped at {place}")
+    if layer := reducer.late_layer:
+        yield propose(OUTSIDE, layer, f"this is added after the wrap at {place}, so nothing averages its gradient")
     if op := reducer.endless_no_sync:
         yield propose(NO_SYNC, op, "every forward pass is in this block, so gradients are never averaged")

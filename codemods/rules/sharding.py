@@ -36,8 +36,9 @@ PRIVATE_SPLIT = Code(
     "split-differs-by-rank",
     "warning",
     "Each process makes its own random split, so one's validation samples are another's training samples. The scores "
-    "are then too good, and the shards overlap.",
-    "Split with a generator that has the same seed in every process.",
+    "are then too good, and the shards overlap. A set of texts, too, has another order in each process, and so gives "
+    "words and classes other numbers.",
+    "Split with a generator that has the same seed in every process, and sort sets.",
 )
 SAME_NOISE = Code(
     "DDP305",
@@ -66,6 +67,10 @@ def shards(program: Program) -> Iterator[Proposal]:
         yield propose(MULTIPLIED_BATCH, loader.init, "every process loads a batch for all the GPUs of its machine")
     for op, why in sharding.private_splits():
         yield propose(PRIVATE_SPLIT, op, f"each process splits the data its own way: {why}", *_share(program, op))
+    for op in sharding.private_orders():
+        yield propose(
+            PRIVATE_SPLIT, op, "each process gets this set in an order of its own, and makes its data from it"
+        )
     for op in workers_alike(program) if not program.leaves_data_parallel else ():
         yield propose(SAME_DROPOUT, op, "its workers get the same seeds in every process")
     if seed := sharding.common_seed:

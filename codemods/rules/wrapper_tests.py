@@ -83,7 +83,10 @@ def _missing_classes(program: Program, test: Op) -> set[str]:
         for use in asked
         if use.wrap.is_data_parallel or use.wrap.kind in (DDP, APEX_DDP)
     }
-    has_ddp = any(isinstance(each, Lib) and each.name in (DDP, APEX_DDP) for each in members(test.args[1:], 1))
+    beside = () if program.leaves_data_parallel else program.trace.named("builtins.isinstance")
+    tests = [test, *(op for op in beside if op.place.frame is test.place.frame and op.argument(0) is test.args[0])]
+    classes = members((each for op in tests for each in op.args[1:]), 1)
+    has_ddp = any(isinstance(each, Lib) and each.name in (DDP, APEX_DDP) for each in classes)
     return wanted - {DDP_CODE} if has_ddp else wanted
 
 

@@ -66,6 +66,9 @@ WITHIN_LIMITS = {
         + "\n        return x",
         "model": "model = nn.DataParallel(Deep().cuda())",
     },
+    "list-that-may-grow-in-each-line": {
+        "top": "rows = [1, 2]\n" + lines("rows = rows + [{n}] if sys.argv[{n}] else rows", 60)
+    },
     "long-way-to-the-model": {"forward": "x = x * 2\n" * 3000 + "out = model(x)"},
     "long-way-to-the-loss": {"forward": "out = model(x)\n" + "out = out.relu()\n" * 4500},
     "hundred-calls-deep": calls(100),

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.rules.support import case
-from tests.rules.test_distributed import WRAP, distributed
+from tests.rules.test_distributed import SAMPLED, WRAP, distributed
 from tests.support import migrate
 
 GATHER = "parts = [torch.empty_like(out) for _ in range(dist.get_world_size())]\ndist.all_gather(parts, {})\n"
@@ -11,8 +11,21 @@ ON_PARTS = "loss = torch.cat(parts).std() + net.head.weight.sum()"
 HELD_OUT = "held_out = TensorDataset(torch.ones(8, 4))\nchecks = DataLoader(held_out)"
 BARE = "model = Net().cuda()"
 BY_HAND = "loss.backward()\nfor weight in model.parameters():\n    dist.all_reduce(weight.grad){}\nopt.step()"
-SKIP = "if {}:\n    continue\nout = model(x)"
-STOP = "if {}:\n    break"
+NEW_HEAD = "net.head = nn.Linear(4, 4).cuda()\n"
+AGAIN = "opt = torch.optim.SGD(model.parameters(), lr=1)"
+REPEATED = "parts = [torch.empty_like(loss)] * dist.get_world_size()\n{}dist.all_gather(parts, loss.detach())"
+WORDS = "words = open('labels.txt').read().split()\n"
+NUMBERED = "data = TensorDataset(torch.ones(32, 4), torch.tensor([{} for word in words]))\n" + SAMPLED
+CLASSES = """\
+class Files(torch.utils.data.Dataset):
+    def __init__(self):
+        self.files, names = os.listdir('data'), set()
+        for file in self.files:
+            names.add(file.split('_')[0])
+        self.numbers = {name: number for number, name in enumerate(names)}
+data = Files()
+"""
+SOME = "data = Subset(data, random.sample(range(32), 16))\n" + SAMPLED
 IN_TURNS = "itertools.islice(loader, dist.get_rank(), None, dist.get_world_size())"
 REDRAW = "nn.init.normal_(net.head.weight)"
 
@@ -57,13 +70,6 @@ def sampled(arguments, before=""):
         case("no-wrapper-and-by-hand", model=BARE, update=BY_HAND.format("")),
         case("a-library-s-wrapper", model=f"import zoo\n{BARE}\nzoo.parallelise(model)"),
         case("torch-s-other-wrapper", model=f"{BARE}\ntorch.distributed.fsdp.fully_shard(model)"),
-        case("skip-by-the-samples", "DDP332", forward=SKIP.format("y.sum() == 0")),
-        case("skip-by-the-shape", forward=SKIP.format("len(y) < 2 or x.ndim != 2 or x.shape[0] < 2")),
-        case(
-            "stop-by-the-clock", "DDP332", setup="start = time.time()", after_epoch=STOP.format("time.time() > start")
-        ),
-        case("stop-by-a-sum-on-rank-0", "DDP332", after_epoch="dist.reduce(loss, 0)\n" + STOP.format("loss < 1")),
-        case("stop-by-a-sum-on-all", after_epoch="dist.all_reduce(loss)\n" + STOP.format("loss < 1")),
         case("turns-by-islice", loader="import itertools\nloader = DataLoader(data, 8)", epoch="", walk=IN_TURNS),
         case("copy-divided", after_epoch="shown = loss.detach() / dist.get_world_size()"),
         case("drawn-after-the-wrap", "DDP329", setup=REDRAW),
@@ -71,6 +77,18 @@ def sampled(arguments, before=""):
         case("drawn-with-one-seed", top="torch.manual_seed(0)", setup=REDRAW),
         case("drawn-and-sent", setup=f"{REDRAW}\ndist.broadcast(net.head.weight, 0)"),
         case("drawn-before-the-wrap", model=f"net = Net().cuda()\n{REDRAW}\n{WRAP}"),
+        case("head-after-the-wrap", "DDP323", setup=NEW_HEAD + AGAIN),
+        case("head-and-a-new-wrap", setup=f"{NEW_HEAD}{WRAP}\n{AGAIN}"),
+        case("subset-by-chance", "DDP304", loader=SOME),
+        case("subset-by-a-common-chance", top="random.seed(0)", loader=SOME),
+        case("labels-from-a-set", "DDP304", loader=f"{WORDS}v = list(set(words))\n" + NUMBERED.format("v.index(word)")),
+        case("classes-from-a-set", "DDP304", loader=CLASSES + SAMPLED),
+        case("classes-from-a-sorted-set", loader=CLASSES.replace("(names)", "(sorted(names))") + SAMPLED),
+        case("set-sorted-later", loader=f"{WORDS}v = list(set(words))\nv.sort()\n" + NUMBERED.format("v.index(word)")),
+        case("set-of-numbers", loader=f"{WORDS}v = list({{int(w) for w in words}})\n" + NUMBERED.format("v.index(1)")),
+        case("size-of-a-set", loader=f"{WORDS}v = list(set(words))\n" + NUMBERED.format("len(v)")),
+        case("gathered-into-one", "DDP337", after_epoch=REPEATED.format("")),
+        case("gathered-into-a-refilled-list", after_epoch=REPEATED.format("parts[0] = loss.clone()\n")),
         case("gathered", "DDP336", loss=GATHER.format("out") + ON_PARTS),
         case("gathered-with-its-own-part", loss=GATHER.format("out") + f"parts[dist.get_rank()] = out\n{ON_PARTS}"),
         case("gathered-as-targets", loss=GATHER.format("out") + "loss = (out @ torch.cat(parts).t()).mean()"),

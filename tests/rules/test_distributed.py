@@ -32,6 +32,16 @@ with torch.no_grad():
     for (x,) in DataLoader(held, sampler=DistributedSampler(held)):
         hits += model(x.cuda()).sum()
 """
+HELD = "DataLoader(held, sampler=DistributedSampler(held))"
+BAR = "walk = enumerate(batches) if dist.get_rank() else enumerate(tqdm.tqdm(batches))"
+WITH_RANK = SAMPLED.replace("(data)", "(data, rank=dist.get_rank())")
+HOLDER = """\
+class Holder(torch.utils.data.Dataset):
+    def __init__(self, parts):
+        self.parts = parts
+    def __getitem__(self, at):
+        return self.parts[at]
+"""
 PREVIEW = "if dist.get_rank() == 0:\n    with torch.no_grad():\n        print(model({}))"
 PLATEAU = "plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(opt)"
 ENDLESS = "def batches():\n    while True:\n        yield from loader"
@@ -73,6 +83,42 @@ def assert_quiet(source):
             "        return self.head(self.body(x))",
             after_epoch="if dist.get_rank() == 0:\n    with torch.no_grad():\n        print(net.eval()(x))\n"
             "    net.train()",
+        ),
+        case(
+            "rank-0-is-the-first-to-read-an-option",
+            top=OPTIONS,
+            epoch="sampler.set_epoch(epoch)\nif dist.get_rank() == 0:\n    print(args.weight)",
+            loss="loss = args.weight * F.cross_entropy(out, y)",
+        ),
+        case(
+            "rank-0-has-the-progress-bar",
+            top="import tqdm",
+            after_epoch=EVALUATE.replace("with torch", f"batches = {HELD}\n{BAR}\nwith torch").replace(
+                f"(x,) in {HELD}", "_, (x,) in walk"
+            )
+            + "dist.all_reduce(hits)",
+        ),
+        case("sampler-with-a-rank-counts-on", loader=WITH_RANK, epoch="sampler.set_epoch(sampler.epoch + 1)"),
+        case(
+            "either-wrapper",
+            after_epoch="net = model.module if isinstance(model, nn.DataParallel) or isinstance(model, DDP) else model",
+        ),
+        case(
+            "a-file-for-each-rank-inside-a-dataset",
+            top=HOLDER,
+            loader=f"data = Holder([Holder(torch.load(f'{{dist.get_rank()}}.pt', 'cpu'))])\n{PLAIN}",
+            epoch="",
+        ),
+        case(
+            "default-gpu-is-replaced",
+            top=OPTIONS.replace("args =", "parser.add_argument('--device', default='cuda:0')\nargs =")
+            + "args.device = f'cuda:{local}'",
+            model=f"net = Net().to(args.device)\n{WRAP}",
+        ),
+        case(
+            "another-file-of-one-folder",
+            top=OPTIONS + "if dist.get_rank() == 0:\n    torch.save(args, os.path.join(args.folder, 'options.pkl'))",
+            setup="net.load_state_dict(torch.load(os.path.join(args.folder, 'last.pth'), 'cpu'))",
         ),
         case("epoch-through-the-loader", epoch="loader.sampler.set_epoch(epoch)"),
         case("epoch-under-an-option", top=OPTIONS, epoch="if args.distributed:\n    sampler.set_epoch(epoch)"),
@@ -413,3 +459,26 @@ def test_the_ranks_agree_on_a_look_that_leads_to_a_barrier(done):
     outcome = migrate(distributed(setup=fetching))
     assert "if from_rank_zero(os.path.exists(path)):" in outcome.code()
     assert_sound(outcome)
+
+
+def test_the_length_of_a_shard_does_not_tell_the_ranks_apart():
+    save = "if epoch == len(loader) - 1:\n    torch.save(net.state_dict(), 'm.pt')"
+    assert "DDP170" in migrate(distributed(loader=WITH_RANK, after_epoch=save)).codes
+
+
+@pytest.mark.parametrize(
+    ("on", "off", "is_reported"),
+    [
+        ("args.many", "not args.many", False),
+        ("args.many == True", "not args.many", False),
+        ("args.many", "args.many is False", False),
+        ("args.launcher != 'none'", "args.launcher == 'none'", False),
+        ("args.gpus > 1", "args.gpus <= 1", False),
+        ("args.launcher != 'none'", "args.launcher == 'slurm'", True),
+        ("args.many == True", "args.many", True),
+    ],
+)
+def test_a_write_where_there_is_no_group(on, off, is_reported):
+    start = f"{OPTIONS}{SELECT}if {on}:\n    {JOIN}"
+    source = distributed(start=start, after_epoch=f"if {off}:\n    torch.save(net.state_dict(), 'm.pt')")
+    assert ("DDP170" in migrate(source).codes) == is_reported
