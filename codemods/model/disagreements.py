@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Iterator
 
 from codemods.index.gradients import gradient_path
@@ -19,6 +18,7 @@ from codemods.index.values import (
     origins,
     without_grad,
 )
+from codemods.model.collective_calls import is_sum
 from codemods.model.data import Data
 from codemods.model.facts import Loader
 from codemods.model.launch import depends_on_rank
@@ -33,6 +33,7 @@ from codemods.model.timeline import Timeline
 from codemods.model.weight_changes import is_random, weight_changes
 from codemods.model.wholes import wholes_of
 
+_TELL_THE_SEED = ("torch.initial_seed", "torch.random.initial_seed")
 _SCALING = ("/", "*", "div", "mul")
 
 
@@ -77,7 +78,9 @@ def _differs_by_rank(program: Program, number: Value, user: Op) -> bool:
     if any(op.time < user.time for op in program.derive(Ranks).exchanges) or program.trace.named("helper.*"):
         return False
     ops = [each for each in all_origins([number], ends=("call", "each", "torch.load")) if type(each) is Op]
-    is_drawn = any(map(random_library, ops)) and program.derive(Sharding).draws_apart
+    is_drawn = (
+        any(random_library(op) or op.name in _TELL_THE_SEED for op in ops) and program.derive(Sharding).draws_apart
+    )
     return is_drawn or any(op.name in CLOCKS for op in ops) or all(map(depends_on_rank, options(number)))
 
 
@@ -105,8 +108,8 @@ def summed_after_averaging(program: Program) -> Iterator[Op]:
         return
     averaged = {use.wrap.value for use in program.derive(Synchrony).reduced if not use.reducer_fails}
     for op in sums:
-        sent, how = op.argument(0, "tensor"), op.argument(1, "op")
-        if sent is None or (how is not None and not getattr(how, "name", "").endswith(".SUM")):
+        sent = op.argument(0, "tensor")
+        if sent is None or not is_sum(op):
             continue
         listed = (each.args[0] for each in wholes_of(sent) if type(each) is Op and each.name == ".parameters")
         if _is_gradient(sent) and not averaged.isdisjoint(listed):
@@ -131,15 +134,6 @@ def gathers_without_gradient(program: Program) -> Iterator[Op]:
         results = {each for each in gradient_path(sent) if is_op(each, "output")}
         is_changed = parts in program.trace.containers_changed(op.time, program.trace.ops[-1].time)
         if results and parts in program.gradient_path and not is_changed and not _has_own_way(program, sent, parts):
-            yield op
-
-
-def gathers_into_one_tensor(program: Program) -> Iterator[Op]:
-    """The list that is to take the ranks' parts is `[tensor] * n`."""
-    for op in program.trace.named("torch.distributed.all_gather"):
-        parts = op.argument(0, "tensor_list")
-        is_repeated = type(parts) is Object and isinstance(parts.node, ast.BinOp) and type(parts.node.op) is ast.Mult
-        if is_repeated and parts not in program.trace.containers_changed(0, op.time):
             yield op
 
 

@@ -12,8 +12,9 @@ from codemods.index.names import READS
 from codemods.index.objects import is_module
 from codemods.index.settings import holds_settings
 from codemods.index.syntax import argument_node
-from codemods.index.values import Object, Op, Value, is_op, operands, options, origins
+from codemods.index.values import Lib, Object, Op, Value, is_op, operands, options, origins
 from codemods.model.program import Program
+from codemods.model.ranks import always_with
 
 _TAKES_A_PART = READS | {"each", ".pop"}
 _GIVES_NO_TENSOR = frozenset(
@@ -36,6 +37,13 @@ def lands_where_saved(load: Op) -> bool:
 
 def leaves_gpu_0(table: Value) -> bool:
     return type(table) is Object and table.kind == "dict" and not table.items and ("[]", "cuda:0") not in table.slots
+
+
+def is_moved_to_a_gpu(program: Program, load: Op) -> bool:
+    """Whether the script says where a loaded model is to be, whichever device saved it."""
+    moves = (op for op in program.trace.named(".cuda", ".to") if load in options(op.args[0]))
+    placing = (op for op in moves if op.name == ".cuda" or type(op.argument(1, "device")) not in (Lib, type(None)))
+    return any(always_with(op.place, load.place) for op in placing)
 
 
 def used_in_place(program: Program) -> set[ast.AST]:

@@ -10,12 +10,13 @@ from codemods.index.memory import NONE
 from codemods.index.objects import is_module
 from codemods.index.values import Frame, Lib, Op, Value, Write, is_op, key_of, options
 from codemods.model.facts import Wrap, is_statement
-from codemods.model.parameters import parts_of
+from codemods.model.parameters import is_opaque, parts_of
 from codemods.model.program import Program
 from codemods.model.ranks import setting
 from codemods.model.wholes import wholes_of
 
 _CASTS = (".double", ".half", ".bfloat16", ".to", ".type")
+_OTHER_TYPES = (".double", ".half", ".bfloat16", ".float16", ".float64")  # methods, or names in torch
 _ON_GPU = "torch.cuda.FloatTensor"
 _NEW_FORMS = (
     *("torch.nn.utils.weight_norm", "torch.nn.utils.remove_*", "torch.nn.utils.parametriz*", "builtins.delattr"),
@@ -34,8 +35,7 @@ class Rebuilding:
     def reason(self) -> str | None:
         writes = self.trace.writes_between(self.trace.end_of(self.wrapper.place), sys.maxsize)
         placed = (op for op in self._later(*_PLACING) if _holds_weights(op.args[-1]))
-        loads = (op for op in self._later(".load_state_dict") if "assign" in op.kwargs and setting(op, "assign"))
-        if any(map(self._replaces, writes)) or any(placed) or any(loads):
+        if any(map(self._replaces, writes)) or any(placed) or self._assigning_loads():
             return "weights are replaced after the wrap"
         # `torch.save(net.cpu())` is rewritten to move a copy, but a statement `net.cpu()` moves the model itself.
         if any(is_statement(op) and self._is_whole_module(op.args[0]) for op in self._later(".cpu")):
@@ -43,6 +43,26 @@ class Rebuilding:
         if any(map(self._casts, self._later(*_CASTS))) or any(map(_changes_form, self._later(*_NEW_FORMS))):
             return "its weights get a new type or form after the wrap"
         return None
+
+    def sure_changes(self) -> list[Op]:
+        """The calls after which no weight is one that DDP knows. A cast to the type that they have changes nothing."""
+        loads = [op for op in self._assigning_loads() if setting(op, "assign") is True]
+        casts = [op for op in self._later(*_CASTS) if self._is_whole_module(op.args[0]) and _leaves_float32(op)]
+        return loads + ([] if not casts or self._may_have_another_type() else casts)
+
+    def _may_have_another_type(self) -> bool:
+        casts = (op for op in self.trace.named(*_CASTS) if op.time < self.wrapper.time and op.args)
+        return (
+            any(self._casts(op) or (op.name == ".to" and len(op.args) > 2) for op in casts)
+            or bool(self.trace.named("torch.set_default_dtype", "torch.set_default_tensor_type", "apex.*"))
+            or any(type(each) is Op and (is_opaque(each) or "dtype" in each.kwargs) for each in self._own_layers())
+        )
+
+    def _own_layers(self) -> list[Value]:
+        return [each for each in self.parts if not getattr(each, "name", "").startswith("torchvision.")]
+
+    def _assigning_loads(self) -> list[Op]:
+        return [op for op in self._later(".load_state_dict") if "assign" in op.kwargs and setting(op, "assign")]
 
     def _later(self, *names: str) -> list[Op]:
         """The operations on the model, or on a part of it, that come after the wrap."""
@@ -79,6 +99,11 @@ def _holds_weights(value: Value | None) -> bool:
 def _changes_form(op: Op) -> bool:
     """`weight.grad.detach_()` leaves the weight as it is."""
     return not any(type(each) is Op and key_of(each) == "grad" for each in options(op.args[0]))
+
+
+def _leaves_float32(cast: Op) -> bool:
+    names = (cast.name, *(getattr(each, "name", "") for each in (*cast.args[1:], *cast.kwargs.values())))
+    return any(name.removeprefix("torch") in _OTHER_TYPES for name in names)
 
 
 def _is_dtype(value: Value) -> bool:

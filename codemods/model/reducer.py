@@ -13,16 +13,30 @@ from itertools import pairwise
 from operator import attrgetter
 
 from codemods.index.gradients import is_layer
+from codemods.index.memory import NONE
 from codemods.index.names import DDP, MODULE
 from codemods.index.objects import is_module
 from codemods.index.syntax import last_name, search
-from codemods.index.values import Made, Object, Op, Place, Value, inputs, is_op, members, origins, without_grad
+from codemods.index.values import (
+    Made,
+    Object,
+    Op,
+    Place,
+    Value,
+    all_origins,
+    inputs,
+    is_op,
+    members,
+    origins,
+    without_grad,
+)
 from codemods.model.facts import Backward, may_be, module_calls, wrapper_call
 from codemods.model.freezing import grad_settings
 from codemods.model.library_calls import is_library
-from codemods.model.parameters import is_opaque, parts_of, weights_of
+from codemods.model.parameters import is_opaque, parts_of, weights_listed, weights_of
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks, always_with, is_world_size, may_tell_ranks_apart, numbers_behind, setting
+from codemods.model.rebuilding import Rebuilding
 from codemods.model.synchrony import Synchrony
 from codemods.model.timeline import exclusive
 from codemods.model.wholes import LISTINGS
@@ -173,13 +187,29 @@ class Reducer:
         """One that is put into the model after the wrap, as a new head is, and that an optimizer then gets."""
         later = (each for each in self.use.added_later if isinstance(each, Op) and not module_calls(each.place))
         listings = [op.time for op in self.trace.named(*LISTINGS)] if len(self._wraps_of_model) == 1 else []
-        trained = (
-            each for each in later if each in self.program.trained_weights and each in self.program.gradient_path
-        )
+        used = self.use.weights if is_layer(self.wrap.module) else self.program.gradient_path  # a library's is unseen
+        trained = (each for each in later if each in self.program.trained_weights and each in used)
         sure = (each for each in trained if not exclusive(each.place, self.wrap.place))
         return min(
             (each for each in sure if each.time < max(listings, default=0)), key=attrgetter("time"), default=None
         )
+
+    @cached_property
+    def late_change(self) -> Op | None:
+        """A cast or a load that makes new weights, and after which training goes on."""
+        if not self.is_native or not self.use.is_trained or len(self._wraps_of_model) > 1:
+            return None
+        last = self.use.forwards[-1].place
+        changes = (op for op in Rebuilding(self.program, self.wrap).sure_changes() if not exclusive(op.place, last))
+        return next((op for op in changes if op.time < last.time or set(op.place.loops) & set(last.loops)), None)
+
+    @cached_property
+    def taken_gradients(self) -> Op | None:
+        """A call of `autograd.grad`, which DDP does not see, whose results become the weights' gradients."""
+        calls = self.trace.named("torch.autograd.grad") if not self.use.backwards else []
+        stored = all_origins(each.new for each in self.trace.writes_to("grad") if each.new and each.node and calls)
+        of_weights = (op for op in calls if weights_listed(op.argument(1, "inputs") or NONE) & self.use.weights)
+        return next((op for op in of_weights if op in stored), None)
 
     @property
     def _wraps_of_model(self) -> list[WrapUse]:

@@ -24,7 +24,7 @@ from codemods.model.gpu_choices import (
     names_gpu,
 )
 from codemods.model.launch import rank_guards
-from codemods.model.loaded_tensors import lands_where_saved, leaves_gpu_0, used_in_place
+from codemods.model.loaded_tensors import is_moved_to_a_gpu, lands_where_saved, leaves_gpu_0, used_in_place
 from codemods.model.placement import Placement
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
@@ -177,7 +177,8 @@ def _unfixed(program: Program, op: Op, value: Value, written: ast.expr, is_optio
 
 
 def map_location(program: Program) -> Iterator[Proposal]:
-    for op in filter(lands_where_saved, program.trace.named("torch.load")) if program.runs_on_ranks else ():
+    loads = program.trace.named("torch.load", "torch.jit.load") if program.runs_on_ranks else ()
+    for op in filter(lands_where_saved, loads):
         if rank_guards(program, op.place) or program.derive(Ranks).may_differ(op.place):
             continue
         edits = _mapped(program, op, op.node) if isinstance(op.node, ast.Call) else []
@@ -189,6 +190,9 @@ def _mapped(program: Program, load: Op, call: ast.Call) -> list[Edit]:
     runs = program.trace.by_node[call]
     if written is None and any("**" in run.kwargs or run.argument(1, "map_location") for run in runs):
         return []
+    if load.name == "torch.jit.load":  # which takes no function, so we cannot keep apart what was saved on a CPU
+        is_moved = written is None and all(is_moved_to_a_gpu(program, run) for run in runs if run.name == load.name)
+        return [SetArgument(source, call, "map_location", "'cpu'")] * is_moved
     if written is None or _is_none(written):
         runners = [program, *(each for each in program.others_at(load.place.statement) if each.runs_on_ranks)]
         code = "@to_own_gpu" if any(call in each.derive(used_in_place) for each in runners) else "'cpu'"

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from codemods.findings import Code
+from codemods.model.collective_calls import gathers_into_one_tensor, results_not_awaited, totals_reduced_again
 from codemods.model.disagreements import (
     averaged_twice,
     drawn_after_wrap,
-    gathers_into_one_tensor,
     gathers_without_gradient,
     summed_after_averaging,
     uneven_samplers,
@@ -57,7 +57,26 @@ GATHER_INTO_ONE = Code(
     "with copies of one rank's part.",
     "Make a tensor for each rank: `[torch.empty_like(part) for _ in range(n)]`.",
 )
-CODES = (OVERLAPPING_SHARDS, AVERAGED_TWICE, DRAWN_AFTER_WRAP, GATHER_WITHOUT_GRADIENT, GATHER_INTO_ONE)
+REDUCED_AGAIN = Code(
+    "DDP338",
+    "total-reduced-again",
+    "warning",
+    "`all_reduce` works in place. A running total then holds all processes' parts, and the next call counts each of "
+    "them once for every process.",
+    "Reduce the total once, after the loop, or reduce a `clone()` of it.",
+)
+NOT_AWAITED = Code(
+    "DDP339",
+    "result-not-awaited",
+    "warning",
+    "With `async_op=True` a collective returns at once. Until its `wait()`, the tensor may hold the process's own "
+    "values, the result, or some of each.",
+    "Leave `async_op` out, or keep what the call returns and `wait()` for it before you use the tensor.",
+)
+CODES = (
+    *(OVERLAPPING_SHARDS, AVERAGED_TWICE, DRAWN_AFTER_WRAP),
+    *(GATHER_WITHOUT_GRADIENT, GATHER_INTO_ONE, REDUCED_AGAIN, NOT_AWAITED),
+)
 
 
 def silent_mistakes(program: Program) -> Iterator[Proposal]:
@@ -76,3 +95,7 @@ def silent_mistakes(program: Program) -> Iterator[Proposal]:
         yield propose(GATHER_WITHOUT_GRADIENT, op, "the loss takes these results only as copies, with no gradient")
     for op in gathers_into_one_tensor(program):
         yield propose(GATHER_INTO_ONE, op, "all entries of this list are one tensor")
+    for op in totals_reduced_again(program):
+        yield propose(REDUCED_AGAIN, op, "from the second round on, this adds up what it has added up already")
+    for op, user in results_not_awaited(program):
+        yield propose(NOT_AWAITED, op, f"nothing waits for this before {user.place} uses the tensor")

@@ -9,6 +9,7 @@ from typing import cast
 from codemods.edits import Edit, Replace
 from codemods.findings import Code
 from codemods.index.values import Const, Object, Op, Value, inputs, options, origins, without_grad
+from codemods.model.collective_calls import lone_meetings
 from codemods.model.facts import wrapper_call
 from codemods.model.launch import rank_guards
 from codemods.model.leaks import leak
@@ -25,7 +26,8 @@ LONE_COLLECTIVE = Code(
     "collective-on-one-rank",
     "warning",
     "A collective returns only when every process has called it. The others never do, or answer with their next one, "
-    "so the job hangs or mixes up the data.",
+    "so the job hangs or mixes up the data. DDP's constructor, a backward pass through it, `new_group` and "
+    "`consolidate_state_dict` are collectives too.",
     "Call it on every rank, outside the test of the rank.",
 )
 LONE_FORWARD = Code(
@@ -81,6 +83,8 @@ def lone_collectives(program: Program) -> Iterator[Proposal]:
             yield propose(LONE_COLLECTIVE, op, _WHO[side])
         elif not has_partner and (guard := leak(program, op.place)):
             yield propose(LONE_COLLECTIVE, op, f"one side of the `or` at {guard.place} lets rank 0 alone get here")
+    for op, side in lone_meetings(program):
+        yield propose(LONE_COLLECTIVE, op, f"this waits for all processes, but {_WHO[side]}")
 
 
 def lone_forwards(program: Program) -> Iterator[Proposal]:

@@ -33,15 +33,17 @@ BYPASSED = Code(
     "warning",
     "DDP averages gradients only after a forward pass through the wrapper. Without one nothing fails: each process "
     "trains a model of its own on its own shard.",
-    "Call the wrapper itself in training, not `.module` or the model that was put into it.",
+    "Call the wrapper itself in training, not `.module` or the model that was put into it. Average the results of "
+    "`autograd.grad` yourself.",
 )
 OUTSIDE = Code(
     "DDP323",
     "weights-outside-wrapper",
     "warning",
     "Only the wrapper's weights are copied from rank 0 and have their gradients averaged. Any other trained weight "
-    "silently becomes different in each process.",
-    "Put it in the model before that is wrapped, or in a wrapper of its own.",
+    "silently becomes different in each process. So do all weights once the wrapped model is cast to another type, or "
+    "loaded with `assign=True`.",
+    "Build, cast and load the whole model before it is wrapped, or give the other weights a wrapper of their own.",
 )
 SECOND_BACKWARD = Code(
     "DDP324",
@@ -119,5 +121,9 @@ def _unaveraged(reducer: Reducer) -> Iterator[Proposal]:
         yield propose(LATE_FREEZE, switch, f"these weights were frozen when the model was wrapped at {place}")
     if layer := reducer.late_layer:
         yield propose(OUTSIDE, layer, f"this is added after the wrap at {place}, so nothing averages its gradient")
+    if op := reducer.late_change:
+        yield propose(OUTSIDE, op, f"this replaces the weights that the wrapper at {place} averages")
+    if op := reducer.taken_gradients:
+        yield propose(BYPASSED, op, f"the wrapper at {place} averages only what `backward` computes")
     if op := reducer.endless_no_sync:
         yield propose(NO_SYNC, op, "every forward pass is in this block, so gradients are never averaged")

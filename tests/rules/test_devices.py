@@ -53,6 +53,8 @@ def device(name, written, *expected, top=""):
             "!init_distributed()\nos.environ",
             top="os.environ['CUDA_VISIBLE_DEVICES'] = '2,3'",
         ),
+        case("scripted-model-moved", "'a.pt', map_location='cpu').cuda()", setup="a = torch.jit.load('a.pt').cuda()"),
+        case("scripted-model-left-there", "!map_location", "DDP161", setup="a = torch.jit.load('a.pt').to(torch.half)"),
         case("load", "map_location='cpu'", setup="model.load_state_dict(torch.load('start.pt'))"),
         case(
             "load-to-the-first-gpu", "!cuda:0", setup="model.load_state_dict(torch.load('a.pt', map_location='cuda:0'))"

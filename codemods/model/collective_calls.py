@@ -1,0 +1,76 @@
+"""Calls of collectives that are sure to hang, or to give a wrong result, in a program that already uses DDP."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from codemods.index.values import Choice, Object, Op, Value, inputs, is_op, options, origins
+from codemods.model.facts import is_statement
+from codemods.model.program import Program
+from codemods.model.ranks import Ranks, setting
+
+_MEETINGS = ("torch.distributed.new_group", ".consolidate_state_dict")
+_WAITS = ("torch.cuda.synchronize", ".synchronize", "torch.distributed.monitored_barrier")
+
+
+def lone_meetings(program: Program) -> Iterator[tuple[Op, str]]:
+    """Calls that hold a collective, each with the side that alone makes it."""
+    ranks, trace = program.derive(Ranks), program.trace
+    kinds = [[op for op in trace.named(name) if not setting(op, "use_local_synchronization")] for name in _MEETINGS]
+    if ranks.wraps and not trace.named("torch.distributed.new_*"):
+        kinds += [[wrap.init for wrap in ranks.wraps], [each.op for each in program.backwards if each.forwards]]
+    for calls in kinds if ranks.are_several else ():
+        sides = {op: ranks.side(op.place) for op in calls if ranks.run(op.place)}
+        if {*sides.values()} in ({"first"}, {"others"}):
+            yield from sides.items()
+
+
+def gathers_into_one_tensor(program: Program) -> Iterator[Op]:
+    """The list that is to take the ranks' parts is `[tensor] * n`."""
+    for op in program.trace.named("torch.distributed.all_gather"):
+        parts = op.argument(0, "tensor_list")
+        is_repeated = type(parts) is Object and isinstance(parts.node, ast.BinOp) and type(parts.node.op) is ast.Mult
+        if is_repeated and parts not in program.trace.containers_changed(0, op.time):
+            yield op
+
+
+def totals_reduced_again(program: Program) -> Iterator[Op]:
+    """Sums over the ranks of a tensor that a loop adds to, and keeps for its next round."""
+    for op in program.trace.named("torch.distributed.all_reduce"):
+        total = op.argument(0, "tensor")
+        sums = [each for each in options(total) if type(each) is Op and each.name == "+"]
+        if is_sum(op) and op.place.loops and any(_is_kept(program, each, op) for each in sums):
+            yield op
+
+
+def is_sum(reduction: Op) -> bool:
+    how = reduction.argument(1, "op")
+    return how is None or getattr(how, "name", "").endswith(".SUM")
+
+
+def _is_kept(program: Program, total: Op, reduction: Op) -> bool:
+    """Whether the reduction's loop carries it on, and nothing clears, replaces or divides it."""
+    earlier, loop = total.args[0], reduction.place.loops[-1]
+    carriers = (each for each in origins(earlier, stop=lambda each: type(each) is not Choice) if type(each) is Choice)
+    if not any(each.node is loop.node and total in options(each) for each in carriers) or len(options(earlier)) > 2:
+        return False
+    later = program.trace.between(loop.start, reduction.place.loops[0].end)
+    names = {op.name for op in later if op.args and total in options(op.args[0])}
+    return not any(name.endswith("_") or name in ("setitem", "/", "*") for name in names)
+
+
+def results_not_awaited(program: Program) -> Iterator[tuple[Op, Op]]:
+    """Collectives whose handle is dropped, each with a use of its tensor that comes before anything waits."""
+    ranks, trace = program.derive(Ranks), program.trace
+    waits = [*trace.named(*_WAITS, ".wait"), *(op for op in ranks.collectives if not setting(op, "async_op"))]
+    for op in ranks.exchanges:
+        if setting(op, "async_op") is True and is_statement(op) and op.args and not isinstance(op.args[0], Object):
+            end = min((each.time for each in waits if each.time > op.time), default=trace.ops[-1].time + 1)
+            users = (each for each in trace.between(op.time, end) if _reads(each, op.args[0]) and each is not op)
+            if user := next(users, None):
+                yield op, user
+
+
+def _reads(op: Op, tensor: Value) -> bool:
+    return tensor in inputs(op) and not is_op(op, "attr", "torch.distributed.all_reduce", ".append")
