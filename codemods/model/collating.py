@@ -57,8 +57,7 @@ class Collating:
         """Whether what becomes of a sample depends on the others in its batch, or on one draw for all of them."""
         if any(random_library(op) or _combines(op.name) or _takes_one_sample(op) for op in self._ops):
             return True
-        fetches_together = _may_combine(self.loader.argument("dataset"), "__getitems__")
-        return self._is_replaced or self._drops_samples() or self._keeps_count() or fetches_together
+        return self._is_replaced or self._drops_samples() or self._keeps_count()
 
     @cached_property
     def blends(self) -> bool:
@@ -84,13 +83,14 @@ class Collating:
         return any(type(each) in (Object, Frame) and each.time < self.start for each in changed)
 
     @cached_property
-    def is_changed_later(self) -> bool:
-        """By a subclass of the loader, as it hands the batch on."""
-        return _may_combine(self.loader.value, "__iter__")
+    def mixes_elsewhere(self) -> bool:
+        """In a dataset that fetches a batch at once, or in a subclass of the loader, as it hands the batch on."""
+        datasets = all_origins(options(self.loader.argument("dataset")), ends=("call", "output"))  # through a Subset
+        return _may_combine("__getitems__", *datasets) or _may_combine("__iter__", self.loader.value)
 
 
-def _may_combine(instance: Value | None, method: str) -> bool:
-    calls = (each for cls in classes_of(instance) for each in calls_in(cls, method))
+def _may_combine(method: str, *instances: Value) -> bool:
+    calls = (each for cls in classes_of(*instances) for each in calls_in(cls, method))
     return any(_combines(each.name) or generator_of(each.name) for each in calls)
 
 

@@ -154,7 +154,7 @@ class Data:
         may_be_none = type(given) is Choice and NONE in given.options
         is_single = may_be_none or getattr(constant(given), "value", 0) in (None, 1)
         is_single = is_single and loader.argument("batch_sampler") is None
-        if iterable or is_single or keeps_own_order(loader) or self.collating(loader).is_changed_later:
+        if iterable or is_single or keeps_own_order(loader) or self.collating(loader).mixes_elsewhere:
             return True
         is_unfit = outgrows_copy(self.program, loader) or draws_in_thread(self.program, loader)
         return is_unfit and not self.is_split(loader)

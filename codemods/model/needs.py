@@ -36,6 +36,7 @@ from codemods.model.sinks import sinks_of
 from codemods.model.steering import ways_to
 from codemods.model.timeline import Timeline
 from codemods.model.unseen_calls import unseen_calls
+from codemods.model.unsplit_batches import trained_on_unsplit
 from codemods.model.wholes import is_in_place
 from codemods.model.wrap_tests import picked_wraps
 
@@ -138,6 +139,8 @@ class Needs:
                 return WholeBatchReason(optimizer.init.node, optimizer.init.place, "this optimizes the samples")
         if not program.is_distributed and (total := counted_for_each_gpu(program)):
             return WholeBatchReason(total.node, total.place, "this takes one loss for each GPU")
+        for op in trained_on_unsplit(program) if not program.is_distributed else ():
+            return WholeBatchReason(op.node, op.place, "training uses what BatchNorm makes of each GPU's part here")
         for door in side_doors(program):
             return WholeBatchReason(*door)
         if look := late_use_of_batch(program):

@@ -8,7 +8,7 @@ from functools import cached_property
 from codemods.index.gradients import is_layer
 from codemods.index.libraries import is_third_party
 from codemods.index.objects import is_module
-from codemods.index.values import Choice, Object, Op, Value, fed_by, inputs, is_op, options, reached
+from codemods.index.values import Choice, Object, Op, Value, fed_by, inputs, is_op, key_of, options, reached
 from codemods.model.absent_seeds import AbsentSeeds
 from codemods.model.data import Data
 from codemods.model.facts import is_model_result, module_calls
@@ -82,6 +82,8 @@ class SelfTraining:
     def _behind(self, value: Value) -> Iterable[Value]:
         if value in self._batches or is_op(value, "output", *_SHARED) or value in self._chosen:
             return ()
+        if type(value) is Op and (key_of(value) == "shape" or value.name == ".size") and _is_of_a_model(value.args[0]):
+            return ()  # a probe for the width of a head
         return (*inputs(value), *self._effects.get(value, ()))
 
     def _deciding(self, value: Value) -> Iterable[Value]:

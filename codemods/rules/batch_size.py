@@ -10,6 +10,7 @@ from codemods.findings import Code
 from codemods.index.names import DEVICE_COUNT
 from codemods.index.values import Op, all_origins
 from codemods.model.data import Data
+from codemods.model.exactness import Exactness
 from codemods.model.gpu_counts import GpuCounts
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
@@ -52,7 +53,7 @@ def batch_sizes(program: Program) -> Iterator[Proposal]:
         if whole := [each.op for each in program.passes if each.loader not in training and not ranks.is_sharded(each)]:
             who = "rank 0" if ranks.side(whole[0].place) == "first" else "every process"
             yield propose(EVALUATION_BATCH, whole[0], f"{who} runs this evaluation in full, on its one GPU")
-        for op in unsplit_in_training_mode(program):
+        for op in () if program.derive(Exactness).whole_batch else unsplit_in_training_mode(program):
             yield propose(UNSPLIT_STATISTICS, op, "BatchNorm is in training mode here, and now sees this batch whole")
 
 

@@ -63,6 +63,8 @@ def wraps(program: Program) -> Iterator[Proposal]:
             yield propose(CUSTOM_SPLIT, wrap, reason)
         elif wrap in uses and (part := next(filter(uses[wrap].is_assigned, (*_SPLITTING, "device_ids")), None)):
             yield propose(CUSTOM_SPLIT, wrap, f"the script replaces the wrapper's `{part}`")
+        elif any(each.new is wrap.value and type(each.owner) is Op for each in program.trace.writes_to("forward")):
+            yield propose(CUSTOM_SPLIT, wrap, "it becomes the `forward` of an object whose calls we do not follow")
         elif wrap.place.dormant:
             yield from [_beside_ddp(program, wrap)] if program.is_distributed else []
         elif wrap.kind == FUNCTIONAL_PARALLEL:

@@ -327,6 +327,7 @@ def test_keys_gain_their_prefix_whenever_the_model_is_wrapped():
     ("slots", "expected"),
     [
         case("forward", "DDP103", setup="model.forward = model.module.forward"),
+        case("forward-of-a-copy", "DDP103", setup="twin = copy.copy(model.module)\ntwin.forward = model.forward"),
         case("gather", "DDP103", setup="model.gather = lambda parts, device: sum(parts)"),
         case("loaded-during-training", "DDP190", after_epoch="model = torch.load('best.pt')['net']"),
     ],

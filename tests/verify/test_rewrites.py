@@ -122,6 +122,10 @@ SCRIPTS = {
         "    F.cross_entropy(model(x.cuda()), y.cuda()).backward()\n    opt.step()",
     },
     "a-dataset-that-its-loader-names": {"loader": "loader = DataLoader(s := TensorDataset(X, Y), 12, shuffle=True)"},
+    "a-prior-from-a-pass-in-training-mode": {
+        "new_epoch": "with torch.no_grad():\n    prior = sum(model(x.cuda()).exp().mean(0) for x, _ in val_loader)",
+        "loss": "loss = F.cross_entropy(model(x) + prior.log(), y)",
+    },
     "a-wrapper-with-a-logger": {"before": "model.logger = print"},
     "a-wrapper-that-gets-another-model": {"report": f"model.module = copy.deepcopy(model.module)\n{NEW_OPTIMIZER}"},
     "an-exchange-that-set-up-reaches": {

@@ -286,3 +286,31 @@ def test_shards_that_overlapped_in_old_are_a_note(trees):
     split = "train_set, _ = random_split(TensorDataset(X, Y), [24, 12], torch.Generator().manual_seed({}))"
     old, new = (programs(data=split.format(seed), epochs="4")[1] for seed in ("R", "0"))
     assert "OLD's shards overlap" in str(trees.write(old, new).expect(0).findings)
+
+
+IN_BATCHES = """
+class Rows(Dataset):
+    def __len__(self):
+        return 24
+    {}
+    def __getitems__(self, at):
+        return list(zip({}, Y[at]))
+train_set = Rows()
+"""
+SINGLY = "def __getitem__(self, at): return X[at], Y[at]"
+CENTRED = "X[at] - X[at].mean(0)"
+
+
+@pytest.mark.parametrize(
+    ("singly", "rows", "exit_code"),
+    [("", "X[at]", 0), (SINGLY, "X[at] + torch.randn(len(at), 6)", 0), (SINGLY, CENTRED, 1), ("", CENTRED, 1)],
+)
+def test_a_dataset_that_loads_a_batch_at_once(trees, singly, rows, exit_code):
+    trees.write(*programs(data=IN_BATCHES.format(singly, rows), net="net = nn.Linear(6, 3)")).expect(exit_code)
+
+
+@pytest.mark.parametrize(
+    "part", ["train_set", "Subset(train_set, range(24))", "random_split(train_set, [24, 0], g)[0]"]
+)
+def test_the_rewrite_keeps_such_a_batch_whole(trees, part):
+    trees.expect_equivalent_rewrite(programs(data=f"{IN_BATCHES.format(SINGLY, CENTRED)}train_set = {part}")[0])

@@ -95,6 +95,12 @@ def test_results_are_sent_only_where_rounding_could_set_the_ranks_apart(statemen
     assert (SHARED in migrate(fill(labelling(statements))).code()) == is_shared
 
 
+def test_a_probe_for_the_width_of_the_results_is_not_sent():
+    probe = "with torch.no_grad():\n    width = model(X.cuda()).shape[1]"
+    parts = labelling(LABELLED.replace("f.numpy()", "np.eye(width)"), before=probe)
+    assert SHARED not in migrate(fill(parts)).code()
+
+
 def test_a_fit_that_is_only_reported_costs_no_exchange():
     assert "share_random_state" not in migrate(fill(labelling("print(groups.fit_predict(f.numpy()))"))).code()
 

@@ -198,7 +198,9 @@ class Batches:
         self._note_if_uneven(self.queue[0])
         randomness.noise_in_loader = 0
         with _loading():
-            batch = [self._load(pick) for pick in self.queue.popleft()]
+            picks = self.queue.popleft()
+            batch = [self._load(pick) for pick in picks]
+            together = self._load_together(picks)
         if randomness.noise_in_loader:
             run.emit_once("loader_noise", number=self.number, largest=randomness.noise_in_loader)
         if _forwarded:
@@ -208,6 +210,8 @@ class Batches:
         run.batches += 1
         run.work += WORK_PER_SAMPLE * len(batch)
         clock.tick()
+        if together is not None:
+            return self.loader.collate_fn(together)
         return self.loader.collate_fn(batch if self.loader._auto_collation else batch[0])
 
     next = __next__  # torch had this name before 1.13
@@ -217,6 +221,12 @@ class Batches:
         if len(set(shares.values())) > 1 and len(picks) < self.widest:
             run.emit("uneven_batch", shares=list(shares.values()))
         self.widest = max(self.widest, len(picks))
+
+    def _load_together(self, picks: list[Pick]) -> Any:
+        is_foreign = self.streamed or any(pick.source and pick.source.dataset != self.own.dataset for pick in picks)
+        if is_foreign or not self.loader._auto_collation:
+            return None
+        return samples.load_together(self.dataset, [pick.item for pick in picks])
 
     def _load(self, pick: Pick) -> Any:
         source = pick.source

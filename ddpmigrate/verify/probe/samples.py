@@ -36,7 +36,23 @@ def plain_index(index: Any, layers: list[Any]) -> Any:
 def load(dataset: Any, index: Any, key: int) -> Any:
     """The caller preserves the random streams."""
     streams.seed_all(zlib.crc32(repr((index, key)).encode()))
-    return _cropped(dataset[index])
+    is_for_batches = type(underlying(dataset)[0]).__getitem__ is torch.utils.data.Dataset.__getitem__
+    return _cropped(dataset.__getitems__([index])[0] if is_for_batches and _loads_batches(dataset) else dataset[index])
+
+
+def _loads_batches(dataset: Any) -> bool:
+    return all(hasattr(type(each), "__getitems__") for each in (dataset, underlying(dataset)[0]))
+
+
+def load_together(dataset: Any, indices: list[Any]) -> Any:
+    """What `__getitems__` gives, which may combine the samples. None if it draws: no shard could draw the same."""
+    if not _loads_batches(dataset):
+        return None
+    batches = []
+    for seed in (0, 1):
+        streams.seed_all(seed)
+        batches.append(dataset.__getitems__(indices))
+    return _cropped(batches[0]) if digest(batches[0]) == digest(batches[1]) else None
 
 
 def _cropped(sample: Any) -> Any:
