@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from functools import cached_property
 
 from codemods.index.memory import NONE
-from codemods.index.values import Frame, Object, Op, Value, all_origins, constant, is_op, options, origins
+from codemods.index.values import Frame, Function, Object, Op, Value, all_origins, constant, is_op, options, origins
 from codemods.model.facts import Loader
 from codemods.model.loader_changes import gets_collate_later
 from codemods.model.program import Program
 from codemods.model.stacking import Stacking
 from codemods.model.tensor_ops import REDUCING, generator_of, random_library
-from codemods.model.unfollowed import calls_in, classes_of
+from codemods.model.unfollowed import calls_of, classes_of, code_run
 
 _PADDING = re.compile(r"(^|\.)(max|pad\w*|full|zeros|ones|new_zeros|new_full|cat)$")
 _COMBINING = (*(REDUCING.keys() - {"any", "all"}), "roll", "flip", "sort", "sorted", "argsort", "reversed", "filter")
@@ -86,12 +87,23 @@ class Collating:
     def mixes_elsewhere(self) -> bool:
         """In a dataset that fetches a batch at once, or in a subclass of the loader, as it hands the batch on."""
         datasets = all_origins(options(self.loader.argument("dataset")), ends=("call", "output"))  # through a Subset
-        return _may_combine("__getitems__", *datasets) or _may_combine("__iter__", self.loader.value)
+        if any(type(cls.member("__getitems__")) is Function for cls in classes_of(*datasets)):
+            return True
+        code = [each for cls in classes_of(self.loader.value) for each in code_run(cls, "__iter__")]
+        nodes = (node for each in code for node in ast.walk(each.node))
+        sums = (node for node in nodes if isinstance(node, (ast.BinOp, ast.AugAssign)))
+        is_measuring = any(_measures_or_picks(part) for each in sums for part in ast.walk(each))
+        return is_measuring or any(_combines(each.name) or generator_of(each.name) for each in calls_of(code))
 
 
-def _may_combine(method: str, *instances: Value) -> bool:
-    calls = (each for cls in classes_of(*instances) for each in calls_in(cls, method))
-    return any(_combines(each.name) or generator_of(each.name) for each in calls)
+def _measures_or_picks(node: ast.AST) -> bool:
+    """Whether it may be the size of a batch, or some of its rows."""
+    match node:
+        case ast.Call(ast.Name("len"), [ast.Name(name)]):
+            return name != "self"
+        case ast.Subscript(ast.Name()) | ast.Attribute(ast.Name(), "shape" | "size"):
+            return True
+    return False
 
 
 def _combines(name: str) -> bool:

@@ -37,6 +37,7 @@ from codemods.model.loader_changes import outgrows_copy
 from codemods.model.own_shards import own_sharders
 from codemods.model.powers import Powers
 from codemods.model.program import Program
+from codemods.model.samplers import tells_its_draws
 from codemods.model.shares import ROUGH, Kind, Share
 from codemods.model.threads import draws_in_thread
 
@@ -157,6 +158,7 @@ class Data:
         if iterable or is_single or keeps_own_order(loader) or self.collating(loader).mixes_elsewhere:
             return True
         is_unfit = outgrows_copy(self.program, loader) or draws_in_thread(self.program, loader)
+        is_unfit = is_unfit or (not self.program.is_distributed and tells_its_draws(self.program, loader))
         return is_unfit and not self.is_split(loader)
 
     def has_other_uses(self, loader: Loader) -> bool:

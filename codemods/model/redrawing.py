@@ -9,7 +9,7 @@ from codemods.index.values import Choice, Object, Op, Place, Value, is_op, origi
 from codemods.model.facts import Loader
 from codemods.model.program import Program
 from codemods.model.randomness import Randomness
-from codemods.model.samplers import Drawing
+from codemods.model.samplers import Drawing, samplers_given
 from codemods.model.timeline import Timeline
 
 _CHANGES = ("setitem", ".fill", "random.shuffle", "numpy.random.shuffle")
@@ -27,19 +27,15 @@ def order_change(program: Program, loader: Loader) -> Place | None:
 
 def draws_step_by_step(program: Program, loader: Loader) -> bool:
     """Whether a sampler of the project's has a state that changes in the middle of a pass."""
-    drawing = Drawing(_samplers(loader))
+    drawing = Drawing(samplers_given(loader))
     if drawing.goes_on_where_it_stopped:
         return True
     return drawing.is_lazy and any(map(program.derive(Timeline).in_batch_loop, _changes(program, loader)))
 
 
-def _samplers(loader: Loader) -> list[Value]:
-    return [each for name in ("sampler", "batch_sampler") if (each := loader.argument(name))]
-
-
 def _changes(program: Program, loader: Loader) -> list[Place]:
     """Where training changes the loader's sampler, or what that was made from."""
-    trace, timeline, given = program.trace, program.derive(Timeline), _samplers(loader)
+    trace, timeline, given = program.trace, program.derive(Timeline), samplers_given(loader)
     if not given or not timeline.training_loops:
         return []
     holders = {each for each in origins(*given) if isinstance(each, (Op, Object))} | {loader.value}

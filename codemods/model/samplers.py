@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterable
 
 from codemods.index.syntax import unannotated
 from codemods.index.values import Function, Object, Op, Value, members, options, origins, reached
-from codemods.model.unfollowed import code_run
+from codemods.model.facts import Loader, module_calls
+from codemods.model.program import Program
+from codemods.model.tensor_ops import generator_of
+from codemods.model.timeline import Timeline
+from codemods.model.unfollowed import calls_of, classes_of, code_run
 
 _DRAWS = ("__iter__", "__next__")
 _CHANGES = frozenset({"pop", "popleft", "popitem", "remove", "discard", "rotate", "add", "append", "extend", "update"})
@@ -43,6 +48,30 @@ class Drawing:
             self.code[function] = list(ast.walk(function.node))
             self._names.update(node.attr for node in self.code[function] if type(node) is ast.Attribute)
         return members((held for name, held in value.slots.items() if name in self._names), depth=0)
+
+
+def tells_its_draws(program: Program, loader: Loader) -> bool:
+    """Whether a sampler notes what it drew for the step or the dataset. Only rank 0's notes would fit the batches."""
+    code = Drawing(samplers_given(loader)).code
+    stores = [n for nodes in code.values() for n in nodes if type(n) is ast.Attribute and type(n.ctx) is ast.Store]
+    if not stores or not any(generator_of(each.name) for each in calls_of(list(code))):
+        return False
+    loading = (each for cls in classes_of(loader.argument("dataset")) for each in code_run(cls, "__getitem__"))
+    on_others = {each.attr for each in stores if type(each.value) is not ast.Name}
+    if not on_others.isdisjoint(_attributes_read(each.node for each in loading)):
+        return True
+    in_step = filter(program.derive(Timeline).in_batch_loop, program.trace.places)
+    outside_models = {place.statement for place in in_step if not module_calls(place)}
+    return not {each.attr for each in stores}.isdisjoint(_attributes_read(outside_models))
+
+
+def _attributes_read(code: Iterable[ast.AST]) -> set[str]:
+    nodes = (node for each in code for node in ast.walk(each))
+    return {node.attr for node in nodes if type(node) is ast.Attribute and type(node.ctx) is ast.Load}
+
+
+def samplers_given(loader: Loader) -> list[Value]:
+    return [each for name in ("sampler", "batch_sampler") if (each := loader.argument(name))]
 
 
 def _is_own(value: Value) -> bool:

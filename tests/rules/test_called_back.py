@@ -152,6 +152,16 @@ CENTRED = "class Own(DataLoader):\n    def __iter__(self):\n        for x, y in 
         collating("asks-the-first", "batch = [[each[at] for at in range(len(batch[0]))] for each in batch]", PLAIN),
         collating("scales-each", "batch = [(x / 2, y) for x, y in batch]", PLAIN),
         case("subclass", WHOLE, "!WholeBatches(", top=CENTRED + "x - x.mean(0), y", loader="loader = Own(data, 8)"),
+        case("subclass-counts", WHOLE, "!WholeBatches(", top=CENTRED + "x / len(x), y", loader="loader = Own(data, 8)"),
+        case("subclass-picks", WHOLE, "!WholeBatches(", top=CENTRED + "x - x[0], y", loader="loader = Own(data, 8)"),
+        case("subclass-scales", PLAIN, top=CENTRED + "x / 255, y", loader="loader = Own(data, 8)"),
+        case(
+            "dataset-fetches-a-batch",
+            WHOLE,
+            "!WholeBatches(",
+            top="class Rows(TensorDataset):\n    def __getitems__(self, at):\n        return data[at]",
+            loader="loader = DataLoader(Rows(), 8, collate_fn=tuple)",
+        ),
         case("plain-subclass", PLAIN, top=CENTRED + "x, y", loader="loader = Own(data, 8)"),
     ],
 )

@@ -307,3 +307,35 @@ def test_scripts_that_share_a_loader_agree_on_its_form():
 def test_what_an_option_puts_in_the_place_of_a_loader(other, expected):
     loader = f"loader = DataLoader(data, 8) if len(sys.argv) > 1 else {other}"
     assert_rewritten({"top": "import feeds, tqdm", "loader": loader, "walk": "tqdm.tqdm(loader)"}, [expected])
+
+
+NOTING = """
+class Rows(TensorDataset):
+    def __getitem__(self, at):
+        return super().__getitem__(at % self.side)
+class Own:
+    def __init__(self, rows):
+        self.rows = rows
+    def __iter__(self):
+        {}
+        return iter(range(32))
+"""
+
+
+@pytest.mark.parametrize(
+    ("draw", "loss", "is_whole"),
+    [
+        ("self.gain = random.random()", "loss * own.gain", True),
+        ("self.gain = random.random()", "loss", False),
+        ("self.gain = 2", "loss * own.gain", False),
+        ("self.rows.side = random.choice([8, 16])", "loss", True),
+        ("self.side = random.choice([8, 16])", "loss", False),
+    ],
+)
+def test_each_rank_walks_a_sampler_whose_draws_are_read(draw, loss, is_whole):
+    slots = {
+        "top": NOTING.format(draw),
+        "loader": "rows = Rows(*data.tensors)\nown = Own(rows)\nloader = DataLoader(rows, 8, sampler=own)",
+        "loss": f"loss = F.cross_entropy(out, y)\nloss = {loss}",
+    }
+    assert_rewritten(slots, ["WholeBatchDDP", "!WholeBatches("] if is_whole else ["shard(", "!WholeBatchDDP"])
