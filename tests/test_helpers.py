@@ -14,7 +14,7 @@ import sys
 import time
 import types
 import urllib.error
-from collections import namedtuple
+from collections import OrderedDict, UserDict, namedtuple
 from importlib import resources
 from pathlib import Path
 
@@ -487,6 +487,25 @@ def whole_batches_are_those_of_one_process(rank, ranks):
     records = [{"row": row, "name": f"n{i}", "pair": Pair(i, f"p{i}")} for i, row in enumerate(table(11))]
     for loader in (DataLoader(records, 6), DataLoader(TensorDataset(table(11)), 6, collate_fn=centred)):
         assert repr(list(helpers.WholeBatches(loader))) == repr(list(loader))
+
+
+@on_ranks
+def whole_batches_keep_the_types_of_their_parts(rank, ranks):
+    for kind in (OrderedDict, UserDict, types.MappingProxyType):
+        loader = DataLoader([kind({"row": row, "depth": row.abs().to(torch.uint16)}) for row in table(11)], 6)
+        assert repr(list(helpers.WholeBatches(loader))) == repr(list(loader))
+    samples = [(row.bfloat16(), row.to_sparse(), row.clone().requires_grad_()) for row in table(6)]
+    loader = DataLoader(samples, 6, collate_fn=lambda batch: [[each.to_dense().tolist() for each in s] for s in batch])
+    assert list(helpers.WholeBatches(loader)) == list(loader)
+
+
+@on_ranks
+def two_passes_over_whole_batches_may_overlap(rank, ranks):
+    loader = DataLoader(torch.arange(13), 6, num_workers=ranks)
+    first, second = iter(helpers.WholeBatches(loader)), iter(helpers.WholeBatches(loader))
+    begun = next(first)
+    assert_close(list(second), list(loader))
+    assert_close([begun, *first], list(loader))
 
 
 @on_ranks
