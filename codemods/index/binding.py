@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import takewhile
 
 from codemods.index.hidden_calls import HiddenCalls
@@ -13,9 +13,6 @@ from codemods.index.values import Arguments, Const, Frame, Function, Keywords, L
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Binding(HiddenCalls):
-    # For a call, or the tuple of its `*args`: the values that each stand for any number of arguments.
-    spreads: dict[ast.AST | Value, set[Value]] = field(default_factory=dict)
-
     def bind(self, function: Function, frame: Frame, args: Arguments, kwargs: Keywords, node: ast.AST) -> None:
         signature, bound, kwargs = function.node.args, frame.parameters, kwargs.copy()
         positional, unlisted = signature.posonlyargs + signature.args, kwargs.get("**")

@@ -217,7 +217,9 @@ class Builtins(Containers):
             columns = [([*items, op.kwargs.get("fillvalue", NONE)], False) for items, _ in columns]
         exact = all(is_exact for _, is_exact in columns)
         rows = zip(*(c for c, _ in columns), strict=False) if exact else [[self.either(c) for c, _ in columns]]
-        return self._iterator(op, [self.container("tuple", row, op.node) for row in rows], exact) if columns else None
+        is_counted = not self.spreads.get(op.node)  # `zip(*samples)` gives an entry for each sample
+        tuples = [self.container("tuple", row, op.node, is_counted) for row in rows]
+        return self._iterator(op, tuples, exact) if columns else None
 
     @means("heapq.heappush", "heapq.heappushpop", "bisect.insort")
     def _insert(self, op: Op) -> None:

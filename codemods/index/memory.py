@@ -52,6 +52,8 @@ class Memory:
     mutable: set[str] = field(default_factory=set)
     optional: set[Slot] = field(default_factory=set)  # keys and attributes that only some ways assign
     assigned_if: dict[Slot, Value] = field(default_factory=dict)  # the test that decides it, for some of those
+    # For a call, or the tuple of its `*args`: the values that each stand for any number of arguments.
+    spreads: dict[ast.AST | Value, set[Value]] = field(default_factory=dict)
     _carried: dict[Slot, Choice] = field(default_factory=dict)
     _unbound: set[Slot] = field(default_factory=set)  # variables that a loop assigns, and that had no value before it
     _open: set[Object] = field(default_factory=set)  # containers that have an element for their later ones

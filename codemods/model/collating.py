@@ -13,11 +13,12 @@ from codemods.model.loader_changes import gets_collate_later
 from codemods.model.program import Program
 from codemods.model.stacking import Stacking
 from codemods.model.tensor_ops import REDUCING, generator_of, random_library
-from codemods.model.unfollowed import calls_of, classes_of, code_run
+from codemods.model.unfollowed import calls_of, classes_of, code_run, names_read
 
 _PADDING = re.compile(r"(^|\.)(max|pad\w*|full|zeros|ones|new_zeros|new_full|cat)$")
 _COMBINING = (*(REDUCING.keys() - {"any", "all"}), "roll", "flip", "sort", "sorted", "argsort", "reversed", "filter")
 _BLENDING = ("roll", "flip", "mean", "std", "var", "median")
+_LISTING = ("each", "item", "samples", ".tolist", *(f"builtins.{name}" for name in ("list", "tuple", "map", "zip")))
 _ASKS_FOR_KIND = ("builtins.isinstance", "builtins.type", "builtins.len", "torch.is_tensor", "attr", "in", "not in")
 
 
@@ -48,9 +49,7 @@ class Collating:
         frames = (each for each in self.trace.frames if each.call is init.node)
         results = [frame.result for frame in frames if frame.caller and frame.caller.is_within(init)]
         parts = [each for result in results for each in origins(*options(result), stop=lambda value: type(value) is Op)]
-        is_listed = any(
-            (type(each) is Object and not each.exact) or is_op(each, "each", "item", "samples") for each in parts
-        )
+        is_listed = any((type(each) is Object and not each.exact) or is_op(each, *_LISTING) for each in parts)
         return not self.pads and not is_listed
 
     @cached_property
@@ -64,9 +63,21 @@ class Collating:
     def blends(self) -> bool:
         """Whether it may mix, by more than the sorting and measuring that padding takes."""
         if not self.pads:
-            return not Stacking(self._ops).is_plain
+            return not Stacking(self._ops).is_plain or self._picks_from_a_column()
         blending = (op for op in self._ops if random_library(op) or op.name.rpartition(".")[2] in _BLENDING)
         return self._is_replaced or any(blending) or self._drops_samples()
+
+    def _picks_from_a_column(self) -> bool:
+        """Whether it slices a list that it made of the samples, or computes with one entry. No op shows that."""
+        for place in {op.place for op in self._ops}:
+            for node in (each for each in ast.walk(place.statement) if type(each) is ast.Subscript):
+                is_computed = type(place.source.parents.get(node)) is ast.BinOp and not names_read(node.slice)
+                column = (
+                    self.trace.value_of(node.value, place) if is_computed or type(node.slice) is ast.Slice else None
+                )
+                if type(column) is Object and column.kind in ("list", "tuple") and not column.exact:
+                    return True
+        return False
 
     def _drops_samples(self) -> bool:
         samples = {op for op in self._ops if op.name == "samples"}

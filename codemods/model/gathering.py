@@ -3,11 +3,25 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from codemods.index.syntax import enclosing, has_unpacking
-from codemods.index.values import Arguments, Frame, Keywords, Object, Op, Place, Value, is_op, key_of, options
+from codemods.index.values import (
+    Arguments,
+    Const,
+    Frame,
+    Keywords,
+    Object,
+    Op,
+    Place,
+    Value,
+    is_op,
+    key_of,
+    options,
+    reached,
+)
 from codemods.model.batch_flow import BatchFlow, Gathering, unchanged_flow
 from codemods.model.data import Data
 from codemods.model.facts import module_calls, wrapper_call
@@ -17,6 +31,8 @@ from codemods.model.program import Program
 from codemods.model.shares import Kind, Problem, Share
 from codemods.model.tensor_ops import random_library
 from codemods.model.timeline import Timeline
+
+_STORING = (".update", ".setdefault", ".append", ".extend", ".insert", "setitem")
 
 
 def gatherings_for(
@@ -60,6 +76,40 @@ def _with_contents(value: Value) -> Iterator[Value]:
             yield from _with_contents(inner)
 
 
+def _holds_more(program: Program, flow: BatchFlow, value: Value) -> bool:
+    """Whether a container holds more than rows, such as weights of classes. A gather would repeat those."""
+    for part in reached([value], partial(_held_by, program, flow)):
+        if type(part) is Object and part.cls is None:
+            if part.kind != "dict" and part.items and all(map(_is_text, part.items)):
+                return True
+        elif type(part) is Op and part not in options(value):
+            share = flow.of(part)
+            if not _can_join(share) or share.stacked != flow.of(value).stacked:
+                return True
+    return False
+
+
+def _held_by(program: Program, flow: BatchFlow, value: Value) -> Iterable[Value]:
+    """With what the script has stored into a loader's batch."""
+    if type(value) is not Op:
+        return value.contents() if type(value) is Object and value.cls is None else options(value)
+    stored = stored_into(value)
+    for op in program.trace.named(*_STORING) if flow.of(value).field else ():
+        stored += [*op.args[1:][-1:], *op.kwargs.values()] if value in options(op.args[0]) else ()
+    is_merged = value.name == "|" and Object in map(type, value.args)
+    return [*stored, *(value.args if is_merged else ())]
+
+
+def stored_into(batch: Op) -> list[Value]:
+    """Its slots also keep what has been read from it."""
+    held = (each for each in batch.slots.values() if type(each) is not Const)
+    return [each for each in held if not (type(each) is Op and batch in each.args[:1])]
+
+
+def _is_text(value: Value) -> bool:
+    return type(value) is Const and isinstance(value.value, (str, bytes))
+
+
 class _Call(NamedTuple):
     start: int
     end: int
@@ -98,7 +148,7 @@ def _at_call(program: Program, flow: BatchFlow, call: _Call) -> Gathering | None
     shares = [(value, at_node, flow.seen_from(user, value)) for value, at_node in given]
     local = [(value, at_node, share) for value, at_node, share in shares if share.may_differ]
     has_step = any(start <= op.time <= end for op in program.trace.named(".backward", ".step"))
-    is_fit = all(at_node is not None and _can_join(share) for _, at_node, share in local)
+    is_fit = all(node and _can_join(share) and not _holds_more(program, flow, value) for value, node, share in local)
     if not local or not is_fit or has_step or not _is_closed(program, start, end):
         return None
     values = frozenset(each for value, _, _ in local for each in _with_contents(value))
@@ -127,7 +177,8 @@ def _after(program: Program, place: Place) -> Gathering | None:
     read = {name: variables[name] for name in _read_after(place, loops[-1].node) if name in variables}
     read = {name: value for name, value in read.items() if value is not loops[-1].over}  # such as a progress bar
     rows = {name: v for name, v in read.items() if flow.of(v).kind is Kind.ROWS and not _is_carried(v, start)}
-    if not rows or not all(_can_join(flow.of(value)) for value in rows.values()) or not _is_closed(program, start, end):
+    is_fit = all(_can_join(flow.of(value)) and not _holds_more(program, flow, value) for value in rows.values())
+    if not rows or not is_fit or not _is_closed(program, start, end):
         return None
     values = frozenset(each for value in rows.values() for each in _with_contents(value))
     stacks = tuple(flow.of(value).stacked for value in rows.values())

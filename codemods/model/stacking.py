@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from codemods.index.values import Choice, Const, Object, Op, Value, inputs, is_op, operands, options
 from codemods.model.tensor_ops import ELEMENTWISE, NEUTRAL, is_structural, short_name
@@ -32,7 +32,16 @@ class Stacking:
             return False
         if is_structural(op):
             return True
+        if short_name(op) in ELEMENTWISE and self._singles_out(given):
+            return False
         return self._on_the_batch(op) if any(map(self._is_whole, given)) else self._on_a_sample(op)
+
+    def _singles_out(self, given: Collection[Value]) -> bool:
+        """Whether a calculation takes a sample's position, or one sample beside all of them."""
+        wholes = [each for each in given if each in self._wholes]
+        has_row = any(type(each) is Op and each.name == "item" and each.args[0] in wholes for each in wholes)
+        has_sample = bool(wholes) and any(each in self._walks for each in given)
+        return has_row or has_sample or any(is_op(each, "count") for each in given)
 
     def _is_whole(self, value: Value) -> bool:
         is_listed = type(value) is Object and value.cls is None and not value.exact

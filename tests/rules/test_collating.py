@@ -7,6 +7,7 @@ import pytest
 from tests.rules.support import assert_rewritten
 
 STACKED = "x, y = torch.utils.data.default_collate(batch)\n"
+COLUMNS = "x, y = zip(*batch)\nx, y = {}, torch.stack(y)"
 LISTED = "\nx, y = torch.stack([a for a, _ in batch]), torch.stack([b for _, b in batch])"
 
 
@@ -24,6 +25,7 @@ def collating(body):
         "assert isinstance(batch[0], tuple) and len(batch) > 0\nx, y = map(torch.stack, zip(*batch))",
         "x, y = torch.empty(len(batch), 4), torch.empty(len(batch))\n"
         "for at, b in enumerate(batch):\n    x[at], y[at] = b",
+        COLUMNS.format("torch.stack(x).to(x[0].dtype) / 255"),
         "x, y = {key: torch.stack([each[key] for each in batch]) for key in batch[0]}.values()",
     ],
 )
@@ -44,6 +46,12 @@ def test_each_sample_alone(body):
         f"batch = [(a + batch[at - 1][0], b) for at, (a, b) in enumerate(batch)]{LISTED}",
         f"last = 0\nfor at, (a, b) in enumerate(batch):\n    batch[at] = a + last, b\n    last = a{LISTED}",
         f"batch.pop(){LISTED}",
+        f"{STACKED}x = x - x[0]",
+        COLUMNS.format("torch.stack(x) / len(y)"),
+        COLUMNS.format("torch.stack(x[::-1])"),
+        COLUMNS.format("torch.stack([each - x[0] for each in x])"),
+        COLUMNS.format("torch.stack([each * at for at, each in enumerate(x)])"),
+        "first = [a for a, _ in batch][0]\n" + COLUMNS.format("torch.stack(x) - first"),
     ],
 )
 def test_anything_else_takes_the_whole_batch(body):
