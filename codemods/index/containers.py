@@ -48,7 +48,7 @@ class Containers(Objects):
         if name in ("pop", "next", "__next__"):
             self.extend(owner, (), exact=False)
             self.look_into(owner)
-            return self.either(owner.items)
+            return self.looked_up(owner, owner.items, args[0], node) if args else self.either(owner.items)
         return self.copy_of(owner, node) if name == "copy" else None
 
     def ranked(self, items: Arguments) -> list[Value]:

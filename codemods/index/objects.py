@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from codemods.index.expectations import is_parsed_arguments
@@ -94,6 +94,10 @@ def _describes_many_tensors(owner: Choice, name: str) -> bool:
 
 def _is_figure(value: Value) -> bool:
     return type(value) is Op and value.name.rpartition(".")[2].removesuffix("_like") in _MAKE_FIGURES
+
+
+def _is_plain_entry(value: Value) -> bool:
+    return type(value) is Const or (type(value) is Op and not is_actor(value) and not is_op(value, "output", "unknown"))
 
 
 def _holds_actors(container: Object) -> bool:
@@ -304,7 +308,7 @@ class Objects(Settings, ABC):
             return self._element(owner, key, node)
         is_unlisted = type(owner) is Object and owner.kind in MAPPINGS and owner.contents()
         if type(owner) is Object and is_unlisted and (known is None or owner.items):
-            return self.either(owner.items if known else self.values_in(owner), [key])
+            return self.looked_up(owner, owner.items if known else self.values_in(owner), key, node)
         made = self.op("item", (owner, key), node)
         if self.kept and type(owner) is not Object and (taken := self.taken_from(owner, made)) is not made:
             return taken
@@ -347,6 +351,7 @@ class Objects(Settings, ABC):
             numbers = [each.value for each in bounds if each and isinstance(each.value, (int, type(None)))]
             if owner.exact and len(numbers) == 3 and numbers[2] != 0:
                 return self.container(owner.kind, owner.items[slice(*numbers)], node)
+            self.note_lookup(owner, key, node)
             part = self.container(owner.kind, owner.items, node, exact=False)
             part.init = key if owner.kind in ("list", "tuple") else None
             return part
@@ -355,7 +360,23 @@ class Objects(Settings, ABC):
             return owner.items[index]
         if len(owner.items) == 1 and is_op(owner.items[0], "output"):
             return Choice(owner.items.copy(), [key], self.place, self.tick())  # it stands for several
-        return self.either(owner.items, [key])
+        return self.looked_up(owner, owner.items, key, node)
+
+    def looked_up(self, table: Object, entries: Sequence[Value], key: Value, node: ast.AST) -> Value:
+        """A table that a loop has filled holds one value for all its entries. The key still decides which it is."""
+        found = self.either(entries, [key])
+        if Const in (type(key), type(found)) or len(entries) > 1 or not self._loops or self.context.wrapper_call:
+            return found
+        is_counter = is_op(key, "count") or (type(key) is Op and is_op(key.argument(0), "builtins.range"))
+        if is_counter or not all(map(_is_plain_entry, options(found))):
+            self.note_lookup(table, key, node)
+            return found
+        return Choice([found], [key], self.place, self.tick())
+
+    def note_lookup(self, table: Object, key: Value, node: ast.AST) -> None:
+        """For a key that the value which it finds does not show."""
+        if self._loops and table.time < self._loops[0].start and not self.context.wrapper_call:
+            self.op("lookup", (table, key), node)
 
     def with_later_items(self, found: Value, owner: Value, written: ast.expr, node: ast.AST) -> Value:
         """In a loop, a container of figures also holds what the loop puts into it later."""

@@ -375,7 +375,8 @@ class BatchFlow(FixedPoint[Share]):
             varies = any(self._grows_with_batch(each) or self._is_filled_by_samples(each) for each in counted)
             return Share(problem=Problem(op, Fix.GATHER)) if varies else SAME
         if problem := first_problem(shares.values()):
-            return SAME if table.is_structural(op) else Share(problem=problem)
+            is_sought = op.name in table.SEARCHES and shares[0].problem is not None
+            return SAME if table.is_structural(op) and not is_sought else Share(problem=problem)
         is_local = any_local(shares.values())
         if is_local and _has_odd_backward(op.place):
             return Share(problem=Problem(op, Fix.GATHER))

@@ -8,6 +8,8 @@ from itertools import takewhile
 from typing import cast
 
 from codemods.index.values import (
+    Const,
+    Function,
     Guard,
     Loop,
     Object,
@@ -32,6 +34,7 @@ from codemods.model.timeline import Timeline
 def steering(program: Program) -> Iterator[Sink]:
     yield from _agreeing(program, program.derive(decisions), program.derive(_steered_loops))
     yield from _choices(program)
+    yield from _lookups(program)
 
 
 def ways_to(program: Program, exchanges: Iterable[Place]) -> Iterator[Sink]:
@@ -104,6 +107,23 @@ def _choices(program: Program) -> Iterator[Sink]:
         if program.derive(Timeline).is_training(op) and not rank_guards(program, op.place):
             written = op.node.slice if isinstance(op.node, ast.Subscript) else None
             yield Sink("exact", op, op.args[1], None if isinstance(written, ast.Slice) else written, must_agree=True)
+
+
+def _lookups(program: Program) -> Iterator[Sink]:
+    """The batch may say which entry of a table goes into the loss."""
+    for op in (each for each in program.trace.named("lookup") if program.derive(Timeline).in_batch_loop(each.place)):
+        entries = members(op.args[:1], depth=3)
+        fields = (field for each in entries if type(each) is Object and each.cls for field in each.contents())
+        is_called = any(type(each) is Function for each in entries)
+        if is_called or not program.training_inputs.isdisjoint(e for e in (*entries, *fields) if type(e) is not Const):
+            yield from (Sink("exact", op, key, written) for key, written in _keys(op))
+
+
+def _keys(lookup: Op) -> Iterable[tuple[Value, ast.expr | None]]:
+    key, written = lookup.args[1], lookup.node.slice if isinstance(lookup.node, ast.Subscript) else None
+    if type(key) is Op and type(written) is ast.Slice:
+        return zip(key.args, (written.lower, written.upper, written.step), strict=True)
+    return [(key, written)]
 
 
 def decision(program: Program, guard: Guard, must_agree: bool) -> Iterator[Sink]:

@@ -6,7 +6,7 @@ import re
 from functools import cache
 
 from codemods.index.gradients import is_distribution
-from codemods.index.values import Const, Op, is_op, key_of, options
+from codemods.index.values import Const, Op, Value, key_of, options
 from codemods.model.file_calls import PROBES
 from codemods.model.wholes import is_array
 
@@ -55,7 +55,7 @@ FACTORIES = _names(
 LIKE = _names("zeros_like ones_like empty_like full_like rand_like randn_like randint_like")
 # Questions about a tensor's type, which every rank answers alike.
 STRUCTURAL = _names("isinstance hasattr is_tensor dim ndimension keys get_device is_floating_point is") | {"is not"}
-_SEARCHES = ("in", "not in")
+SEARCHES = ("in", "not in")
 STRUCTURAL_ATTRIBUTES = _names("device dtype ndim is_cuda is_xpu is_mps requires_grad")
 
 # Losses that are the mean or sum of one term for each element or sample.
@@ -124,12 +124,16 @@ def _short(name: str) -> str:
 
 
 def is_structural(op: Op) -> bool:
-    if op.name in _SEARCHES:  # a key of the batch, unless it is a number or comes from a tensor
+    if op.name in SEARCHES:  # a key of the batch, unless it is a number or comes from a tensor
         sought = options(op.args[0])
-        return not any(type(each.value) is int if type(each) is Const else is_op(each, ".item") for each in sought)
+        return not any(type(each.value) is int if type(each) is Const else _is_number(each) for each in sought)
     if op.name == "builtins.type":
         return True
     return short_name(op) in STRUCTURAL or (op.name == "attr" and key_of(op) in STRUCTURAL_ATTRIBUTES)
+
+
+def _is_number(value: Value) -> bool:
+    return type(value) is Op and (value.name == ".item" or short_name(value) in (*REDUCING, "int", "float"))
 
 
 def is_ordinary(op: Op) -> bool:
@@ -139,7 +143,7 @@ def is_ordinary(op: Op) -> bool:
 
 @cache
 def _is_ordinary(name: str) -> bool:
-    is_special = _short(name) in FACTORIES or _short(name) in STRUCTURAL or name in (*CLOCKS, *PROBES, *_SEARCHES)
+    is_special = _short(name) in FACTORIES or _short(name) in STRUCTURAL or name in (*CLOCKS, *PROBES, *SEARCHES)
     return not is_special and name != "builtins.len" and generator_of(name) is None
 
 

@@ -1,0 +1,38 @@
+"""A loop has filled a table, and the batch says which entry the loss takes."""
+
+import pytest
+
+from tests.support import migrate
+from tests.verify.scripts import OLD, fill
+
+NUMBERS = "[math.log(2 + at) for at in range(len(X))]"
+KEY = "int(y.sum())"
+LOOKUPS = {
+    "a-list": (NUMBERS, f"table[{KEY}]"),
+    "a-dict": ("{at: 1 + at for at in range(len(X))}", f"table[{KEY}]"),
+    "for-each-sample": (NUMBERS, "sum(table[each] for each in y.tolist()) * 12"),
+    "pairs": ("[(at, at + 1) for at in range(len(X))]", f"table[{KEY}][1]"),
+    "constants": ("[1 if at % 2 else 3 for at in range(len(X))]", f"table[{KEY}]"),
+    "a-slice": (NUMBERS, f"sum(table[: {KEY} + 1])"),
+    "a-range": (NUMBERS, f"sum(table[at] for at in range({KEY} + 1))"),
+    "popped": (NUMBERS, f"table.pop({KEY})"),
+    "functions": ("[lambda at=at: at + 1 for at in range(len(X))]", f"table[{KEY}]()"),
+    "a-search": ("[at * 2 for at in range(len(X))]", f"(1 + ({KEY} in table))"),
+}
+
+
+def program(table, divisor):
+    loss = f"loss = F.cross_entropy(model(x), y) / {divisor}"
+    return fill(OLD | {"start": "", "save": "", "before": f"table = {table}", "loss": loss})
+
+
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_the_rewrite_is_equivalent(trees, name):
+    trees.expect_equivalent_rewrite(program(*LOOKUPS[name]))
+
+
+@pytest.mark.parametrize("divisor", ["table[epoch]", "sum(table[:epoch + 1])", "sum(table[:2])"])
+def test_a_key_that_all_ranks_have_costs_nothing(divisor):
+    outcome = migrate(program(NUMBERS, divisor))
+    assert f"loss = F.cross_entropy(model(x), y) / {divisor}\n" in outcome.code()
+    assert "DDP132" not in outcome.codes
