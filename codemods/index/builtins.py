@@ -178,7 +178,7 @@ class Builtins(Containers):
         given = op.argument(position, keyword) or NONE
         return self.elements(given, argument_node(op.node, position, keyword) or op.node)
 
-    def _iterator(self, op: Op, items: Arguments, exact: bool = False) -> Value:
+    def _iterator(self, op: Op, items: Arguments, exact: bool = False) -> Object:
         made = self.container("iterator", items, op.node, exact)
         made.init = op
         return made
@@ -196,7 +196,10 @@ class Builtins(Containers):
         if op.argument(0, "iterable") is None:
             return None
         items, exact = self._elements_of(op, 0, "iterable")
-        return self._iterator(op, items, exact and op.name == "tqdm.tqdm")
+        made = self._iterator(op, items, exact and op.name == "tqdm.tqdm")
+        for bound in op.args[1:] if op.name == "itertools.islice" else ():
+            self.note_lookup(made, bound, op.node)
+        return made
 
     @means("builtins.enumerate")
     def _enumerate(self, op: Op) -> Value | None:

@@ -33,6 +33,8 @@ class Containers(Objects):
         return None
 
     def _sequence_method(self, owner: Object, name: str, args: Arguments, node: ast.AST) -> Value | None:
+        if name in ("insert", "remove") and args:
+            self.note_lookup(owner, args[0], node)
         if name in ("append", "add", "insert") and args:
             self.extend(owner, args[-1:], exact=name == "append")
             self.note_entry(owner, None)
@@ -81,6 +83,7 @@ class Containers(Objects):
         """The value stays in its slot, for a loop that reads it earlier in its next round."""
         self.note_removal(owner)
         if owner.kind in SEQUENCES:
+            self.note_lookup(owner, key, self.place.statement)
             owner.exact = False
         else:
             known = self.known(key)

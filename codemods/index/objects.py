@@ -375,7 +375,7 @@ class Objects(Settings, ABC):
 
     def note_lookup(self, table: Object, key: Value, node: ast.AST) -> None:
         """For a key that the value which it finds does not show."""
-        if self._loops and table.time < self._loops[0].start and not self.context.wrapper_call:
+        if self._loops and type(key) is not Const and not self.context.wrapper_call:
             self.op("lookup", (table, key), node)
 
     def with_later_items(self, found: Value, owner: Value, written: ast.expr, node: ast.AST) -> Value:
@@ -413,6 +413,7 @@ class Objects(Settings, ABC):
                     each.items[known.value] = value
                     self.add_items(each, ())
                 else:
+                    self.note_lookup(each, key, node)
                     is_part = is_op(key, "slice") and type(value) is Object
                     self.extend(each, self.elements(value, node)[0] if is_part else [value], exact=False)
             elif known is not None:

@@ -240,11 +240,9 @@ class BatchFlow(FixedPoint[Share]):
             return SAME
         nodes = dict(value.written)
         share = self._join(value, [(each, self.seen_from(value, each, nodes.get(each))) for each in value.contents()])
-        if (
-            value.init is not None
-            and value.init.name == "*"
-            and any(self.of(each).kind is Kind.SIZE for each in value.init.args)
-        ):
+        factors = value.init.args if value.init is not None and value.init.name == "*" else ()
+        counts = (self.of(each) for each in factors if Object not in map(type, options(each)))
+        if any(each.problem or each.kind in (Kind.SIZE, Kind.SUM) for each in counts):
             return Share(problem=Problem(value, Fix.GATHER))
         if not share.is_local and self._is_filled_by_samples(value):
             return Share(problem=Problem(value, Fix.GATHER))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from codemods.index.gradients import has_weights
-from codemods.index.syntax import argument_node
+from codemods.index.syntax import argument_node, last_name
 from codemods.index.values import Made, Object, Op, Place, Value, members, options, origins
 from codemods.model.batch_flow import BatchFlow, Gathering, Reduction, can_be_fixed_in_place, unchanged_flow
 from codemods.model.conditions import WITH_GRAD, condition, when_training
@@ -248,6 +248,8 @@ class Needs:
         for node, place in sites:
             if fix not in _HARMLESS and node is problem.node and self._has_other_callee(at):
                 continue
+            if fix is not Fix.SHARE and _computes_by_recursion(place):
+                continue
             if isinstance(node, ast.expr) and not rank_guards(self.program, place) and wrapper_call(place) is None:
                 is_size = fix is Fix.SIZE and self.program.derive(Data).is_uneven
                 yield Reduction(Fix.SUM if is_size else fix, node, place)
@@ -320,3 +322,11 @@ class Needs:
             if wrapper_call(op.place) is None
         ]
         return any(share.may_differ for share in shares)
+
+
+def _computes_by_recursion(place: Place) -> bool:
+    """We follow only the first call. The deeper ones would add up what has been added up already."""
+    definition = place.frame.function and place.frame.function.node
+    calls = (each for each in ast.walk(definition) if type(each) is ast.Call) if definition else ()
+    own = (each for each in calls if last_name(each.func) == getattr(definition, "name", None))
+    return any(type(given) is ast.BinOp for each in own for given in each.args)

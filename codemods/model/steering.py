@@ -20,7 +20,7 @@ from codemods.index.values import (
     is_op,
     members,
 )
-from codemods.model.batch_flow import can_be_fixed_in_place
+from codemods.model.batch_flow import can_be_fixed_in_place, unchanged_flow
 from codemods.model.decisions import common_loops, decisions
 from codemods.model.launch import asks_for_rank, rank_guards
 from codemods.model.program import Program
@@ -115,6 +115,8 @@ def _lookups(program: Program) -> Iterator[Sink]:
         entries = members(op.args[:1], depth=3)
         fields = (field for each in entries if type(each) is Object and each.cls for field in each.contents())
         is_called = any(type(each) is Function for each in entries)
+        if program.derive(unchanged_flow).of(op.args[0]).may_differ:
+            continue  # a list of this rank's own values
         if is_called or not program.training_inputs.isdisjoint(e for e in (*entries, *fields) if type(e) is not Const):
             yield from (Sink("exact", op, key, written) for key, written in _keys(op))
 

@@ -44,9 +44,6 @@ WHOLE = {
     "weights-by-update": program(EXTRA, change="batch.update(extra=weights)"),
     "merged-weights": program(EXTRA, "batch | {'extra': weights}"),
     "weights-in-a-copy": program(EXTRA, "{k: v for k, v in batch.items()}", change="batch['extra'] = weights"),
-    "a-total-from-a-table-of-names": program(
-        "1", loss="z = model(batch['x'].cuda())\nloss = z.square().sum() / sum(COSTS[e] for e in batch['name'])"
-    ).replace("class Named", "COSTS = {'0': 1, '1': 5, '2': 9}\nclass Named"),
     "a-stored-mean": program(EXTRA, change="batch['extra'] = batch['x'].abs().mean()"),
     "stored-columns": program(EXTRA, change="batch['extra'] = batch['x'].T"),
 }

@@ -17,13 +17,17 @@ LOOKUPS = {
     "a-range": (NUMBERS, f"sum(table[at] for at in range({KEY} + 1))"),
     "popped": (NUMBERS, f"table.pop({KEY})"),
     "functions": ("[lambda at=at: at + 1 for at in range(len(X))]", f"table[{KEY}]()"),
+    "cut-by-itertools": (NUMBERS, f"sum(itertools.islice(table, {KEY} + 1))"),
+    "an-entry-removed": (f"{NUMBERS} * 9", f"(table.remove(math.log(2 + {KEY})) or sum(table[:19]))"),
+    "repeated": ("[1]", f"sum(table * ({KEY} + 1))"),
+    "by-recursion": ("0\ndef depth(n):\n    return 1 if n <= 0 else 1 + depth(n - 1)", f"depth({KEY})"),
     "a-search": ("[at * 2 for at in range(len(X))]", f"(1 + ({KEY} in table))"),
 }
 
 
 def program(table, divisor):
     loss = f"loss = F.cross_entropy(model(x), y) / {divisor}"
-    return fill(OLD | {"start": "", "save": "", "before": f"table = {table}", "loss": loss})
+    return fill(OLD | {"start": "import itertools", "save": "", "before": f"table = {table}", "loss": loss})
 
 
 @pytest.mark.parametrize("name", LOOKUPS)
