@@ -194,7 +194,7 @@ class BatchFlow(FixedPoint[Share]):
             return SAME
         if name == "each" and (batch := self.data.batch_share(op)) is not None:
             return batch
-        if name == "hooked":
+        if name == "hooked" or (name == "count" and op.time > self._start and self._numbers_samples(op)):
             return Share(problem=Problem(op, Fix.GATHER))
         if name == "alike":
             return self._alike(op)
@@ -210,6 +210,16 @@ class BatchFlow(FixedPoint[Share]):
             if shares and not shares[0].zero and (plain := plain_share(shares)):
                 return plain
         return self._operation(op)
+
+    def _numbers_samples(self, count: Op) -> bool:
+        """Whether it is the position that `enumerate` gives. Every rank would start at 0."""
+        runs = self.program.trace.by_node.get(count.node, ())
+        calls = [op for op in runs if op.name == "builtins.enumerate" and op.time < count.time]
+        walked = calls[-1].argument(0) if calls else None
+        if type(walked) is not Op:
+            return False
+        share = self.seen_from(count, walked)
+        return share.kind is Kind.ROWS and share.field < 2
 
     def _sees_hidden_batch(self, op: Op) -> bool:
         hidden = hidden_inputs(self.program.trace, op)

@@ -21,6 +21,7 @@ LOOKUPS = {
     "an-entry-removed": (f"{NUMBERS} * 9", f"(table.remove(math.log(2 + {KEY})) or sum(table[:19]))"),
     "repeated": ("[1]", f"sum(table * ({KEY} + 1))"),
     "by-recursion": ("0\ndef depth(n):\n    return 1 if n <= 0 else 1 + depth(n - 1)", f"depth({KEY})"),
+    "by-position": (NUMBERS, "sum(table[at] for at, _ in enumerate(y))"),
     "a-search": ("[at * 2 for at in range(len(X))]", f"(1 + ({KEY} in table))"),
 }
 
