@@ -54,7 +54,7 @@ _SEEDS = {
     "random.seed": frozenset({"random"}),
 }
 _SEEDS_ALL = re.compile(r"(?!helper\.).*\.(seed_(everything|all)|(set|fix)_\w*seeds?|random_seed|set_determinism)$")
-_UNSEEDED = (
+UNSEEDED = (
     *("random.Random", "numpy.random.RandomState", "numpy.random.default_rng"),
     *(f"numpy.random.{name}" for name in ("SeedSequence", "PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")),
 )
@@ -271,7 +271,7 @@ class Randomness:
     @cached_property
     def own_generators(self) -> list[Op]:
         """Generators that the script makes for itself with no seed."""
-        made = [op for op in self.trace.named(*_UNSEEDED) if all_ranks_meet(self.program, op.place)]
+        made = [op for op in self.trace.named(*UNSEEDED) if all_ranks_meet(self.program, op.place)]
         found = [op for op in made if self.is_unsteady(op) and not self.timeline.in_batch_loop(op.place)]
         return [op for op in found if op not in self._of_datasets or self._is_drawn_from(op)]
 

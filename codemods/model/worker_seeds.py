@@ -1,18 +1,21 @@
-"""Loaders that seed their workers themselves. Each rank numbers its workers from 0, so they may all draw alike."""
+"""Loaders that seed for themselves: alike on all ranks where they must not, or apart where they must agree."""
 
 from __future__ import annotations
 
+import ast
+from collections.abc import Iterator
+
 from codemods.index.values import Bound, Const, Function, Lib, Op, Value, may_be_on, options
-from codemods.model.data import dataset_origins
+from codemods.model.data import Data, dataset_origins
 from codemods.model.dataset_state import loading_code
 from codemods.model.facts import Loader
 from codemods.model.launch import depends_on_rank
 from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
-from codemods.model.randomness import is_own_number, may_seed
+from codemods.model.randomness import UNSEEDED, is_own_number, may_seed
 from codemods.model.ranks import Ranks
-from codemods.model.tensor_ops import generator_of
-from codemods.model.unfollowed import calls_of, functions_from, values_read
+from codemods.model.tensor_ops import CLOCKS, generator_of
+from codemods.model.unfollowed import WrittenCall, calls_of, classes_of, code_run, functions_from, values_read
 
 _WORKER_SEEDS = ("torch.initial_seed", "torch.utils.data.get_worker_info")
 
@@ -22,6 +25,24 @@ def workers_alike(program: Program) -> list[Op]:
     walks = (each for each in program.training_passes if not each.through and program.derive(Ranks).is_sharded(each))
     loaders = (each for each in dict.fromkeys(walk.loader for walk in walks) if may_be_on(each.argument("num_workers")))
     return [each.init for each in loaders if _seeds_alike(program, each) and _may_augment(program, each)]
+
+
+def fresh_seeds(program: Program) -> Iterator[WrittenCall]:
+    """Seeds from the system or the clock, in code that each rank of a whole-batch loop runs for all the samples."""
+    data, code = program.derive(Data), []
+    for loader in data.training_loaders:
+        given = ("collate_fn", "worker_init_fn") if data.is_iterable(loader) else ("collate_fn",)
+        code += [function for name in given for each in options(loader.argument(name)) for function in _code_of(each)]
+        if data.is_iterable(loader):
+            code += [each for cls in classes_of(loader.argument("dataset")) for each in code_run(cls, "__iter__")]
+            code += [each for functions in program.derive(loading_code) for each in functions]
+    calls = list(calls_of(list(dict.fromkeys(code))))
+    clocks = {each.node for each in calls if each.name in CLOCKS}
+    for seed in (each for each in calls if each.name in UNSEEDED or may_seed(each.name)):
+        given_nodes = [*seed.node.args, *(each.value for each in seed.node.keywords)]
+        is_empty = all(type(each) is ast.Constant and each.value is None for each in given_nodes)
+        if is_empty or not clocks.isdisjoint(ast.walk(seed.node)):
+            yield seed
 
 
 def _seeds_alike(program: Program, loader: Loader) -> bool:

@@ -23,7 +23,7 @@ from codemods.model.set_order import LISTS, set_walks
 from codemods.model.startup import Startup
 from codemods.model.timeline import Timeline, directly_in
 from codemods.model.unfollowed import calls_of
-from codemods.model.worker_seeds import workers_alike
+from codemods.model.worker_seeds import fresh_seeds, workers_alike
 from codemods.rules.base import PARALLEL, At, Proposal, propose
 from codemods.rules.process_group import at_start
 
@@ -53,6 +53,7 @@ DATASET_STATE = Code(
 )
 CODES = (UNSHARED_DRAW, SAME_NOISE, DATASET_STATE)
 _UNSEEDABLE = "no seed makes this the same on all processes: the data must not depend on it"
+_FRESH_SEED = "all processes must make the same batch, so take this seed from torch's generator"
 _SHARE, _APART = "@share_random_state()", "@seed_ranks_apart()"
 
 
@@ -83,6 +84,8 @@ def datasets(program: Program) -> Iterator[Proposal]:
     for code in program.derive(loading_code):
         for source, node, _ in (each for each in calls_of(code) if each.name == "builtins.hash"):
             yield Proposal(UNSHARED_DRAW, source, node, _UNSEEDABLE)
+    for source, node, _ in fresh_seeds(program) if program.derive(Exactness).whole_batch else ():
+        yield Proposal(UNSHARED_DRAW, source, node, _FRESH_SEED)
 
 
 def _is_there(program: Program, edit: Edit) -> bool:

@@ -4,7 +4,8 @@ import textwrap
 
 import pytest
 
-from tests.rules.support import assert_rewritten
+from tests.rules.support import assert_rewritten, script
+from tests.support import migrate
 
 STACKED = "x, y = torch.utils.data.default_collate(batch)\n"
 COLUMNS = "x, y = zip(*batch)\nx, y = {}, torch.stack(y)"
@@ -56,3 +57,24 @@ def test_each_sample_alone(body):
 )
 def test_anything_else_takes_the_whole_batch(body):
     assert_rewritten(collating(body), ["DDP132"])
+
+
+STREAM = "class Stream(torch.utils.data.IterableDataset):\n    def __iter__(self):\n        {}\n        yield from data"
+STREAMED = "loader = DataLoader(Stream(), 8, worker_init_fn=lambda _: {})"
+MIXED = STACKED + "x = x + x[{}.permutation(len(x))]"
+
+
+@pytest.mark.parametrize(
+    ("slots", "is_reported"),
+    [
+        (collating(MIXED.format("np.random.default_rng()")), True),
+        (collating(MIXED.format("np.random")), False),
+        ({"top": STREAM.format("random.seed(time.time())"), "loader": STREAMED.format(0)}, True),
+        ({"top": STREAM.format("pass"), "loader": STREAMED.format("np.random.seed(None)")}, True),
+        ({"top": STREAM.format("pass"), "loader": STREAMED.format("np.random.seed(torch.initial_seed() % 9)")}, False),
+        ({"loader": STREAMED.format("np.random.seed()").replace("Stream()", "data")}, False),
+    ],
+)
+def test_a_fresh_seed_where_all_ranks_make_one_batch(slots, is_reported):
+    left = [each.code for each in migrate(script(**slots)).findings if each.severity == "warning" and not each.fixed]
+    assert ("DDP150" in left) == is_reported
