@@ -71,8 +71,21 @@ class Effects:
 
     @cached_property
     def _scratch(self) -> set[Value]:
-        made = {op for op in self.trace.named(*calls.TEMPORARY) if "dir" not in op.kwargs}
+        made = {op for op in self.trace.named(*calls.TEMPORARY) if "dir" not in op.kwargs or not self._may_last(op)}
         return {each for read in (self.reads if made else ()) for each in made_from(read) if each in made}
+
+    def _may_last(self, temporary: Op) -> bool:
+        """As a run's folder does, or a draft that is moved into place."""
+        moved = (made_from(access_of(op, 0, "src")) for op in self.trace.named(*calls.MOVES))
+        return temporary.name != "tempfile.TemporaryDirectory" or any(temporary in each for each in moved)
+
+    @cached_property
+    def flushes(self) -> list[Access]:
+        """Where a file that is kept open changes on the disk."""
+        files: dict[Value, Value | None] = {each.op: each.path for each in self.opened}
+        ops = [*self.trace.named(".flush", ".close"), *self.trace.named("builtins.print")] if files else []
+        given = ((op, op.kwargs.get("file") if op.name == "builtins.print" else op.args[0]) for op in ops)
+        return [Access(op, files[each], None) for op, file in given for each in options(file) if each in files]
 
     @cached_property
     def writes(self) -> list[Access]:

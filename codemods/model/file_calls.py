@@ -89,7 +89,7 @@ INSPECTIONS = ("os.stat", ".stat", *(f"os.path.get{what}" for what in ("size", "
 READS = (
     *("numpy.load", "numpy.loadtxt", "numpy.genfromtxt", "numpy.fromfile", "joblib.load", "scipy.io.loadmat"),
     *("pandas.read_*", "PIL.Image.open", "cv2.imread", "imageio.imread", ".read_text", ".read_bytes"),
-    *("os.walk", "os.listdir", "os.scandir", "glob.glob", *INSPECTIONS),
+    *("os.walk", "os.listdir", "os.scandir", "glob.glob", "os.readlink", *INSPECTIONS),
 )
 # Any other library that is given a file's path may read it.
 ONLY_NAME_A_FILE = (

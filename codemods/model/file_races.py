@@ -130,7 +130,8 @@ class FileRaces:
         return set().union(*(made_from(each) for each in self.effects.reads if each.op.name in calls.LOADS))
 
     def feeding(self, read: Access) -> list[Access]:
-        writes = () if self.effects.is_private(read) else self.effects.changes
+        flushes = (each for each in self.effects.flushes if _is_same_file(each, read))
+        writes = () if self.effects.is_private(read) else (*self.effects.changes, *flushes)
         loops, time = set(read.place.loops), read.op.time
         looping = {each for each in writes if not loops.isdisjoint(each.op.place.loops)} if loops else set()
         near = (each for each in writes if (each.op.time <= time or each in looping) and self._feeds(each, read))

@@ -321,3 +321,23 @@ def test_all_ranks_or_none_enter_a_handler_that_judges_an_old_folder(handler, is
     made = f"try:\n    os.makedirs('runs')\nexcept OSError as error:\n    {handler}"
     top = f"args = argparse.ArgumentParser().parse_args()\n{made}\ntorch.save(1, 'runs/last.pt')"
     assert ("once_for_all(os.makedirs)" in migrate(script(top=top)).code()) == is_shared
+
+
+SCRATCH = "with tempfile.TemporaryDirectory(dir='.') as own:\n    torch.save(epoch, own + '/a')\n    {}"
+
+
+@pytest.mark.parametrize(
+    ("after_epoch", "expected"),
+    [
+        ("print(epoch, file=log, flush=True)\nopen('a.log').read()", "wait_for_main_process()\n    open('a.log')"),
+        ("log.write('a')\nlog.flush()\nopen('a.log').read()", "wait_for_main_process()\n    open('a.log')"),
+        ("log.flush()\nopen('b.log').read()", "!wait_for_main_process"),
+        ("os.symlink('a.pt', 'last')\nos.readlink('last')", "wait_for_main_process()\n    os.readlink"),
+        (SCRATCH.format("torch.load(own + '/a')"), "!is_main_process()"),
+        (SCRATCH.format("torch.load(own + '/a')\n    os.replace(own + '/a', 'a')"), "is_main_process()"),
+    ],
+)
+def test_what_an_epoch_writes_and_reads_back(after_epoch, expected):
+    assert_rewritten(
+        {"top": "import tempfile", "setup": "log = open('a.log', 'w')", "after_epoch": after_epoch}, [expected]
+    )
