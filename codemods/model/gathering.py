@@ -23,6 +23,7 @@ from codemods.index.values import (
     reached,
 )
 from codemods.model.batch_flow import BatchFlow, Gathering, unchanged_flow
+from codemods.model.changed_batches import STORING
 from codemods.model.data import Data
 from codemods.model.facts import module_calls, wrapper_call
 from codemods.model.noise import outer_noise
@@ -31,8 +32,6 @@ from codemods.model.program import Program
 from codemods.model.shares import Kind, Problem, Share
 from codemods.model.tensor_ops import random_library
 from codemods.model.timeline import Timeline
-
-_STORING = (".update", ".setdefault", ".append", ".extend", ".insert", "setitem")
 
 
 def gatherings_for(
@@ -93,14 +92,14 @@ def _held_by(program: Program, flow: BatchFlow, value: Value) -> Iterable[Value]
     """With what the script has stored into a loader's batch."""
     if type(value) is not Op:
         return value.contents() if type(value) is Object and value.cls is None else options(value)
-    stored = stored_into(value)
-    for op in program.trace.named(*_STORING) if flow.of(value).field else ():
+    stored = _stored_into(value)
+    for op in program.trace.named(*STORING, "setitem") if flow.of(value).field else ():
         stored += [*op.args[1:][-1:], *op.kwargs.values()] if value in options(op.args[0]) else ()
     is_merged = value.name == "|" and Object in map(type, value.args)
     return [*stored, *(value.args if is_merged else ())]
 
 
-def stored_into(batch: Op) -> list[Value]:
+def _stored_into(batch: Op) -> list[Value]:
     """Its slots also keep what has been read from it."""
     held = (each for each in batch.slots.values() if type(each) is not Const)
     return [each for each in held if not (type(each) is Op and batch in each.args[:1])]

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from codemods.index.values import Object, Op, Place, Value, inputs, is_op, key_of, operands, options, origins
 from codemods.model.batch_flow import unchanged_flow
+from codemods.model.changed_batches import unseen_entries
 from codemods.model.facts import module_calls, wrapper_call
-from codemods.model.gathering import stored_into
 from codemods.model.program import Program
 from codemods.model.timeline import Timeline
 from codemods.model.unreached import is_left_to_library, left_to_libraries
@@ -23,10 +23,12 @@ def side_doors(program: Program) -> Iterator[Door]:
         *_namespaces(program),
         *_hidden_figures(program),
         *_left_to_run(program),
-        *_mixed_batches(program),
     ):
         if timeline.in_training_loop(place) and wrapper_call(place) is None:
             yield node, place, text
+    yield from (
+        (op.node, op.place, "the step has put more than rows into this batch") for op in unseen_entries(program)
+    )
     yield from _rewirings(program)
     yield from _switched_losses(program)
     yield from _parts_by_gpu(program)
@@ -94,15 +96,6 @@ def _left_to_run(program: Program) -> Iterator[Door]:
     for op in (each for each in calls if timeline.in_training_loop(each.place)):
         if any(flow.of(each).may_differ for each in inputs(op)):
             yield op.node, op.place, "we do not follow the code that gets this figure of the batch"
-
-
-def _mixed_batches(program: Program) -> Iterator[Door]:
-    """A walk over a loader's dict is taken to give rows, and not what the script has put beside them."""
-    flow = program.derive(unchanged_flow)
-    for op in program.trace.named(".items", ".values"):
-        for batch in (each for each in options(op.args[0]) if type(each) is Op and each.slots):
-            if flow.of(batch).is_local and any(not flow.of(each).may_differ for each in stored_into(batch)):
-                yield op.node, op.place, "this batch also holds what is the same for all samples"
 
 
 def _rewirings(program: Program) -> Iterator[Door]:
