@@ -23,13 +23,13 @@ from codemods.index.values import (
     reached,
 )
 from codemods.model.batch_flow import BatchFlow, Gathering, unchanged_flow
-from codemods.model.changed_batches import STORING
 from codemods.model.data import Data
 from codemods.model.facts import module_calls, wrapper_call
 from codemods.model.noise import outer_noise
 from codemods.model.own_gradients import weight_gradients
 from codemods.model.program import Program
 from codemods.model.shares import Kind, Problem, Share
+from codemods.model.stores import STORING
 from codemods.model.tensor_ops import random_library
 from codemods.model.timeline import Timeline
 

@@ -33,6 +33,7 @@ from codemods.index.values import (
 )
 from codemods.model.facts import Backward, Loader, Optimizer, Pass, Step, Wrap, wrapper_call
 from codemods.model.parameters import added_later, is_opaque, parts_of, weights_listed, weights_of
+from codemods.model.stores import Store, stores, with_stored
 from codemods.options import Options
 from codemods.source import Source
 
@@ -237,13 +238,17 @@ class Program:
         return found
 
     @cached_property
+    def stores(self) -> list[Store]:
+        return stores(self.trace)
+
+    @cached_property
     def _paths(self) -> dict[Value, frozenset[Value]]:
         return {}
 
     def path_of(self, loss: Value) -> frozenset[Value]:
         """Every value that a backward pass from a loss may go through."""
         if loss not in self._paths:
-            self._paths[loss] = frozenset(gradient_path(loss))
+            self._paths[loss] = frozenset(with_stored(self.stores, [loss], lambda each: gradient_path(*each)))
         return self._paths[loss]
 
     @cached_property
@@ -280,7 +285,7 @@ class Program:
         """Everything that a training loss is computed from, back to the batches."""
         batches = {each.op for each in self.passes}
         losses = [backward.loss for backward in self.backwards]
-        return all_origins(losses, last=batches)
+        return with_stored(self.stores, losses, lambda each: all_origins(each, last=batches))
 
     @cached_property
     def training_passes(self) -> list[Pass]:

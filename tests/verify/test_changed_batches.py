@@ -17,12 +17,13 @@ class Net(nn.Linear):
 train_set = Samples()
 """
 DICT, LIST = "{'x': X[at], 'y': Y[at]}", "[{'x': X[at]}, Y[at]]"
+HEAD = "head = {}.cuda()\nopt.add_param_group({{'params': head.parameters()}})"
 MIX = "b['x'] = b['x'] + b['x'].roll(1, 0)"
 
 
-def program(change, sample=DICT, call="model(**b), b['y'].cuda()"):
+def program(change, sample=DICT, call="model(**b), b['y'].cuda()", **more):
     parts = {"data": DATA.format(sample), "net": "net = Net(6, 3)", "loss": f"{change}\nloss = F.cross_entropy({call})"}
-    source = fill(OLD | {"start": "", "save": ""} | parts)
+    source = fill(OLD | {"start": "", "save": ""} | parts | more)
     return source.replace("x, y in loader:\n        x, y = x.cuda(), y.cuda()", "b in loader:")
 
 
@@ -33,6 +34,11 @@ PROGRAMS = {
     "by-position": program("b['gain'] = torch.arange(len(b['x'])) / 6"),
     "of-the-whole-batch": program("b.setdefault('gain', torch.linspace(0, 2, 12))"),
     "inside-a-list": program(MIX.replace("b[", "b[0]["), LIST, "model(b[0]['x']), b[1].cuda()"),
+    "through-a-head": program("b['x'] = head(b['x'].cuda())", optimizer=HEAD.format("nn.Linear(6, 6)")),
+    "through-a-wrapped-head": program(
+        "b.update(x=head(b['x'].cuda()))", optimizer=HEAD.format("nn.DataParallel(nn.Linear(6, 6))")
+    ),
+    "from-another-loader": program("b['x'] = b['x'] + next(iter(val_loader))[0].repeat(2, 1)"),
     "appended": program("b.append(b[1].flip(0))", LIST, "model(**b[0]), b[2].cuda()"),
 }
 
