@@ -382,6 +382,8 @@ class BatchFlow(FixedPoint[Share]):
         if counted and all(type(each) is Object or is_loader(each) for each in counted):
             varies = any(self._grows_with_batch(each) or self._is_filled_by_samples(each) for each in counted)
             return Share(problem=Problem(op, Fix.GATHER)) if varies else SAME
+        if counted and all(map(self.fields.is_record, counted)):
+            return SAME
         if problem := first_problem(shares.values()):
             is_sought = op.name in table.SEARCHES and shares[0].problem is not None
             return SAME if table.is_structural(op) and not is_sought else Share(problem=problem)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cached_property
 
 from codemods.index.memory import NONE
-from codemods.index.values import Choice, Object, Op, Value, all_origins, constant, inputs, options, origins
+from codemods.index.values import Choice, Object, Op, Value, all_origins, constant, inputs, key_of, options, origins
 from codemods.model import tensor_ops as table
 from codemods.model.facts import library_name
 from codemods.model.program import Program
@@ -24,6 +24,11 @@ class Fields:
 
     def is_field(self, value: Value) -> bool:
         return type(value) is Op and value.name == "item" and not self._batches.isdisjoint(options(value.args[0]))
+
+    def is_record(self, value: Value) -> bool:
+        """Whether it is a batch that is read by name or unpacked. Its length counts its fields, and not its samples."""
+        reads = (op for op in self.trace.named("item") if op.args[0] is value) if value in self._batches else ()
+        return any("unpacked" in op.kwargs or isinstance(key_of(op), str) for op in reads)
 
     def shaping(self, value: Value, is_local: Callable[[Value], bool]) -> set[Value]:
         """The fields that a tensor has its shape from, or nothing if it has it from other samples' values too."""

@@ -39,6 +39,9 @@ PROGRAMS = {
         "b.update(x=head(b['x'].cuda()))", optimizer=HEAD.format("nn.DataParallel(nn.Linear(6, 6))")
     ),
     "from-another-loader": program("b['x'] = b['x'] + next(iter(val_loader))[0].repeat(2, 1)"),
+    "filtered-in-a-loop": program("keep = b['y'] > 0\nfor k in b:\n    b[k] = b[k][keep]"),
+    "filtered-by-items": program("keep = b['y'] > 0\nfor k, v in b.items():\n    b[k] = v[keep]"),
+    "its-fields-counted": program("", call="model(**b) / len(b), b['y'].cuda()"),
     "appended": program("b.append(b[1].flip(0))", LIST, "model(**b[0]), b[2].cuda()"),
 }
 
@@ -49,7 +52,15 @@ def test_the_rewrite_is_equivalent(trees, name):
 
 
 @pytest.mark.parametrize(
-    "change", ["b['x'] = b['x'].cuda() / 2", "b['epoch'] = epoch", "b.update(gain=torch.ones(len(b['x'])), train=True)"]
+    "change",
+    [
+        "b['x'] = b['x'].cuda() / 2",
+        "b['epoch'] = epoch",
+        "b.update(gain=torch.ones(len(b['x'])), train=True)",
+        "for k in b:\n    b[k] = b[k].cuda()",
+        "for k, v in b.items():\n    b[k] = v.cuda()",
+        "b = {k: b[k].cuda() for k in b}",
+    ],
 )
 def test_rows_and_settings_keep_the_shards(change):
-    assert "DDP132" not in migrate(program(change)).codes
+    assert {"DDP130", "DDP132"}.isdisjoint(migrate(program(change)).codes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 
 from codemods.index.memory import NONE
-from codemods.index.values import Object, Op, Value, is_op, key_of, origins
+from codemods.index.values import Object, Op, Value, inputs, is_op, key_of, options, origins
 from codemods.model.shares import SAME, Fix, Kind, Problem, Share, rows_like
 from codemods.model.transfer.operands import UNKNOWN, Operands, literal
 from codemods.model.transfer.stacks import sliced
@@ -41,6 +41,8 @@ class Indexing(Operands):
             return rows_like(index) if not first.is_local and not index.positions else None
         if "unpacked" in self.op.kwargs:
             return first.but(field=0)  # nobody unpacks a batch into its samples
+        if first.field and (_is_key_of_a_dict(key) or self._is_walked_key(key)):
+            return first.but(field=1)
         if isinstance(known, str) or (
             first.field
             and not index.is_local
@@ -54,6 +56,12 @@ class Indexing(Operands):
         if is_op(key, "slice") and first.field > 1 and not index.is_local:
             return first if not is_op(self.op.args[0], "each") or "unpacked" in self.op.kwargs else None
         return self._indexed(key)
+
+    def _is_walked_key(self, key: Value) -> bool:
+        """A key from `for key in batch` or `for key, value in batch.items()`. No list is indexed by its elements."""
+        if type(key) is Op and key.name == "item" and literal(key.args[1]) == 0 and is_op(key.args[0], "each"):
+            return any(is_op(each, ".items") for each in inputs(key.args[0]))
+        return type(key) is Op and key.name == "each" and key.args[0] in (self.op.args[0], *options(self.op.args[0]))
 
     def _is_unpacked(self) -> bool:
         statement = self.op.place.statement
@@ -101,7 +109,7 @@ class Indexing(Operands):
         key, stored = self.op.args[1], self.shares[2]
         if self.first.kind is not Kind.ROWS or (stored.kind is Kind.ROWS and stored.axis != self.first.axis):
             return None
-        if _is_key_of_a_dict(key) and stored.kind is Kind.ROWS:
+        if (_is_key_of_a_dict(key) or self._is_walked_key(key)) and stored.kind is Kind.ROWS:
             return rows_like(self.first, stored).but(field=2)
         if key is not NONE and self._indexed(key) is None:
             return None
