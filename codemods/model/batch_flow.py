@@ -36,6 +36,7 @@ from codemods.model.fixed_point import FixedPoint
 from codemods.model.hidden_inputs import hidden_inputs
 from codemods.model.known_tensors import is_known_tensor
 from codemods.model.mutations import mutations
+from codemods.model.named_fields import NamedFields
 from codemods.model.order import Order
 from codemods.model.outputs import is_column, is_flat, is_masked, is_reduced, is_tensor
 from codemods.model.own_gradients import weight_gradients
@@ -113,6 +114,7 @@ class BatchFlow(FixedPoint[Share]):
         self.uneven = self.data.is_uneven
         self._training = set(program.training_forwards)
         self._mutations = program.derive(mutations)
+        self._named = program.derive(NamedFields)
         self._polls = program.derive(polls)
         self._added_up = program.derive(_added_up)
         self._kept = program.derive(kept_for_each_batch)
@@ -398,8 +400,8 @@ class BatchFlow(FixedPoint[Share]):
             is_per_sample = of.kind in (Kind.SUM, Kind.ROWS) and by.kind is Kind.ROWS
             is_per_sample &= shares.get(2, shares.get("grad_outputs", SAME)).kind in (Kind.ROWS, Kind.SAME)
             return rows_like(by).but(field=1) if is_per_sample else Share(problem=Problem(op, Fix.GATHER))
-        viewer = _Viewer(self, op)
-        share = Operation(op, shares, viewer, self.data.ignores_targets, self._is_frozen, self.fields).result()
+        viewer, ignores_targets = _Viewer(self, op), self.data.ignores_targets
+        share = Operation(op, shares, viewer, ignores_targets, self._is_frozen, self.fields, self._named).result()
         if op.name in table.CLOCKS or op.name in PROBES:
             return self._reading(op, share)
         if not self.timeline.is_training(op) or share.problem:

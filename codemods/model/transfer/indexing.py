@@ -49,6 +49,7 @@ class Indexing(Operands):
             and not isinstance(key, Object)
             and not is_op(key, "slice")
             and key is not NONE
+            and not self.named.is_per_sample(self.op.args[0])
         ):
             return first.but(field=int(isinstance(known, str)))
         if is_op(key, "slice") and first.field and not index.is_local and self._is_unpacked():

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from codemods.index.values import Object, Op, Value, constant, inputs, options
 from codemods.model import tensor_ops as table
 from codemods.model.fields import Fields, adds_second_axis
+from codemods.model.named_fields import NamedFields
 from codemods.model.shares import SAME, Fix, Kind, Problem, Share, operand_node
 
 _SCALARS = {Kind.SUM: Fix.SUM, Kind.MEAN: Fix.MEAN, Kind.SIZE: Fix.SIZE}
@@ -45,6 +46,7 @@ class Operands:
     ignores_targets: bool  # the program marks targets with -100, which cross entropy skips
     is_frozen: Callable[[Op], bool]
     fields: Fields
+    named: NamedFields
 
     def __post_init__(self) -> None:
         self.name = table.short_name(self.op)

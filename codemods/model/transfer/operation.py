@@ -23,6 +23,8 @@ _LOOKS_INSIDE = ("each", "item", ".items", ".values")
 class Operation(Scalars, Indexing, Axes, Losses, Libraries):
     def result(self) -> Share:
         op, name = self.op, self.name
+        if op.name in table.SEARCHES and self.shares[1].kind is Kind.ROWS and self.named.may_hold_texts(op.args[1]):
+            return self.whole_batch()
         if table.is_structural(op):
             return SAME
         if name in table.FACTORIES and (made := self._factory()):
