@@ -6,7 +6,8 @@ Only a read of the same key shows the new value in the trace. Any other use show
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 from codemods.index.trace import Trace
 from codemods.index.values import Const, Made, Op, Place, Value, inputs, is_op, key_of, operands, options, reached
@@ -15,7 +16,8 @@ from codemods.model.facts import wrapper_call
 STORING = (".update", ".setdefault", ".append", ".extend", ".insert")
 
 
-class Store(NamedTuple):
+@dataclass
+class Store:
     """`call` is the method that stores, if any. After one, no read shows the value."""
 
     owner: Op
@@ -24,11 +26,15 @@ class Store(NamedTuple):
     time: int
     call: Op | None = None
 
+    @cached_property
+    def holders(self) -> set[Value]:
+        """The owner, and the containers that it was taken from."""
+        return set(reached([self.owner], _taken_from))
+
     def blind_uses(self, ops: Iterable[Value]) -> Iterator[Op]:
-        holders = set(reached([self.owner], _taken_from))
-        for op in ops:
-            is_blind = type(op) is Op and op.time > self.time and (self.call or not isinstance(key_of(op), str))
-            if is_blind and type(op) is Op and not holders.isdisjoint(operands(op, depth=2)):
+        for op in (each for each in ops if type(each) is Op and each.time > self.time):
+            is_blind = self.call or not isinstance(key_of(op), str)
+            if is_blind and not self.holders.isdisjoint(operands(op, depth=2)):
                 yield op
 
 
@@ -45,8 +51,8 @@ def with_stored(known: list[Store], start: list[Value], behind: Callable[[list[V
     """All that is `behind` some values, and behind what was stored into the containers among that."""
     found = behind(start)
     for store in reversed(known):
-        if store.value not in found and not found.isdisjoint(reached([store.owner], _taken_from)):
-            found |= behind([store.value]) if any(store.blind_uses(found)) else set()
+        if store.value not in found and not found.isdisjoint(store.holders) and any(store.blind_uses(found)):
+            found |= behind([store.value])
     return found
 
 

@@ -41,7 +41,7 @@ class Indexing(Operands):
             return rows_like(index) if not first.is_local and not index.positions else None
         if "unpacked" in self.op.kwargs:
             return first.but(field=0)  # nobody unpacks a batch into its samples
-        if first.field and (_is_key_of_a_dict(key) or self._is_walked_key(key)):
+        if first.field and self._is_walked_key(key):
             return first.but(field=1)
         if isinstance(known, str) or (
             first.field
@@ -59,7 +59,9 @@ class Indexing(Operands):
         return self._indexed(key)
 
     def _is_walked_key(self, key: Value) -> bool:
-        """A key from `for key in batch` or `for key, value in batch.items()`. No list is indexed by its elements."""
+        """A key from a walk over `keys()`, `items()` or the container itself. No list is indexed by its elements."""
+        if _comes_from_keys(key):
+            return True
         if type(key) is Op and key.name == "item" and literal(key.args[1]) == 0 and is_op(key.args[0], "each"):
             return any(is_op(each, ".items") for each in inputs(key.args[0]))
         return type(key) is Op and key.name == "each" and key.args[0] in (self.op.args[0], *options(self.op.args[0]))
@@ -110,7 +112,7 @@ class Indexing(Operands):
         key, stored = self.op.args[1], self.shares[2]
         if self.first.kind is not Kind.ROWS or (stored.kind is Kind.ROWS and stored.axis != self.first.axis):
             return None
-        if (_is_key_of_a_dict(key) or self._is_walked_key(key)) and stored.kind is Kind.ROWS:
+        if self._is_walked_key(key) and stored.kind is Kind.ROWS:
             return rows_like(self.first, stored).but(field=2)
         if key is not NONE and self._indexed(key) is None:
             return None
@@ -151,7 +153,7 @@ class Indexing(Operands):
         return Share(Kind.SUM if self.first.ragged else Kind.SIZE)
 
 
-def _is_key_of_a_dict(key: Value) -> bool:
+def _comes_from_keys(key: Value) -> bool:
     def is_end(value: Value) -> bool:
         return type(value) is Op and value.name not in _WAYS_TO_A_KEY
 
