@@ -35,6 +35,8 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from tests.gpu.support import nccl_variables
+
 helpers = sys.modules["all_helpers"] = types.ModuleType("all_helpers")
 for file in sorted(Path(resources.files("codemods.helpers")).glob("[0-9]_*.py.in")):
     exec(compile(file.read_text(), file, "exec"), vars(helpers))
@@ -49,13 +51,18 @@ def on_ranks(check):
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_every_check_on_ranks(ranks, tmp_path_factory):
+    run_checks("gloo", ranks, tmp_path_factory)
+
+
+def run_checks(backend, ranks, tmp_path_factory):
     """Starting ranks is slow, so they run one check after another, and start again only after a failure."""
     multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
     pending, failures = list(CHECKS), []
     while pending:
         folder = tmp_path_factory.mktemp("ranks")
         try:
-            torch.multiprocessing.start_processes(run_rank, (ranks, pending, folder), ranks, start_method="forkserver")
+            arguments = backend, ranks, pending, folder
+            torch.multiprocessing.start_processes(run_rank, arguments, ranks, start_method="forkserver")
             pending = []
         except torch.multiprocessing.ProcessRaisedException as error:
             failed = [name for name in pending if (folder / name).exists()][-1]
@@ -65,14 +72,19 @@ def test_every_check_on_ranks(ranks, tmp_path_factory):
         pytest.fail("\n".join(failures), pytrace=False)
 
 
-def run_rank(rank, ranks, names, folder):
+def run_rank(rank, backend, ranks, names, folder):
     os.chdir(folder)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
-    os.environ.update(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
+    if backend == "nccl":
+        os.environ.update(nccl_variables(rank))
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+    else:
+        os.environ.update(CUDA_VISIBLE_DEVICES="")
     torch.set_num_threads(1)
     torch.set_default_dtype(torch.float64)
     limit = datetime.timedelta(seconds=60)
-    dist.init_process_group("gloo", f"file://{folder}/store", limit, world_size=ranks, rank=rank)
+    dist.init_process_group(backend, f"file://{folder}/store", limit, world_size=ranks, rank=rank)
     for name in names:
         Path(name).touch()
         helpers.reseed(100 + rank)
@@ -81,14 +93,18 @@ def run_rank(rank, ranks, names, folder):
     os._exit(0)  # freeing a gloo group can deadlock
 
 
+def placed(value):
+    return value.to(helpers.local_device())
+
+
 def table(rows, columns=4, seed=0):
-    return torch.randn(rows, columns, generator=torch.Generator().manual_seed(seed))
+    return placed(torch.randn(rows, columns, generator=torch.Generator().manual_seed(seed)))
 
 
 def network(*more):
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        return nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 4), *more)
+        return placed(nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 4), *more))
 
 
 def gradients(model):
@@ -194,7 +210,7 @@ def masked_means_where_one_rank_has_no_term(rank, ranks):
 
 @on_ranks
 def class_losses(rank, ranks):
-    weight = torch.tensor([1.0, 2.0, 5.0, 0.5])
+    weight = placed(torch.tensor([1.0, 2.0, 5.0, 0.5]))
 
     def check(criterion, targets=lambda x: x.argmax(1), **options):
         assert_same_step(
@@ -214,7 +230,7 @@ def class_losses(rank, ranks):
 @on_ranks
 def uneven_gathers_carry_gradients(rank, ranks):
     def contrast(out, x):
-        return F.cross_entropy(out @ x.t(), torch.arange(len(x)))
+        return F.cross_entropy(out @ x.t(), placed(torch.arange(len(x))))
 
     for sizes in ([3, 1, 2], [2, 0, 5]):
         assert_same_step(contrast, lambda *own: contrast(*helpers.gather_batch(own)), rank, ranks, sizes[:ranks])
@@ -225,7 +241,8 @@ def equal_parts_are_gathered_in_one_exchange(rank, ranks):
     def loss(gather):
         def of(out, x):
             rows, squares, targets = gather(out, out.t().square().t(), x)
-            return F.cross_entropy(rows.mul_(2) @ (squares + targets).t(), torch.arange(len(rows))) + out.mean()
+            diagonal = placed(torch.arange(len(rows)))
+            return F.cross_entropy(rows.mul_(2) @ (squares + targets).t(), diagonal) + out.mean()
 
         return lambda out, x: of(out.clone(), x)
 
@@ -252,9 +269,9 @@ def gathers_keep_structure_and_types(rank, ranks):
 @on_ranks
 def missing_gradients_are_averaged_as_zeros(rank, ranks):
     everywhere, on_one, nowhere = (nn.Parameter(torch.ones(2)) for _ in range(3))
-    wrapped = DistributedDataParallel(nn.Linear(1, 1, bias=False))
+    wrapped = DistributedDataParallel(placed(nn.Linear(1, 1, bias=False)))
     (everywhere.sum() * rank + (on_one.sum() if rank == 1 else 0)).backward()
-    wrapped.module.weight.grad = torch.full((1, 1), float(rank))
+    wrapped.module.weight.grad = placed(torch.full((1, 1), float(rank)))
     optimizer = torch.optim.SGD([{"params": [everywhere, nowhere]}, {"params": [on_one, *wrapped.parameters()]}], lr=1)
     with collectives(1):
         helpers.average_gradients(optimizer, besides=[wrapped])
@@ -266,16 +283,16 @@ def missing_gradients_are_averaged_as_zeros(rank, ranks):
 
 @on_ranks
 def sparse_gradients_are_averaged(rank, ranks):
-    embedding = nn.Embedding(3, 1, sparse=True)
-    embedding(torch.tensor([rank])).sum().backward()
+    embedding = placed(nn.Embedding(3, 1, sparse=True))
+    embedding(placed(torch.tensor([rank]))).sum().backward()
     helpers.average_gradients(torch.optim.SparseAdam(embedding.parameters()))
     assert embedding.weight.grad.is_sparse
-    assert_close(embedding.weight.grad.to_dense().flatten(), (torch.arange(3) < ranks) / ranks)
+    assert_close(embedding.weight.grad.to_dense().flatten().cpu(), (torch.arange(3) < ranks) / ranks)
 
 
 @on_ranks
 def a_replica_starts_from_rank_zero_and_keeps_its_statistics(rank, ranks):
-    replica = helpers.Replica(nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2)))
+    replica = helpers.Replica(placed(nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2))))
     assert all(key.startswith("module.") for key in replica.state_dict())
     replica(table(4, seed=rank))
     on_main = helpers.from_rank_zero(replica.module[1].running_mean.tolist())
@@ -285,7 +302,7 @@ def a_replica_starts_from_rank_zero_and_keeps_its_statistics(rank, ranks):
 
 @on_ranks
 def shared_buffers_are_rank_zeros_after_a_training_pass(rank, ranks):
-    alone = nn.BatchNorm1d(4)
+    alone = placed(nn.BatchNorm1d(4))
     model = helpers.with_shared_buffers(DistributedDataParallel(copy.deepcopy(alone)))
     model(table(4, seed=rank)).sum().backward()
     alone(table(4, seed=0))
@@ -299,8 +316,29 @@ def rank_zero_chooses_any_number_of_samples(rank, ranks):
 
 @on_ranks
 def all_go_by_rank_zeros_result_whatever_its_shape(rank, ranks):
-    result = helpers.result_on_rank_zero({"boxes": [torch.ones(2 + rank) + rank], "name": "a"})
-    assert_close(result["boxes"], [torch.ones(2)])
+    result = helpers.result_on_rank_zero({"boxes": [placed(torch.ones(2 + rank)) + rank], "name": "a"})
+    assert_close(result["boxes"], [placed(torch.ones(2))])
+
+
+@on_ranks
+def hand_made_synchronised_norms_become_torchs_on_a_gpu(rank, ranks):
+    class HandMade(nn.BatchNorm1d):
+        __data_parallel_replicate__ = None
+
+    alone, inputs = network(HandMade(4)), table(4 * ranks)
+    spread = helpers.native_sync_batchnorm(copy.deepcopy(alone))
+    if torch.cuda.is_available():
+        assert_close(helpers.gather_batch(spread(inputs.chunk(ranks)[rank])), alone(inputs))
+        assert_close(spread.state_dict(), alone.state_dict())
+    else:
+        assert type(spread[-1]) is HandMade
+
+
+@on_ranks
+def a_checkpoint_loads_where_it_was_saved_from(rank, ranks):
+    state = {"weights": table(2), "generator": torch.get_rng_state()}
+    torch.save(state, f"{rank}.pt")
+    assert_close(torch.load(f"{rank}.pt", map_location=helpers.to_own_gpu), state)
 
 
 def whole_batch_models(module, **options):
@@ -355,7 +393,7 @@ def whole_batch_wrappers_give_a_loss_for_each_replica(rank, ranks):
         def forward(self, x, scale):
             return {"loss": super().forward(x).sum() * scale}
 
-    module, x = WithLoss(4, 1), table(6)
+    module, x = placed(WithLoss(4, 1)), table(6)
     for model in whole_batch_models(module):
         expected = torch.stack([model.module(part, 2)["loss"] for part in x.chunk(ranks)])
         assert_close(model(x, scale=2)["loss"], expected)
@@ -377,7 +415,7 @@ def whole_batch_dropout_differs_by_rank_and_keeps_the_ranks_in_step(rank, ranks)
 
 
 def draws():
-    return random.random(), numpy.random.rand(), torch.rand(()).item()
+    return random.random(), numpy.random.rand(), torch.rand(()).item(), torch.rand_like(table(1, 1)).item()
 
 
 @on_ranks

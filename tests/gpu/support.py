@@ -14,8 +14,12 @@ import torch
 SECONDS = 100
 
 
-def _launched(rank, ranks, port):
+def nccl_variables(machine):
     """NCCL refuses two ranks on one GPU, unless each poses as a machine of its own."""
+    return {"NCCL_HOSTID": f"machine-{machine}", "NCCL_IB_DISABLE": "1", "NCCL_SOCKET_IFNAME": "lo"}
+
+
+def _launched(rank, ranks, port):
     is_shared = torch.cuda.device_count() < ranks
     variables = {
         "RANK": rank,
@@ -24,9 +28,8 @@ def _launched(rank, ranks, port):
         "LOCAL_WORLD_SIZE": 1 if is_shared else ranks,
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": port,
-        "NCCL_HOSTID": f"machine-{rank if is_shared else 0}",
-        "NCCL_IB_DISABLE": 1,
-        **dict.fromkeys(("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"), "lo"),
+        "GLOO_SOCKET_IFNAME": "lo",
+        **nccl_variables(rank if is_shared else 0),
     }
     return {name: str(value) for name, value in variables.items()}
 

@@ -8,6 +8,12 @@ import torch
 
 from tests.gpu.support import train
 from tests.support import CASES, migrate, old_program, write
+from tests.test_helpers import run_checks
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_every_check_of_the_helpers(ranks, tmp_path_factory):
+    run_checks("nccl", ranks, tmp_path_factory)
 
 
 @pytest.mark.parametrize("ranks", [2, None], ids=["two-ranks", "plain-python"])
