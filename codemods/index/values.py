@@ -524,6 +524,13 @@ def is_op(value: Value | None, *names: str) -> bool:
     return type(value) is Op and value.name in names
 
 
+def as_number(value: Value) -> Value:
+    """The `x` of `int(x)` or `float(x)`."""
+    while type(value) is Op and value.name in ("builtins.int", "builtins.float") and value.args:
+        value = value.args[0]
+    return value
+
+
 def root_of(value: Value) -> Value:
     """The `model` of `model.layers[0].weight`."""
     while type(value) is Op and value.name in ("attr", "item"):

@@ -5,13 +5,42 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from codemods.index.values import Choice, Object, Op, Value, inputs, is_op, options, origins
+from codemods.index.syntax import argument_node
+from codemods.index.values import (
+    Choice,
+    Const,
+    Made,
+    Object,
+    Op,
+    Value,
+    as_number,
+    inputs,
+    is_op,
+    members,
+    options,
+    origins,
+)
 from codemods.model.facts import is_statement
+from codemods.model.launch import is_rank
+from codemods.model.placement import Placement
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks, setting
 
 _MEETINGS = ("torch.distributed.new_group", ".consolidate_state_dict")
 _WAITS = ("torch.cuda.synchronize", ".synchronize", "torch.distributed.monitored_barrier")
+_IN_PLACE = {
+    **{f"torch.distributed.{name}": "tensor" for name in ("all_reduce", "reduce", "broadcast")},
+    "torch.distributed.broadcast_object_list": "object_list",
+}
+_ROOTS = {
+    **{f"torch.distributed.{name}": (1, "src") for name in ("broadcast", "broadcast_object_list")},
+    **{f"torch.distributed.{name}": (2, "dst") for name in ("gather", "gather_object")},
+    "torch.distributed.reduce": (1, "dst"),
+    "torch.distributed.scatter": (2, "src"),
+}
+_ARITHMETIC = ("+", "-", "*", "/")
+_COPIES = ("torch.tensor", "torch.clone", ".clone", ".sum", ".mean", "torch.stack", "torch.cat", *_ARITHMETIC)
+_NEED_A_NUMBER = (*_ARITHMETIC, ".item", ".cpu", ".mean", ".div", ".div_", "builtins.float")
 
 
 def lone_meetings(program: Program) -> Iterator[tuple[Op, str]]:
@@ -74,3 +103,42 @@ def results_not_awaited(program: Program) -> Iterator[tuple[Op, Op]]:
 
 def _reads(op: Op, tensor: Value) -> bool:
     return tensor in inputs(op) and not is_op(op, "attr", "torch.distributed.all_reduce", ".append")
+
+
+def results_lost(program: Program) -> Iterator[tuple[Op, str]]:
+    """Each with how. A tensor of constants may be sent only to make the ranks wait."""
+    ranks = program.derive(Ranks)
+    for op in (each for each in ranks.exchanges if each.name in _IN_PLACE and not setting(each, "async_op")):
+        written, given = argument_node(op.node, 0, _IN_PLACE[op.name]), op.argument(0, _IN_PLACE[op.name])
+        moves = program.derive(Placement).moves_from_cpu(given) or []
+        is_moved_here = [each.node for each in moves] == [written]
+        if given and (is_moved_here or _is_copy(given, written)) and _may_vary(given) and ranks.side(op.place) == "all":
+            yield op, "the result goes into a copy that nothing reads"
+        elif not is_statement(op) and any(op in each.args for each in program.trace.named(*_NEED_A_NUMBER)):
+            yield op, "this gives None, which the program then computes with"
+
+
+def _is_copy(given: Value, written: ast.expr | None) -> bool:
+    """Whether the call's own argument makes it. Moves and casts are passed through."""
+    while isinstance(written, ast.Call) and isinstance(written.func, ast.Attribute) and written is not _node(given):
+        written = written.func.value
+    is_new = is_op(given, *_COPIES) or (type(given) is Object and isinstance(written, ast.List))
+    return is_new and _node(given) is written
+
+
+def _node(value: Value) -> ast.AST | None:
+    return value.node if isinstance(value, Made) else None
+
+
+def _may_vary(given: Value) -> bool:
+    return any(type(each) not in (Const, Object) for each in members(list(inputs(given))[:1], depth=1))
+
+
+def own_roots(program: Program) -> Iterator[Op]:
+    """Collectives of all ranks, whose `src` or `dst` is the caller's own rank."""
+    ranks = program.derive(Ranks)
+    for op in (each for each in ranks.exchanges if each.name in _ROOTS and "group" not in each.kwargs):
+        root = op.argument(*_ROOTS[op.name])
+        is_own = root is not None and all(is_rank(as_number(each)) for each in options(root))
+        if is_own and ranks.side(op.place) == "all" and not program.trace.named("torch.distributed.new_*"):
+            yield op

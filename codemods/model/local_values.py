@@ -7,7 +7,7 @@ from functools import cached_property
 
 from codemods.index.memory import NONE
 from codemods.index.objects import is_module
-from codemods.index.values import Choice, Object, Op, Value, inputs, is_op, key_of, options, origins, reached
+from codemods.index.values import Choice, Object, Op, Value, as_number, inputs, is_op, key_of, options, origins, reached
 from codemods.model.facts import Pass, module_calls, wrapper_call
 from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
@@ -91,9 +91,7 @@ class LocalValues:
     def short_means(self) -> Iterator[Op]:
         """Divisions of one shard's total by the length of the whole dataset."""
         for op in self.trace.named("/"):
-            length = op.args[1]
-            while isinstance(length, Op) and length.name == "builtins.float" and length.args:
-                length = length.args[0]
+            length = as_number(op.args[1])
             if not isinstance(length, Op) or length.name != "builtins.len" or op in self.program.training_inputs:
                 continue
             walk = self.source(op.args[0])

@@ -12,7 +12,7 @@ from codemods.index.libraries import gives_unseen
 from codemods.index.memory import NONE
 from codemods.index.names import DDP, DEVICE_COUNT
 from codemods.index.syntax import end_of_run
-from codemods.index.values import Const, Object, Op, Place, Value, constant, is_op, options, origins
+from codemods.index.values import Const, Object, Op, Place, Value, as_number, constant, is_op, options, origins
 from codemods.model.facts import Wrap
 from codemods.model.gpu_choices import is_built_text
 from codemods.model.launch import depends_on_rank
@@ -49,8 +49,7 @@ class Index:
 
 
 def is_global_rank(value: Value) -> bool:
-    while isinstance(value, Op) and value.name == "builtins.int" and value.args:
-        value = value.args[0]
+    value = as_number(value)
     is_default_group = isinstance(value, Op) and value.name == "torch.distributed.get_rank" and not value.args
     return is_default_group or environment_variable(value) == "RANK"
 
@@ -161,14 +160,17 @@ class Placement:
         return found.pop() if len(found) == 1 else None
 
     def cpu_collectives(self) -> Iterator[Op]:
-        if not self.ranks.use_nccl or self._has_default_device:
-            return
-        moved = {each for op in self.trace.named(".cuda", ".to") for each in options(op.args[0])}
         for op in self.trace.named("torch.distributed.all_reduce", "torch.distributed.broadcast"):
-            sent = op.argument(0, "tensor")
-            is_new = isinstance(sent, Op) and sent.name in _NEW_TENSORS and sent.kwargs.keys() <= {"dtype"}
-            if is_new and sent not in moved and "group" not in op.kwargs and len(op.args) < 3 and _of_numbers(sent):
+            is_plain = self.ranks.use_nccl and "group" not in op.kwargs and len(op.args) < 3
+            if is_plain and self.moves_from_cpu(op.argument(0, "tensor")) == []:
                 yield op
+
+    def moves_from_cpu(self, tensor: Value | None) -> list[Op] | None:
+        """None, unless the tensor is sure to be made on the CPU."""
+        is_new = isinstance(tensor, Op) and tensor.name in _NEW_TENSORS and tensor.kwargs.keys() <= {"dtype"}
+        if not is_new or not _of_numbers(tensor) or self._has_default_device:
+            return None
+        return [op for op in self.trace.named(".cuda", ".to") if tensor in options(op.args[0])]
 
 
 def _of_numbers(made: Value | None) -> bool:

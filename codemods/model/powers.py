@@ -7,7 +7,7 @@ from typing import NamedTuple
 from codemods.index.expectations import environment_variable
 from codemods.index.names import DEVICE_COUNT, DISTRIBUTED_SAMPLER
 from codemods.index.trace import Rival
-from codemods.index.values import Choice, Op, Value, constant, is_op, operands, options, origins
+from codemods.index.values import Choice, Op, Value, as_number, constant, is_op, operands, options, origins
 from codemods.model.program import Program
 
 PRODUCTS = ("*", ".mul", ".mul_")
@@ -29,8 +29,7 @@ class Power(NamedTuple):
 
 def counts_processes(value: Value) -> bool:
     """A setting called `world_size` does not count: torchrun leaves it at its default."""
-    while type(value) is Op and value.name == "builtins.int" and value.args:
-        value = value.args[0]
+    value = as_number(value)
     is_asked = is_op(value, "torch.distributed.get_world_size", "helper.get_world_size")
     return is_asked or environment_variable(value) in ("WORLD_SIZE", "LOCAL_WORLD_SIZE")
 

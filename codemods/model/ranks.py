@@ -9,7 +9,20 @@ from functools import cached_property
 from codemods.index.expectations import answers, environment_variable, is_local_rank_option, under_torchrun
 from codemods.index.gradients import is_parameter
 from codemods.index.names import APEX_DDP, DDP, DISTRIBUTED_SAMPLER, INIT_GROUP, SPAWNS
-from codemods.index.values import Choice, Guard, Op, Place, Sources, Value, constant, is_op, key_of, options, origins
+from codemods.index.values import (
+    Choice,
+    Guard,
+    Op,
+    Place,
+    Sources,
+    Value,
+    as_number,
+    constant,
+    is_op,
+    key_of,
+    options,
+    origins,
+)
 from codemods.model.data import Data
 from codemods.model.facts import Pass, Wrap, asks_if_training
 from codemods.model.launch import MAY_BE_RANKS, is_rank, rank_guards
@@ -30,6 +43,7 @@ _LAUNCHERS = (*SPAWNS, "torch.multiprocessing.Process", "multiprocessing.Process
 
 
 def is_world_size(value: Value) -> bool:
+    value = as_number(value)
     is_option = type(value) is Op and key_of(value) == "world_size"
     counts = ("torch.distributed.get_world_size", "helper.get_world_size", "helper.per_rank")
     return is_option or is_op(value, *counts) or environment_variable(value) in ("WORLD_SIZE", "SLURM_NTASKS")
@@ -42,10 +56,9 @@ def may_tell_ranks_apart(value: Value) -> bool:
 
 
 def is_local_rank(value: Value | None) -> bool:
-    while type(value) is Op and value.name == "builtins.int" and value.args:
-        value = value.args[0]
     if value is None:
         return False
+    value = as_number(value)
     is_ours = is_op(value, "helper.get_local_rank")
     return is_ours or is_local_rank_option(value) or environment_variable(value) == "LOCAL_RANK"
 

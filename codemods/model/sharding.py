@@ -1,4 +1,4 @@
-"""Whether the ranks of a program that already uses DDP get different samples and noise, from one split."""
+"""Whether the ranks of a program that already uses DDP get different samples and noise."""
 
 from __future__ import annotations
 
@@ -7,19 +7,20 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from codemods.index.expectations import is_parsed_arguments
+from codemods.index.libraries import is_third_party
 from codemods.index.memory import NONE
 from codemods.index.names import DEVICE_COUNT
 from codemods.index.syntax import last_name
-from codemods.index.values import Const, Object, Op, Value, all_origins, inputs, is_op, options, origins, reached
+from codemods.index.values import Class, Const, Object, Op, Value, inputs, is_op, options, origins, reached
 from codemods.model.facts import Loader, wrapper_call
 from codemods.model.launch import depends_on_rank
 from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
 from codemods.model.randomness import Randomness
 from codemods.model.ranks import Ranks, always_with, is_world_size, may_tell_ranks_apart, numbers_behind
-from codemods.model.set_order import unsorted_texts
-from codemods.model.tensor_ops import random_library
+from codemods.model.tensor_ops import GENERATORS, generator_of, random_library
 from codemods.model.timeline import Timeline
+from codemods.model.unfollowed import calls_in
 
 _DATA = "torch.utils.data."
 _DRAWING_SAMPLER = f"{_DATA}WeightedRandomSampler"
@@ -29,9 +30,6 @@ _WHOLE_SAMPLERS = (
     f"{_DATA}SubsetRandomSampler",
     _DRAWING_SAMPLER,
 )
-SPLIT = f"{_DATA}random_split"
-_SPLITS = (SPLIT, "sklearn.model_selection.train_test_split", "random.sample", "numpy.random.choice")
-_ORDERINGS = ("torch.randperm", "numpy.random.permutation", "numpy.random.shuffle", "random.shuffle")
 _NOISE = ("torch.randn", "torch.randn_like", "torch.normal", ".normal_")
 _SEEDS = {
     "torch": ("torch.manual_seed", "torch.random.manual_seed"),
@@ -76,7 +74,7 @@ class Sharding:
         if any(each.through or self.ranks.is_sharded(each) for each in passes):
             return
         live = [each.loader for each in passes if not each.loader.init.place.dormant]
-        if all(map(self._reads_everything, live)) and not self._takes_turns():
+        if all(map(self._reads_everything, live)) and not self._takes_turns() and not self._cuts_by_rank():
             first = self.program.training_forwards[0].place
             yield from (each for each in dict.fromkeys(live) if always_with(each.init.place, first))
 
@@ -88,6 +86,13 @@ class Sharding:
         picks += [guard.test for op in forwards for guard in op.place.guards if not guard.decided]
         picks += [each for op in self.trace.named("itertools.islice") for each in op.args[1:]]
         return any(map(depends_on_rank, picks))
+
+    def _cuts_by_rank(self) -> bool:
+        """Whether set-up slices or filters a list by the rank. What is made of its elements does not show that."""
+        start = self.program.training_forwards[0].time
+        tests = (guard.test for each in self.trace.optional_items for guard in each.guards)
+        cuts = (each for each in (*self.trace.named("slice"), *tests) if each.time < start)
+        return any(map(may_tell_ranks_apart, numbers_behind(*cuts)))
 
     def _reads_everything(self, loader: Loader) -> bool:
         samplers = [each for each in options(loader.argument("sampler")) if each is not NONE]
@@ -108,9 +113,11 @@ class Sharding:
         if isinstance(value, Object) and value.cls is not None:
             words = (last_name(n) for cls in value.cls.lineage for n in ast.walk(cls.node))
             during = self.trace.between(value.time, self.trace.end_of(value.place))
-            made_with = numbers_behind(*during, *reached([value], _held_or_loaded))
-            is_told = any(may_tell_ranks_apart(each) for each in made_with)
-            return is_told or "Iterable" in value.kind or is_opaque(value) or any("rank" in word for word in words)
+            made_with = list(numbers_behind(*during, *reached([value], _held_or_loaded)))
+            is_told = any(map(may_tell_ranks_apart, made_with)) or any("rank" in word for word in words)
+            return is_told or is_opaque(value) or ("Iterable" in value.kind and _may_vary(value.cls, made_with))
+        if type(value) is Op and value.name == "torch.load":
+            return any(map(may_tell_ranks_apart, numbers_behind(*value.args[:1])))
         is_unseen = (
             is_opaque(value) and isinstance(value, Op) and value.name.startswith(("unknown", "missing.", "undefined."))
         )
@@ -129,51 +136,15 @@ class Sharding:
             if any(map(_counts_gpus, factors)) and not is_divided and self.ranks.is_sharded(walk):
                 yield walk.loader
 
-    def private_splits(self) -> Iterator[tuple[Op, str]]:
-        """Random splits of the training data that differ between the ranks, and why they do."""
-        for op in self.trace.named(*_SPLITS, *_ORDERINGS):
-            library = random_library(op)
-            if (
-                library is None
-                or not self.ranks.run(op.place)
-                or self.ranks.side(op.place) != "all"
-                or not self._splits(op)
-            ):
-                continue
-            others = {name for each, names in _SEEDS.items() if each != library for name in names}
-            seeds = [each for each in self._seeds if each.time < op.time and each.name not in others]
-            seeds = [each for each in seeds if not each.name.startswith("torch.cuda.") and not each.place.dormant]
-            if not seeds:
-                yield op, "no seed is set before it"
-            elif seeds[-1].name in _SEEDS[library] and any(map(depends_on_rank, seeds[-1].args)):
-                yield op, f"the seed at {seeds[-1].place} depends on the rank"
-
-    def _splits(self, op: Op) -> bool:
-        if op.name.startswith("sklearn.") and isinstance(op.kwargs.get("shuffle"), Const):
-            return False
-        result = op.args[0] if op.name.endswith("shuffle") and op.args else op
-        for behind in self._data_after(op):
-            is_cut = any(
-                isinstance(v, Op) and v.name == "item" and v.args[0] is result and is_op(v.args[1], "slice")
-                for v in behind
-            )
-            if result in behind and (op.name in _SPLITS or is_cut):
-                return True
-        return False
-
-    def private_orders(self) -> Iterator[Op]:
-        """Walks of a set of texts, such as words or the names of classes, that the training data is made from."""
-        for op, sets in unsorted_texts(self.program):
-            if self.ranks.run(op.place) and any(not each.isdisjoint(sets) for each in self._data_after(op)):
-                yield op
-
-    def _data_after(self, op: Op) -> Iterator[set[Value]]:
-        """What each sharded training set is made from, if that comes after `op` with no exchange between them."""
-        for walk in filter(self.ranks.is_sharded, self.program.training_passes):
-            dataset, made = walk.loader.argument("dataset"), walk.loader.init.time
-            if dataset and op.time < made and not any(op.time < each.time < made for each in self.ranks.collectives):
-                held = dataset.slots.values() if isinstance(dataset, Object) else ()
-                yield all_origins([dataset, *held], ends=("builtins.len",))
+    def why_apart(self, library: str, time: int) -> str | None:
+        """Why the ranks' global generators of a library are sure to differ then."""
+        others = {name for each, names in _SEEDS.items() if each != library for name in names}
+        seeds = [each for each in self._seeds if each.time < time and each.name not in others]
+        seeds = [each for each in seeds if not each.name.startswith("torch.cuda.") and not each.place.dormant]
+        if not seeds:
+            return "no seed is set before it"
+        is_own = seeds[-1].name in _SEEDS[library] and any(map(depends_on_rank, seeds[-1].args))
+        return f"the seed at {seeds[-1].place} depends on the rank" if is_own else None
 
     def noise(self) -> Op | None:
         """A draw in each step that goes into the loss."""
@@ -195,18 +166,21 @@ class Sharding:
                 for each in origins(*options(rate), stop=is_world_size)
                 if isinstance(each, Op) and each.name == "*"
             )
-            yield from [op for op in products if any(is_world_size(_unwrapped(each)) for each in op.args)][:1]
+            yield from [op for op in products if any(map(is_world_size, op.args))][:1]
+
+
+def _may_vary(stream: Class, made_with: list[Value]) -> bool:
+    """Whether an iterable dataset may give each rank other samples, by chance or through code that we cannot see."""
+    names = [call.name for call in calls_in(stream, "__iter__")]
+    names += [each.name for each in made_with if type(each) is Op]
+    holds_others = any(type(each) is Object and each.cls not in (None, stream) for each in made_with)
+    is_unknown = stream.member("__iter__") is None or stream.member("__next__") is not None or holds_others
+    return is_unknown or any(generator_of(name) or name in GENERATORS or is_third_party(name) for name in names)
 
 
 def _held_or_loaded(value: Value) -> Iterable[Value]:
     """Into the datasets that one holds, and the paths of the files that they read."""
     return value.contents() if type(value) is Object else () if is_op(value, "call", "output") else inputs(value)
-
-
-def _unwrapped(number: Value) -> Value:
-    while isinstance(number, Op) and number.name in ("builtins.int", "builtins.float") and number.args:
-        number = number.args[0]
-    return number
 
 
 def _counts_gpus(value: Value) -> bool:

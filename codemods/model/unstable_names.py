@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 
 from codemods.index.names import LOADER, STOPS
 from codemods.index.values import (
@@ -12,6 +13,7 @@ from codemods.index.values import (
     Sources,
     Value,
     all_origins,
+    inputs,
     is_op,
     options,
     origins,
@@ -28,6 +30,7 @@ from codemods.model.launch import all_ranks_meet
 from codemods.model.preparing import awaited
 from codemods.model.program import Program
 from codemods.model.pruning import prunings
+from codemods.model.ranks import Ranks
 from codemods.model.tensor_ops import CLOCKS
 
 _READINGS_END = frozenset({"call", "output", LOADER, *CLOCKS, *calls.PROBES})
@@ -45,6 +48,19 @@ class UnstableNames:
         """Those of them that a barrier of ours depends on."""
         probes = (op for op in self._before_waits(rereads, ()) if not self._is_shared(op))
         return [op for op in probes if all_ranks_meet(self.program, op.place)]
+
+    def named_apart(self) -> Iterator[tuple[Op, Access]]:
+        """Readings that name a file which rank 0 alone writes, each with where all ranks look for it."""
+        ranks = self.program.derive(Ranks)
+        clocks = [op for op in self.trace.named(*CLOCKS) if ranks.run(op.place)]
+        reads = [(op, read) for read in self.effects.reads for op in clocks if op in read.pieces]
+        for op, read in (pair for pair in reads if ranks.side(pair[1].place) == "all" and _is_fine(pair[1])):
+            writers = {
+                ranks.side(each.place) for each in self.effects.writes if op in each.pieces and overlap(each, read)
+            }
+            sent = all_origins((each for call in ranks.exchanges for each in inputs(call)), _READINGS_END)
+            if writers == {"first"} and op not in sent and not self._is_shared(op):
+                yield op, read
 
     def readings(self, rereads: list[Access]) -> list[Op]:
         changes = [*self.effects.folders, *self.effects.writes, *self.effects.opened, *self.effects.preparations]
@@ -127,6 +143,12 @@ class UnstableNames:
     def _is_shared(self, op: Op) -> bool:
         sent = [each for call in self.trace.named("helper.from_rank_zero") for each in call.args]
         return self.effects.is_handed_on(op) or op in origins(*sent, stop=lambda each: not is_op(each, "builtins.list"))
+
+
+def _is_fine(read: Access) -> bool:
+    """Whether a time in its path may change while the ranks start. The day and the hour hardly do."""
+    formats = [each for each in read.pieces if isinstance(each, str) and re.search("%[YymdH]", each)]
+    return not formats or any(re.search("%[MSfTXcs]", each) for each in formats)
 
 
 def _maker(value: Value) -> Value | None:

@@ -5,7 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from codemods.findings import Code
-from codemods.model.collective_calls import gathers_into_one_tensor, results_not_awaited, totals_reduced_again
+from codemods.model.collective_calls import (
+    gathers_into_one_tensor,
+    own_roots,
+    results_lost,
+    results_not_awaited,
+    totals_reduced_again,
+)
 from codemods.model.disagreements import (
     averaged_twice,
     drawn_after_wrap,
@@ -13,8 +19,10 @@ from codemods.model.disagreements import (
     summed_after_averaging,
     uneven_samplers,
 )
+from codemods.model.private_data import PrivateData
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
+from codemods.model.unstable_names import UnstableNames
 from codemods.rules.base import Proposal, propose
 
 OVERLAPPING_SHARDS = Code(
@@ -22,8 +30,9 @@ OVERLAPPING_SHARDS = Code(
     "shards-overlap",
     "warning",
     "Every `DistributedSampler` shuffles all the samples, and then takes its rank's part. The parts add up to the "
-    "dataset only if all have one seed, one epoch, the dataset's present length, and a rank of their own.",
-    "Give all processes the same seed and epoch, leave `rank` out, and make a new sampler when the dataset changes.",
+    "dataset only if all have one seed, one epoch, a rank of their own, and the same samples in the same order.",
+    "Give all processes the same dataset, seed and epoch, leave `rank` out, and make a new sampler when the "
+    "dataset changes.",
 )
 AVERAGED_TWICE = Code(
     "DDP328",
@@ -73,9 +82,32 @@ NOT_AWAITED = Code(
     "values, the result, or some of each.",
     "Leave `async_op` out, or keep what the call returns and `wait()` for it before you use the tensor.",
 )
+RESULT_LOST = Code(
+    "DDP347",
+    "result-of-collective-lost",
+    "warning",
+    "A collective writes into the tensor or list that it is given, and returns nothing. If that was made for the call "
+    "alone, the program goes on with each process's own value.",
+    "Give the tensor or list a name, pass that, and read the result from it.",
+)
+OWN_ROOT = Code(
+    "DDP348",
+    "every-rank-is-the-root",
+    "warning",
+    "All processes must name the same `src` or `dst`. If each names itself, they hang, or all keep their own values.",
+    "Name one rank, usually 0.",
+)
+NAMED_APART = Code(
+    "DDP349",
+    "name-differs-by-rank",
+    "warning",
+    "Each process reads the clock for itself. If a second passes between them, the others look for rank 0's files "
+    "under another name, often hours into the run.",
+    "Take the name on rank 0, and send it with `broadcast_object_list`.",
+)
 CODES = (
     *(OVERLAPPING_SHARDS, AVERAGED_TWICE, DRAWN_AFTER_WRAP),
-    *(GATHER_WITHOUT_GRADIENT, GATHER_INTO_ONE, REDUCED_AGAIN, NOT_AWAITED),
+    *(GATHER_WITHOUT_GRADIENT, GATHER_INTO_ONE, REDUCED_AGAIN, NOT_AWAITED, RESULT_LOST, OWN_ROOT, NAMED_APART),
 )
 
 
@@ -85,6 +117,10 @@ def silent_mistakes(program: Program) -> Iterator[Proposal]:
         return
     for op, why in uneven_samplers(program):
         yield propose(OVERLAPPING_SHARDS, op, why)
+    for op, why in program.derive(PrivateData).shuffles():
+        yield propose(OVERLAPPING_SHARDS, op, f"each process orders the samples its own way: {why}")
+    for op in program.derive(PrivateData).own_shards():
+        yield propose(OVERLAPPING_SHARDS, op, "this is one process's shard already, and the sampler takes a part of it")
     for op in averaged_twice(program):
         yield propose(AVERAGED_TWICE, op, "DDP divides the gradients by the number of processes once more")
     for op in summed_after_averaging(program):
@@ -99,3 +135,11 @@ def silent_mistakes(program: Program) -> Iterator[Proposal]:
         yield propose(REDUCED_AGAIN, op, "from the second round on, this adds up what it has added up already")
     for op, user in results_not_awaited(program):
         yield propose(NOT_AWAITED, op, f"nothing waits for this before {user.place} uses the tensor")
+    for op, why in results_lost(program):
+        yield propose(RESULT_LOST, op, why)
+    for op in own_roots(program):
+        yield propose(OWN_ROOT, op, "each process gives its own rank here")
+    for op, read in UnstableNames(program).named_apart():
+        yield propose(
+            NAMED_APART, op, f"{read.place} looks for rank 0's file under a name that each process makes here"
+        )

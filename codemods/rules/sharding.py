@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from codemods.edits import Edit, SetArgument
 from codemods.findings import Code
 from codemods.index.values import Op
+from codemods.model.private_data import SPLIT, PrivateData
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks, always_with
-from codemods.model.sharding import SPLIT, Sharding
+from codemods.model.sharding import Sharding
 from codemods.model.worker_seeds import workers_alike
 from codemods.rules.base import Proposal, propose
 
@@ -65,9 +66,9 @@ def shards(program: Program) -> Iterator[Proposal]:
         yield propose(UNSHARDED, loader.init, "nothing gives each process its own part of this training data")
     for loader in sharding.multiplied_batches():
         yield propose(MULTIPLIED_BATCH, loader.init, "every process loads a batch for all the GPUs of its machine")
-    for op, why in sharding.private_splits():
+    for op, why in program.derive(PrivateData).splits():
         yield propose(PRIVATE_SPLIT, op, f"each process splits the data its own way: {why}", *_share(program, op))
-    for op in sharding.private_orders():
+    for op in program.derive(PrivateData).set_orders():
         yield propose(
             PRIVATE_SPLIT, op, "each process gets this set in an order of its own, and makes its data from it"
         )

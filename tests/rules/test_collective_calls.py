@@ -17,6 +17,8 @@ UNAWAITED = "dist.all_reduce(loss, async_op=True)\n"
 RESNET = "import torchvision\nnet = torchvision.models.resnet18().cuda()\n"
 NEW_HEAD = "net.fc = nn.Linear(512, 4).cuda()"
 TAKEN = "for p, g in zip(model.parameters(), torch.autograd.grad(loss, list(model.parameters()))):\n    p.grad = g\n"
+FIGURE = "figure = torch.tensor(loss.item())"
+SEND = "dist.broadcast_object_list"
 OWN_SEED = SAMPLED.replace("(data)", "(data, seed=torch.initial_seed())")
 
 
@@ -62,7 +64,20 @@ OWN_SEED = SAMPLED.replace("(data)", "(data, seed=torch.initial_seed())")
         ),
         case("total-averaged", setup=TOTAL, update=f"{SUMMED}\ntotal /= dist.get_world_size()"),
         case("total-averaged-by-the-call", setup=TOTAL, update=SUMMED.replace("(total)", "(total, dist.ReduceOp.AVG)")),
-        case("total-cloned", setup=TOTAL, update=SUMMED.replace("(total)", "(total.clone())")),
+        case("total-cloned", setup=TOTAL, update=SUMMED.replace("(total)", "(shown := total.clone())")),
+        case("result-in-a-clone", "DDP347", after_epoch="dist.all_reduce(loss.clone().detach().cuda() / 2)"),
+        case("result-in-a-new-tensor", "DDP347", after_epoch="dist.all_reduce(torch.tensor(loss.item()).cuda())"),
+        case("result-in-a-moved-copy", "DDP347", after_epoch=f"{FIGURE}\ndist.all_reduce(figure.cuda())"),
+        case("result-where-it-was-moved", after_epoch=f"{FIGURE}.cuda()\ndist.all_reduce(figure.cuda())"),
+        case("result-in-a-view", after_epoch="dist.all_reduce(loss.detach())"),
+        case("result-in-a-new-list", "DDP347", after_epoch="dist.broadcast_object_list([loss.item()])"),
+        case("result-of-the-call", "DDP347", after_epoch="print(dist.all_reduce(loss) / 2)"),
+        case("result-of-no-interest", after_epoch="dist.all_reduce(torch.tensor([1.0]).cuda())"),
+        case("sent-from-a-new-list", after_epoch=f"{ON_FIRST}{SEND}([loss.item()])\nelse:\n    {SEND}(box := [0])"),
+        case("source-is-each-rank", "DDP348", after_epoch="dist.broadcast(loss, src=dist.get_rank())"),
+        case("target-is-each-local-rank", "DDP348", after_epoch="dist.reduce(loss, local)"),
+        case("source-in-turn", after_epoch="for rank in range(dist.get_world_size()):\n    dist.broadcast(loss, rank)"),
+        case("source-is-rank-0", after_epoch=f"{ON_FIRST}{SEND}(box, dist.get_rank())\nelse:\n    {SEND}(box, 0)"),
         case("not-awaited", "DDP339", after_epoch=f"{UNAWAITED}print(loss.item())"),
         case("awaited", after_epoch=f"work = {UNAWAITED}work.wait()\nprint(loss.item())"),
         case("awaited-by-a-barrier", after_epoch=f"{UNAWAITED}dist.barrier()\nprint(loss.item())"),

@@ -23,6 +23,8 @@ class Files(torch.utils.data.Dataset):
         for file in self.files:
             names.add(file.split('_')[0])
         self.numbers = {name: number for number, name in enumerate(names)}
+    def __getitem__(self, at):
+        return np.load(self.files[at]), self.numbers[self.files[at].split('_')[0]]
 data = Files()
 """
 SOME = "data = Subset(data, random.sample(range(32), 16))\n" + SAMPLED
