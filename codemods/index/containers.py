@@ -50,6 +50,8 @@ class Containers(Objects):
         if name in ("pop", "next", "__next__"):
             self.extend(owner, (), exact=False)
             self.look_into(owner)
+            if self._loops and owner.time < self._loops[-1].start:
+                self.op("take", (owner,), node)
             return self.looked_up(owner, owner.items, args[0], node) if args else self.either(owner.items)
         return self.copy_of(owner, node) if name == "copy" else None
 

@@ -43,6 +43,7 @@ from codemods.index.values import (
     Op,
     Package,
     Value,
+    is_attempted,
     is_op,
     is_unsettled,
     is_wrapper,
@@ -365,6 +366,8 @@ class Objects(Settings, ABC):
     def looked_up(self, table: Object, entries: Sequence[Value], key: Value, node: ast.AST) -> Value:
         """A table that a loop has filled holds one value for all its entries. The key still decides which it is."""
         found = self.either(entries, [key])
+        if self._loops and is_attempted(self.place, since=self._loops[-1].start):
+            self.note_lookup(table, key, node)  # and whether there is one
         if Const in (type(key), type(found)) or len(entries) > 1 or not self._loops or self.context.wrapper_call:
             return found
         is_counter = is_op(key, "count") or (type(key) is Op and is_op(key.argument(0), "builtins.range"))

@@ -78,7 +78,8 @@ class Op(Made):
     `part` (layers of unknown number, and a known key or
     None for all), `hook` (the `gradient` that one gets, and what it gives back), `replaces` (a module, and what
     its forward hook gives), `rate` (a scheduler's step, and what the project computes for it), `signalled` (whether
-    a handler has run), `sent` (what a `yield` gets), `unknown`, `helper.<one of ours>`.
+    a handler has run), `sent` (what a `yield` gets), `take` (a loop pops from an older list), `unknown`,
+    `helper.<one of ours>`.
     `result` is set where the call was followed all the same: on modules and wrappers.
     """
 
@@ -566,3 +567,8 @@ def _turns_gradients_off(manager: Value | None) -> bool:
 
 def without_grad(place: Place) -> bool:
     return place.context.without_grad
+
+
+def is_attempted(place: Place, since: int) -> bool:
+    """Whether it is in the body of a `try` with handlers, that began after some time."""
+    return any(getattr(each.node, "handlers", None) and each.place.time > since for each in place.context.blocks)

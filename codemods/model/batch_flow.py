@@ -144,6 +144,8 @@ class BatchFlow(FixedPoint[Share]):
 
     def _fixed(self, share: Share, node: ast.AST, at: Made) -> Share:
         result = _apply(share, self.fixes[node])
+        if share.kind is Kind.SIZE and result.kind is Kind.SAME:
+            result = result.but(global_size=Problem(at, Fix.GATHER))
         self.needed_at.setdefault(node, {})[at] = result != share
         return result
 
@@ -258,7 +260,9 @@ class BatchFlow(FixedPoint[Share]):
             return Share(problem=Problem(value, Fix.GATHER))
         if not share.is_local and self._is_filled_by_samples(value):
             return Share(problem=Problem(value, Fix.GATHER))
-        return share
+        cut = self.of(value.init) if value.init is not None and value.init.name == "slice" else SAME
+        is_cut_to_batch = cut.global_size or cut.kind is Kind.SIZE
+        return share.but(kind=Kind.WHOLE, zero=False) if is_cut_to_batch and not share.is_local else share
 
     def _is_filled_by_samples(self, container: Value) -> bool:
         """Whether the batches decide its keys or its length, whatever its values are."""

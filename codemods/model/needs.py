@@ -123,7 +123,8 @@ class Needs:
         for op, text in chain(common_draws(program), outer_hooks(program)):
             return WholeBatchReason(op.node, op.place, text)
         for op in (each for each in self.trace.where(has_weights) if self.timeline.in_training_loop(each.place)):
-            is_used = op in program.training_inputs and not self.timeline.in_batch_loop(op.place)
+            is_drawn = wrapper_call(op.place) is None and "Norm" not in op.name
+            is_used = op in program.training_inputs and (is_drawn or not self.timeline.in_batch_loop(op.place))
             if is_used or op in program.trained_weights:
                 return WholeBatchReason(op.node, op.place, "layers are added during training")
         for op in self.trace.named(".retain_grad"):

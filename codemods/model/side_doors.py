@@ -14,6 +14,7 @@ from codemods.model.timeline import Timeline
 from codemods.model.unreached import is_left_to_library, left_to_libraries
 
 Door = tuple[ast.AST, Place, str]
+_ADVANCES = ("take", "builtins.next", "itertools.islice", ".pop", ".popleft", ".readline")
 
 
 def side_doors(program: Program) -> Iterator[Door]:
@@ -23,6 +24,7 @@ def side_doors(program: Program) -> Iterator[Door]:
         *_namespaces(program),
         *_hidden_figures(program),
         *_left_to_run(program),
+        *_cursors(program),
     ):
         if timeline.in_training_loop(place) and wrapper_call(place) is None:
             yield node, place, text
@@ -96,6 +98,24 @@ def _left_to_run(program: Program) -> Iterator[Door]:
     for op in (each for each in calls if timeline.in_training_loop(each.place)):
         if any(flow.of(each).may_differ for each in inputs(op)):
             yield op.node, op.place, "we do not follow the code that gets this figure of the batch"
+
+
+def _cursors(program: Program) -> Iterator[Door]:
+    """The batch says how far a step gets in an iterator, a queue or a file that all ranks have alike."""
+    timeline, flow = program.derive(Timeline), program.derive(unchanged_flow)
+    for op in (each for each in program.trace.named(*_ADVANCES) if each.args and timeline.in_batch_loop(each.place)):
+        step = next(loop for loop in op.place.loops[::-1] if loop in timeline.batch_loops)
+        counts = [loop.over for loop in op.place.loops if loop.start > step.start and loop.over]
+        counts += [guard.test for guard in op.place.guards if guard.place.time > step.start and not guard.early]
+        counts += op.args[1:] if op.name == "itertools.islice" else ()
+        older = [each for each in options(op.args[0]) if each.time < step.start and _keeps_its_place(each, op)]
+        is_varying = any(share.may_differ and share.field < 2 for share in map(flow.of, counts if older else ()))
+        if is_varying and not any(flow.of(each).may_differ for each in older):
+            yield op.node, op.place, "the batch decides how much this takes"
+
+
+def _keeps_its_place(source: Value, taker: Op) -> bool:
+    return taker.name != "itertools.islice" or (type(source) is Object and source.kind == "iterator")
 
 
 def _rewirings(program: Program) -> Iterator[Door]:

@@ -17,6 +17,7 @@ from codemods.index.values import (
     Place,
     Value,
     inputs,
+    is_attempted,
     is_op,
     members,
 )
@@ -117,7 +118,11 @@ def _lookups(program: Program) -> Iterator[Sink]:
         is_called = any(type(each) is Function for each in entries)
         if program.derive(unchanged_flow).of(op.args[0]).may_differ:
             continue  # a list of this rank's own values
-        if is_called or not program.training_inputs.isdisjoint(e for e in (*entries, *fields) if type(e) is not Const):
+        if (
+            is_called
+            or is_attempted(op.place, since=op.place.loops[-1].start)
+            or not program.training_inputs.isdisjoint(e for e in (*entries, *fields) if type(e) is not Const)
+        ):
             yield from (Sink("exact", op, key, written) for key, written in _keys(op))
 
 

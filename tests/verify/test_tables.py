@@ -22,6 +22,13 @@ LOOKUPS = {
     "repeated": ("[1]", f"sum(table * ({KEY} + 1))"),
     "by-recursion": ("0\ndef depth(n):\n    return 1 if n <= 0 else 1 + depth(n - 1)", f"depth({KEY})"),
     "by-position": (NUMBERS, "sum(table[at] for at, _ in enumerate(y))"),
+    "caught": (
+        "{0: 1}\ndef find(at):\n    try:\n        return table[at]\n    except KeyError:\n        return 2",
+        f"find({KEY} % 2)",
+    ),
+    "advanced": ("itertools.count(1)", f"(sum(0 * next(table) for _ in range({KEY})) + next(table))"),
+    "advanced-by-itertools": (f"iter({NUMBERS} * 9)", "sum(itertools.islice(table, len(y)))"),
+    "popped-for-each-sample": (f"{NUMBERS} * 9", "sum(table.pop() for _ in y)"),
     "a-search": ("[at * 2 for at in range(len(X))]", f"(1 + ({KEY} in table))"),
 }
 
@@ -36,7 +43,30 @@ def test_the_rewrite_is_equivalent(trees, name):
     trees.expect_equivalent_rewrite(program(*LOOKUPS[name]))
 
 
-@pytest.mark.parametrize("divisor", ["table[epoch]", "sum(table[:epoch + 1])", "sum(table[:2])"])
+WINDOWS = {
+    "a-tensor": "table[at : at + len(y)]",
+    "with-a-limit": "table[at : min(at + x.size(0), 24)]",
+    "a-list": "torch.tensor(numbers[at : at + len(y)]).cuda()",
+    "from-the-start": "table[:size]",
+}
+
+
+@pytest.mark.parametrize("name", WINDOWS)
+def test_a_window_as_long_as_the_batch_meets_all_of_it(trees, name):
+    parts = {
+        "loader": "size = 12\nloader = DataLoader(train_set, size)",
+        "before": f"numbers = {NUMBERS}\ntable = torch.tensor(numbers).cuda()",
+        "new_epoch": "at = 0",
+        "loss": f"loss = (F.cross_entropy(model(x), y, reduction='none') * {WINDOWS[name]}).mean()\nat += len(y)",
+    }
+    trees.expect_equivalent_rewrite(fill(OLD | {"start": "", "save": ""} | parts))
+
+
+def test_a_layer_that_each_step_draws_is_the_same_for_all_samples(trees):
+    trees.expect_equivalent_rewrite(program("0", "nn.Linear(6, 1).cuda()(x).exp().mean()"))
+
+
+@pytest.mark.parametrize("divisor", ["table[epoch]", "sum(table[:epoch + 1])", "sum(table[:2])", "table.pop()"])
 def test_a_key_that_all_ranks_have_costs_nothing(divisor):
     outcome = migrate(program(NUMBERS, divisor))
     assert f"loss = F.cross_entropy(model(x), y) / {divisor}\n" in outcome.code()

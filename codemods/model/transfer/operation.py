@@ -5,6 +5,8 @@ Whatever is not known to keep samples apart is taken to need the whole batch.
 
 from __future__ import annotations
 
+import ast
+
 from codemods.index.expectations import known_containers
 from codemods.index.libraries import gives_unseen
 from codemods.index.values import Const, Op, Value, key_of, options
@@ -58,7 +60,7 @@ class Operation(Scalars, Indexing, Axes, Losses, Libraries):
         if name in table.NEUTRAL or (name in ("attr", "item") and self.first.global_size):
             return self.first if len(self.all) == 1 or self.first.global_size else result
         sizes = [share.global_size for share in self.all if share.kind is Kind.SAME and share.global_size]
-        if sizes and name in ("+", "-", "*", "//", "slice"):
+        if sizes and name in ("+", "-", "*", "//", "min", "slice"):
             return result.but(global_size=result.global_size or sizes[0])
         if sizes and name in ("arange", "eye", "randperm", "range", "expand", "repeat", "split"):
             return result.but(kind=Kind.WHOLE, global_size=None)
@@ -69,9 +71,10 @@ class Operation(Scalars, Indexing, Axes, Losses, Libraries):
         )
 
     def _is_batch_slice(self, key: Value) -> bool:
-        """As in `table[step * batch_size : (step + 1) * batch_size]`."""
-        start = key.args[0] if type(key) is Op and key.name == "slice" else None
-        return type(start) is Op and start.name == "*" and self.of(start).global_size is not None
+        """As in `table[at : at + len(x)]`. The 8 of `table[:8]` may equal the batch size by chance."""
+        if type(key) is not Op or key.name != "slice" or type(getattr(key.node, "upper", None)) is ast.Constant:
+            return False
+        return any(self.of(bound).global_size for bound in key.args)
 
     def _is_one_row(self) -> bool:
         """Whether this takes one number or row, and not a column or one of a function's several results."""
