@@ -141,7 +141,7 @@ class Needs:
         if not program.is_distributed and (total := counted_for_each_gpu(program)):
             return WholeBatchReason(total.node, total.place, "this takes one loss for each GPU")
         for op in trained_on_unsplit(program) if not program.is_distributed else ():
-            return WholeBatchReason(op.node, op.place, "training uses what BatchNorm makes of each GPU's part here")
+            return WholeBatchReason(op.node, op.place, "training uses what the model makes of each GPU's part here")
         for door in side_doors(program):
             return WholeBatchReason(*door)
         if look := late_use_of_batch(program):

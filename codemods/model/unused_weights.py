@@ -121,7 +121,7 @@ class UnusedWeights:
         uses = self.program.derive(_uses).get(weight)
         if not uses or _is_built_on_a_condition(weight):
             return False
-        if all(_is_one_of_several(self.program, op) for op in uses):
+        if all(_is_one_of_several(self.program, op) or _may_have_no_round(op) for op in uses):
             return True
         if not all(_is_under_test(weight, op) for op in uses):
             return False
@@ -202,6 +202,12 @@ def _is_under_test(weight: Made, use: Op) -> bool:
     if all(_asks_if_there(guard, holders) for guard in tests):
         return False
     return not any(weight in origins(guard.test, stop=is_layer) for guard in tests)
+
+
+def _may_have_no_round(use: Op) -> bool:
+    """Whether it is in a `while` of the model's."""
+    loops = (loop for loop in use.place.loops if isinstance(loop.node, ast.While) and module_calls(loop.place))
+    return any(constant(loop.over) is None for loop in loops)
 
 
 def _is_one_of_several(program: Program, use: Op) -> bool:

@@ -14,7 +14,7 @@ from codemods.model.exactness import Exactness
 from codemods.model.gpu_counts import GpuCounts
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
-from codemods.model.unsplit_batches import unsplit_in_training_mode
+from codemods.model.unsplit_batches import compared_whole
 from codemods.rules.base import PARALLEL, Proposal, propose
 
 GPU_COUNT_FACTOR = Code(
@@ -37,10 +37,10 @@ UNSPLIT_STATISTICS = Code(
     "DDP129",
     "unsplit-batch-norm",
     "note",
-    "In training mode BatchNorm normalises by the batch, and adds it to its running statistics. Each GPU did so with "
-    "its part of this batch, and each process now has all of it. The gradients of training stay the same, but this "
-    "result and the saved statistics do not, which `verify` reports.",
-    "Call `.eval()` first, in the old script too.",
+    "In training mode, or without running statistics, BatchNorm normalises by the batch. Other code in a model may "
+    "compare samples too. Each GPU did so with its part of this batch, and each process now has all of it. The "
+    "gradients of training stay the same, but this result and any saved statistics do not, which `verify` reports.",
+    "Call `.eval()` first, in the old script too. If that does not help, give it batches of one GPU's size.",
 )
 CODES = (GPU_COUNT_FACTOR, EVALUATION_BATCH, UNSPLIT_STATISTICS)
 
@@ -53,8 +53,8 @@ def batch_sizes(program: Program) -> Iterator[Proposal]:
         if whole := [each.op for each in program.passes if each.loader not in training and not ranks.is_sharded(each)]:
             who = "rank 0" if ranks.side(whole[0].place) == "first" else "every process"
             yield propose(EVALUATION_BATCH, whole[0], f"{who} runs this evaluation in full, on its one GPU")
-        for op in () if program.derive(Exactness).whole_batch else unsplit_in_training_mode(program):
-            yield propose(UNSPLIT_STATISTICS, op, "BatchNorm is in training mode here, and now sees this batch whole")
+        for op in () if program.derive(Exactness).whole_batch else compared_whole(program):
+            yield propose(UNSPLIT_STATISTICS, op, "the model compares samples here, and now sees this batch whole")
 
 
 def _gpu_factors(program: Program) -> Iterator[Proposal]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.rules.support import assert_refused, assert_rewritten, case
+from tests.rules.support import assert_refused, assert_rewritten, case, model
 
 NORMED = {
     "top": "def build():\n    return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).cuda()",
@@ -92,6 +92,30 @@ def test_other_teachers_and_averages_cost_no_exchange(slots):
 )
 def test_rewritten(slots, expected):
     assert_rewritten(slots, expected)
+
+
+EVALUATED = {
+    "after_epoch": "model.eval()\nwith torch.no_grad():\n    print(model(data.tensors[0].cuda()))\nmodel.train()"
+}
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        model("no-statistics", "self.n = nn.BatchNorm1d(4, track_running_stats=False)", "x = self.n(x)", "DDP129"),
+        model("running-statistics", "self.n = nn.BatchNorm1d(4)", "x = self.n(x)", "!DDP129"),
+        model("by-function", "", "x = F.batch_norm(x, None, None, training=True)", "DDP129"),
+        model("centred", "", "x = x - x.mean(dim=0, keepdim=True)", "DDP129"),
+        model("scaled-by-the-largest", "", "x = x / (x.abs().max() + 1)", "DDP129"),
+        model("all-pairs", "", "x = (x @ x.t()).softmax(1) @ x", "DDP129"),
+        model("in-training-alone", "", "if self.training:\n    x = x - x.mean(0)", "!DDP129"),
+        model("each-sample-alone", "", "x = (x - x.mean(1, True)) @ self.body.weight.t()", "!DDP129"),
+        model("mean-of-a-stack", "", "x = x + torch.stack([x, 2 * x]).mean(0)", "!DDP129"),
+        model("mean-of-weights", "", "x = x - self.body.weight.mean(0)", "!DDP129"),
+    ],
+)
+def test_an_evaluation_that_compares_samples_gets_a_note(slots, expected):
+    assert_rewritten(slots | EVALUATED, expected)
 
 
 def test_gradients_copied_from_an_unwrapped_copy_need_a_person():

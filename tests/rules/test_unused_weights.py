@@ -19,6 +19,7 @@ BY_EPOCH = "out = model(x, epoch)"
     ("slots", "expected"),
     [
         model("stage-by-the-data", STAGES, "x = self.stages[int(x.sum() > 0)](x)"),
+        model("while-it-is-large", SPARE, "while x.norm() > 1:\n    x = self.spare(x) / 2"),
         model("either-layer", SPARE, "x = (self.spare if option else self.body)(x)", forward=BY_EPOCH),
         model("first-stages", STAGES, "for stage in self.stages[: len(sys.argv)]:\n    x = stage(x)"),
         model("two-of-three-stages", STAGES, "for stage in self.stages[:2]:\n    x = stage(x)"),
