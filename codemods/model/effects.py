@@ -90,6 +90,9 @@ class Effects:
     @cached_property
     def writes(self) -> list[Access]:
         found = [access_of(op, *calls.WRITES[op.name]) for op in self.trace.named(*calls.WRITES)]
+        found += [
+            access_of(op, 1, "file") for op in self.trace.named(".dump") if is_op(op.args[0], ".numpy", "numpy.array")
+        ]
         found = [each for each in found if each.path is not None and not is_stream(each.path)]
         streams = {each.op for each in self._library_streams}
         found = [each for each in found if streams.isdisjoint(options(each.path))]
@@ -121,7 +124,7 @@ class Effects:
     @cached_property
     def opened(self) -> list[Access]:
         """Files opened for writing."""
-        found = [access_of(op, 0, "file") for op in self.trace.named(*calls.OPENS) if opens_for_writing(op)]
+        found = [access_of(op, 0, "file") for op in self.trace.named(*calls.OPENS) if self._is_for_writing(op)]
         found += [access_of(op, 0, "filename") for op in self.trace.named(*calls.LOG_FILES)]
         stores = [op for op in self.trace.named(*calls.STORES) if _fills_store(op)]
         stores += self.trace.named("sqlite3.connect") if self.trace.named(".commit") else []
@@ -134,17 +137,25 @@ class Effects:
             if (each.path is not None and constant(each.path) is None) or getattr(constant(each.path), "value", None)
         ]
 
+    def _is_for_writing(self, op: Op) -> bool:
+        """Where only a run knows the mode, a `write` shows it."""
+        mode = op.argument(1, "mode") if op.name != ".open" else None
+        return opens_for_writing(op) or (mode is not None and constant(mode) is None and op in self._written)
+
+    @cached_property
+    def _written(self) -> set[Value]:
+        return {each for op in self.trace.named(".write", ".writelines") for each in options(op.args[0])}
+
     @cached_property
     def _library_streams(self) -> list[Access]:
         """What a library that we do not know opens with a mode that writes: `GFile(path, "wb")`, `fs.open(...)`."""
-        written = {each for op in self.trace.named(".write", ".writelines") for each in options(op.args[0])}
         found = []
         for op in self.trace.where(_may_open):
             at = int(op.name == ".open")
             mode = constant(op.argument(at + 1, "mode"))
             if mode and _WRITING_MODE.fullmatch(str(mode.value)) and not (at and opens_for_writing(op)):
                 is_entered = any(item.context_expr is op.node for item in getattr(op.place.statement, "items", ()))
-                is_written = is_entered or op in written or len(mode.value) > 1
+                is_written = is_entered or op in self._written or len(mode.value) > 1
                 found += [Access(op, op.argument(at), None)] * (is_written and op.result is None)
         return found
 
@@ -181,7 +192,7 @@ class Effects:
 
     @cached_property
     def reads(self) -> list[Access]:
-        opens = [op for op in self.trace.named(*calls.OPENS) if not opens_for_writing(op)]
+        opens = [op for op in self.trace.named(*calls.OPENS) if not self._is_for_writing(op)]
         return [*self.loads, *map(access_of, (*self.trace.named(*calls.READS), *opens))]
 
 

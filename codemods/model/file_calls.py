@@ -33,7 +33,7 @@ WRITES = {
     "safetensors.torch.save_model": (1, "filename"),
     "shutil.make_archive": (0, "base_name"),
     ".replace": (1, "target"),
-    **dict.fromkeys(("os.chmod", "os.utime", "os.truncate", ".chmod"), (0, "path")),
+    **dict.fromkeys(("os.chmod", "os.utime", "os.truncate", "os.mknod", "os.mkfifo", ".chmod"), (0, "path")),
     "logging.config.dictConfig": (0, "config"),
 }
 # The calls above go by many keywords for their path, which also change from one release to the next.
@@ -70,6 +70,8 @@ STORES = {
     "numpy.memmap": (2, "mode", "r+"),
     "numpy.lib.format.open_memmap": (1, "mode", "r+"),
     "shelve.open": (1, "flag", "c"),
+    **dict.fromkeys(("dbm.open", "dbm.gnu.open", "dbm.ndbm.open"), (1, "flag", "r")),
+    "dbm.dumb.open": (1, "flag", "c"),
 }
 # These would rename the null device.
 ROTATING_LOGS = (

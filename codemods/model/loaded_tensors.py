@@ -12,7 +12,8 @@ from codemods.index.names import READS
 from codemods.index.objects import is_module
 from codemods.index.settings import holds_settings
 from codemods.index.syntax import argument_node
-from codemods.index.values import Lib, Object, Op, Value, is_op, operands, options, origins
+from codemods.index.values import Lib, Object, Op, Value, is_op, operands, options, origins, root_of
+from codemods.model.launch import rank_guards
 from codemods.model.program import Program
 from codemods.model.ranks import always_with
 
@@ -33,6 +34,14 @@ def lands_where_saved(load: Op) -> bool:
     return given is None or any(
         each is NONE or (written is None and is_op(each, "unknown")) or leaves_gpu_0(each) for each in options(given)
     )
+
+
+def unpickled_weights(program: Program) -> list[Op]:
+    """Calls that give a state dict, and take no `map_location`."""
+    loads = program.trace.named("pickle.load", "dill.load", "joblib.load")
+    users = program.trace.named(".load_state_dict") if loads else ()
+    states = {root_of(each) for op in users for each in options(op.argument(1, "state_dict"))}
+    return [op for op in loads if op in states and not rank_guards(program, op.place)]
 
 
 def leaves_gpu_0(table: Value) -> bool:

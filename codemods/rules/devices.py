@@ -24,7 +24,13 @@ from codemods.model.gpu_choices import (
     names_gpu,
 )
 from codemods.model.launch import rank_guards
-from codemods.model.loaded_tensors import is_moved_to_a_gpu, lands_where_saved, leaves_gpu_0, used_in_place
+from codemods.model.loaded_tensors import (
+    is_moved_to_a_gpu,
+    lands_where_saved,
+    leaves_gpu_0,
+    unpickled_weights,
+    used_in_place,
+)
 from codemods.model.placement import Placement
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
@@ -183,6 +189,8 @@ def map_location(program: Program) -> Iterator[Proposal]:
             continue
         edits = _mapped(program, op, op.node) if isinstance(op.node, ast.Call) else []
         yield propose(NO_MAP_LOCATION, op, "this loads onto the GPU that saved the file", *edits)
+    for op in unpickled_weights(program) if program.leaves_data_parallel else ():
+        yield propose(NO_MAP_LOCATION, op, "a pickle's tensors land on the GPU that saved them: use `torch.save`")
 
 
 def _mapped(program: Program, load: Op, call: ast.Call) -> list[Edit]:

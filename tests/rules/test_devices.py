@@ -16,6 +16,9 @@ def device(name, written, *expected, top=""):
     return case(name, *expected, top=f"{top}device = {written}", model=ON_DEVICE)
 
 
+UNPICKLED = "pickle.load(open('a.pkl', 'rb'))"
+
+
 @pytest.mark.parametrize(
     ("slots", "expected"),
     [
@@ -53,6 +56,8 @@ def device(name, written, *expected, top=""):
             "!init_distributed()\nos.environ",
             top="os.environ['CUDA_VISIBLE_DEVICES'] = '2,3'",
         ),
+        case("pickled-weights", "DDP161", top="import pickle", setup=f"model.load_state_dict({UNPICKLED}['net'])"),
+        case("pickled-words", "!DDP161", top="import pickle", setup=f"words = {UNPICKLED}"),
         case("scripted-model-moved", "'a.pt', map_location='cpu').cuda()", setup="a = torch.jit.load('a.pt').cuda()"),
         case("scripted-model-left-there", "!map_location", "DDP161", setup="a = torch.jit.load('a.pt').to(torch.half)"),
         case("load", "map_location='cpu'", setup="model.load_state_dict(torch.load('start.pt'))"),

@@ -57,6 +57,15 @@ PICK_WEIGHTS = "for weight in random.sample(list(model.parameters()), 2):\n    w
 PENALTY = "torch.autograd.grad((z @ z.t()).tanh().mean(), x, create_graph=True)[0].square().sum()"
 JACOBIAN = "torch.autograd.functional.jacobian(lambda rows: model(rows).tanh().sum(), x, create_graph=True)"
 PASSING_SEED = "with torch.random.fork_rng([]):\n    torch.manual_seed(epoch)\n    x = x + torch.randn_like(x)"
+RARE_WRITES = """
+import dbm.dumb
+val.cpu().numpy().dump('val.pkl')
+os.mknod('done')
+with dbm.dumb.open('results') as results:
+    results['epochs'] = '2'
+with open('log.txt', os.environ.get('MODE', 'a')[:1]) as log:
+    log.write('done')
+"""
 NEW_OPTIMIZER = "opt = torch.optim.SGD(model.parameters(), 0.1)"
 
 
@@ -70,6 +79,10 @@ def beside(layer, given):
 
 
 SCRIPTS = {
+    "standard-output-is-wrapped-anew": {
+        "before": "import io\nsys.stdout = io.TextIOWrapper(sys.stdout.buffer, 'utf8')"
+    },
+    "rarer-ways-to-write": {"after": RARE_WRITES},
     "whole-batches-evaluated-after-two-passes": {"loss": TWO_VIEWS},
     "batchnorm-outside-that-rests-after-training": {**HEAD, "after": "head.eval()"},
     "batchnorm-outside-that-rests-from-the-second-epoch": {**HEAD, "report": "head.eval()"},
