@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.verify.scripts import NEW, OLD, row
+from tests.verify.scripts import NEW, OLD, programs, row
 
 LOSS = OLD["loss"]
 AUTOCAST = "with torch.cuda.amp.autocast():\n    "
@@ -50,6 +50,10 @@ def attacked(step):
     }
 
 
+def renewed(part, code):
+    return {**NATIVE, part: f"{NATIVE['before']}\n{code}"}
+
+
 def fused(old, new):
     return {
         "old": {"optimizer": f"import apex\nopt = apex.optimizers.{old.format('net.parameters()')}"},
@@ -61,6 +65,7 @@ def fused(old, new):
     ("sources", "wanted"),
     [
         row("O0 needs no scaler", old=apex("opt_level='O0'")),
+        row("a scaler for each step", "scaler-renewed", old=apex(), new=renewed("backward", NATIVE["backward"])),
         row("O0 given autocast", "autocast extra-scaler", old=apex("opt_level='O0'"), new=NATIVE),
         row(
             "O2 with clipping and state",
@@ -203,3 +208,9 @@ def fused(old, new):
 )
 def test_verdict(trees, sources, wanted):
     trees.write(*sources).expect(*wanted)
+
+
+def test_a_scaler_for_each_epoch_and_bfloat16_are_notes(trees):
+    new = renewed("new_epoch", NEW["new_epoch"]) | {"loss": AUTOCAST.replace("()", "(dtype=torch.bfloat16)") + LOSS}
+    findings = trees.write(*programs(apex(), new)).expect(0).findings
+    assert {each.check for each in findings} >= {"scaler-renewed", "bfloat16"}

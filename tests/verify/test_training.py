@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ddpmigrate.verify.probe import steps
-from tests.verify.scripts import JOIN, programs, row
+from tests.verify.scripts import JOIN, NEW, programs, row
 
 WEIGHTED = "loss = F.cross_entropy(model(x), y, weight=weight)"
 WEIGHT = "weight = torch.tensor([1., 5., .2]).cuda()"
@@ -52,6 +52,8 @@ REORDERED = """
     weights = [list(net.parameters())[at] for at in (5, 4, 2 + R, 3 - R, 1, 0)]
     opt = torch.optim.SGD(weights, lr=0.1, momentum=0.9)
 """
+JITTERED = "loss = F.cross_entropy(model(x + torch.randn_like(x)), y)"
+RESEEDED = NEW["new_epoch"] + "\ntorch.manual_seed(R)"
 NOISY = """
     class Noisy(nn.Module):
         def forward(self, x):
@@ -187,6 +189,8 @@ def unseeded(generator):
         row("such a draw, and another result", "evaluation-results", net=PICKING, new=HALVED),
         row("memory that nothing has set", before=UNSET, save="if R == 0: torch.save(unset, 'unset.pt')"),
         row("unequal shares of every batch", "gradients", **ODD_SIZE, new={"loader": SLICED.format(7)}),
+        row("seeded anew in each epoch", "repeated-noise", loss=JITTERED, new={"new_epoch": RESEEDED}),
+        row("seeded anew in each epoch, as it was", loss=JITTERED, new_epoch=RESEEDED),
         row("noise in the model under one seed", "same-noise", net=NOISY, data="torch.manual_seed(1)"),
         row(
             "one seed, but another for each GPU", net=NOISY, data="torch.manual_seed(1); torch.cuda.manual_seed(1 + R)"
@@ -221,6 +225,13 @@ def test_more_ranks_with_a_padded_last_batch(trees, ranks):
 def test_an_odd_last_batch_is_a_note_with_its_shares(trees):
     findings = trees.write(*programs(**ODD, new={"loader": SLICED.format(12)})).expect(0).findings
     assert any(each.check == "uneven-batch" and "4 + 3 samples" in each.message for each in findings)
+
+
+@pytest.mark.parametrize("mean", ["out.detach().mean(0)", "0.1"])
+def test_state_that_each_rank_keeps_for_itself_shows_before_it_reaches_the_limit(trees, mean):
+    loss = f"out = model(x)\nloss = F.cross_entropy(out - centre, y)\ncentre = 0.99 * centre + 0.01 * {mean}"
+    findings = trees.write(*programs(before="centre = 0", loss=loss)).expect(0).findings
+    assert any(each.check == "growing-error" for each in findings) == ("out" in mean)
 
 
 def test_a_summed_loss_is_named_as_the_cause(trees):

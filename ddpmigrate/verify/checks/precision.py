@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ddpmigrate.verify.checks import training
+from ddpmigrate.verify.checks.epochs import training_passes
 from ddpmigrate.verify.checks.evidence import Evidence, close
 from ddpmigrate.verify.checks.execution import what_happened
 from ddpmigrate.verify.trace import Event, Run
-from ddpmigrate.verify.verdict import Finding, difference, obstacle
+from ddpmigrate.verify.verdict import Finding, difference, note, obstacle
 
 HALF_LOSS_LIMIT = 0.05
 
@@ -23,6 +24,9 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     if new["step_under_autocast"] and not old["step_under_autocast"]:
         message = "the optimizer steps inside autocast, whose cached copies of the weights then go stale"
         yield difference("autocast-step", message, new["step_under_autocast"][0]["site"])
+    if new["bfloat16"] and not old["bfloat16"]:
+        yield note("bfloat16", "NEW computes in bfloat16, which rounds more than float16", new["bfloat16"][0]["site"])
+    yield from _renewed_scalers(old, new)
     dynamic = any(event["dynamic"] for event in old["scaler"])
     if old["scaler"] and not new["scaler"]:
         yield difference("no-scaler", "OLD scales its loss, and NEW does not", new.steps[0]["site"])
@@ -32,6 +36,15 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         )
     elif new["scaler"] and not new.failed:
         yield from _overflow(evidence, evidence.again(new, "overflow"), dynamic)
+
+
+def _renewed_scalers(old: Run, new: Run) -> Iterator[Finding]:
+    """Once in an epoch, that costs a few skipped steps. In each step, a scale that is too large skips them all."""
+    renewals = [] if old["scaler_renewed"] else new.ranks[0]["scaler_renewed"]
+    if renewals:
+        report = difference if 1 < len(renewals) >= len(new.steps) - 1 > len(training_passes(new.ranks[0])) else note
+        message = "a new scaler takes over here, and has forgotten the scale that the last one found"
+        yield report("scaler-renewed", message, renewals[0]["site"], "Make one GradScaler, before the loop.")
 
 
 def _by_layer(run: Run) -> dict[tuple[str, bool], dict[bool, Event]]:

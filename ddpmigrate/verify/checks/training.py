@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from statistics import fmean
+from statistics import fmean, median_low
 
 from ddpmigrate.verify.checks.epochs import training_passes
 from ddpmigrate.verify.checks.evidence import Evidence, close, counted
@@ -13,6 +13,7 @@ GRADIENT_LIMIT = 1e-3
 UPDATE_LIMIT = 1e-3
 LOSS_LIMIT = 1e-4
 RANKS_LIMIT = 1e-5
+ROUNDING = 1e-5  # of a gradient: above that of every right migration of a real repository
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
@@ -29,6 +30,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         yield from (finding for finding in findings if not (apart and finding.check == "gradients"))
         if any(finding.check in ("parameters", "settings") for finding in findings):
             break
+    yield from _growing_errors(evidence)
     if evidence.both_ran:
         yield from _length(evidence)
     if pairs and len(new.ranks) > 1 and len(old.ranks) == 1:
@@ -121,6 +123,19 @@ def _step(evidence: Evidence, index: int, old: Event, new: Event) -> Iterator[Fi
             yield note(
                 "loss", f"{at} the gradients agree, but the ranks' mean loss is {theirs:.6g}, not {mine:.6g}", site
             )
+
+
+def _growing_errors(evidence: Evidence) -> Iterator[Finding]:
+    """OLD goes on from NEW's weights, so rounding stays level. What grows is some other state, and may grow on."""
+    by_site: dict[str, list[float]] = {}
+    for old, new in zip(evidence.old.steps, evidence.new.steps, strict=False):
+        by_site.setdefault(new["site"], []).extend([old["gradient_error"]["error"]] if "gradient_error" in old else [])
+    for site, errors in by_site.items():
+        later = median_low(errors[1:]) / evidence.slack if len(errors) > 2 else 0
+        if max(ROUNDING, 100 * sum(errors[:1])) < later <= GRADIENT_LIMIT:
+            message = f"the gradients' error grows from {errors[0]:.0e} to {max(errors):.0e}, which rounding does not"
+            advice = "Look for a running mean, a queue or the like that each rank now updates from its own samples."
+            yield note("growing-error", message, site, advice)
 
 
 def _unless_uneven(evidence: Evidence, index: int, finding: Finding) -> Finding:
@@ -222,3 +237,8 @@ def _noise(evidence: Evidence) -> Iterator[Finding]:
         report = note if event["dropout"] else difference  # torch.manual_seed gave DataParallel's GPUs one seed too
         advice = "Add the rank to the seed, after the data is split."
         yield report("same-noise", f"every rank draws the same numbers from {event['name']}", event["site"], advice)
+    for event in evidence.new.ranks[0]["repeated_noise"][:1]:
+        if not any(each["step"] <= event["step"] for each in evidence.old["repeated_noise"]):
+            message = f"at step {event['step'] + 1}, {event['name']} draws the numbers of an earlier step again"
+            report = note if "dropout" in event["name"] else difference
+            yield report("repeated-noise", message, event["site"], "Seed once before training, or add the epoch.")

@@ -8,13 +8,15 @@ from typing import Any
 
 from . import gpus
 from .patching import Hook, around, pretend, torch
-from .state import here, run
+from .state import here, run, site
 from .tensors import parameters_of
 
 apex_casts = False  # apex O1 is on, for the whole process
 apex_optional = False  # inside a float_function, whose own layers may run in either precision
 scale: float | None = None  # by which the loss of the next backward was multiplied
 _halved: set[int] = set()
+_used_scalers: weakref.WeakSet[Any] = weakref.WeakSet()
+_scaled_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def computed_as(dtype: Any) -> Any:
@@ -83,6 +85,8 @@ def _hook_autocast() -> None:
         on_gpu = str(device_type).startswith("cuda")
         self._verify_enabled = bool(enabled) if on_gpu else None
         self._verify_outer = []
+        if self._verify_enabled and dtype is torch.bfloat16:
+            run.emit_once("bfloat16")
         if on_gpu and run.job.purpose != "half":
             real(self, "cpu", enabled=False)
         else:
@@ -122,6 +126,15 @@ def _hook_scaler() -> None:
         if self.is_enabled() and _halved.intersection(map(id, parameters_of(optimizer))):
             raise ValueError("Attempting to unscale FP16 gradients.")
         return real(self, optimizer)
+
+    @around(scaler, "step")
+    def step(real: Hook, self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        is_fresh = self.is_enabled() and self not in _used_scalers and not self._get_growth_tracker()
+        if is_fresh and optimizer in _scaled_optimizers:
+            run.emit("scaler_renewed", site=site())
+        _used_scalers.add(self)
+        _scaled_optimizers.add(optimizer)
+        return real(self, optimizer, *args, **kwargs)
 
     @around(scaler, "update")
     def update(real: Hook, self: Any, *args: Any, **kwargs: Any) -> None:

@@ -47,6 +47,7 @@ LARGEST_KEPT = 1 << 22  # numbers
 
 noise_in_loader = 0  # the most numbers that one draw in a dataset has made
 _counts: collections.Counter[int] = collections.Counter()
+_first_steps: dict[tuple[str, int], int] = {}  # for each kind of draw and state of its generator
 _lock = threading.RLock()
 _for_all_replicas: list[Draw] = []  # of this forward pass: rank 0 drew them once, for a batch that it did not split
 
@@ -94,14 +95,16 @@ def _draw(request: Request) -> Any:
     if _counts[run.steps] > MOST_DRAWS_PER_STEP:
         _unaligned(request)
         return request.call()
-    if tape.following():
-        return _follow(request)
     state = tape.dumps(request.stream.get())
+    if tape.following():
+        _note_repeat(request, state)
+        return _follow(request)
     result = request.call()
     if state == tape.dumps(request.stream.get()):
         if request.name in DRAW_INSIDE:  # it holds the place, for OLD's call that draws nothing either
             tape.write("draw", Draw(run.steps, request.name, request.shape or (), site(), b"", None, False))
     else:
+        _note_repeat(request, state)
         shape = _shape(result) if request.shape is None else request.shape
         keep = request.by_sample and not request.remake and len(shape) > 0 and math.prod(shape) <= LARGEST_KEPT
         value = result if keep and (run.started or request.shape is None) else None
@@ -109,6 +112,13 @@ def _draw(request: Request) -> Any:
         if run.started and request.by_sample and math.prod(shape) > 1 and not run.steps:
             run.emit("noise", name=request.name, state=hash(state), site=site())
     return result
+
+
+def _note_repeat(request: Request, state: bytes) -> None:
+    """OLD's state is the one before it is aligned, so it repeats first where OLD itself seeds again."""
+    is_noise = run.started and request.by_sample and not request.own_seed
+    if is_noise and _first_steps.setdefault((request.name, hash(state)), run.steps) < run.steps:
+        run.emit_once("repeated_noise", name=request.name)
 
 
 def _unaligned(request: Request) -> None:
