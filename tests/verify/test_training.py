@@ -52,6 +52,17 @@ REORDERED = """
     weights = [list(net.parameters())[at] for at in (5, 4, 2 + R, 3 - R, 1, 0)]
     opt = torch.optim.SGD(weights, lr=0.1, momentum=0.9)
 """
+SHIFTING = {
+    "data": """
+        class Shifted(TensorDataset):
+            shift = 0
+            def __getitem__(self, at):
+                return X[at] + self.shift, Y[at]
+        train_set = Shifted(X[:24])
+    """,
+    "new_epoch": NEW["new_epoch"] + "\ntrain_set.shift = epoch",
+}
+PERSISTENT = NEW["loader"][:-1] + ", num_workers=1, persistent_workers=True)"
 JITTERED = "loss = F.cross_entropy(model(x + torch.randn_like(x)), y)"
 RESEEDED = NEW["new_epoch"] + "\ntorch.manual_seed(R)"
 NOISY = """
@@ -125,6 +136,10 @@ def unseeded(generator):
     return {"data": f"factor = [{generator}.uniform(1, 9)]", "loss": "loss = F.cross_entropy(model(x) * factor[0], y)"}
 
 
+def warming(kind):
+    return {"optimizer": f"opt = torch.optim.{kind}(net.parameters(), lr=1e-9, weight_decay=0.01)"}
+
+
 @pytest.mark.parametrize(
     ("sources", "wanted"),
     [
@@ -189,6 +204,9 @@ def unseeded(generator):
         row("such a draw, and another result", "evaluation-results", net=PICKING, new=HALVED),
         row("memory that nothing has set", before=UNSET, save="if R == 0: torch.save(unset, 'unset.pt')"),
         row("unequal shares of every batch", "gradients", **ODD_SIZE, new={"loader": SLICED.format(7)}),
+        row("Adam for AdamW in a warm-up", "update", old=warming("AdamW"), new=warming("Adam")),
+        row("workers that miss a change", "stale-workers", **SHIFTING, new={"loader": PERSISTENT}),
+        row("workers with nothing to miss", data=SHIFTING["data"], new={"loader": PERSISTENT}),
         row("seeded anew in each epoch", "repeated-noise", loss=JITTERED, new={"new_epoch": RESEEDED}),
         row("seeded anew in each epoch, as it was", loss=JITTERED, new_epoch=RESEEDED),
         row("noise in the model under one seed", "same-noise", net=NOISY, data="torch.manual_seed(1)"),

@@ -20,6 +20,9 @@ FEWEST_NOISE_NUMBERS = 4  # a flip or a crop draws fewer
 def check(evidence: Evidence) -> Iterator[Finding]:
     epochs = line_up(evidence)
     yield from _contents(evidence, [epoch for epoch in epochs if epoch.new])
+    for event in evidence.new["stale_workers"][:1] if not evidence.old["stale_workers"] else ():
+        message = "the dataset changes between passes, and NEW's persistent workers keep it as it was"
+        yield difference("stale-workers", message, event["site"], "Leave persistent_workers out, as OLD does.")
     by_loader: dict[tuple[str, str], list[Epoch]] = defaultdict(list)
     first_site: dict[int, str] = {}  # a loader may be started at several lines, or made anew for each epoch
     for epoch in epochs:

@@ -117,6 +117,10 @@ def _step(evidence: Evidence, index: int, old: Event, new: Event) -> Iterator[Fi
         yield difference(
             "update", message + ", given the same gradients", site, "Check its class and its loaded state."
         )
+    elif {old["decouples_decay"], new["decouples_decay"]} == {True, False}:
+        kinds = ["apart from" if step["decouples_decay"] else "through" for step in (new, old)]
+        message = f"{at} {new['optimizer']} decays weights {kinds[0]} the gradient, and OLD's {kinds[1]} it"
+        yield difference("update", message, site, "FusedAdam is AdamW, unless it is given adam_w_mode=False.")
     elif gradients:
         mine, theirs = _losses(evidence, index)
         if mine is not None and theirs is not None and not close(mine, theirs, LOSS_LIMIT * evidence.slack, 1e-6):

@@ -23,6 +23,7 @@ WORK_PER_SAMPLE = 1e7  # in multiplications that take as long
 _numbers = itertools.count()
 _unused: list[int] = []  # passes that gave a batch that no backward has followed yet
 _loaders: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by the number of their first pass
+_first_snapshots: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 _forwarded = False
 _latest: int | None = None  # the pass that is being looped over
 _evaluations: set[int] = set()
@@ -161,6 +162,8 @@ class Batches:
                 if self.streamed
                 else samples.catalogue(self.dataset, count or 0)
             )
+        if catalogue and order and not self.streamed:
+            self._note_if_workers_are_stale(order[0][0])
         run.emit(
             "pass",
             **{
@@ -215,6 +218,16 @@ class Batches:
         return self.loader.collate_fn(batch if self.loader._auto_collation else batch[0])
 
     next = __next__  # torch had this name before 1.13
+
+    def _note_if_workers_are_stale(self, any_index: Any) -> None:
+        """Persistent workers keep the dataset as it was in their first pass."""
+        if self.loader.num_workers and self.loader.persistent_workers:
+            index, first = _first_snapshots.get(self.loader, (any_index, None))
+            with _loading(), contextlib.suppress(LookupError):  # it may have shrunk
+                now = samples.snapshot(self.dataset, index)
+                _first_snapshots.setdefault(self.loader, (index, now))
+                if first and now[0] != first[0] and now[1] != first[1]:
+                    run.emit_once("stale_workers", site=self.site)
 
     def _note_if_uneven(self, picks: list[Pick]) -> None:
         shares = collections.Counter(pick.source.rank for pick in picks if pick.source)

@@ -109,6 +109,13 @@ def catalogue(dataset: Any, length: int) -> list[str | None]:
     return _catalogues[id(dataset)][1]
 
 
+def snapshot(dataset: Any, index: Any) -> tuple[str, str]:
+    """Digests of its attributes and of one sample. A tensor or an `mp.Value` that workers share counts by identity."""
+    sample = digest(load(dataset, index, key=-1))
+    held = getattr(dataset, "__dict__", {}).values()
+    return digest([each if type(each) in (bool, int, float, str) else id(each) for each in held]), sample
+
+
 def _counts_and_orders(dataset: Any) -> str:
     """A digest of the attributes that are numbers, and of how those that are lists begin."""
     held = getattr(dataset, "__dict__", {}).values()

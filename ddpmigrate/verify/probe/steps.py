@@ -107,6 +107,16 @@ def _settings(optimizer: Any) -> list[dict[str, Any]]:
     ]
 
 
+def _decouples_decay(optimizer: Any) -> bool | None:
+    """None for all but an Adam with decay. Early in a warm-up, the updates of both kinds vanish in rounding."""
+    is_adamw = {torch.optim.Adam: False, torch.optim.AdamW: True}.get(type(optimizer))
+    is_decoupled = getattr(
+        optimizer, "adam_w_mode", optimizer.param_groups[0].get("decoupled_weight_decay") or is_adamw
+    )
+    has_decay = any(group.get("weight_decay") for group in optimizer.param_groups)
+    return bool(is_decoupled) if has_decay and is_decoupled is not None else None
+
+
 def _step(real: Hook, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     global _stepping
     parameters = [each for each in parameters_of(optimizer) if each.requires_grad]
@@ -179,6 +189,7 @@ def _describe(optimizer: Any, parameters: list[Any]) -> dict[str, Any]:
         "visible": os.environ.get("CUDA_VISIBLE_DEVICES"),
         "optimizer": type(optimizer).__name__,
         "settings": _settings(optimizer),
+        "decouples_decay": _decouples_decay(optimizer),
         "names": [_names.get(id(each), f"parameter {number}") for number, each in enumerate(parameters)],
         "shapes": [list(each.shape) for each in parameters],
         "before": [sketch(each) for each in parameters],
