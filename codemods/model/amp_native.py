@@ -6,13 +6,13 @@ import ast
 import re
 from collections.abc import Iterator
 
-from codemods.index.values import Const, Loop, Op, Place, Value, Within, is_op, key_of, options, origins
+from codemods.index.values import Const, Loop, Op, Place, Value, Within, constant, is_op, key_of, options, origins
 from codemods.model.amp_gradients import Backward, Gradients, Step, is_inside, is_scaler
-from codemods.model.amp_regions import autocast_at, is_loss_layer
+from codemods.model.amp_regions import AUTOCASTS, autocast_at, is_loss_layer
 from codemods.model.amp_schedule import Scheduler, Unscaling
 from codemods.model.facts import module_calls
 from codemods.model.parameters import is_opaque, weights_of
-from codemods.model.program import Program
+from codemods.model.program import SCALERS, Program
 
 _PLAIN_MANAGERS = (
     "torch.no_grad",
@@ -164,6 +164,24 @@ class NativeAmp:
             if weights and not any(map(is_opaque, weights)) and (not covered or gets_half):
                 yield op
 
+    def scalers_of_one_step(self) -> Iterator[Op]:
+        for step in self.steps:
+            made = (each for each in options(step.op.args[0]) if type(each) is Op and each.name in SCALERS)
+            is_fixed = any(op.argument(1, "new_scale") for op in self.updates) or self._gradients.ops(
+                ".load_state_dict"
+            )
+            if len(options(step.op.args[0])) == 1 and step.place.loops and not is_fixed:
+                yield from (op for op in made if step.place.loops[-1] in op.place.loops)
+
+    def unscaled_in_float16(self) -> Iterator[Within]:
+        """Autocast blocks that training goes through, in a program that nowhere scales a loss."""
+        program = self._program
+        plain = [each.loss for each in program.backwards if not is_op(each.loss, "*")]
+        if not program.trace.named(*SCALERS, ".scale", "apex.*", dormant=True) and len(plain) == len(program.backwards):
+            calls = (op for op in self._gradients.ops("call") if {op, op.result} & program.gradient_path)
+            blocks = {block.node: block for op in calls if (block := autocast_at(op.place))}
+            yield from (each for each in blocks.values() if all(map(_is_float16, options(each.value))))
+
     def apex_states(self) -> Iterator[Op]:
         """Loads of a checkpoint's `amp` entry, where apex's manual put its state, in a project that has used apex."""
         for op in self._gradients.ops(".load_state_dict"):
@@ -179,6 +197,15 @@ class NativeAmp:
                 and any(map(_APEX_TRACES.search, self._program.project.files.values()))
             ):
                 yield op
+
+
+def _is_float16(manager: Value) -> bool:
+    if type(manager) is not Op or manager.name not in AUTOCASTS or "**" in manager.kwargs:
+        return False
+    is_cuda_only = manager.name.startswith("torch.cuda")
+    is_cuda = is_cuda_only or getattr(constant(manager.argument(0, "device_type")), "value", None) == "cuda"
+    dtype = manager.argument(1, "dtype")
+    return is_cuda and (dtype is None or getattr(dtype, "name", "") in ("torch.float16", "torch.half"))
 
 
 def _is_plain(place: Place) -> bool:

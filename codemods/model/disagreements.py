@@ -151,7 +151,9 @@ def drawn_after_wrap(program: Program) -> Iterator[Op]:
     later = program.trace.named("torch.distributed.broadcast", ".load_state_dict", "helper.*")
     for op in (each for each in program.derive(weight_changes) if each.args and is_random(program, each)):
         wholes = wholes_of(op.args[0])
-        owners = [wrap for wrap in ranks.wraps if not {wrap.module, *weights_of(wrap.module)}.isdisjoint(wholes)]
+        owners = [
+            wrap for wrap in ranks.wraps if not {wrap.value, wrap.module, *weights_of(wrap.module)}.isdisjoint(wholes)
+        ]
         is_undone = any(each.time > op.time for each in later) or ranks.average_by_hand
         if owners and all(wrap.value.time < op.time for wrap in owners) and not is_undone:
             yield op

@@ -17,6 +17,7 @@ from codemods.model.lone_state import LoneState
 from codemods.model.order import condition, is_condition
 from codemods.model.program import Program
 from codemods.model.sharding import Sharding
+from codemods.model.state_changes import StateChange, state_changes
 from codemods.model.tensor_ops import CLOCKS, random_library
 from codemods.model.timeline import Timeline
 
@@ -40,6 +41,13 @@ class Partings(LocalValues):
             is_plateau = any(is_op(each, "torch.optim.lr_scheduler.ReduceLROnPlateau") for each in options(op.args[0]))
             if is_plateau and metric is not None and self.source(metric):
                 yield op
+
+    def own_rates(self) -> Iterator[StateChange]:
+        """Settings of an optimizer that training computes from a shard's results."""
+        for change in self.program.derive(state_changes):
+            is_assigned = change.sets_rate and isinstance(change.node, (ast.Assign, ast.AugAssign))
+            if is_assigned and any(self.source(value) for value, _ in change.given):
+                yield change
 
     def decisions(self) -> Iterator[_Parting]:
         """The tests that may come out differently on the ranks, each with the first thing that then goes wrong."""

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from codemods.index.expectations import answers, environment_variable, is_local_rank_option, under_torchrun
 from codemods.index.gradients import is_parameter
-from codemods.index.names import APEX_DDP, DDP, DISTRIBUTED_SAMPLER, INIT_GROUP, SPAWNS
+from codemods.index.names import APEX_DDP, DDP, DEVICE_COUNT, DISTRIBUTED_SAMPLER, INIT_GROUP, SPAWNS
 from codemods.index.values import (
     Choice,
     Guard,
@@ -37,6 +37,7 @@ COLLECTIVES = tuple(
     )
 )
 _RANK_SETTING = re.compile(r"rank|procid|localid|^gpu(_id)?$", re.IGNORECASE)
+_COUNT_SETTING = re.compile(r"world|gpus|n_?gpu|nodes|tasks|proc|replicas|devices", re.IGNORECASE)
 _OTHER_RANKS = ("helper.get_local_rank", "mpi4py.MPI.COMM_WORLD.Get_rank", ".Get_rank", "horovod.torch.rank")
 _DATA = ("call", "output", "torch.load")
 _LAUNCHERS = (*SPAWNS, "torch.multiprocessing.Process", "multiprocessing.Process", "submitit.*")
@@ -53,6 +54,12 @@ def may_tell_ranks_apart(value: Value) -> bool:
     """Generous, and so only ever a reason to say nothing: a launcher of the project's own may fill any setting."""
     name = environment_variable(value) or (str(key_of(value)) if type(value) is Op else "")
     return is_rank(value) or is_op(value, *_OTHER_RANKS) or bool(_RANK_SETTING.search(name))
+
+
+def may_count_ranks(value: Value) -> bool:
+    """As generous as `may_tell_ranks_apart`."""
+    name = environment_variable(value) or (str(key_of(value)) if type(value) is Op else "")
+    return is_world_size(value) or is_op(value, DEVICE_COUNT) or bool(_COUNT_SETTING.search(name))
 
 
 def is_local_rank(value: Value | None) -> bool:

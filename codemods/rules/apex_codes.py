@@ -176,8 +176,24 @@ FOREIGN_STATE = Code(
     "`GradScaler.load_state_dict` raises KeyError on the state that apex saved.",
     "Convert apex's `loss_scaler0` entry, or skip it.",
 )
+SCALER_RENEWED = Code(
+    "AMP228",
+    "scaler-for-each-step",
+    "warning",
+    "A GradScaler starts with a large scale, and skips steps until it has found one that does not overflow. A new one "
+    "has forgotten that, and may skip every step.",
+    "Make one scaler, before the loop.",
+)
+NO_SCALER = Code(
+    "AMP229",
+    "float16-without-scaler",
+    "warning",
+    "apex scaled the loss by itself, and autocast does not. In float16 small gradients then round to zero.",
+    "Use a GradScaler, or `dtype=torch.bfloat16`.",
+)
 CODES = (
     *(INITIALIZE, SCALE_LOSS, HALF_WEIGHTS, STATE, CASTS, PARALLEL, FUSED, IMPORT, KEPT, NO_COUNTERPART),
     *(NOT_FOLLOWED, SECOND_BACKWARD, DIFFERS, CHECK, PROBABILITY_LOSS, UNREACHED, NARROWER),
     *(SCALED_READ, PLAIN_STEP, PLAIN_BACKWARD, NO_UPDATE, TOO_WIDE, NO_AUTOCAST, FOREIGN_STATE),
+    *(SCALER_RENEWED, NO_SCALER),
 )

@@ -24,7 +24,7 @@ def native_amp(program: Program) -> Iterator[Proposal]:
     if not program.trace.named(*SCALERS, *AUTOCASTS, dormant=True):
         return
     amp = program.derive(NativeAmp)
-    for check in (_clips, _steps, _backwards, _autocast, _state):
+    for check in (_clips, _steps, _backwards, _autocast, _scalers, _state):
         yield from (replace(each, group="") for each in check(program, amp))
 
 
@@ -162,6 +162,13 @@ def _narrowed(program: Program, block: Within) -> list[Edit]:
         for each in found.blocks
     ]
     return [KeepBlock(source, node), *enclosures]
+
+
+def _scalers(program: Program, amp: NativeAmp) -> Iterator[Proposal]:
+    for op in amp.scalers_of_one_step():
+        yield propose(codes.SCALER_RENEWED, op, "each step gets a new scaler")
+    for block in amp.unscaled_in_float16():
+        yield propose(codes.NO_SCALER, At(block.node, block.place), "this trains in float16, and no loss is scaled")
 
 
 def _state(program: Program, amp: NativeAmp) -> Iterator[Proposal]:

@@ -19,6 +19,7 @@ from codemods.model.disagreements import (
     summed_after_averaging,
     uneven_samplers,
 )
+from codemods.model.long_epochs import long_epochs
 from codemods.model.private_data import PrivateData
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
@@ -105,9 +106,26 @@ NAMED_APART = Code(
     "under another name, often hours into the run.",
     "Take the name on rank 0, and send it with `broadcast_object_list`.",
 )
+LONG_EPOCH = Code(
+    "DDP350",
+    "schedule-counts-all-samples",
+    "warning",
+    "With N processes an epoch has N times fewer steps than `len(dataset) / batch_size`, where that is one process's "
+    "batch. A schedule that counts so warms up N times too slowly, and never gets to its end.",
+    "Use `len(loader)`.",
+)
 CODES = (
     *(OVERLAPPING_SHARDS, AVERAGED_TWICE, DRAWN_AFTER_WRAP),
-    *(GATHER_WITHOUT_GRADIENT, GATHER_INTO_ONE, REDUCED_AGAIN, NOT_AWAITED, RESULT_LOST, OWN_ROOT, NAMED_APART),
+    *(
+        GATHER_WITHOUT_GRADIENT,
+        GATHER_INTO_ONE,
+        REDUCED_AGAIN,
+        NOT_AWAITED,
+        RESULT_LOST,
+        OWN_ROOT,
+        NAMED_APART,
+        LONG_EPOCH,
+    ),
 )
 
 
@@ -125,6 +143,8 @@ def silent_mistakes(program: Program) -> Iterator[Proposal]:
         yield propose(AVERAGED_TWICE, op, "DDP divides the gradients by the number of processes once more")
     for op in summed_after_averaging(program):
         yield propose(AVERAGED_TWICE, op, "this adds up gradients that DDP has averaged already")
+    for op in dict.fromkeys(long_epochs(program)):
+        yield propose(LONG_EPOCH, op, "the schedule takes this for an epoch's steps, but the processes share those")
     for op in drawn_after_wrap(program):
         yield propose(DRAWN_AFTER_WRAP, op, "each process draws other values, after DDP has shared the weights")
     for op in gathers_without_gradient(program):

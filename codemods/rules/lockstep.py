@@ -142,6 +142,8 @@ def local_figures(program: Program) -> Iterator[Proposal]:
         yield propose(SHORT_MEAN, op, "one shard's total is divided by the length of the whole dataset")
     for op in partings.plateau_steps():
         yield propose(PARTING, op, "each process gives the scheduler a figure of its own")
+    for rate in partings.own_rates():
+        yield propose(PARTING, At(rate.node, rate.place), "each process sets this from a figure of its own")
     for change in lone_changes(program):
         yield propose(PARTING, change, f"rank 0 alone {change.what}")
     for test, message in partings.decisions():

@@ -30,6 +30,14 @@ data = Files()
 SOME = "data = Subset(data, random.sample(range(32), 16))\n" + SAMPLED
 IN_TURNS = "itertools.islice(loader, dist.get_rank(), None, dist.get_world_size())"
 REDRAW = "nn.init.normal_(net.head.weight)"
+NOISE = "for weight in model.parameters():\n    weight.grad += torch.randn_like(weight)"
+AUTOCAST = "with torch.cuda.amp.autocast({}):\n    out = model(x)"
+RATE = "opt.param_groups[0]['lr']"
+
+
+def scheduled(name, steps, *expected, size="8"):
+    loader = f"size = {size}\n" + SAMPLED.replace("=8", "=size")
+    return case(name, *expected, loader=loader, setup=f"torch.optim.lr_scheduler.CosineAnnealingLR(opt, {steps})")
 
 
 def sampled(arguments, before=""):
@@ -81,6 +89,22 @@ def sampled(arguments, before=""):
         case("drawn-before-the-wrap", model=f"net = Net().cuda()\n{REDRAW}\n{WRAP}"),
         case("head-after-the-wrap", "DDP323", setup=NEW_HEAD + AGAIN),
         case("head-and-a-new-wrap", setup=f"{NEW_HEAD}{WRAP}\n{AGAIN}"),
+        case("noise-on-the-gradients", "DDP329", update=f"loss.backward()\n{NOISE}\nopt.step()"),
+        case("noise-from-one-seed", top="torch.manual_seed(0)", update=f"loss.backward()\n{NOISE}\nopt.step()"),
+        case("rate-from-its-own-loss", "DDP332", after_epoch=f"{RATE} = loss.item()"),
+        case("rate-from-a-common-loss", after_epoch=f"dist.all_reduce(loss)\n{RATE} = loss.item()"),
+        scheduled("steps-of-all-samples", "3 * len(data) // size", "DDP350"),
+        scheduled("steps-by-a-divided-size", "len(data) // size", "DDP350", size="8 // dist.get_world_size()"),
+        scheduled("steps-by-the-loader-s-size", "len(loader.dataset) // (2 * loader.batch_size)", "DDP350"),
+        scheduled("steps-of-the-loader", "3 * len(loader)"),
+        scheduled("steps-divided-again", "len(data) // size // dist.get_world_size()"),
+        scheduled("steps-by-the-whole-batch", "len(data) // (size * torch.cuda.device_count())"),
+        case("rate-by-hand", "DDP350", after_epoch=f"{RATE} = epoch / (len(data) / loader.batch_size)"),
+        case("steps-only-shown", after_epoch="print(len(data) / loader.batch_size)"),
+        case("float16-without-a-scaler", "AMP229", forward=AUTOCAST.format("")),
+        case("float16-switched-off", forward=AUTOCAST.format("enabled=False")),
+        case("float16-scaled-by-hand", forward=AUTOCAST.format(""), update="(loss * 128).backward()\nopt.step()"),
+        case("float16-for-evaluation", after_epoch=AUTOCAST.format("")),
         case("subset-by-chance", "DDP304", loader=SOME),
         case("subset-by-a-common-chance", top="random.seed(0)", loader=SOME),
         case("labels-from-a-set", "DDP304", loader=f"{WORDS}v = list(set(words))\n" + NUMBERED.format("v.index(word)")),
