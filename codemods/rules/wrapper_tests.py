@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from codemods.edits import Replace, parts
 from codemods.findings import Code
 from codemods.index.names import APEX_DDP, DATA_PARALLEL, DDP
-from codemods.index.values import Const, Lib, Object, Op, Value, members, operands, options
+from codemods.index.syntax import last_name
+from codemods.index.values import Const, Lib, Object, Op, Value, all_origins, key_of, members, operands, options
+from codemods.model.effects import Effects
 from codemods.model.forward_effects import holds_graph
 from codemods.model.parameters import parts_of
 from codemods.model.program import Program
@@ -55,12 +57,14 @@ def stale_tests(program: Program) -> Iterator[Proposal]:
         yield from _instance_tests(program)
     if program.leaves_data_parallel:
         yield from _comparisons(program)
+        yield from _uses_of_the_class(program)
 
 
 def _instance_tests(program: Program) -> Iterator[Proposal]:
     hooks = {write.place.frame for write in program.trace.writes_to("replicate")}
     runs: dict[ast.expr, list[Op]] = {}
-    for op in (each for each in program.trace.named("builtins.isinstance") if each.place.frame not in hooks):
+    tests = program.trace.named("builtins.isinstance", "builtins.issubclass")
+    for op in (each for each in tests if each.place.frame not in hooks):
         if any(map(_is_data_parallel, members(op.args[1:], 1))) and (written := operand_node(op, 1)):
             runs.setdefault(written, []).append(op)
     for written, ops in runs.items():
@@ -111,6 +115,22 @@ def _comparisons(program: Program) -> Iterator[Proposal]:
             names_new = any(type(each) is Lib and each.name == DDP for each in sides)
             if not (names_new and all(class_for(program, use) == DDP_CODE for use in uses)):
                 yield _type_comparison(program, op)
+
+
+def _uses_of_the_class(program: Program) -> Iterator[Proposal]:
+    trace, wrappers = program.trace, {wrap.value for wrap in program.data_parallel_wraps}
+    for op in trace.where(lambda name: name.endswith(".register")):
+        if any(map(_is_data_parallel, operands(op))):
+            yield propose(NAMED_WRAPPER, op, "this registers code for `DataParallel` alone")
+    asking = [*trace.named("builtins.type"), *(op for op in trace.named("attr") if key_of(op) == "__class__")]
+    classes = [op for op in asking if len(op.args) < 3 and not wrappers.isdisjoint(options(op.argument(0)))]
+    paths = [each.path for each in program.derive(Effects).changes if each.path] if classes else []
+    for op in classes:
+        user = op.place.source.parents[op.node]
+        if isinstance(user, ast.Subscript) or (isinstance(user, ast.Call) and last_name(user.func) == "get"):
+            yield propose(NAMED_WRAPPER, op, "this looks the wrapper's class up in a table")
+        elif op in all_origins(paths):
+            yield propose(STALE_TEST, op, "a file is named after the wrapper's class, and now gets another name")
 
 
 def _type_comparison(program: Program, op: Op) -> Proposal:

@@ -58,10 +58,31 @@ def test_rewritten(slots, expected):
 
 @pytest.mark.parametrize(
     "end",
-    ["print(str(model).startswith('DataParallel'))", "match model:\n    case nn.DataParallel():\n        print(1)"],
+    [
+        "print(str(model).startswith('DataParallel'))",
+        "match model:\n    case nn.DataParallel():\n        print(1)",
+        "print({nn.DataParallel: 'module.'}.get(type(model), ''))",
+        "print({nn.DataParallel: 'module.'}[model.__class__])",
+        "import functools\n@functools.singledispatch\ndef bare(each):\n    return each\n"
+        "@bare.register(nn.DataParallel)\ndef _(each):\n    return each.module",
+    ],
 )
 def test_other_ways_to_ask_for_the_old_wrapper_need_a_person(end):
     assert_refused({"end": end}, ["DDP106"])
+
+
+@pytest.mark.parametrize(
+    ("slots", "expected"),
+    [
+        case(
+            "subclass", "DataParallel, DistributedDataParallel))", end="print(issubclass(type(model), nn.DataParallel))"
+        ),
+        case("names-a-file", "DDP105", end="torch.save(model.state_dict(), f'{type(model).__name__}.pt')"),
+        case("only-shown", "!DDP105", end="print(type(model).__name__)\ntorch.save(model.state_dict(), 'model.pt')"),
+    ],
+)
+def test_the_class_of_the_wrapper(slots, expected):
+    assert_rewritten(slots, expected)
 
 
 def loss_inside(settings, shown):
