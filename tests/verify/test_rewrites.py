@@ -57,6 +57,15 @@ PICK_WEIGHTS = "for weight in random.sample(list(model.parameters()), 2):\n    w
 PENALTY = "torch.autograd.grad((z @ z.t()).tanh().mean(), x, create_graph=True)[0].square().sum()"
 JACOBIAN = "torch.autograd.functional.jacobian(lambda rows: model(rows).tanh().sum(), x, create_graph=True)"
 PASSING_SEED = "with torch.random.fork_rng([]):\n    torch.manual_seed(epoch)\n    x = x + torch.randn_like(x)"
+SPARSE = {
+    "data": """
+        train_set = [(x.to_sparse(), x[None].to_sparse_csr(), y) for x, y in train_set]
+        def join(samples):
+            rows = torch.cat([a.to_dense() + b.to_dense() for a, b, _ in samples])
+            return rows - rows.mean(0), torch.stack([y for _, _, y in samples])
+    """,
+    "loader": "loader = DataLoader(train_set, 12, shuffle=True, collate_fn=join)",
+}
 RARE_WRITES = """
 import dbm.dumb
 val.cpu().numpy().dump('val.pkl')
@@ -82,6 +91,7 @@ SCRIPTS = {
     "standard-output-is-wrapped-anew": {
         "before": "import io\nsys.stdout = io.TextIOWrapper(sys.stdout.buffer, 'utf8')"
     },
+    "sparse-samples-that-a-collate-function-joins": SPARSE,
     "rarer-ways-to-write": {"after": RARE_WRITES},
     "whole-batches-evaluated-after-two-passes": {"loss": TWO_VIEWS},
     "batchnorm-outside-that-rests-after-training": {**HEAD, "after": "head.eval()"},

@@ -7,7 +7,7 @@ import threading
 from typing import Any
 
 from .patching import torch
-from .state import here, run, site
+from .state import here, quietly, run, site
 
 CPU = -1
 ANYWHERE = -2  # made inside torch, which is told the truth and so could not ask for the right device
@@ -46,8 +46,11 @@ def untyped(storage: Any) -> Any:
 
 
 def storage_of(tensor: Any) -> Any:
-    """None for sparse and other tensors without one."""
+    """A sparse tensor is where its values are. None for others without one."""
     try:
+        if tensor.layout is not torch.strided:
+            with quietly():
+                tensor = tensor._values() if tensor.is_sparse else tensor.detach().values()
         return tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else untyped(tensor.storage())
     except (RuntimeError, NotImplementedError, ValueError):
         return None

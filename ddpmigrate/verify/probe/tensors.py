@@ -45,7 +45,7 @@ def weight_of(parameter: Any) -> Any:
 
 
 def dense(tensor: Any) -> Any:
-    return tensor.to_dense() if tensor.is_sparse else tensor
+    return tensor.to_dense() if "sparse" in str(tensor.layout) else tensor
 
 
 def is_finite(gradient: Any) -> bool:
