@@ -11,7 +11,8 @@ from codemods.index.names import MODULE, WRAPPERS, is_torch_module
 from codemods.index.values import Const, Object, Op, Value, constant, inputs, key_of
 
 _WEIGHTLESS = re.compile(
-    r"torch\.nn\.(?!PReLU)(\w*(LU|LU6|Pool\dd|Unpool\dd|Pad\dd|Loss|Dropout(\dd)?|Softmax(2d)?|Sigmoid|Tanh|shrink|Shuffle)"
+    r"torch\.nn\.(?!PReLU|AdaptiveLogSoftmaxWithLoss|LinearCrossEntropyLoss)"
+    r"(\w*(LU|LU6|Pool\dd|Unpool\dd|Pad\dd|Loss|Dropout(\dd)?|Softmax(2d)?|Sigmoid|Tanh|shrink|Shuffle)"
     r"|Identity|Flatten|Unflatten|Upsampl\w+|Softplus|Softsign|Softmin|Mish|Hard\w+|Threshold|Fold|Unfold"
     r"|PixelUnshuffle|CosineSimilarity|PairwiseDistance|LocalResponseNorm)$"
 )

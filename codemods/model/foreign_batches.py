@@ -5,7 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from codemods.index.libraries import is_third_party
-from codemods.index.values import Choice, Made, Object, Op, Value, inputs, is_op, may_be_on, options, origins, reached
+from codemods.index.values import (
+    Choice,
+    Made,
+    Object,
+    Op,
+    Value,
+    inputs,
+    is_op,
+    may_be_on,
+    operands,
+    options,
+    origins,
+    reached,
+)
 from codemods.model.facts import Loader
 from codemods.model.program import Program
 from codemods.model.structure import iterated
@@ -18,13 +31,18 @@ _ITERATE = (
 _STREAMS = (
     *("webdataset.", "litdata.", "streaming.", "tfrecord.", "torchdata.datapipes.iter.", "torchtext.datasets."),
     *("datasets.IterableDataset", ".to_iterable_dataset", "torch.utils.data.ChainDataset"),
+    "torch.utils.data.datapipes.iter.",
 )
 
 
 def library_streams(loader: Loader) -> list[Op]:
     """The calls that make its dataset one that cannot be indexed."""
-    made = reached(options(loader.argument("dataset")), _made_from)
-    return [op for op in made if type(op) is Op and (op.name.startswith(_STREAMS) or _asks_for_a_stream(op))]
+    made = (each for each in reached(options(loader.argument("dataset")), _made_from) if type(each) is Op)
+    return [op for op in made if op.name.startswith(_STREAMS) or _asks_for_a_stream(op) or _chains_streams(op)]
+
+
+def _chains_streams(op: Op) -> bool:
+    return op.name == "+" and any("IterableDataset" in getattr(each, "kind", "") for each in operands(op))
 
 
 def _asks_for_a_stream(op: Op) -> bool:
@@ -35,7 +53,7 @@ def foreign_batches(program: Program) -> list[Op]:
     """The calls that make what training walks through, as `tfds.load` does."""
     if program.training_passes:
         streams = (op for each in program.training_passes for op in library_streams(each.loader))
-        return [op for op in dict.fromkeys(streams) if not op.name.startswith("torch.")]
+        return [op for op in dict.fromkeys(streams) if not op.name.startswith(("torch.", "+"))]
     given = origins(
         *(each for op in program.training_forwards for each in (*op.args[1:], *op.kwargs.values())),
         ends=("output", "each"),

@@ -87,11 +87,38 @@ def beside(layer, given):
     return {"net": f"head = {layer}.cuda()", "optimizer": optimizer, **with_term(f"(z * head({given}))")}
 
 
+STREAMS = """
+class Stream(IterableDataset):
+    def __iter__(self):
+        return zip(X[:12], Y[:12])
+train_set = Stream() + Stream()
+"""
+
+
+def with_weights(criterion, result):
+    return {
+        "optimizer": f"criterion = nn.{criterion}.cuda()\nopt.add_param_group({{'params': criterion.parameters()}})",
+        "loss": f"loss = criterion(model(x), y){result}",
+    }
+
+
+def noisy(result):
+    return (
+        f"class Noisy(nn.Module):\n    def forward(self, x):\n        return {result}\nnet.add_module('noise', Noisy())"
+    )
+
+
 SCRIPTS = {
     "standard-output-is-wrapped-anew": {
         "before": "import io\nsys.stdout = io.TextIOWrapper(sys.stdout.buffer, 'utf8')"
     },
     "sparse-samples-that-a-collate-function-joins": SPARSE,
+    "a-loss-with-weights": with_weights("AdaptiveLogSoftmaxWithLoss(3, 3, [1], 1.0)", ".loss"),
+    "a-linear-loss-with-weights": with_weights("LinearCrossEntropyLoss(3, 3)", ""),
+    "two-streams-added": {"data": STREAMS, "loader": "loader = DataLoader(train_set, 12)"},
+    "noise-in-evaluation-too": {"net": noisy("F.gumbel_softmax(x)")},
+    "binomial-noise": {"net": noisy("x * torch.binomial(torch.ones_like(x), x.detach().sigmoid())")},
+    "settings-that-hold-none": {"optimizer": "opt = torch.optim.Adafactor(net.parameters())"},
     "rarer-ways-to-write": {"after": RARE_WRITES},
     "whole-batches-evaluated-after-two-passes": {"loss": TWO_VIEWS},
     "batchnorm-outside-that-rests-after-training": {**HEAD, "after": "head.eval()"},

@@ -21,7 +21,7 @@ from .state import here, is_project, run, setting, site
 from .streams import Stream, numpy
 
 NOISE = {
-    *("rand", "randn", "randint", "normal", "bernoulli", "multinomial", "poisson"),
+    *("rand", "randn", "randint", "normal", "bernoulli", "multinomial", "poisson", "binomial"),
     *("_standard_gamma", "_sample_dirichlet"),
 }
 NOISE_LIKE = {
@@ -62,6 +62,7 @@ class Draw:
     value: Any  # None where it is large or cannot be split by sample
     on_gpu: bool
     fed: int = field(default_factory=lambda: here.fed)
+    with_grad: bool = field(default_factory=torch.is_grad_enabled)
     taken: bool = False
     rows_taken: int = 0
     replicas_served: int = 0
@@ -134,7 +135,9 @@ def _recorded(rank: int) -> dict[int, list[Draw]]:
 
 
 def _waiting(rank: int, name: str) -> list[Draw]:
-    return [draw for draw in _recorded(rank)[run.steps] if draw.name == name and not draw.taken]
+    """Training's own come first: what an evaluation has left over may have the same shape by chance."""
+    found = [draw for draw in _recorded(rank)[run.steps] if draw.name == name and not draw.taken]
+    return sorted(found, key=lambda draw: torch.is_grad_enabled() and not draw.with_grad)
 
 
 def _with_peers(draw: Draw) -> list[Draw]:

@@ -100,7 +100,7 @@ def _gradients(optimizer: Any, parameters: list[Any]) -> list[Any]:
 
 def _settings(optimizer: Any) -> list[dict[str, Any]]:
     def plain(value: Any) -> Any:
-        return [float(each) for each in value] if isinstance(value, (tuple, list)) else float(value)
+        return [float(each or 0) for each in value] if isinstance(value, (tuple, list)) else float(value)
 
     return [
         {key: plain(group[key]) for key in SETTINGS if group.get(key) is not None} for group in optimizer.param_groups
