@@ -11,8 +11,14 @@ from codemods.model.shares import Fix, Kind, Share, rows_like
 from codemods.model.transfer.operands import UNKNOWN, Operands, literal
 
 _COUNTS_SAMPLES = ("track_running_stats", "scale_grad_by_freq", "max_norm")
+_DIVIDE_BY_WEIGHTS = ("mse_loss", "l1_loss")
 # Layers that work along the axis which their first argument names, with its default. None is softmax's.
 _ALONG_DIM = {"Softmax": None, "LogSoftmax": None, "Softmin": None, "GLU": -1, "CosineSimilarity": 1}
+
+
+def _counts_samples(layer: Op) -> bool:
+    is_by_position = layer.name.startswith(("torch.nn.InstanceNorm", "torch.nn.Embedding")) and len(layer.args) > 3
+    return is_by_position or any(literal(layer.kwargs.get(key)) for key in _COUNTS_SAMPLES)
 
 
 def _keeps_samples_apart(model: Value) -> bool:
@@ -59,12 +65,13 @@ class Losses(Operands):
             name in table.CLASS_LOSSES
             or "cross_entropy" in name
             or "BCE" in name
-            or "argin" in name
+            or ("argin" in name and name not in ("SoftMarginLoss", "soft_margin_loss"))
             or "mbedding" in name
         )
         if (
             "**" in settings
             or reduction is UNKNOWN
+            or (name in _DIVIDE_BY_WEIGHTS and literal(settings.get("weight")) is not None)
             or f"#{int(takes_more) + ('triplet' in name)}" in settings
             or len({s.axis for s in rows}) > 1
             or (name in table.BROADCASTING_LOSSES and self.is_broadcast_across_samples())
@@ -98,7 +105,7 @@ class Losses(Operands):
         if any(share.axis != 0 for share in rows) or (len(rows) > 1 and self.is_broadcast_across_samples()):
             return None
         is_plain = name.startswith("torch.nn.") and not table.LOOKS_ACROSS_SAMPLES.match(name)
-        if isinstance(layer, Op) and any(literal(layer.kwargs.get(key)) for key in _COUNTS_SAMPLES):
+        if isinstance(layer, Op) and _counts_samples(layer):
             is_plain = False
         if (kind := name.removeprefix("torch.nn.")) in _ALONG_DIM and isinstance(layer, Op):
             axis, self.first = literal(layer.argument(0, "dim"), _ALONG_DIM[kind]), rows[0] if rows else self.first
