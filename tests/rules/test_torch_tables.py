@@ -39,10 +39,18 @@ def test_a_sum_that_is_asked_for_by_position_is_not_taken_for_a_mean(call):
         ("F.mse_loss(out, x, weight=x.abs())", False),
         ("nn.InstanceNorm1d(1)(out[:, None]).mean()", True),
         ("nn.InstanceNorm1d(1, 1e-5, 0.1, False, True)(out[:, None]).mean()", False),
+        ("(out.flip(1) - x).abs().mean()", True),
+        ("(out.flip(1, 0) - x).abs().mean()", False),
+        ("nn.Flatten()(out).softmax(-1).log().mean()", True),
+        ("nn.Flatten(start_dim=0)(out).softmax(-1).log().mean()", False),
+        ("out.unbind(1)[0].exp().mean()", True),
+        ("out.unbind(1)[0].softmax(-1).log().mean()", False),
+        ("out.view(len(x), 2, 2).transpose(-1, -2).softmax(-1).log().mean()", True),
+        ("out.view(len(x), 4).transpose(-1, -2).softmax(-1).log().mean()", False),
         ("(out * table(y)).mean()", False),
     ],
 )
-def test_options_that_count_the_samples(loss, is_per_sample):
+def test_options_that_bring_samples_together(loss, is_per_sample):
     table = "table = nn.Embedding(4, 4, None, None, 2.0, True).cuda()"
     assert EXACT_WITHOUT_A_CHANGE(migrate(script(setup=table, loss=f"loss = {loss}")).codes) == is_per_sample
 

@@ -115,10 +115,12 @@ class Axes(Operands):
             return rows_like(*rows)
         if name in table.ALONG_AXIS:
             axes = self._axis_argument(table.ALONG_AXIS[name]) or (self.softmax_axes() if "soft" in name else (0,))
+            axes += tuple(map(literal, self.op.args[2:])) if self.op.name == ".flip" else ()
             is_many = name in ("topk", "sort", "chunk", "split", "unbind")
             is_fine = aligned and first.kind is Kind.ROWS and self.spares_samples(axes)
+            is_flat = name == "unbind" or rows_like(*rows).flat
             is_column = name == "gather" and any(share.widened for share in rows)
-            return rows_like(*rows).but(field=2 * is_many, column=is_column) if is_fine else None
+            return rows_like(*rows).but(field=2 * is_many, column=is_column, flat=is_flat) if is_fine else None
         if name in ("cat", "concat", "stack"):
             return self._joined()
         if name == "masked_select":
@@ -168,7 +170,7 @@ class Axes(Operands):
         elif name in ("t", "transpose"):
             if len(given) not in (0, 2):
                 return None
-            one, other = given or (0, 1)
+            one, other = map(first.from_the_front, given or (0, 1))
             axis = other if first.axis == one else one if first.axis == other else first.axis
         elif name == "permute" and first.axis in given:
             axis = given.index(first.axis)

@@ -13,7 +13,10 @@ from codemods.model.transfer.operands import UNKNOWN, Operands, literal
 _COUNTS_SAMPLES = ("track_running_stats", "scale_grad_by_freq", "max_norm")
 _DIVIDE_BY_WEIGHTS = ("mse_loss", "l1_loss")
 # Layers that work along the axis which their first argument names, with its default. None is softmax's.
-_ALONG_DIM = {"Softmax": None, "LogSoftmax": None, "Softmin": None, "GLU": -1, "CosineSimilarity": 1}
+_ALONG_DIM = {
+    **dict.fromkeys(("Softmax", "LogSoftmax", "Softmin")),
+    **{"GLU": -1, "CosineSimilarity": 1, "Flatten": 1, "Unflatten": 1},
+}
 
 
 def _counts_samples(layer: Op) -> bool:
@@ -108,7 +111,10 @@ class Losses(Operands):
         if isinstance(layer, Op) and _counts_samples(layer):
             is_plain = False
         if (kind := name.removeprefix("torch.nn.")) in _ALONG_DIM and isinstance(layer, Op):
-            axis, self.first = literal(layer.argument(0, "dim"), _ALONG_DIM[kind]), rows[0] if rows else self.first
+            axis, self.first = (
+                literal(layer.argument(0, "start_dim" if kind == "Flatten" else "dim"), _ALONG_DIM[kind]),
+                rows[0] if rows else self.first,
+            )
             is_plain = self.spares_samples(self.softmax_axes() if axis is None else (axis,))
         if (
             is_plain
