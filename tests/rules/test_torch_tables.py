@@ -47,6 +47,8 @@ def test_a_sum_that_is_asked_for_by_position_is_not_taken_for_a_mean(call):
         ("out.unbind(1)[0].softmax(-1).log().mean()", False),
         ("out.view(len(x), 2, 2).transpose(-1, -2).softmax(-1).log().mean()", True),
         ("out.view(len(x), 4).transpose(-1, -2).softmax(-1).log().mean()", False),
+        ("(F.cross_entropy(out, y, reduction='none') * (y > 0)).mean()", True),
+        ("(F.cross_entropy(out, y, reduction='none') * (y > 0)).sum(-1).mean()", False),
         ("(out * table(y)).mean()", False),
     ],
 )

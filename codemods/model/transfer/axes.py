@@ -68,7 +68,8 @@ class Axes(Operands):
         is_linear = ARITHMETIC.get(self.name, self.name) in ("+", "-", "*", "/") and all(share.direct for share in rows)
         widened, column = all(share.widened for share in rows), all(share.column for share in rows)
         axes = max(share.axes for share in rows)
-        return rows_like(*rows).but(direct=is_linear, widened=widened, column=column, axes=axes)
+        flat = any(share.flat for share in rows) and axes < 2 and not any(s.widened or s.column for s in rows)
+        return rows_like(*rows).but(direct=is_linear, widened=widened, column=column, axes=axes, flat=flat)
 
     def _axis_argument(self, position: int) -> tuple[Any, ...] | None:
         given = literal(self.op.argument(position, "dim") or self.op.kwargs.get("axis"))
@@ -124,7 +125,7 @@ class Axes(Operands):
         if name in ("cat", "concat", "stack"):
             return self._joined()
         if name == "masked_select":
-            return rows_like(*rows).but(ragged=True, clean=False)
+            return rows_like(*rows).but(ragged=True, clean=False, flat=True)
         if name in ("items", "values", "get", "tuple", "list") and first.field:
             return first.but(field=2)
         return self._rearranged() if first.kind is Kind.ROWS and len(rows) == 1 else None
