@@ -13,7 +13,7 @@ GRADIENT_LIMIT = 1e-3
 UPDATE_LIMIT = 1e-3
 LOSS_LIMIT = 1e-4
 RANKS_LIMIT = 1e-5
-ROUNDING = 1e-5  # of a gradient: above that of every right migration of a real repository
+ROUNDING = 1e-5  # of a gradient: the repositories in the benchmark stay below a third of this
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
