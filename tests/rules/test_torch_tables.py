@@ -27,7 +27,7 @@ def summed_by_position(name):
         given.append(("x" if given else "out") if each.default is each.empty else repr(each.default))
 
 
-@pytest.mark.parametrize("call", filter(None, map(summed_by_position, LOSSES)))
+@pytest.mark.parametrize("call", [call for call in map(summed_by_position, LOSSES) if call])
 def test_a_sum_that_is_asked_for_by_position_is_not_taken_for_a_mean(call):
     assert not EXACT_WITHOUT_A_CHANGE(migrate(script(loss=f"loss = {call}")).codes)
 
