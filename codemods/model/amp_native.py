@@ -6,13 +6,14 @@ import ast
 import re
 from collections.abc import Iterator
 
-from codemods.index.values import Const, Loop, Op, Place, Value, Within, constant, is_op, key_of, options, origins
+from codemods.index.values import Const, Loop, Op, Place, Value, Within, is_op, key_of, options, origins
 from codemods.model.amp_gradients import Backward, Gradients, Step, is_inside, is_scaler
 from codemods.model.amp_regions import AUTOCASTS, autocast_at, is_loss_layer
 from codemods.model.amp_schedule import Scheduler, Unscaling
 from codemods.model.facts import module_calls
 from codemods.model.parameters import is_opaque, weights_of
 from codemods.model.program import SCALERS, Program
+from codemods.model.ranks import setting
 
 _PLAIN_MANAGERS = (
     "torch.no_grad",
@@ -165,19 +166,18 @@ class NativeAmp:
                 yield op
 
     def scalers_of_one_step(self) -> Iterator[Op]:
-        for step in self.steps:
-            made = (each for each in options(step.op.args[0]) if type(each) is Op and each.name in SCALERS)
-            is_fixed = any(op.argument(1, "new_scale") for op in self.updates) or self._gradients.ops(
-                ".load_state_dict"
-            )
-            if len(options(step.op.args[0])) == 1 and step.place.loops and not is_fixed:
-                yield from (op for op in made if step.place.loops[-1] in op.place.loops)
+        if any(op.argument(1, "new_scale") for op in self.updates) or self._gradients.ops(".load_state_dict"):
+            return  # the script may give each its scale
+        for step in (each for each in self.steps if each.place.loops):
+            match options(step.op.args[0]):
+                case [Op() as made] if made.name in SCALERS and step.place.loops[-1] in made.place.loops:
+                    yield made
 
     def unscaled_in_float16(self) -> Iterator[Within]:
         """Autocast blocks that training goes through, in a program that nowhere scales a loss."""
         program = self._program
-        plain = [each.loss for each in program.backwards if not is_op(each.loss, "*")]
-        if not program.trace.named(*SCALERS, ".scale", "apex.*", dormant=True) and len(plain) == len(program.backwards):
+        is_scaled_by_hand = any(is_op(each.loss, "*") for each in program.backwards)
+        if not is_scaled_by_hand and not program.trace.named(*SCALERS, ".scale", "apex.*", dormant=True):
             calls = (op for op in self._gradients.ops("call") if {op, op.result} & program.gradient_path)
             blocks = {block.node: block for op in calls if (block := autocast_at(op.place))}
             yield from (each for each in blocks.values() if all(map(_is_float16, options(each.value))))
@@ -202,8 +202,7 @@ class NativeAmp:
 def _is_float16(manager: Value) -> bool:
     if type(manager) is not Op or manager.name not in AUTOCASTS or "**" in manager.kwargs:
         return False
-    is_cuda_only = manager.name.startswith("torch.cuda")
-    is_cuda = is_cuda_only or getattr(constant(manager.argument(0, "device_type")), "value", None) == "cuda"
+    is_cuda = manager.name.startswith("torch.cuda") or setting(manager, "device_type", 0) == "cuda"
     dtype = manager.argument(1, "dtype")
     return is_cuda and (dtype is None or getattr(dtype, "name", "") in ("torch.float16", "torch.half"))
 

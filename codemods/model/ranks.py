@@ -52,14 +52,16 @@ def is_world_size(value: Value) -> bool:
 
 def may_tell_ranks_apart(value: Value) -> bool:
     """Generous, and so only ever a reason to say nothing: a launcher of the project's own may fill any setting."""
-    name = environment_variable(value) or (str(key_of(value)) if type(value) is Op else "")
-    return is_rank(value) or is_op(value, *_OTHER_RANKS) or bool(_RANK_SETTING.search(name))
+    return is_rank(value) or is_op(value, *_OTHER_RANKS) or bool(_RANK_SETTING.search(_setting_name(value)))
 
 
 def may_count_ranks(value: Value) -> bool:
     """As generous as `may_tell_ranks_apart`."""
-    name = environment_variable(value) or (str(key_of(value)) if type(value) is Op else "")
-    return is_world_size(value) or is_op(value, DEVICE_COUNT) or bool(_COUNT_SETTING.search(name))
+    return is_world_size(value) or is_op(value, DEVICE_COUNT) or bool(_COUNT_SETTING.search(_setting_name(value)))
+
+
+def _setting_name(value: Value) -> str:
+    return environment_variable(value) or (str(key_of(value)) if type(value) is Op else "")
 
 
 def is_local_rank(value: Value | None) -> bool:

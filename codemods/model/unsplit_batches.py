@@ -72,7 +72,7 @@ def _crosses_samples(program: Program, op: Op) -> bool:
     flow = program.derive(unchanged_flow)
     rows = [share.axis for share in map(flow.of, op.args) if share.kind is Kind.ROWS]
     if short_name(op) in _PRODUCTS:
-        return sorted(map(str, rows)) == ["0", "1"]
+        return rows in ([0, 1], [1, 0])
     later = program.trace.between(op.time, op.place.frame.end) if rows == [0] else []
     users = (each for each in later if each.name in ("+", "-", "*", "/", "torch.cat") and op in origins(*each.args))
     return any(flow.of(given).kind is Kind.ROWS for each in users for given in operands(each, depth=1))

@@ -3,8 +3,7 @@
 import pytest
 
 from tests.rules.support import case
-from tests.rules.test_distributed import SAMPLED, STEP, WRAP, distributed
-from tests.support import migrate
+from tests.rules.test_distributed import SAMPLED, STEP, WRAP, assert_warnings
 
 ON_FIRST = "if dist.get_rank() == 0:\n    "
 ZERO = {
@@ -98,5 +97,4 @@ OWN_SEED = SAMPLED.replace("(data)", "(data, seed=torch.initial_seed())")
     ],
 )
 def test_warnings(slots, expected):
-    outcome = migrate(distributed(**slots))
-    assert {each.code for each in outcome.findings if each.severity != "note"} == set(expected)
+    assert_warnings(slots, expected)

@@ -3,8 +3,7 @@
 import pytest
 
 from tests.rules.support import case
-from tests.rules.test_distributed import SAMPLED, WRAP, distributed
-from tests.support import migrate
+from tests.rules.test_distributed import SAMPLED, WRAP, assert_warnings
 
 GATHER = "parts = [torch.empty_like(out) for _ in range(dist.get_world_size())]\ndist.all_gather(parts, {})\n"
 ON_PARTS = "loss = torch.cat(parts).std() + net.head.weight.sum()"
@@ -122,5 +121,4 @@ def sampled(arguments, before=""):
     ],
 )
 def test_warnings(slots, expected):
-    outcome = migrate(distributed(**slots))
-    assert {each.code for each in outcome.findings if each.severity != "note"} == set(expected)
+    assert_warnings(slots, expected)

@@ -61,6 +61,11 @@ def spawned(body):
     return f"import sys, torch\ndef work(local, many):\n    torch.cuda.set_device(local)\n{lines}{launch}"
 
 
+def assert_warnings(slots, expected):
+    outcome = migrate(distributed(**slots))
+    assert {each.code for each in outcome.findings if each.severity != "note"} == set(expected)
+
+
 def assert_quiet(source):
     outcome = migrate(source)
     assert [each for each in outcome.findings if each.severity != "note"] == []

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.rules.support import case
-from tests.rules.test_distributed import OPTIONS, distributed
+from tests.rules.test_distributed import OPTIONS, assert_warnings, distributed
 from tests.support import assert_sound, migrate
 
 SKIP = "if {}:\n    continue\nout = model(x)"
@@ -78,8 +78,7 @@ STARTED = "start = time.time()"
     ],
 )
 def test_warnings(slots, expected):
-    outcome = migrate(distributed(**slots))
-    assert {each.code for each in outcome.findings if each.severity != "note"} == set(expected)
+    assert_warnings(slots, expected)
 
 
 def test_a_write_that_an_or_lets_through_is_left_to_rank_zero():

@@ -3,8 +3,7 @@
 import pytest
 
 from tests.rules.support import case
-from tests.rules.test_distributed import PLAIN, SAMPLED, distributed
-from tests.support import migrate
+from tests.rules.test_distributed import PLAIN, SAMPLED, assert_warnings
 
 RANKS = "rank, ranks = dist.get_rank(), int(os.environ['WORLD_SIZE'])\n"
 ROWS = "rows = [line.split() for line in open('list.txt')]\n"
@@ -91,5 +90,4 @@ def listed(name, change, *expected, **slots):
     ],
 )
 def test_warnings(slots, expected):
-    outcome = migrate(distributed(**slots))
-    assert {each.code for each in outcome.findings if each.severity != "note"} == set(expected)
+    assert_warnings(slots, expected)

@@ -119,7 +119,7 @@ class Axes(Operands):
             axes += tuple(map(literal, self.op.args[2:])) if self.op.name == ".flip" else ()
             is_many = name in ("topk", "sort", "chunk", "split", "unbind")
             is_fine = aligned and first.kind is Kind.ROWS and self.spares_samples(axes)
-            is_flat = name == "unbind" or rows_like(*rows).flat
+            is_flat = name == "unbind" or all(share.flat for share in rows)
             is_column = name == "gather" and any(share.widened for share in rows)
             return rows_like(*rows).but(field=2 * is_many, column=is_column, flat=is_flat) if is_fine else None
         if name in ("cat", "concat", "stack"):

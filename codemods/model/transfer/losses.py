@@ -111,10 +111,8 @@ class Losses(Operands):
         if isinstance(layer, Op) and _counts_samples(layer):
             is_plain = False
         if (kind := name.removeprefix("torch.nn.")) in _ALONG_DIM and isinstance(layer, Op):
-            axis, self.first = (
-                literal(layer.argument(0, "start_dim" if kind == "Flatten" else "dim"), _ALONG_DIM[kind]),
-                rows[0] if rows else self.first,
-            )
+            axis = literal(layer.argument(0, "start_dim" if kind == "Flatten" else "dim"), _ALONG_DIM[kind])
+            self.first = rows[0] if rows else self.first
             is_plain = self.spares_samples(self.softmax_axes() if axis is None else (axis,))
         if (
             is_plain

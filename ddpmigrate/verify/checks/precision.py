@@ -42,7 +42,8 @@ def _renewed_scalers(old: Run, new: Run) -> Iterator[Finding]:
     """Once in an epoch, that costs a few skipped steps. In each step, a scale that is too large skips them all."""
     renewals = [] if old["scaler_renewed"] else new.ranks[0]["scaler_renewed"]
     if renewals:
-        report = difference if 1 < len(renewals) >= len(new.steps) - 1 > len(training_passes(new.ranks[0])) else note
+        is_for_each_step = len(renewals) >= len(new.steps) - 1 > len(training_passes(new.ranks[0]))
+        report = difference if is_for_each_step and len(renewals) > 1 else note
         message = "a new scaler takes over here, and has forgotten the scale that the last one found"
         yield report("scaler-renewed", message, renewals[0]["site"], "Make one GradScaler, before the loop.")
 

@@ -133,10 +133,11 @@ def _growing_errors(evidence: Evidence) -> Iterator[Finding]:
     """OLD goes on from NEW's weights, so rounding stays level. What grows is some other state, and may grow on."""
     by_site: dict[str, list[float]] = {}
     for old, new in zip(evidence.old.steps, evidence.new.steps, strict=False):
-        by_site.setdefault(new["site"], []).extend([old["gradient_error"]["error"]] if "gradient_error" in old else [])
+        if gradients := old.get("gradient_error"):
+            by_site.setdefault(new["site"], []).append(gradients["error"])
     for site, errors in by_site.items():
         later = median_low(errors[1:]) / evidence.slack if len(errors) > 2 else 0
-        if max(ROUNDING, 100 * sum(errors[:1])) < later <= GRADIENT_LIMIT:
+        if max(ROUNDING, 100 * errors[0]) < later <= GRADIENT_LIMIT:
             message = f"the gradients' error grows from {errors[0]:.0e} to {max(errors):.0e}, which rounding does not"
             advice = "Look for a running mean, a queue or the like that each rank now updates from its own samples."
             yield note("growing-error", message, site, advice)

@@ -99,7 +99,7 @@ def _draw(request: Request) -> Any:
     state = tape.dumps(request.stream.get())
     if tape.following():
         _note_repeat(request, state)
-        return _follow(request)
+        return _follow(request, state)
     result = request.call()
     if state == tape.dumps(request.stream.get()):
         if request.name in DRAW_INSIDE:  # it holds the place, for OLD's call that draws nothing either
@@ -153,8 +153,7 @@ def _take(draws: list[Draw]) -> None:
         draw.taken = True
 
 
-def _follow(request: Request) -> Any:
-    state = request.stream.get()
+def _follow(request: Request, state: bytes) -> Any:
     natural: Any = request.call() if request.shape is None else None
     shape = _shape(natural) if request.shape is None else request.shape
     ranks = tape.followed_ranks()
@@ -167,7 +166,7 @@ def _follow(request: Request) -> Any:
         return request.call()
     result = request.call() if request.shape is not None else natural
     if found is None:
-        if tape.dumps(state) != tape.dumps(request.stream.get()) and not request.own_seed:
+        if state != tape.dumps(request.stream.get()) and not request.own_seed:
             _unaligned(request)
     elif isinstance(result, torch.Tensor):
         result.data.copy_(found)
