@@ -28,6 +28,7 @@ from codemods.index.values import (
 from codemods.model import tensor_ops as table
 from codemods.model.custom_backward import is_nonlinear, learns
 from codemods.model.data import Data
+from codemods.model.escapes import Escapes
 from codemods.model.facts import is_statement, module_calls
 from codemods.model.fields import Fields
 from codemods.model.file_calls import PROBES
@@ -90,10 +91,20 @@ class Gathering:
     start: int
     end: int
     values: frozenset[Value]
+    escapes: Escapes
     node: ast.AST
     arguments: tuple[ast.expr, ...] = ()
     names: tuple[str, ...] = ()
     stacks: tuple[int, ...] = ()  # for each argument or name, how many batches it holds one after another, or 0
+
+    def is_whole(self, user: Made, value: Value) -> bool:
+        return value in self.values and (self.start < user.time <= self.end or user in self.escapes.keepers)
+
+    def is_in_doubt(self, user: Made, value: Value) -> bool:
+        """Whether `user` may get the whole batch as well as a rank's part of it."""
+        is_next_round = type(user) is Choice and user.time < value.time
+        is_later = value in self.escapes.lasting and (user.time > self.end or is_next_round)
+        return is_later or (value in self.values and user in self.escapes.mixed)
 
 
 def _added_up(program: Program) -> set[Value]:
@@ -120,6 +131,7 @@ class BatchFlow(FixedPoint[Share]):
         self._kept = program.derive(kept_for_each_batch)
         self._start = self.timeline.training_loops[0].start if self.timeline.training_loops else 0
         self._unpacking: set[Value] = set()
+        self.doubts: set[Problem] = set()
 
     def seen_from(self, user: Made, value: Value, node: ast.AST | None = None) -> Share:
         """The share of `value` where `user` reads it, at `node`."""
@@ -129,8 +141,8 @@ class BatchFlow(FixedPoint[Share]):
         return share
 
     def _gathered(self, user: Made, value: Value) -> Share:
-        active = [each for each in self.gatherings if each.start < user.time <= each.end]
-        if type(value) is Object and value.cls is None and value not in self._unpacking:
+        is_whole = any(each.is_whole(user, value) for each in self.gatherings)
+        if is_whole and type(value) is Object and value.cls is None and value not in self._unpacking:
             self._unpacking.add(value)
             try:
                 share = self._join(value, [(each, self.seen_from(user, each)) for each in value.contents()])
@@ -138,8 +150,13 @@ class BatchFlow(FixedPoint[Share]):
                 self._unpacking.remove(value)
         else:
             share = self.of(value)
-        if any(value in each.values for each in active) and share.kind in (Kind.ROWS, Kind.SHAPE):
+        if share.kind not in (Kind.ROWS, Kind.SHAPE):
+            return share
+        if is_whole:
             return Share(Kind.WHOLE, share.problem)
+        if any(each.is_in_doubt(user, value) for each in self.gatherings):
+            self.doubts.add(doubt := Problem(user, Fix.GATHER))
+            return Share(problem=doubt)
         return share
 
     def _fixed(self, share: Share, node: ast.AST, at: Made) -> Share:

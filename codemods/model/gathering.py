@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from codemods.index.syntax import enclosing, has_unpacking
+from codemods.index.syntax import enclosing, has_unpacking, last_name
+from codemods.index.trace import Trace
 from codemods.index.values import (
     Arguments,
     Const,
@@ -24,7 +25,9 @@ from codemods.index.values import (
 )
 from codemods.model.batch_flow import BatchFlow, Gathering, unchanged_flow
 from codemods.model.data import Data
+from codemods.model.escapes import Copies, changed
 from codemods.model.facts import module_calls, wrapper_call
+from codemods.model.mutations import changes_in_place
 from codemods.model.noise import outer_noise
 from codemods.model.own_gradients import weight_gradients
 from codemods.model.program import Program
@@ -116,14 +119,15 @@ class _Call(NamedTuple):
     place: Place | None
     args: Arguments
     kwargs: Keywords
+    result: Value | None
 
 
 def _call_of(program: Program, made: Frame | Op) -> _Call:
     if isinstance(made, Frame):
-        return _Call(made.start, made.end, made.call, made.caller, *made.given)
+        return _Call(made.start, made.end, made.call, made.caller, *made.given, made.result)
     later = program.trace.between(made.time, program.trace.end_of(made.place))
     end = max((op.time for op in later if made in module_calls(op.place)), default=made.time)
-    return _Call(made.time - 1, end, made.node, made.place, made.args, made.kwargs)
+    return _Call(made.time - 1, end, made.node, made.place, made.args, made.kwargs, made.result)
 
 
 def _at_calls(program: Program, flow: BatchFlow, problem: Problem) -> Iterator[Gathering]:
@@ -135,7 +139,7 @@ def _at_calls(program: Program, flow: BatchFlow, problem: Problem) -> Iterator[G
 
 
 def _at_call(program: Program, flow: BatchFlow, call: _Call) -> Gathering | None:
-    start, end, node, place, args, kwargs = call
+    start, end, node, place, args, kwargs, result = call
     if not isinstance(node, ast.Call) or place is None or has_unpacking(node) or len(args) < len(node.args):
         return None
     written: list[ast.expr | None] = [*[None] * (len(args) - len(node.args)), *node.args]
@@ -151,44 +155,70 @@ def _at_call(program: Program, flow: BatchFlow, call: _Call) -> Gathering | None
     if not local or not is_fit or has_step or not _is_closed(program, start, end):
         return None
     values = frozenset(each for value, _, _ in local for each in _with_contents(value))
-    arguments = tuple(at_node for _, at_node, _ in local if at_node)
-    return Gathering(place, start, end, values, node, arguments, stacks=tuple(share.stacked for _, _, share in local))
+    copies = Copies(program.trace, place.frame, values, start, end)
+    if copies.lose_a_change(program.derive(changes_in_place), place.time) or copies.meet_originals(
+        [*args, *kwargs.values()]
+    ):
+        return None
+    arguments, stacks = tuple(each for _, each, _ in local if each), tuple(share.stacked for _, _, share in local)
+    return Gathering(place, start, end, values, copies.escapes(result), node, arguments, stacks=stacks)
 
 
 def _at_statements(program: Program, problem: Problem) -> Iterator[Gathering]:
-    loops = [loop for loop in problem.place.loops if loop in program.derive(Timeline).batch_loops]
-    earlier = [op for op in program.forwards if loops and loops[-1].start < op.time < problem.at.time]
+    """In the step that has the problem, or else in the last pass before it, which may have collected the rows."""
+    batch_loops, time = program.derive(Timeline).batch_loops, problem.at.time
+    around = [loop for loop in problem.place.loops if loop in batch_loops]
+    loops = around or sorted((loop for loop in batch_loops if loop.end < time), key=lambda loop: loop.end)
+    earlier = [op for op in program.forwards if loops and loops[-1].start < op.time < min(time, loops[-1].end)]
     for place in reversed(earlier[-1].place.stack()) if earlier else ():
         own = [guard for guard in place.guards if guard.place.time > loops[-1].start and not guard.early]
-        gathering = _after(program, place) if all(guard in problem.place.guards for guard in own) else None
-        if gathering is not None and gathering.start < problem.at.time <= gathering.end:
-            yield gathering
+        for gathering in _after(program, place) if all(guard in problem.place.guards for guard in own) else ():
+            if gathering.start < time and (time <= gathering.end or not around):
+                yield gathering
 
 
-def _after(program: Program, place: Place) -> Gathering | None:
-    """Gather every per-sample variable that the rest of the step reads."""
+def _after(program: Program, place: Place) -> Iterator[Gathering]:
+    """Gather the per-sample variables that the rest of the step reads: first without those that it only measures."""
     trace, flow = program.trace, program.derive(unchanged_flow)
     loops = [loop for loop in place.loops if loop in program.derive(Timeline).batch_loops]
     if not loops or wrapper_call(place):
-        return None
+        return
     start, end = trace.end_of(place), min(place.frame.end or loops[-1].end, loops[-1].end)
-    variables = trace.slots_at(place.frame, start)
-    read = {name: variables[name] for name in _read_after(place, loops[-1].node) if name in variables}
+    variables, later = trace.slots_at(place.frame, start), _names_after(place, loops[-1].node)
+    read = {name: variables[name] for name in _read_first(later) if name in variables}
     read = {name: value for name, value in read.items() if value is not loops[-1].over}  # such as a progress bar
-    rows = {name: v for name, v in read.items() if flow.of(v).kind is Kind.ROWS and not _is_carried(v, start)}
+    rows = {name: v for name, v in read.items() if flow.of(v).kind is Kind.ROWS and _is_fresh(trace, v, place, end)}
+    used = {each.id for each in later if not _is_measured(place.source.parents[each])}
+    needed = {name: value for name, value in rows.items() if name in used or value in map(rows.get, used)}
+    for chosen in [needed, rows] if len(needed) < len(rows) else [rows]:
+        if gathering := _of_variables(program, place, end, chosen, read.values()):
+            yield gathering
+
+
+def _of_variables(
+    program: Program, place: Place, end: int, rows: dict[str, Value], read: Iterable[Value]
+) -> Gathering | None:
+    trace, flow, start = program.trace, program.derive(unchanged_flow), program.trace.end_of(place)
     is_fit = all(_can_join(flow.of(value)) and not _holds_more(program, flow, value) for value in rows.values())
     if not rows or not is_fit or not _is_closed(program, start, end):
         return None
     values = frozenset(each for value in rows.values() for each in _with_contents(value))
+    copies = Copies(trace, place.frame, values, start, end)
+    is_named_twice = len(set(rows.values())) < len(rows)
+    if copies.lose_a_change(program.derive(changes_in_place), end if is_named_twice else place.frame.start):
+        return None
+    if copies.meet_originals(read, rows):
+        return None
+    escapes = copies.escapes(place.frame.result) if end == place.frame.end else copies.escapes(*values)
     stacks = tuple(flow.of(value).stacked for value in rows.values())
-    return Gathering(place, start, end, values, place.statement, names=tuple(rows), stacks=stacks)
+    return Gathering(place, start, end, values, escapes, place.statement, names=tuple(rows), stacks=stacks)
 
 
 def in_every_run(program: Program, flow: BatchFlow, first: Gathering, runs: list[Place]) -> list[Gathering]:
     """One edit serves all these runs, and every function that the call may stand for. Empty if it cannot."""
     trace = program.trace
     if first.names:
-        found = [_after(program, run) for run in runs]
+        found = [next((each for each in _after(program, run) if each.names == first.names), None) for run in runs]
     else:
         made: list[Frame | Op] = [frame for frame in trace.frames if frame.call is first.node]
         made += [op for op in trace.by_node.get(first.node, ()) if op.name not in ("unknown", "attr")]
@@ -201,23 +231,39 @@ def in_every_run(program: Program, flow: BatchFlow, first: Gathering, runs: list
     return alike if len(alike) == len(found) else []
 
 
-def _is_carried(value: Value, start: int) -> bool:
-    """What the previous step left after this point has been gathered already."""
-    return any(each.time > start for each in options(value))
+def _is_fresh(trace: Trace, value: Value, place: Place, end: int) -> bool:
+    """Whether a copy can take a variable's place after a statement.
+
+    What an earlier round left there has been gathered already, and others would miss a change to a container's copy.
+    """
+    start, own_loops = trace.end_of(place), [loop for loop in place.loops if loop.place.frame is place.frame]
+    since = own_loops[-1].start if own_loops else 0
+    made = [each for each in options(value) if type(each) is not Const]
+    filled = changed(trace, start, end).intersection(made)
+    return all(since < each.time <= start for each in made) and all(each.time > place.frame.start for each in filled)
 
 
-def _read_after(place: Place, loop: ast.AST) -> list[str]:
-    """The names that the rest of the step reads before it assigns them."""
+def _names_after(place: Place, loop: ast.AST) -> list[ast.Name]:
+    """In the rest of the step."""
     scope = next(
         node
         for node in enclosing(place.source, place.statement)
         if node is loop or isinstance(node, (ast.FunctionDef, ast.Module))
     )
-    later = [
+    return [
         node
         for node in ast.walk(scope)
         if isinstance(node, ast.Name) and node.lineno > (place.statement.end_lineno or 0)
     ]
+
+
+def _is_measured(around: ast.AST) -> bool:
+    is_length = type(around) is ast.Call and last_name(around.func) == "len"
+    return is_length or (type(around) is ast.Attribute and around.attr in ("size", "shape"))
+
+
+def _read_first(later: list[ast.Name]) -> list[str]:
+    """The names that are read before they are assigned."""
     first_use: dict[str, bool] = {}
     for node in sorted(later, key=lambda each: (each.lineno, isinstance(each.ctx, ast.Store), each.col_offset)):
         first_use.setdefault(node.id, isinstance(node.ctx, ast.Load))

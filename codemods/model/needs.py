@@ -13,8 +13,9 @@ from itertools import chain
 
 from codemods.index.gradients import has_weights
 from codemods.index.syntax import argument_node, last_name
-from codemods.index.values import Made, Object, Op, Place, Value, members, options, origins
+from codemods.index.values import Made, Object, Op, Place, Value, members, options
 from codemods.model.batch_flow import BatchFlow, Gathering, Reduction, can_be_fixed_in_place, unchanged_flow
+from codemods.model.clashes import affected_by, clashes
 from codemods.model.conditions import WITH_GRAD, condition, when_training
 from codemods.model.data import Data
 from codemods.model.facts import Loader, wrapper_call
@@ -172,8 +173,9 @@ class Needs:
                 flow = self.flow = BatchFlow(self.program, chosen.values(), self.gatherings)
             else:
                 flow = self.flow = self.program.derive(unchanged_flow)
-            flow.settle([*(sink.value for sink in self.sinks), *self._affected()])
-            problem = min(self._problems(flow), key=lambda each: each.at.time, default=None)
+            affected = affected_by(self.program, self.gatherings)
+            flow.settle([*(sink.value for sink in self.sinks), *affected])
+            problem = min(self._problems(flow, affected), key=lambda each: each.at.time, default=None)
             if problem is None:
                 if noise := noise_on_joined(self.program, flow):
                     first = Problem(noise, Fix.GATHER)
@@ -201,24 +203,8 @@ class Needs:
         at = first.at if first else self.program.backwards[0].op
         return WholeBatchReason(at.node, at.place, "this needs the whole batch")
 
-    def _affected(self) -> list[Op]:
-        """After a gather, even a figure that is only printed must not mix gathered and local rows."""
-        ops = (op for each in self.gatherings if each.names for op in self.trace.between(each.start, each.end))
-        return [op for op in ops if op.result is None and wrapper_call(op.place) is None]
-
-    def _problems(self, flow: BatchFlow) -> Iterator[Problem]:
-        for sink in self.sinks:
-            if problem := sink.problem(flow):
-                yield problem
-        for op in self._affected():
-            kinds = {flow.seen_from(op, each).kind for each in op.args}
-            if Kind.WHOLE in kinds and kinds - {Kind.SAME, Kind.WHOLE}:
-                yield Problem(op, Fix.GATHER)
-        # A wrapper takes one rank's rows, and nothing that was made from all of them.
-        for op in self.program.training_forwards if self.gatherings else ():
-            given = origins(*op.args[1:], *op.kwargs.values(), ends=("output",))
-            if any(g.start < each.time <= g.end for each in given for g in self.gatherings):
-                yield Problem(op, Fix.GATHER)
+    def _problems(self, flow: BatchFlow, affected: list[Op]) -> Iterator[Problem]:
+        return filter(None, chain((sink.problem(flow) for sink in self.sinks), clashes(flow, affected)))
 
     def _reductions(self, problem: Problem) -> Iterator[Reduction]:
         """The places where a fix may go, best first."""

@@ -94,7 +94,8 @@ def written_by(op: Op) -> list[Value]:
 
 
 def _changes_its_first(op: Op) -> bool:
-    return is_in_place(op.name) or (type(op.node) is ast.AugAssign and op.name in OPERATOR_NAMES)
+    is_asked_to = "inplace" in op.kwargs and op.name.startswith("torch.nn.functional.")
+    return is_asked_to or is_in_place(op.name) or (type(op.node) is ast.AugAssign and op.name in OPERATOR_NAMES)
 
 
 def is_collection(value: Value) -> bool:

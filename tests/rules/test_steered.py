@@ -22,7 +22,7 @@ def optional_term(name, test, *expected):
 
 def metered(method, reading):
     slots = {"top": METER.format(method), "after_epoch": f"opt.param_groups[0]['lr'] = {reading}"}
-    return loss(method, f"loss = {LOSS}\nmeter.last = loss.item()", "DDP132", **slots)
+    return loss(method, f"loss = {LOSS}\nmeter.last = loss.item()", "DDP131", **slots)
 
 
 @pytest.mark.parametrize(
