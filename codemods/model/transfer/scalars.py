@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from codemods.index.values import Object, is_op, members
+from codemods.index.values import Object, Op, inputs, is_op, options, reached
 from codemods.model import tensor_ops as table
 from codemods.model.shares import SAME, ZERO, Fix, Kind, Problem, Share, operand_node, rows_like
 from codemods.model.transfer.operands import ARITHMETIC, Operands
@@ -104,9 +104,9 @@ class Scalars(Operands):
 
     def _holds_more_than_sizes(self) -> bool:
         """A list such as `[len(x), 4]` counts as a size, for the sake of shapes. As an array it is none."""
-        if self.first.kind is not Kind.SIZE or Object not in map(type, members(self.op.args[:1], depth=0)):
+        if self.first.kind is not Kind.SIZE or Object not in map(type, options(self.op.args[0])):
             return False
-        held = map(self.of, members(self.op.args[:1], depth=1))
+        held = map(self.of, reached(self.op.args[:1], lambda each: () if type(each) is Op else inputs(each)))
         return any(each.kind is not Kind.SIZE and not each.zero for each in held)
 
     def _drops_a_remainder(self) -> bool:
