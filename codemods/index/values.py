@@ -138,6 +138,13 @@ class Object(Made):
     def contents(self) -> list[Value]:
         return [*self.items, *self.slots.values()]
 
+    def contents_as_written(self) -> list[tuple[Value, ast.expr | None]]:
+        """Each with its node, if it has one. A value may be there several times."""
+        nodes: dict[Value, list[ast.expr]] = {}
+        for value, node in self.written:
+            nodes.setdefault(value, []).append(node)
+        return [(each, nodes[each].pop(0) if nodes.get(each) else None) for each in self.contents()]
+
     def __repr__(self) -> str:
         return f"<{self.cls.node.name if self.cls else self.kind} {self.place}>"
 

@@ -269,8 +269,8 @@ class BatchFlow(FixedPoint[Share]):
     def _container(self, value: Object) -> Share:
         if value.cls is not None or value.kind.startswith("torch."):
             return SAME
-        nodes = dict(value.written)
-        share = self._join(value, [(each, self.seen_from(value, each, nodes.get(each))) for each in value.contents()])
+        held = value.contents_as_written()
+        share = self._join(value, [(each, self.seen_from(value, each, node)) for each, node in held])
         factors = value.init.args if value.init is not None and value.init.name == "*" else ()
         counts = (self.of(each) for each in factors if Object not in map(type, options(each)))
         if any(each.problem or each.kind in (Kind.SIZE, Kind.SUM) for each in counts):

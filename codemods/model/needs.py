@@ -13,7 +13,7 @@ from itertools import chain
 
 from codemods.index.gradients import has_weights
 from codemods.index.syntax import argument_node, last_name
-from codemods.index.values import Made, Object, Op, Place, Value, members, options
+from codemods.index.values import Made, Object, Op, Place, Value, is_op, members, options
 from codemods.model.batch_flow import BatchFlow, Gathering, Reduction, can_be_fixed_in_place, unchanged_flow
 from codemods.model.clashes import affected_by, clashes
 from codemods.model.conditions import WITH_GRAD, condition, when_training
@@ -29,6 +29,7 @@ from codemods.model.own_gradients import unmanaged_gradients
 from codemods.model.part_wraps import inserted_wraps
 from codemods.model.phases import forwards_without_backward
 from codemods.model.program import Program
+from codemods.model.read_back import may_be_read_back
 from codemods.model.replica_losses import counted_for_each_gpu
 from codemods.model.shares import Fix, Kind, Problem, operand_node
 from codemods.model.side_doors import side_doors
@@ -222,16 +223,17 @@ class Needs:
         elif fix in (Fix.SUM, Fix.MEAN) and any(type(each) is Object for each in options(operand)):
             held = (each for each in members(options(operand), depth=2) if type(each) is Op)
             made = [(op.node, op.place) for op in held if can_be_fixed_in_place(op)]  # a list cannot be added up
-            sites = [*self._elements_read_from_afar(operand), *made]
+            sites = [*self._elements_read_from_afar(fix, operand), *made]
         elif fix is not Fix.GATHER and not (fix is Fix.SHARE and carries_gradient(self.program, operand)):
             is_changed = type(at) is Op and is_in_place(at.name) and operand in at.args[:1]
-            sites = [] if is_changed else [(problem.node, at.place)]  # a reduction gives a copy
+            is_read_back = is_op(at, "element") and self._is_read_back(fix, operand, problem.node, at)
+            sites = [] if is_changed or is_read_back else [(problem.node, at.place)]  # a reduction gives a copy
             if isinstance(operand, Op) and can_be_fixed_in_place(operand) and fix in (Fix.SUM, Fix.MEAN, Fix.SHARE):
                 # Where it is made, one reduction serves every use. But not once for each step, or for each caller.
                 is_near = operand.place.frame is at.place.frame or not self.timeline.in_batch_loop(operand.place)
                 is_near = is_near and len(operand.place.loops) <= len(at.place.loops)
                 sites.insert(0 if is_near else 1, (operand.node, operand.place))
-            sites += self._terms(operand) if fix in (Fix.SUM, Fix.MEAN) and problem.node is None else []
+            sites += self._terms(operand) if fix in (Fix.SUM, Fix.MEAN) and (is_read_back or not problem.node) else []
         for node, place in sites:
             if fix not in _HARMLESS and node is problem.node and self._has_other_callee(at):
                 continue
@@ -246,14 +248,22 @@ class Needs:
         is_library = type(call) is Op and call.result is None and type(call.node) is ast.Call
         return is_library and any(frame.call is call.node for frame in self.trace.frames)
 
-    def _elements_read_from_afar(self, listed: Value | None) -> Iterator[tuple[ast.AST, Place]]:
+    def _elements_read_from_afar(self, fix: Fix, listed: Value | None) -> Iterator[tuple[ast.AST, Place]]:
         """As the `meter.avg` of a list. Where that is made, each step of each meter would pay for an exchange."""
         for each in (each for each in options(listed) if type(each) is Object):
             for value, node in each.written:
                 is_figure = self.flow and self.flow.of(value).kind in (Kind.SUM, Kind.MEAN)
                 is_afar = any(type(op) is Op and op.place.frame is not each.place.frame for op in options(value))
-                if is_figure and is_afar and type(node) is ast.Attribute:
+                if (
+                    is_figure
+                    and is_afar
+                    and type(node) is ast.Attribute
+                    and not self._is_read_back(fix, value, node, each)
+                ):
                     yield node, each.place
+
+    def _is_read_back(self, fix: Fix, value: Value | None, node: ast.AST | None, container: Made) -> bool:
+        return fix not in _HARMLESS and bool(value and node and may_be_read_back(self.sinks, value, node, container))
 
     def _terms(self, total: Value | None) -> list[tuple[ast.AST | None, Place]]:
         """What `total += term` adds, for a total that cannot be reduced where it is used."""

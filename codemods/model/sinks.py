@@ -188,10 +188,9 @@ def _leaves(user: Op, value: Value, node: ast.expr | None, seen: set[Value]) -> 
         yield from (Sink("saved", user, each, None) for each in stored_items(value))
     for container in (each for each in containers if each not in seen):
         seen.add(container)
-        nodes = dict(container.written)
-        for item in container.contents():
-            at = Op("sink", (item,), {}, container.node, container.place, container.time) if item in nodes else user
-            yield from _leaves(at, item, nodes.get(item), seen)
+        for item, written in container.contents_as_written():
+            at = Op("element", (item,), {}, container.node, container.place, container.time) if written else user
+            yield from _leaves(at, item, written, seen)
 
 
 def _totals(program: Program) -> Iterator[Sink]:

@@ -52,9 +52,8 @@ def _saved(
 ) -> Iterator[tuple[Value, ast.AST | None, Made]]:
     for each in options(value):
         if isinstance(each, Object) and each.kind in ("dict", "list", "tuple") and each.cls is None and depth < 4:
-            written = dict(each.written)
-            for item in each.contents():
-                yield from _saved(item, written.get(item), each, depth + 1)
+            for item, written in each.contents_as_written():
+                yield from _saved(item, written, each, depth + 1)
         else:
             yield each, node, at
 
