@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from codemods.index.expectations import simple_tests
 from codemods.index.values import Guard, Op, Place, Value, origins
 from codemods.model.amp_gradients import SCALE_LOSS, Backward, Event, Gradients, Read, Step, is_inside, is_parameter
+from codemods.model.backward_paths import path_with_listed
 from codemods.model.order import condition
 from codemods.model.program import Program
 
@@ -98,6 +99,8 @@ class Scheduler:
         earlier = [each for each in feeds if each.time < step.time]
         if not any(each.listed & step.optimizers for each in earlier):
             return False
+        if self._misses_weights(step, earlier):
+            return False
         resets = (each for each in self._gradients.resets if not each.optimizers or each.optimizers & step.optimizers)
         if any(
             earlier[-1].time < each.time < step.time and not self._order.exclusive(each.place, step.place)
@@ -106,9 +109,30 @@ class Scheduler:
             return False
         return self._order.surely((each.place for each in earlier), step.place)
 
+    def _misses_weights(self, step: Step, feeds: list[Backward]) -> bool:
+        """Whether no loss gets to any of the weights that we find in the optimizer."""
+        program, ops = self._gradients.program, {each.op for each in feeds}
+        reached = frozenset().union(*(path_with_listed(each) for each in program.backwards if each.op in ops))
+        held = (each.listed for each in program.optimizers if each.value in step.optimizers)
+        return bool(reached) and any(each and each.isdisjoint(reached) for each in held)
+
+    def _is_stepped_again(self, step: Step, resets: list[Event]) -> bool:
+        """Whether another step of the loop comes next, in this round or the following one, with no reset before it."""
+        alike = (each for each in self._found.feeds if each.optimizers == step.optimizers and _share_loop(each, step))
+        others = [
+            each for each in alike if each.node is not step.node and not self._order.exclusive(each.place, step.place)
+        ]
+        if later := [each.time for each in others if each.time > step.time]:
+            return not any(step.time < each.time < min(later) for each in resets)
+        loops = [loop for loop in step.place.loops if others and loop in others[0].place.loops]
+        gaps = [(step.time, loops[-1].end), (loops[-1].start, others[0].time)] if loops else []
+        return bool(gaps) and not any(start < each.time < end for each in resets for start, end in gaps)
+
     def _is_reset(self, step: Step) -> bool:
         """A step leaves its gradients unscaled, so nothing may be added to them."""
         resets: list[Event] = [r for r in self._gradients.resets if not r.optimizers or r.optimizers & step.optimizers]
+        if self._is_stepped_again(step, [*resets, *self._gradients.manual_resets]):
+            return False
         fed = [loop for loop in step.place.loops if any(loop in each.place.loops for each in self._found.feeds[step])]
         loops = set((fed or step.place.loops)[-1:])  # and not a loop over the optimizers
         places = [each.place for each in (*resets, *self._gradients.manual_resets) if loops <= set(each.place.loops)]

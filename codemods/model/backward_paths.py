@@ -6,7 +6,9 @@ from codemods.index.objects import is_module
 from codemods.index.values import Choice, Const, Object, Op, Value, inputs, is_op, operands, origins
 from codemods.model.facts import Backward, wrapper_call
 from codemods.model.fixed_point import FixedPoint
+from codemods.model.parameters import weights_of
 from codemods.model.program import Program
+from codemods.model.wholes import LISTINGS
 
 
 def calls_in_training(program: Program) -> list[tuple[Op, Value]]:
@@ -31,6 +33,12 @@ def read_outside(program: Program) -> set[Value]:
     """What a backward pass gets to through an operation that is in no wrapper."""
     ops = (each for each in program.gradient_path if type(each) is Op and each.name != "output")
     return {given for op in ops if wrapper_call(op.place) is None for given in operands(op, depth=1)}
+
+
+def path_with_listed(backward: Backward) -> frozenset[Value]:
+    """With the weights that the loss takes from a listing, as a penalty on all of them does."""
+    listings = (each for each in backward.path if type(each) is Op and each.name in LISTINGS)
+    return backward.path.union(*(weights_of(each.args[0]) for each in listings))
 
 
 def sure_outputs(backward: Backward, forward: Op) -> frozenset[Value]:

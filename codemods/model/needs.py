@@ -301,7 +301,7 @@ class Needs:
             only_if = (
                 condition(self.trace, wanted, [place for place in runs if place not in wanted]) if wanted else None
             )
-            is_new = all(each.node is not first.node for each in self.gatherings)
+            is_new = all((each.node, each.names) != (first.node, first.names) for each in self.gatherings)
             if (
                 is_new
                 and only_if is not None

@@ -16,6 +16,7 @@ from codemods.index.values import Choice, Guard, Made, Op, Value, constant, inpu
 from codemods.model.backward_paths import calls_in_training, handed_over, sure_outputs
 from codemods.model.facts import asks_if_training, library_name, module_calls, wrapper_call
 from codemods.model.layer_lists import partial_uses
+from codemods.model.modes import modes
 from codemods.model.order import Order
 from codemods.model.parameters import is_opaque, parts_of, weights_of
 from codemods.model.program import Program
@@ -86,7 +87,7 @@ class UnusedWeights:
             elif self._is_optional(weight):
                 yield Reason(f"a layer in {_file(weight)} is used only on some conditions")
             elif self._leaves_bias(weight):
-                yield Reason(f"a layer's bias in {_file(weight)} takes no part in the loss")
+                yield Reason(f"a layer's weight or bias in {_file(weight)} takes no part in the loss")
         for cut in self.program.derive(_optional_cuts):
             if wrapper_call(cut.place) in self.use.forwards:
                 yield Reason(f"{_file(cut)} cuts off the gradient on some conditions")
@@ -121,7 +122,16 @@ class UnusedWeights:
         uses = self.program.derive(_uses).get(weight)
         if not uses or _is_built_on_a_condition(weight):
             return False
+        by_call: dict[Op | None, list[Op]] = {}
+        for op in uses:
+            by_call.setdefault(wrapper_call(op.place), []).append(op)
+        return any(self._may_all_be_skipped(weight, each) for each in by_call.values())
+
+    def _may_all_be_skipped(self, weight: Made, uses: list[Op]) -> bool:
         if all(_is_one_of_several(self.program, op) or _may_have_no_round(op) for op in uses):
+            return True
+        is_for_training = all(any(map(asks_if_training, op.place.guards)) for op in uses)
+        if is_for_training and any(False in modes(self.program, each) for each in self.use.forwards):
             return True
         if not all(_is_under_test(weight, op) for op in uses):
             return False
@@ -129,12 +139,12 @@ class UnusedWeights:
         return not self.program.derive(Order).surely((op.place for op in uses), *entered)
 
     def _leaves_bias(self, layer: Made) -> bool:
-        """As in `F.linear(x, F.normalize(self.fc.weight))`."""
+        """Or takes it alone. As in `F.linear(x, F.normalize(self.fc.weight))`."""
         if type(layer) is not Op or layer.name not in _BIAS_POSITIONS or layer in self.program.derive(_uses):
             return False
         has_bias = getattr(constant(layer.argument(_BIAS_POSITIONS[layer.name], "bias")), "value", True)
         path = self.program.gradient_path
-        return has_bias and layer.slots.get("weight") in path and layer.slots.get("bias") not in path
+        return has_bias and (layer.slots.get("weight") in path) != (layer.slots.get("bias") in path)
 
     def _behind_optional_outputs(self) -> Iterator[Op]:
         outputs = self.program.trace.named("output")

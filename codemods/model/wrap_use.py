@@ -23,7 +23,7 @@ from codemods.index.values import (
     options,
     root_of,
 )
-from codemods.model.backward_paths import calls_in_training, read_outside
+from codemods.model.backward_paths import calls_in_training, path_with_listed, read_outside
 from codemods.model.facts import Backward, Wrap, wrapper_call
 from codemods.model.freezing import grad_settings
 from codemods.model.parameters import is_opaque, may_have_batchnorm, parts_of, weights_of
@@ -172,12 +172,17 @@ class WrapUse:
         """Why DDP may leave some gradients unaveraged, and say nothing."""
         if self.second_backward is not None:
             return "two backward passes follow one forward pass"
-        apart = (each for each in self.program.backwards if each.op.time > self.wrap.value.time and not each.forwards)
-        if any(not self.weights.isdisjoint(each.path) for each in apart):
+        later = (each for each in self.program.backwards if each.op.time > self.wrap.value.time)
+        if any(not self.weights.isdisjoint(path_with_listed(each)) for each in filter(self._is_apart, later)):
             return "a backward pass of its own reaches its weights"
         if any("inputs" in each.op.kwargs for each in self.backwards):
             return "a backward pass is for some of its weights only"
         return self.new_weights or Rebuilding(self.program, self.wrap).reason
+
+    def _is_apart(self, backward: Backward) -> bool:
+        """Whether it goes through no wrapper that has these weights."""
+        wrappers = {each.value for each in self.program.wraps if not self.weights.isdisjoint(weights_of(each.module))}
+        return not any(type(op) is Op and op.args[0] in wrappers for op in backward.forwards)
 
     @property
     def search_counts_twice(self) -> bool:

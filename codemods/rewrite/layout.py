@@ -11,6 +11,8 @@ from typing import TypeAlias
 
 import libcst as cst
 
+from codemods.rewrite.graft import text_of
+
 Statement: TypeAlias = cst.SimpleStatementLine | cst.BaseCompoundStatement
 BLANK = cst.EmptyLine(indent=False)
 _PRAGMA = re.compile(r"#\s*(noqa|type:|pylint:|pyright:|pragma:|isort:)", re.IGNORECASE)
@@ -72,10 +74,27 @@ def enclosed(header: cst.BaseCompoundStatement, items: Sequence[Item], indent: s
     statements, rest = fold(items)
     if not statements:
         return list(items)
+    if len(statements) == 1 and (joined := _with_both_tests(header, statements[0])):
+        return [joined, Gap(rest)]
     above = statements[0].leading_lines
     statements[0] = statements[0].with_changes(leading_lines=())
     block = cst.IndentedBlock(statements).visit(_Shift(indent, ""))
     return [header.with_changes(body=block, leading_lines=above), Gap(rest)]
+
+
+def _with_both_tests(outer: Statement, inner: Statement) -> cst.If | None:
+    """One `if` for two, whose block keeps its indentation."""
+    if not isinstance(outer, cst.If) or not isinstance(inner, cst.If) or inner.orelse:
+        return None
+    if not all(map(_is_term, (outer.test, inner.test))):
+        return None
+    return inner.with_changes(test=cst.BooleanOperation(outer.test, cst.And(), inner.test))
+
+
+def _is_term(test: cst.BaseExpression) -> bool:
+    """Whether it can stand beside an `and` as it is, on one line."""
+    is_loose = isinstance(test, cst.IfExp | cst.NamedExpr) or isinstance(getattr(test, "operator", None), cst.Or)
+    return not is_loose and "\n" not in text_of(test)
 
 
 def lifted(block: cst.IndentedBlock, indent: str) -> list[Item]:

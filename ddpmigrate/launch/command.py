@@ -9,6 +9,7 @@ from ddpmigrate.launch.shell import Word
 
 _PREFIX = re.compile(r"\w+=.*|exec|time|nohup|env", re.DOTALL)
 _PYTHON = re.compile(r"python(3(\.\d+)?)?")
+_WARNINGS = re.compile(r"-W[\w:]*")
 _OLD_LAUNCHER_SWITCHES = {"--use_env", "--use-env", "--standalone", "-m", "--module"}
 # A script's own choice of devices cannot be read from its command line. These only ever stop a rewrite.
 _CHOOSES_DEVICES = re.compile(r"--?(n|num|no|use|visible|cuda)?[-_]?(gpu|device|cpu)s?[-_]?(ids?|list|num)?", re.I)
@@ -29,6 +30,7 @@ class PythonCall:
     script: Word
     is_module: bool
     args: list[Word]
+    warnings: list[str]  # what follows each -W
 
 
 def python_call(words: list[Word]) -> PythonCall | None:
@@ -36,7 +38,11 @@ def python_call(words: list[Word]) -> PythonCall | None:
     start = next((index for index, text in enumerate(texts) if _PYTHON.fullmatch(text)), None)
     if start is None:
         return None
-    end = start + 1 + (texts[start + 1] == "-u")  # torchrun passes -u itself
+    end, warnings = start + 1, []
+    while texts[end] == "-u" or _WARNINGS.fullmatch(texts[end]):  # torchrun passes -u itself
+        is_apart = texts[end] == "-W"
+        warnings += [texts[end + is_apart].removeprefix("-W")] * (texts[end] != "-u")
+        end += 1 + is_apart
     is_module = texts[end] == "-m"
     script = end = end + is_module
     options = None
@@ -48,7 +54,7 @@ def python_call(words: list[Word]) -> PythonCall | None:
         is_module = any(word.text in ("-m", "--module") for word in options)
     if script >= len(words) or texts[script].startswith("-"):
         return None
-    return PythonCall(words[:start], words[start:end], options, words[script], is_module, words[script + 1 :])
+    return PythonCall(words[:start], words[start:end], options, words[script], is_module, words[script + 1 :], warnings)
 
 
 def to_torchrun(call: PythonCall, sbatch_options: str) -> list[Edit]:
@@ -56,19 +62,28 @@ def to_torchrun(call: PythonCall, sbatch_options: str) -> list[Edit]:
     # Without `--`, torchrun takes a script's `--n` or `--log` for an abbreviation of its own options.
     edits = [(call.script.start, call.script.start, "-- ")]
     start, end = call.python[0].start, call.python[-1].end
+    torchrun = f"{_warning_setting(call)}torchrun"
     if call.launcher_options is not None:
         previous = [call.python[-1], *call.launcher_options]
         for before, word in zip(previous, call.launcher_options, strict=False):
             if word.text in ("--use_env", "--use-env"):
                 edits.append((before.end, word.end, ""))
-        return [(start, end, "torchrun"), *edits]
+        return [(start, end, torchrun), *edits]
     _require_one_copy(call.before, sbatch_options)
     gpus = _visible_gpus(call.before)
     if gpus is not None and len(gpus) < 2:
         return []
     _require_same_gpus(call.args, gpus)
     module = " -m" if call.is_module else ""
-    return [(start, end, f"torchrun --standalone --nproc_per_node={len(gpus) if gpus else 'gpu'}{module}"), *edits]
+    return [(start, end, f"{torchrun} --standalone --nproc_per_node={len(gpus) if gpus else 'gpu'}{module}"), *edits]
+
+
+def _warning_setting(call: PythonCall) -> str:
+    """torchrun has no -W, but its processes inherit the variable."""
+    if not call.warnings:
+        return ""
+    is_command_start = all("=" in word.text and not word.text.startswith("-") for word in call.before)
+    return f"{'' if is_command_start else 'env '}PYTHONWARNINGS={','.join(call.warnings)} "
 
 
 def _require_one_copy(before: list[Word], sbatch_options: str) -> None:

@@ -37,6 +37,7 @@ def loop(body):
 
 
 PLAIN = loop("optimizer.zero_grad()\nBACKWARD\noptimizer.step()")
+STEP, AGAIN = "BACKWARD\noptimizer.step()\n", "loss = model(x).mean()\n"
 SAME = {
     **{
         f"gradients-through-{name}": project(
@@ -49,6 +50,21 @@ SAME = {
             ("a-filter", "filter(lambda p: p.grad.norm() > 0.3, model.parameters())", "each.data.mul_(0.9)"),
         ]
     },
+    "optimizer-that-the-loss-misses": project(
+        SETUP,
+        "spare = torch.nn.Linear(3, 3)\nidle = torch.optim.SGD(spare.parameters(), lr=0.1)\n",
+        "model, (optimizer, idle) = amp.initialize(model, [optimizer, idle])\n",
+        loop(
+            """
+            optimizer.zero_grad()
+            idle.zero_grad()
+            with amp.scale_loss(loss, [optimizer, idle]) as scaled:
+                scaled.backward()
+            optimizer.step()
+            idle.step()
+            """
+        ),
+    ),
     "gradient-given-by-hand": project(
         INITIALIZE,
         "last = list(model.parameters())[-1]\nones = torch.ones(last.shape)\n",
@@ -304,6 +320,8 @@ LEFT = [
     ("AMP210", "closure", project(INITIALIZE, loop("model.zero_grad()\nBACKWARD\noptimizer.step(lambda: loss)"))),
     ("AMP211", "no `step()`", project(INITIALIZE, "import library\n", loop("BACKWARD\nlibrary.finish(optimizer)"))),
     ("AMP211", "not zeroed", project(INITIALIZE, loop("BACKWARD\noptimizer.step()\nif i % 2:\n    model.zero_grad()"))),
+    ("AMP211", "each step", project(INITIALIZE, loop(f"model.zero_grad()\n{STEP}{AGAIN}{STEP}"))),
+    ("AMP211", "unscaled ones", project(INITIALIZE, loop(f"{STEP}model.zero_grad()\n{AGAIN}{STEP}"))),
     ("AMP211", "zeroed after", project(INITIALIZE, loop("BACKWARD\noptimizer.step()\nmodel[0].weight.grad /= 2"))),
     ("AMP211", "no room", project(INITIALIZE, loop("model.zero_grad()\nBACKWARD\ni % 2 and optimizer.step()"))),
     (

@@ -37,6 +37,13 @@ NEXT_LINE = "\n" + " " * 8
     [
         case("all-inside-the-wrapper", "!average_gradients"),
         case("cast-after-the-wrap", "Replica(", setup="model.double()"),
+        case(
+            "penalty-in-another-model's-backward",
+            "model = Replica(",
+            setup="other = nn.DataParallel(Net().cuda())\nopt.add_param_group({'params': other.parameters()})",
+            update="opt.zero_grad()\n(other(x).mean() + sum(p.pow(2).sum() for p in model.parameters())).backward()\n"
+            "loss.backward()\nopt.step()",
+        ),
         case("cast-by-to", "Replica(", setup="model.to(torch.float64)"),
         case("moved-after-the-wrap", "!Replica(", setup="model.to('cuda')"),
         case(

@@ -12,6 +12,7 @@ SPARE = "self.spare = nn.Linear(4, 4)"
 BOTH = "return self.head(self.body(x)), self.spare(x)"
 EACH = "return [stage(self.head(self.body(x))) for stage in self.stages]"
 LOSS = "loss = F.cross_entropy(out, y)"
+FOR_TRAINING = "if self.training:\n    x = self.spare(x)"
 BY_EPOCH = "out = model(x, epoch)"
 
 
@@ -45,6 +46,14 @@ BY_EPOCH = "out = model(x, epoch)"
             loss=f"{LOSS}\nif epoch:\n    loss = loss + extra.mean()",
         ),
         model("weight-without-its-bias", SPARE, "x = F.linear(x, self.spare.weight)"),
+        model("bias-without-its-weight", SPARE, "x = x + self.spare.bias"),
+        model("trained-in-evaluation-mode", SPARE, FOR_TRAINING, setup="model.eval()"),
+        model(
+            "sure-in-only-one-of-two-steps",
+            SPARE,
+            "if option:\n    x = self.spare(x)",
+            forward=f"model(x, True).mean().backward()\nopt.step()\n{BY_EPOCH}",
+        ),
         model("detached-at-first", SPARE, "x = self.spare(x)\nif option:\n    x = x.detach()", forward=BY_EPOCH),
         model("gradients-off", SPARE, "with torch.set_grad_enabled(option):\n    x = self.spare(x)", forward=BY_EPOCH),
         model("parameter", "self.p = nn.Parameter(torch.ones(4))", "if option:\n    x = x * self.p", forward=BY_EPOCH),
@@ -64,6 +73,7 @@ def test_searched(slots, expected):
 @pytest.mark.parametrize(
     ("slots", "expected"),
     [
+        model("trained-in-training-mode", SPARE, FOR_TRAINING, setup="model.train()"),
         model("every-stage", STAGES, "for at in range(3):\n    x = self.stages[at](x)"),
         model("each-stage-by-number", STAGES, "x = self.stages[2](self.stages[1](self.stages[0](x)))"),
         model("last-stage-apart", COUNTED, f"{ALL_BUT_LAST}\nx = self.stages[-1](x)"),

@@ -255,6 +255,11 @@ def test_dropout_on_batches_that_each_rank_pads_for_itself(trees, factor, exit_c
     trees.write(*programs({"loader": old}, changed, report="", **both)).expect(exit_code)
 
 
+def test_an_evaluation_that_draws_with_replacement_keeps_its_repeats(trees):
+    drawn = "val_loader = DataLoader(val_set, 6, sampler=RandomSampler(val_set, True, 24))"
+    trees.write(*programs(val_loader=drawn)).expect(0)
+
+
 UNREPEATABLE = """
     class Rows(Dataset):
         def __init__(self):

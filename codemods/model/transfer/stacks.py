@@ -43,7 +43,7 @@ def _batches_in(size: Value, of: Viewer, depth: int = 8) -> Fraction | None:
 def _of_one(size: Value, of: Viewer, depth: int) -> Fraction | None:
     if type(size) is not Op or not (counted := [each for each in size.args if of(each).is_local]):
         return Fraction(1)  # the batch size as a setting
-    if size.name in (".size", "builtins.len", "item"):
+    if size.name in (".size", ".numel", ".nelement", "builtins.len", "item"):
         stacked = of(counted[0]).stacked
         return None if stacked == UNCOUNTED else Fraction(stacked or 1)
     is_scaled = len(counted) == 1 and size.name in ("*", "/", "//", "builtins.int", "neg")

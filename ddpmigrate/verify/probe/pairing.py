@@ -111,8 +111,14 @@ def batches_to_follow(own: Pass, others: list[Pass]) -> list[list[Pick]]:
     picks = {repr(pick.item): pick for batch in joined for pick in batch}
     mine = [[picks.get(repr(item)) for item in batch] for batch in own.order]
     same_size = len(own.order[0]) == sum(len(each.order[0]) for each in shares if each.order)
-    each_once = len(picks) == sum(map(len, joined)) and own.total == sum(each.total for each in shares)
-    if same_size and each_once and (len(shares) == 1 or not own.in_sequence):
+    has_repeats = len({repr(item) for batch in own.order for item in batch}) < sum(map(len, own.order))
+    is_unpadded = has_repeats or len(picks) == sum(map(len, joined))
+    if (
+        same_size
+        and is_unpadded
+        and own.total == sum(each.total for each in shares)
+        and (len(shares) == 1 or not own.in_sequence)
+    ):
         return joined
     if not any(pick for batch in mine for pick in batch) or _is_other_split(own, shares):
         flat, size = list(picks.values()), len(own.order[0])
