@@ -25,8 +25,8 @@ finally:
 """
 # Appended to the script: each rank says who it is, what it read, and where its weights ended up.
 REPORT = b"""
-import gc
-import json
+import json, time
+time.sleep(0.3)  # torch may abort at exit while a gloo thread still holds a tensor
 with open('rank-%s.json' % os.environ['RANK'], 'w') as file:
     weights = torch.cat([p.detach().flatten() for p in net.parameters()]).tolist()
     json.dump({'local': os.environ['LOCAL_RANK'], 'shard': list(trainloader.sampler), 'weights': weights}, file)
