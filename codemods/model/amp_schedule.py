@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from codemods.index.expectations import simple_tests
+from codemods.index.libraries import is_third_party
 from codemods.index.values import Guard, Op, Place, Value, origins
 from codemods.model.amp_gradients import SCALE_LOSS, Backward, Event, Gradients, Read, Step, is_inside, is_parameter
 from codemods.model.backward_paths import path_with_listed
@@ -110,11 +111,12 @@ class Scheduler:
         return self._order.surely((each.place for each in earlier), step.place)
 
     def _misses_weights(self, step: Step, feeds: list[Backward]) -> bool:
-        """Whether no loss gets to any of the weights that we find in the optimizer."""
+        """Whether only other losses get to the optimizer's weights."""
         program, ops = self._gradients.program, {each.op for each in feeds}
         reached = frozenset().union(*(path_with_listed(each) for each in program.backwards if each.op in ops))
-        held = (each.listed for each in program.optimizers if each.value in step.optimizers)
-        return bool(reached) and any(each and each.isdisjoint(reached) for each in held)
+        held = [each.weights for each in program.optimizers if each.value in step.optimizers]
+        is_seen = reached and not any(type(each) is Op and is_third_party(each.name) for each in reached)
+        return bool(is_seen and held) and all(each and each.isdisjoint(reached) for each in held)
 
     def _is_stepped_again(self, step: Step, resets: list[Event]) -> bool:
         """Whether another step of the loop comes next, in this round or the following one, with no reset before it."""

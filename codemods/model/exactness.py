@@ -18,7 +18,7 @@ from codemods.model.own_gradients import weight_gradients
 from codemods.model.program import Program
 from codemods.model.shares import Fix
 from codemods.model.sink import Sink
-from codemods.model.sinks import REPORTS
+from codemods.model.sinks import REPORTS, SAVES
 from codemods.model.timeline import Timeline
 
 
@@ -90,6 +90,12 @@ class Exactness:
             if flow and any(share.may_differ for share in map(flow.of, op.args)):
                 return op
         return None
+
+    def saved_parts(self) -> list[Op]:
+        """The saves of such a figure that only rank 0 makes. No exchange can go there."""
+        flow = self.flow
+        saves = (op for op in self.trace.named(*SAVES) if rank_guards(self.program, op.place))
+        return [op for op in saves if flow and any(flow.of(each).may_differ for each in op.args)]
 
     def lone_decisions(self) -> list[Guard]:
         """The tests of a training figure that only rank 0 makes, before it writes. No exchange can go there."""

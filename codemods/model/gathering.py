@@ -188,6 +188,9 @@ def _after(program: Program, place: Place) -> Iterator[Gathering]:
     read = {name: variables[name] for name in _read_first(later) if name in variables}
     read = {name: value for name, value in read.items() if value is not loops[-1].over}  # such as a progress bar
     rows = {name: v for name, v in read.items() if flow.of(v).kind is Kind.ROWS and _is_fresh(trace, v, place, end)}
+    # As in `if n_gpu > 1: loss = loss.mean()`, which a script's own DDP branch skips.
+    losses = {op.args[0] for op in trace.named(".mean", ".sum", dormant=True) if op.place.dormant}
+    rows = {name: value for name, value in rows.items() if value not in losses}
     used = {each.id for each in later if not _is_measured(place.source.parents[each])}
     needed = {name: value for name, value in rows.items() if name in used or value in map(rows.get, used)}
     for chosen in [needed, rows] if len(needed) < len(rows) else [rows]:

@@ -37,7 +37,7 @@ from codemods.model.surveys import imprints
 from codemods.model.timeline import Timeline
 
 REPORTS = ("builtins.print", ".info", ".write", ".add_scalar", ".set_description", "logging.info")
-_SAVES = (
+SAVES = (
     *("torch.save", "json.dump", "pickle.dump", "joblib.dump", "scipy.io.savemat"),
     *("numpy.save", "numpy.savez", "numpy.savez_compressed", "numpy.savetxt"),
 )
@@ -162,7 +162,7 @@ def _counts(total: Value) -> bool:
 
 
 def _saved(program: Program) -> Iterator[Sink]:
-    for op in program.trace.named(*_SAVES):
+    for op in program.trace.named(*SAVES):
         given: list[tuple[int | str, Value]] = [*enumerate(op.args[:2]), *op.kwargs.items()]
         for position, value in given if not rank_guards(program, op.place) else ():
             yield from _leaves(op, value, operand_node(op, position), set())

@@ -79,7 +79,7 @@ PRINTED_PART = Code(
     "printed-part",
     "note",
     "A training figure that is only printed or logged is now that of rank 0's part of the batch. Adding it up over "
-    "the processes would slow every step.",
+    "the processes would slow every step. So is one that a script's own DDP branch saves on rank 0 alone.",
     "Average it over the processes if you need the exact figure.",
 )
 RESUMED = Code(
@@ -156,6 +156,8 @@ def same_mathematics(program: Program) -> Iterator[Proposal]:
         )
     if (shown := exactness.printed_part()) is not None:
         yield propose(PRINTED_PART, shown, "this shows rank 0's part of the batch")
+    for op in exactness.saved_parts():
+        yield propose(PRINTED_PART, op, "this saves a figure of rank 0's part of the batch")
     for guard in exactness.lone_decisions():
         yield propose(PART_OF_BATCH, guard, "rank 0 decides what to write on its own part of the batch")
     for op, assumption in assumed_shapes(exactness.flow) if exactness.flow else ():

@@ -208,6 +208,14 @@ def test_an_insert_keeps_neighbouring_enclosures_apart():
     file.becomes("if r:\n    a()\nwait()\nif r:\n    b()\n")
 
 
+def test_an_enclosed_if_gains_the_test_where_that_needs_no_brackets():
+    File("if x:  # c\n    a()\n").enclose("if x", "if r:").becomes("if r and x:  # c\n    a()\n")
+    File("if x or y:\n    a()\n").enclose("if x", "if r:").becomes("if r:\n    if x or y:\n        a()\n")
+    File("if x:\n    a()\nelse:\n    b()\n").enclose("if x", "if r:").becomes(
+        "if r:\n    if x:\n        a()\n    else:\n        b()\n"
+    )
+
+
 def test_enclosed_blank_and_continued_lines():
     file = File("a = \\\n    1\n\nb()\n").enclose("a", "with c:", "b")
     assert file.data() == b"with c:\n    a = \\\n        1\n\n    b()\n"

@@ -62,6 +62,10 @@ SAME = {
                 scaled.backward()
             optimizer.step()
             idle.step()
+            idle.zero_grad()
+            with amp.scale_loss(spare(x[:, :3]).mean(), idle) as scaled:
+                scaled.backward()
+            idle.step()
             """
         ),
     ),

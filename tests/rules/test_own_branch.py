@@ -319,6 +319,25 @@ def test_a_checkpoint_that_rank_0_picks_by_its_own_loss(joint, figure, is_a_part
     assert ("DDP130" in left) == is_a_part
 
 
+@pytest.mark.parametrize(("figure", "is_a_part"), [("loss.item()", True), ("epoch", False)])
+def test_a_figure_that_rank_0_saves_alone(figure, is_a_part):
+    save = f"if args.local_rank in (-1, 0):\n    torch.save([net.state_dict(), {figure}], 'last.pt')"
+    assert ("DDP136" in migrate(two_branches(save=save)).codes) == is_a_part
+
+
+def test_a_models_own_loss_is_not_gathered_where_the_branch_skips_its_mean():
+    net = (
+        "class Both(nn.Linear):\n    def forward(self, x):\n        o = super().forward(x)\n        return o.mean(), o"
+    )
+    parts = {
+        "net": f"{net}\nnet = Both(6, 3)",
+        "new_epoch": "scores = []",
+        "loss": "loss, o = model(x)\nif gpus > 1:\n    loss = loss.mean()\nscores += o[:, 0].tolist()",
+        "report": "opt.param_groups[0]['lr'] = np.std(scores)",
+    }
+    assert "\n        o = gather_" in migrate(two_branches(**parts)).code()
+
+
 def test_the_rank_may_name_a_folder_for_downloads():
     built = "import zoo\nnet = zoo.Model.from_pretrained('base', cache_dir='cache_{}'.format(args.local_rank))"
     assert migrate(two_branches(net=built)).status == "migrated"
