@@ -121,11 +121,11 @@ class Scheduler:
     def _is_stepped_again(self, step: Step, resets: list[Event]) -> bool:
         """Whether another step of the loop comes next, in this round or the following one, with no reset before it."""
         alike = (each for each in self._found.feeds if each.optimizers == step.optimizers and _share_loop(each, step))
-        others = [
-            each for each in alike if each.node is not step.node and not self._order.exclusive(each.place, step.place)
-        ]
-        if later := [each.time for each in others if each.time > step.time]:
-            return not any(step.time < each.time < min(later) for each in resets)
+        both_run = (each for each in alike if not self._order.exclusive(each.place, step.place))
+        others = [each for each in both_run if each.node is not step.node]
+        if later := next((each for each in others if each.time > step.time), None):
+            adds = any(each.time > step.time for each in self._found.feeds[later])
+            return adds and not any(step.time < each.time < later.time for each in resets)
         loops = [loop for loop in step.place.loops if others and loop in others[0].place.loops]
         gaps = [(step.time, loops[-1].end), (loops[-1].start, others[0].time)] if loops else []
         return bool(gaps) and not any(start < each.time < end for each in resets for start, end in gaps)

@@ -155,10 +155,8 @@ def _at_call(program: Program, flow: BatchFlow, call: _Call) -> Gathering | None
     if not local or not is_fit or has_step or not _is_closed(program, start, end):
         return None
     values = frozenset(each for value, _, _ in local for each in _with_contents(value))
-    copies = Copies(program.trace, place.frame, values, start, end)
-    if copies.lose_a_change(program.derive(changes_in_place), place.time) or copies.meet_originals(
-        [*args, *kwargs.values()]
-    ):
+    copies, in_place = Copies(program.trace, place.frame, values, start, end), program.derive(changes_in_place)
+    if copies.lose_a_change(in_place, place.time) or copies.meet_originals([*args, *kwargs.values()]):
         return None
     arguments, stacks = tuple(each for _, each, _ in local if each), tuple(share.stacked for _, _, share in local)
     return Gathering(place, start, end, values, copies.escapes(result), node, arguments, stacks=stacks)

@@ -12,26 +12,25 @@ from dataclasses import dataclass
 from itertools import chain
 
 from codemods.index.gradients import has_weights
-from codemods.index.syntax import argument_node, last_name
-from codemods.index.values import Made, Object, Op, Place, Value, is_op, members, options
-from codemods.model.batch_flow import BatchFlow, Gathering, Reduction, can_be_fixed_in_place, unchanged_flow
+from codemods.index.values import Place
+from codemods.model.batch_flow import BatchFlow, Gathering, Reduction, unchanged_flow
 from codemods.model.clashes import affected_by, clashes
 from codemods.model.conditions import WITH_GRAD, condition, when_training
 from codemods.model.data import Data
 from codemods.model.facts import Loader, wrapper_call
+from codemods.model.fix_sites import HARMLESS, FixSites
 from codemods.model.gathering import gatherings_for, in_every_run
 from codemods.model.hooks import outer_hooks
 from codemods.model.late_values import late_use_of_batch
 from codemods.model.launch import rank_guards
-from codemods.model.noise import carries_gradient, noise_on_joined
+from codemods.model.noise import noise_on_joined
 from codemods.model.one_stream import common_draws
 from codemods.model.own_gradients import unmanaged_gradients
 from codemods.model.part_wraps import inserted_wraps
 from codemods.model.phases import forwards_without_backward
 from codemods.model.program import Program
-from codemods.model.read_back import may_be_read_back
 from codemods.model.replica_losses import counted_for_each_gpu
-from codemods.model.shares import Fix, Kind, Problem, operand_node
+from codemods.model.shares import Fix, Problem, earliest
 from codemods.model.side_doors import side_doors
 from codemods.model.sink import Sink
 from codemods.model.sinks import sinks_of
@@ -39,12 +38,9 @@ from codemods.model.steering import ways_to
 from codemods.model.timeline import Timeline
 from codemods.model.unseen_calls import unseen_calls
 from codemods.model.unsplit_batches import trained_on_unsplit
-from codemods.model.wholes import is_in_place
 from codemods.model.wrap_tests import picked_wraps
 
 _MAX_CHANGES = 80
-# These leave a value that all ranks share as it is, so they are right in evaluation too.
-_HARMLESS = (Fix.MEAN, Fix.SHARE, Fix.WEIGH_MEAN, Fix.WEIGH_LOSS, Fix.WEIGH_CLASSES)
 _WITHOUT_EXCHANGE = (Fix.SIZE, Fix.TIMES, Fix.PER_RANK)
 _FOR_SHARDS = (
     *("helper.shard", "helper.seed_ranks_apart", "helper.sum_over_ranks", "helper.mean_over_ranks"),
@@ -81,7 +77,7 @@ class Needs:
     def particular(self) -> dict[object, Place]:
         """The changes that would be wrong for a program that does not need them."""
         found: dict[object, Place] = {
-            (each.node, each.fix, each.only_if): each.place for each in self.reductions if each.fix not in _HARMLESS
+            (each.node, each.fix, each.only_if): each.place for each in self.reductions if each.fix not in HARMLESS
         }
         return found | {(each.place.statement, each.arguments, each.names): each.place for each in self.gatherings}
 
@@ -167,6 +163,10 @@ class Needs:
         cuts: Iterator[list[Gathering]] | None = None
         first: Problem | None = None
         given = self.sinks
+
+        def is_open(site: Reduction) -> bool:
+            return site.node not in chosen and (site.node, site.fix) not in refused
+
         for _ in range(_MAX_CHANGES):
             exchanges = [each.place for each in chosen.values() if each.fix not in _WITHOUT_EXCHANGE]
             self.sinks = [*given, *ways_to(self.program, exchanges + [each.place for each in self.gatherings])]
@@ -176,7 +176,7 @@ class Needs:
                 flow = self.flow = self.program.derive(unchanged_flow)
             affected = affected_by(self.program, self.gatherings)
             flow.settle([*(sink.value for sink in self.sinks), *affected])
-            problem = min(self._problems(flow, affected), key=lambda each: each.at.time, default=None)
+            problem = earliest(*(sink.problem(flow) for sink in self.sinks), *clashes(flow, affected))
             if problem is None:
                 if noise := noise_on_joined(self.program, flow):
                     first = Problem(noise, Fix.GATHER)
@@ -185,9 +185,7 @@ class Needs:
                     return None
                 refused.add((misfit.node, misfit.fix))
                 chosen.clear()
-            elif reduction := next(
-                (r for r in self._reductions(problem) if r.node not in chosen and (r.node, r.fix) not in refused), None
-            ):
+            elif reduction := next(filter(is_open, FixSites(flow, self.sinks).of(problem)), None):
                 chosen[reduction.node] = reduction
             else:
                 first = first or problem
@@ -204,73 +202,6 @@ class Needs:
         at = first.at if first else self.program.backwards[0].op
         return WholeBatchReason(at.node, at.place, "this needs the whole batch")
 
-    def _problems(self, flow: BatchFlow, affected: list[Op]) -> Iterator[Problem]:
-        return filter(None, chain((sink.problem(flow) for sink in self.sinks), clashes(flow, affected)))
-
-    def _reductions(self, problem: Problem) -> Iterator[Reduction]:
-        """The places where a fix may go, best first."""
-        fix, operand, at = problem.fix, problem.operand, problem.at
-        sites: list[tuple[ast.AST | None, Place]] = []
-        if fix in (Fix.WEIGH_MEAN, Fix.WEIGH_LOSS, Fix.WEIGH_CLASSES):
-            is_plain = isinstance(at.node, ast.Call) and (
-                fix is Fix.WEIGH_MEAN or argument_node(at.node, 1) is not None
-            )
-            sites = (
-                [(at.node, at.place)]
-                if is_plain and (fix is not Fix.WEIGH_CLASSES or argument_node(at.node, 3) is None)
-                else []
-            )
-        elif fix in (Fix.SUM, Fix.MEAN) and any(type(each) is Object for each in options(operand)):
-            held = (each for each in members(options(operand), depth=2) if type(each) is Op)
-            made = [(op.node, op.place) for op in held if can_be_fixed_in_place(op)]  # a list cannot be added up
-            sites = [*self._elements_read_from_afar(fix, operand), *made]
-        elif fix is not Fix.GATHER and not (fix is Fix.SHARE and carries_gradient(self.program, operand)):
-            is_changed = type(at) is Op and is_in_place(at.name) and operand in at.args[:1]
-            is_read_back = is_op(at, "element") and self._is_read_back(fix, operand, problem.node, at)
-            sites = [] if is_changed or is_read_back else [(problem.node, at.place)]  # a reduction gives a copy
-            if isinstance(operand, Op) and can_be_fixed_in_place(operand) and fix in (Fix.SUM, Fix.MEAN, Fix.SHARE):
-                # Where it is made, one reduction serves every use. But not once for each step, or for each caller.
-                is_near = operand.place.frame is at.place.frame or not self.timeline.in_batch_loop(operand.place)
-                is_near = is_near and len(operand.place.loops) <= len(at.place.loops)
-                sites.insert(0 if is_near else 1, (operand.node, operand.place))
-            sites += self._terms(operand) if fix in (Fix.SUM, Fix.MEAN) and (is_read_back or not problem.node) else []
-        for node, place in sites:
-            if fix not in _HARMLESS and node is problem.node and self._has_other_callee(at):
-                continue
-            if fix is not Fix.SHARE and _computes_by_recursion(place):
-                continue
-            if isinstance(node, ast.expr) and not rank_guards(self.program, place) and wrapper_call(place) is None:
-                is_size = fix is Fix.SIZE and self.program.derive(Data).is_uneven
-                yield Reduction(Fix.SUM if is_size else fix, node, place)
-
-    def _has_other_callee(self, call: Made) -> bool:
-        """A function of the project's that may be called here would get the changed argument, and change it again."""
-        is_library = type(call) is Op and call.result is None and type(call.node) is ast.Call
-        return is_library and any(frame.call is call.node for frame in self.trace.frames)
-
-    def _elements_read_from_afar(self, fix: Fix, listed: Value | None) -> Iterator[tuple[ast.AST, Place]]:
-        """As the `meter.avg` of a list. Where that is made, each step of each meter would pay for an exchange."""
-        for each in (each for each in options(listed) if type(each) is Object):
-            for value, node in each.written:
-                is_figure = self.flow and self.flow.of(value).kind in (Kind.SUM, Kind.MEAN)
-                is_afar = any(type(op) is Op and op.place.frame is not each.place.frame for op in options(value))
-                if (
-                    is_figure
-                    and is_afar
-                    and type(node) is ast.Attribute
-                    and not self._is_read_back(fix, value, node, each)
-                ):
-                    yield node, each.place
-
-    def _is_read_back(self, fix: Fix, value: Value | None, node: ast.AST | None, container: Made) -> bool:
-        return fix not in _HARMLESS and bool(value and node and may_be_read_back(self.sinks, value, node, container))
-
-    def _terms(self, total: Value | None) -> list[tuple[ast.AST | None, Place]]:
-        """What `total += term` adds, for a total that cannot be reduced where it is used."""
-        ops = (each for each in options(total) if isinstance(each, Op))
-        additions = (op for op in ops if op.name == ".add_" or (op.name == "+" and isinstance(op.node, ast.AugAssign)))
-        return [(operand_node(op, 1), op.place) for op in additions]
-
     def _condition_all(self, flow: BatchFlow, chosen: dict[ast.AST, Reduction]) -> Reduction | None:
         """Keep the reductions, each for the runs that need it. Gives one whose runs cannot be told apart."""
         kept = []
@@ -283,7 +214,7 @@ class Needs:
             others = [place for place in runs if place.time not in wanted and not place.dormant]
             # One run of a statement may call several functions here, and no test tells those apart.
             others += [use.place for use in uses if not uses[use] and use.place.time in wanted and use.node is node]
-            is_harmless = each.fix in _HARMLESS and not any(rank_guards(self.program, other) for other in others)
+            is_harmless = each.fix in HARMLESS and not any(rank_guards(self.program, other) for other in others)
             only_if = "" if is_harmless or not wanted else condition(self.trace, list(wanted.values()), others)
             # One gather where training calls a shared loss reads better than a test around each of its sums.
             if only_if is None or only_if == WITH_GRAD:
@@ -319,11 +250,3 @@ class Needs:
             if wrapper_call(op.place) is None
         ]
         return any(share.may_differ for share in shares)
-
-
-def _computes_by_recursion(place: Place) -> bool:
-    """We follow only the first call. The deeper ones would add up what has been added up already."""
-    definition = place.frame.function and place.frame.function.node
-    calls = (each for each in ast.walk(definition) if type(each) is ast.Call) if definition else ()
-    own = (each for each in calls if last_name(each.func) == getattr(definition, "name", None))
-    return any(type(given) is ast.BinOp for each in own for given in each.args)

@@ -69,6 +69,10 @@ SAME = {
             """
         ),
     ),
+    "a-step-for-each-kind-of-batch": project(
+        INITIALIZE,
+        loop("model.zero_grad()\nBACKWARD\nif i % 2 == 0:\n    optimizer.step()\nif i % 2 == 1:\n    optimizer.step()"),
+    ),
     "gradient-given-by-hand": project(
         INITIALIZE,
         "last = list(model.parameters())[-1]\nones = torch.ones(last.shape)\n",
