@@ -186,8 +186,7 @@ class Calls(Instances):
 
     def _through_wrapper(self, wrapper: Object, call: Op) -> Value:
         """Models are most of a trace, and evaluating one that we have been through shows nothing new."""
-        given = (*enumerate(call.args), *call.kwargs.items())
-        key = (wrapper, tuple((name, each.value) for name, each in given if type(each) is Const))
+        key = (wrapper, tuple((name, each.value) for name, each in call.arguments() if type(each) is Const))
         if key not in self._results or not self.context.without_grad:
             self._results[key] = self.call(self.inside_of(wrapper), call.args[1:], call.kwargs, call.node)
         return self._results[key]

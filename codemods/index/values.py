@@ -96,6 +96,10 @@ class Op(Made):
             return self.args[position]
         return self.kwargs.get(keyword)
 
+    def arguments(self) -> list[tuple[int | str, Value]]:
+        """Each with its position or its keyword."""
+        return [*enumerate(self.args), *self.kwargs.items()]
+
     def __repr__(self) -> str:
         return f"<{self.name} {self.place}>"
 
@@ -184,6 +188,13 @@ class Frame(Value):
     @property
     def start(self) -> int:
         return self.time
+
+    def scope_of(self, name: str) -> Frame | None:
+        """This frame, or the nearest around it, that has such a variable."""
+        scope: Frame | None = self
+        while scope is not None and name not in scope.slots:
+            scope = scope.outer
+        return scope
 
     @property
     def yields(self) -> bool:

@@ -197,8 +197,7 @@ class BatchFlow(FixedPoint[Share]):
                 is_alike = changed.kind is share.kind or not changed.is_local
                 yield changed.problem or (None if is_alike else Problem(op, Fix.GATHER))
                 continue
-            given: list[tuple[int | str, Value]] = [*enumerate(op.args), *op.kwargs.items()]
-            for at, each in given:
+            for at, each in op.arguments():
                 if each is not value:
                     yield self.demand(op, each, operand_node(op, at)) or self._common_draw(each)
             walked = [self.of(loop.over) for loop in op.place.loops if loop.start > value.time and loop.over]
@@ -346,7 +345,7 @@ class BatchFlow(FixedPoint[Share]):
         return joined.but(problem=earliest(problem, joined.problem))
 
     def _operands(self, op: Op) -> dict[int | str, Share]:
-        given: list[tuple[int | str, Value]] = [*enumerate(op.args), *op.kwargs.items()]
+        given = op.arguments()
         if not self.gatherings and op.node not in self._around_fixes:
             return {at: self.of(value) for at, value in given}
         return {at: self.seen_from(op, value, operand_node(op, at)) for at, value in given}

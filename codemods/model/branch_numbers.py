@@ -71,8 +71,7 @@ def corrections(program: Program) -> list[Correction]:
 
 
 def _uses_in(op: Op) -> list[Use]:
-    given: list[tuple[int | str, Value]] = [*enumerate(op.args), *op.kwargs.items()]
-    return [Use(value, operand_node(op, at), op.place, op.time) for at, value in given]
+    return [Use(value, operand_node(op, at), op.place, op.time) for at, value in op.arguments()]
 
 
 def _held_numbers(value: Value) -> list[Value]:

@@ -68,9 +68,7 @@ class Copies:
         running = between(self.trace.frames, self.start - 1, self.end) + [self.frame] * bool(gathered)
         for frame in running:
             for name in names_read(frame.function.node) - frame.slots.keys() if frame.function else ():
-                scope = frame.outer
-                while scope is not None and name not in scope.slots:
-                    scope = scope.outer
+                scope = frame.scope_of(name)
                 if scope is not None and name in slots(scope) and not (scope is self.frame and name in gathered):
                     yield slots(scope)[name]
 

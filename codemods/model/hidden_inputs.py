@@ -10,7 +10,6 @@ from codemods.index.syntax import assigned_names
 from codemods.index.trace import Trace
 from codemods.index.values import (
     Bound,
-    Frame,
     Function,
     Object,
     Op,
@@ -127,13 +126,8 @@ def carried_by(callee: Value) -> list[Value]:
 def _closure(function: Function) -> list[Value]:
     own = {each.arg for each in ast.walk(function.node) if type(each) is ast.arg}
     own |= set() if isinstance(function.node, ast.Lambda) else assigned_names(function.node.body)
-    found = []
-    for name in names_read(function.node) - own:
-        scope: Frame | None = function.scope
-        while scope is not None and name not in scope.slots:
-            scope = scope.outer
-        found += [scope.slots[name]] if scope else []
-    return found
+    scopes = ((name, function.scope.scope_of(name)) for name in names_read(function.node) - own)
+    return [scope.slots[name] for name, scope in scopes if scope]
 
 
 def _figures(*values: Value) -> list[Value]:

@@ -23,8 +23,7 @@ def _uses(sinks: list[Sink], value: Value) -> Iterator[tuple[Made, ast.AST | Non
     yield from ((sink.user, sink.node) for sink in sinks if sink.value is value)
     for user in all_origins(sink.value for sink in sinks):
         if type(user) is Op:
-            given: list[tuple[int | str, Value]] = [*enumerate(user.args), *user.kwargs.items()]
-            yield from ((user, operand_node(user, at)) for at, each in given if each is value)
+            yield from ((user, operand_node(user, at)) for at, each in user.arguments() if each is value)
         elif type(user) is Object and user.cls is None:
             yield from ((user, written) for each, written in user.contents_as_written() if each is value)
         elif type(user) is Choice and value in user.options:

@@ -66,9 +66,9 @@ def sinks_of(program: Program) -> list[Sink]:
 def _losses(program: Program) -> Iterator[Sink]:
     for backward in program.backwards:
         call = backward.scaled_by or backward.op
-        position = next((at for at, each in (*enumerate(call.args), *call.kwargs.items()) if each is backward.loss), 0)
-        yield Sink("loss", backward.op, backward.loss, operand_node(call, position))  # type: ignore[arg-type]
-        for at, given in (*enumerate(backward.op.args), *backward.op.kwargs.items()):
+        position = next((at for at, each in call.arguments() if each is backward.loss), 0)
+        yield Sink("loss", backward.op, backward.loss, operand_node(call, position))
+        for at, given in backward.op.arguments():
             if at in (1, *GIVEN_GRADIENTS) and given is not backward.loss:
                 yield Sink("exact", backward.op, given, operand_node(backward.op, at))
     for op in program.derive(weight_gradients):

@@ -106,8 +106,8 @@ class State:
                 continue
             is_rate = op in of_optimizers or sets_rate(op.args[0])
             if is_rate or op.name[0] != "." or self.is_state(op.args[0]):
-                given: list[tuple[int | str, Value]] = [*enumerate(op.args), *op.kwargs.items()]
-                yield StateChange(op.node, op.place, [(v, operand_node(op, at)) for at, v in given[1:]], is_rate)
+                given = [(value, operand_node(op, at)) for at, value in op.arguments()[1:]]
+                yield StateChange(op.node, op.place, given, is_rate)
 
     def changes_in_place(self) -> Iterator[StateChange]:
         changes = self.program.derive(changes_in_place)

@@ -112,8 +112,7 @@ def _named_by(node: ast.AST, function: Function, cls: Class | None) -> Value | N
 
 
 def _variable(name: str, scope: Frame | None) -> Value | None:
-    while scope is not None and name not in scope.slots:
-        scope = scope.outer
+    scope = scope and scope.scope_of(name)
     return scope and scope.slots[name]
 
 

@@ -175,8 +175,7 @@ def _unseen(weight: Made) -> Reason:
 
 
 def _options_given(call: Op) -> dict[object, object]:
-    given = (*enumerate(call.args), *call.kwargs.items())
-    return {name: getattr(constant(value), "value", ...) for name, value in given}
+    return {name: getattr(constant(value), "value", ...) for name, value in call.arguments()}
 
 
 def _is_loop_head(value: Choice) -> bool:

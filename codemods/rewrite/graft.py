@@ -80,6 +80,11 @@ def parenthesised(node: cst.BaseExpression) -> cst.BaseExpression:
     return node if node.lpar else node.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
 
 
+def fits_beside_and(test: cst.BaseExpression) -> bool:
+    """As it is, on one line."""
+    return _own_binding(test) >= _Binding.AND and "\n" not in text_of(test)
+
+
 def _with(root: _Node, transformer: _Graft) -> _Node:
     return root.visit(transformer)  # type: ignore[return-value]
 

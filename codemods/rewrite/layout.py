@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import libcst as cst
 
-from codemods.rewrite.graft import text_of
+from codemods.rewrite.graft import fits_beside_and
 
 Statement: TypeAlias = cst.SimpleStatementLine | cst.BaseCompoundStatement
 BLANK = cst.EmptyLine(indent=False)
@@ -86,15 +86,9 @@ def _with_both_tests(outer: Statement, inner: Statement) -> cst.If | None:
     """One `if` for two, whose block keeps its indentation."""
     if not isinstance(outer, cst.If) or not isinstance(inner, cst.If) or inner.orelse:
         return None
-    if not all(map(_is_term, (outer.test, inner.test))):
+    if not all(map(fits_beside_and, (outer.test, inner.test))):
         return None
     return inner.with_changes(test=cst.BooleanOperation(outer.test, cst.And(), inner.test))
-
-
-def _is_term(test: cst.BaseExpression) -> bool:
-    """Whether it can stand beside an `and` as it is, on one line."""
-    is_loose = isinstance(test, cst.IfExp | cst.NamedExpr) or isinstance(getattr(test, "operator", None), cst.Or)
-    return not is_loose and "\n" not in text_of(test)
 
 
 def lifted(block: cst.IndentedBlock, indent: str) -> list[Item]:

@@ -40,9 +40,12 @@ def python_call(words: list[Word]) -> PythonCall | None:
         return None
     end, warnings = start + 1, []
     while texts[end] == "-u" or _WARNINGS.fullmatch(texts[end]):  # torchrun passes -u itself
-        is_apart = texts[end] == "-W"
-        warnings += [texts[end + is_apart].removeprefix("-W")] * (texts[end] != "-u")
-        end += 1 + is_apart
+        if texts[end] == "-W":
+            end += 1
+            warnings.append(texts[end])
+        elif texts[end] != "-u":
+            warnings.append(texts[end].removeprefix("-W"))
+        end += 1
     is_module = texts[end] == "-m"
     script = end = end + is_module
     options = None
