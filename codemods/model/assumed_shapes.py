@@ -37,8 +37,9 @@ def assumed_shapes(flow: BatchFlow) -> Iterator[tuple[Op, str]]:
 
 
 def _axis(op: Op) -> object:
-    position = _AXIS_POSITIONS.get(table.short_name(op))
-    return None if position is None else literal(op.argument(position, "dim") or op.kwargs.get("axis"))
+    name = table.short_name(op)
+    position, default = _AXIS_POSITIONS.get(name), table.LAST_AXES.get(name, (None,))[0]
+    return None if position is None else literal(op.argument(position, "dim") or op.kwargs.get("axis"), default)
 
 
 def _needs_second_axis(op: Op) -> bool:

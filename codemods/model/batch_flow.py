@@ -292,6 +292,8 @@ class BatchFlow(FixedPoint[Share]):
 
     def _choice(self, choice: Choice) -> Share:
         share = self._join(choice, [(each, self.seen_from(choice, each)) for each in choice.options])
+        if share.positions and any(not (each.positions or each.zero) for each in map(self.of, choice.options)):
+            return Share(problem=Problem(choice, Fix.GATHER))
         counts = (each for each in choice.rounds if self.seen_from(choice, each).may_differ)
         for test in dict.fromkeys((*choice.conditions, *counts)):
             decided = self.seen_from(choice, test)

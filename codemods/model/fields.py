@@ -2,16 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from functools import cached_property
 
 from codemods.index.memory import NONE
-from codemods.index.values import Choice, Object, Op, Value, all_origins, constant, inputs, key_of, options, origins
+from codemods.index.values import (
+    Choice,
+    Object,
+    Op,
+    Value,
+    all_origins,
+    constant,
+    inputs,
+    key_of,
+    members,
+    options,
+    origins,
+    reached,
+)
 from codemods.model import tensor_ops as table
 from codemods.model.facts import library_name
 from codemods.model.program import Program
 
-_TO_INTEGERS = ("long", "int", "LongTensor", "argmax", "argmin")
+_TO_INTEGERS = ("long", "int", "LongTensor", "argmax", "argmin", "argsort", "max", "min", "sort", "topk", "randint")
+_TO_TRUTHS = ("==", "!=", "<", "<=", ">", ">=", "eq", "ne", "lt", "le", "gt", "ge", "bool", "byte", "isnan", "isfinite")
 _COLUMN_SHAPES = ([False, True], [False, True, False])  # which sizes are 1
 
 
@@ -72,9 +86,26 @@ class Fields:
 
     def holds_positions(self, index: Value) -> bool:
         """Whether an index is sure to hold integers, and so is no mask."""
-        if any(type(each) is Op and table.short_name(each) in _TO_INTEGERS for each in options(index)):
-            return True
-        return not self.classes.isdisjoint(options(index))
+        behind = reached([index], self._typed_like)
+        return any(each in self.classes or _is_named(each, _TO_INTEGERS) for each in behind)
+
+    def is_mask(self, index: Value) -> bool:
+        behind = reached([index], self._typed_like)
+        return any(_is_named(each, _TO_TRUTHS) for each in behind) and not self.holds_positions(index)
+
+    def _typed_like(self, value: Value) -> Iterable[Value]:
+        """What a tensor has its dtype from."""
+        if type(value) is not Op:
+            return members([value], depth=1)
+        if value.name in ("each", "output", "call") or _is_named(value, (*_TO_TRUTHS, *_TO_INTEGERS)):
+            return ()
+        if value.name == "torch.where":
+            return value.args[1:]
+        return value.args if value.name in ("+", "-", "*") else value.args[:1]
+
+
+def _is_named(value: Value, names: Container[str]) -> bool:
+    return type(value) is Op and table.short_name(value) in names
 
 
 def loss_name(op: Op) -> str:

@@ -53,7 +53,7 @@ def _targets(op: Op) -> Sequence[Value]:
     if written := written_by(op):
         arrays = [each for each in reached(written, shares_memory_with) if type(each) is Op]
         return [each for each in arrays if op.name not in OPERATOR_NAMES or _is_tensor(each)]  # `+=` spares a number
-    is_for_effect = is_applied(op.name) and is_statement(op)
+    is_for_effect = is_applied(op.name) and is_statement(op) and op.name != ".backward"
     receivers = options(op.args[0]) if is_for_effect else ()
     heirs = [root for each in receivers if _inherits_container(root := root_of(each))]
     return [*(each for each in receivers if type(each) is Op and _may_keep(each)), *heirs]

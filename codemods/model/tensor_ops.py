@@ -25,22 +25,27 @@ ELEMENTWISE = _names(
     "sqrt rsqrt square reciprocal sign floor ceil round clamp clip clamp_min clamp_max minimum maximum where lerp "
     "sin cos tan acos asin atan atan2 tanh sigmoid logsigmoid relu relu6 leaky_relu elu gelu silu softplus erf "
     "eq ne lt le gt ge logical_and logical_or logical_not isnan isinf isfinite nan_to_num masked_fill fill zero "
-    "addcmul addcdiv bernoulli uniform normal expand_as view_as reshape_as"
+    "addcmul addcdiv angle bernoulli uniform normal expand_as view_as reshape_as"
 )
 # These work on each sample of their first argument, whatever else they are given.
 PER_SAMPLE = _names(
     "linear embedding one_hot interpolate upsample upsample_bilinear upsample_nearest grid_sample affine_grid pad "
     "conv1d conv2d conv3d conv_transpose2d avg_pool1d avg_pool2d avg_pool3d max_pool1d max_pool2d max_pool3d "
     "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_max_pool2d pixel_shuffle unfold layer_norm group_norm "
-    "dropout dropout2d bmm pairwise_distance cosine_similarity normalize"
+    "dropout dropout2d pairwise_distance cosine_similarity normalize"
 )
-# Where the axis is among the arguments, counting the tensor. The default is the whole tensor, or given here.
+PRODUCTS = _names("@ matmul mm bmm einsum")
+# Where the axis is among the arguments, counting the tensor. The default is the whole tensor, or in `LAST_AXES`.
+LAST_AXES = {
+    **dict.fromkeys(_names("fft ifft rfft irfft diff"), (-1,)),
+    **dict.fromkeys(_names("fft2 ifft2 rfft2 irfft2"), (-2, -1)),
+}
 ALONG_AXIS = {
     **dict.fromkeys(
         _names("softmax log_softmax cumsum cumprod sort argsort flip gather scatter scatter_add narrow"), 1
     ),
     **dict.fromkeys(_names("index_select index_fill unbind"), 1),
-    **dict.fromkeys(_names("topk chunk split roll repeat_interleave"), 2),
+    **dict.fromkeys(_names("topk chunk split roll repeat_interleave take_along_dim") | LAST_AXES.keys(), 2),
 }
 REDUCING = {
     **dict.fromkeys(_names("sum mean max min amax amin argmax argmin prod std var logsumexp any all median"), 1),
@@ -74,7 +79,7 @@ LOOKS_ACROSS_SAMPLES = re.compile(
 )
 
 _TENSOR_PACKAGES = {""} | _names(
-    "torch torch.nn.functional torch.autograd torch.cuda torch.linalg numpy numpy.random builtins copy"
+    "torch torch.nn.functional torch.autograd torch.cuda torch.linalg torch.fft numpy numpy.random builtins copy"
 )
 _TORCH_DRAWS = _names(
     "rand randn randint randperm normal bernoulli multinomial poisson rand_like randn_like randint_like binomial "

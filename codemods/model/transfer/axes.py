@@ -12,6 +12,8 @@ from codemods.model.shares import SAME, UNCOUNTED, Fix, Kind, Share, rows_like
 from codemods.model.transfer.operands import ARITHMETIC, UNKNOWN, Operands, literal
 from codemods.model.transfer.stacks import splits_into_its_batches
 
+_BY_INDEX = ("gather", "scatter", "scatter_add")
+
 
 class Axes(Operands):
     def _reshaped(self) -> Share | None:
@@ -28,12 +30,17 @@ class Axes(Operands):
             return rows_like(first).but(axis=None, clean=False) if not size.is_local else None
         if size.global_size and size.global_size.fix is Fix.PER_RANK and lead is given:
             return self.needs(Fix.PER_RANK, 1)
-        if any(share.is_local for share in self.all[2:]):
+        is_gathered_size = size.global_size and size.global_size.fix is Fix.GATHER
+        if is_gathered_size or any(share.is_local for share in self.all[2:]):
             return None
         is_spread = size.kind is Kind.SHAPE or (isinstance(self.op.node, ast.Call) and has_unpacking(self.op.node))
         count = len(self.op.args) - 1 if lead is given and not is_spread else 0
-        if size.kind in (Kind.SIZE, Kind.SHAPE, Kind.SUM):
+        if self.name in ("repeat", "expand") and self._gains_axes(count):
+            return None
+        is_column = len(self.op.args) == 3 and literal(self.op.args[2]) == 1
+        if size.kind in (Kind.SIZE, Kind.SHAPE, Kind.SUM) and self.name != "repeat":
             return rows_like(first).but(
+                column=is_column,
                 clean=first.clean and not is_op(lead, "*"),
                 flat=len(self.all) == 2 and size.kind is not Kind.SHAPE and lead is given,
                 axes=count,
@@ -46,9 +53,13 @@ class Axes(Operands):
             stacked=first.stacked and UNCOUNTED,
             axis=0 if literal(lead) == -1 else None,
             flat=len(self.all) == 2 and lead is given,
-            widened=len(self.op.args) == 3 and literal(self.op.args[2]) == 1,
+            widened=is_column,
             axes=count,
         )
+
+    def _gains_axes(self, count: int) -> bool:
+        """Those would go before the batch's."""
+        return count > (self.first.axes or (1 if self._holds_classes(self.op.args[0]) else count))
 
     def _elementwise(self) -> Share | None:
         rows = [share for share in self.all if share.kind is Kind.ROWS]
@@ -81,9 +92,9 @@ class Axes(Operands):
         first, name = self.first, self.name
         if first.kind is not Kind.ROWS:
             return None
-        if self.op.name == "builtins.sum":  # of a list of tensors, or of one tensor's rows
-            return rows_like(first).but(direct=first.direct) if isinstance(self.op.args[0], Object) else Share(Kind.SUM)
-        axes = self._axis_argument(table.REDUCING[name])
+        if self.op.name == "builtins.sum" and isinstance(self.op.args[0], Object):
+            return rows_like(first).but(direct=first.direct)
+        axes = (0,) if self.op.name == "builtins.sum" else self._axis_argument(table.REDUCING[name])
         if axes is not None and self.spares_samples(axes):
             kept = literal(self.op.kwargs.get("keepdim") or self.op.argument(table.REDUCING[name] + 1), False)
             left = first.axes if kept is True else max(first.axes - len(axes), 0)
@@ -93,7 +104,11 @@ class Axes(Operands):
         if name not in ("sum", "mean") or (axes is not None and (UNKNOWN in axes or first.axis is None)):
             return None
         if axes is not None and first.axis not in axes:
-            return rows_like(first).but(axis=0, clean=True) if axes == (0,) and first.axis == 1 else None
+            return (
+                rows_like(first).but(axis=0, clean=True, flat=first.axes < 3)
+                if axes == (0,) and first.axis == 1
+                else None
+            )
         if name == "sum":
             return Share(Kind.SUM)
         if not first.ragged:
@@ -110,17 +125,19 @@ class Axes(Operands):
             return None
         if name in table.PER_SAMPLE:
             return self._per_sample(rows) if aligned else None
-        if name in ("@", "matmul", "mm"):
-            return rows_like(first) if rows == [first] and aligned and self.shares[1].kind is not Kind.ROWS else None
         if name in ("gather", "index_select", "take") and not first.is_local:
-            return rows_like(*rows)
+            return self._from_table(rows[0])
+        if name in _BY_INDEX and self.shares.get(2, self.shares.get("index", SAME)).kind is not Kind.ROWS:
+            return None  # an index with fewer rows than the batch names the first samples
         if name in table.ALONG_AXIS:
-            axes = self._axis_argument(table.ALONG_AXIS[name]) or (self.softmax_axes() if "soft" in name else (0,))
+            default = self.softmax_axes() if "soft" in name else table.LAST_AXES.get(name, (0,))
+            axes = self._axis_argument(table.ALONG_AXIS[name]) or default
             axes += tuple(map(literal, self.op.args[2:])) if self.op.name == ".flip" else ()
             is_many = name in ("topk", "sort", "chunk", "split", "unbind")
             is_fine = aligned and first.kind is Kind.ROWS and self.spares_samples(axes)
             is_flat = name == "unbind" or all(share.flat for share in rows)
-            is_column = name == "gather" and any(share.widened for share in rows)
+            is_column = name in ("gather", "take_along_dim") and any(share.widened for share in rows)
+            is_column = is_column or (name == "topk" and literal(self.op.argument(1, "k")) == 1)
             return rows_like(*rows).but(field=2 * is_many, column=is_column, flat=is_flat) if is_fine else None
         if name in ("cat", "concat", "stack"):
             return self._joined()
@@ -130,6 +147,13 @@ class Axes(Operands):
             return first.but(field=2)
         return self._rearranged() if first.kind is Kind.ROWS and len(rows) == 1 else None
 
+    def _from_table(self, index: Share) -> Share | None:
+        (axis, *_), found = self._axis_argument(1) or (UNKNOWN,), rows_like(index)
+        if self.name == "take" or axis == index.axis == 0:
+            return found
+        # Along any other axis, `gather` gives each sample the table's row that has the sample's number.
+        return found.but(axis=axis, clean=False, flat=False) if self.name == "index_select" and axis == 1 else None
+
     def _per_sample(self, rows: list[Share]) -> Share | None:
         name, is_distance = self.name, self.name in ("pairwise_distance", "cosine_similarity")
         if self.first.kind is not Kind.ROWS or any(share.kind is Kind.SHAPE for share in self.all):
@@ -138,7 +162,7 @@ class Axes(Operands):
             return None  # it may count the batch's tokens, or shrink their rows
         if self.op.name in ("numpy.pad", "torch.embedding") or self.is_broadcast_across_samples():
             return None  # those two mean something else than their namesakes
-        if len(rows) > 1 and (not (is_distance or name in ("bmm", "grid_sample")) or any(s.widened for s in rows)):
+        if len(rows) > 1 and (not (is_distance or name == "grid_sample") or any(s.widened for s in rows)):
             return None
         axes = self._axis_argument(2) if name in ("normalize", "cosine_similarity") else None
         axes = (-1,) if name in ("pairwise_distance", "layer_norm") else axes

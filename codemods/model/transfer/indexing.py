@@ -7,13 +7,14 @@ import ast
 from codemods.index.memory import NONE
 from codemods.index.values import Object, Op, Value, inputs, is_op, key_of, options, origins
 from codemods.model.shares import SAME, Fix, Kind, Problem, Share, rows_like
-from codemods.model.transfer.operands import UNKNOWN, Operands, literal
+from codemods.model.transfer.lookups import Lookups, keys_of
+from codemods.model.transfer.operands import UNKNOWN, literal
 from codemods.model.transfer.stacks import sliced
 
 _WAYS_TO_A_KEY = ("each", "builtins.list", "builtins.sorted")
 
 
-class Indexing(Operands):
+class Indexing(Lookups):
     def _attr(self) -> Share | None:
         key, first = key_of(self.op), self.first
         if key == "shape":
@@ -22,7 +23,7 @@ class Indexing(Operands):
             return first.but(scaled=True)
         if key == "T":
             return first.but(axis=1 - first.axis, clean=False) if first.axis in (0, 1) else None
-        return first if key in ("data", "values", "indices") or first.field else None
+        return first if key in ("data", "values", "indices", "real", "imag") or first.field else None
 
     def _each(self) -> Share | None:
         if self.first.kind is Kind.SHAPE:
@@ -37,8 +38,8 @@ class Indexing(Operands):
                 start = self.first.from_the_front(literal(key.args[0], 0) or 0)
                 return None if key.args[2] is not NONE else first if start == 0 else SAME
             return self._length_of(known)
-        if first.kind is not Kind.ROWS:  # a table that each sample looks into
-            return rows_like(index) if not first.is_local and not index.positions else None
+        if first.kind is not Kind.ROWS:
+            return None if first.is_local else self._looked_up(keys_of(key))
         if "unpacked" in self.op.kwargs:
             return first.but(field=0)  # nobody unpacks a batch into its samples
         if first.field and self._is_walked_key(key):
@@ -73,18 +74,15 @@ class Indexing(Operands):
         return isinstance(statement.targets[0], ast.Tuple)
 
     def _indexed(self, key: Value) -> Share | None:
-        first = self.first
-        keys = key.items if isinstance(key, Object) and key.kind == "tuple" else [key]
+        first, keys = self.first, keys_of(key)
         shares = [self.of(each) for each in keys]
         if first.axis != 0 or not keys:
             return None
         lead, rest = keys[0], shares[1:]
         if shares[0].positions:
-            return rows_like(first).but(flat=True) if rest else None
+            return self._of_each_row(keys)
         if shares[0].kind is Kind.ROWS:
-            if self.fields.holds_positions(lead):
-                return None
-            return first.but(ragged=True, clean=False, field=0, direct=False, flat=True)
+            return None if any(share.positions for share in rest) else self._masked(keys)
         if any(share.is_local for share in rest):
             return None
         if lead is NONE:

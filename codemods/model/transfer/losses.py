@@ -77,6 +77,7 @@ class Losses(Operands):
             or (name in _DIVIDE_BY_WEIGHTS and literal(settings.get("weight")) is not None)
             or f"#{int(takes_more) + ('triplet' in name)}" in settings
             or len({s.axis for s in rows}) > 1
+            or (reduction == "batchmean" and any(share.axis != 0 for share in rows))
             or (name in table.BROADCASTING_LOSSES and self.is_broadcast_across_samples())
         ):
             return None

@@ -17,12 +17,13 @@ from codemods.model.transfer.indexing import Indexing
 from codemods.model.transfer.libraries import Libraries
 from codemods.model.transfer.losses import Losses
 from codemods.model.transfer.operands import literal
+from codemods.model.transfer.products import Products
 from codemods.model.transfer.scalars import Scalars
 
 _LOOKS_INSIDE = ("each", "item", ".items", ".values")
 
 
-class Operation(Scalars, Indexing, Axes, Losses, Libraries):
+class Operation(Scalars, Indexing, Axes, Losses, Products, Libraries):
     def result(self) -> Share:
         op, name = self.op, self.name
         if op.name in table.SEARCHES and self.shares[1].kind is Kind.ROWS and self.named.may_hold_texts(op.args[1]):
@@ -41,11 +42,24 @@ class Operation(Scalars, Indexing, Axes, Losses, Libraries):
             return Share(problem=sized.global_size) if sized.global_size else self.whole_batch()
         if not any(share.kind in (Kind.ROWS, Kind.SHAPE) for share in self.all):
             return self._scalars()
-        if any(share.positions for share in self.all) and name not in table.NEUTRAL and op.name != "item":
-            return self.whole_batch()
-        if any(share.scaled for share in self.all) and name not in table.NEUTRAL and op.name != "attr":
+        is_cast = name in table.NEUTRAL and op.name != "item"
+        if any(share.positions for share in self.all) and not is_cast:
+            return self._with_row_numbers() or self.whole_batch()
+        if any(share.scaled for share in self.all) and not is_cast and op.name != "attr":
+            if op.name == "item" and not self.shares[1].scaled and (part := self._rows()):
+                return part.but(scaled=True)
             return rows_like(*self.all) if name == "sign" else self.whole_batch()
         return self._rows() or self._by_library() or self.whole_batch()
+
+    def _with_row_numbers(self) -> Share | None:
+        """They start at 0 on every rank, so they may only be made a column, and serve as an index."""
+        numbered = [at for at, share in self.shares.items() if share.positions]
+        if self.op.name in ("item", "setitem") and numbered == [1]:
+            return self._rows()
+        is_reshaped = numbered == [0] and self.first.flat and self.name in ("item", "unsqueeze", "view", "reshape")
+        shaped = self._rows() if is_reshaped else None
+        is_column = shaped and shaped.axis == 0 and (shaped.widened or shaped.column)
+        return self.first.but(widened=True, flat=False) if is_column else None
 
     def _from_same(self) -> Share:
         result, name = same_as(*self.all), self.name
@@ -117,4 +131,6 @@ class Operation(Scalars, Indexing, Axes, Losses, Libraries):
             return self._reduced()
         if op.name == "call":
             return self._layer()
+        if name in table.PRODUCTS:
+            return self._product()
         return self._axes()

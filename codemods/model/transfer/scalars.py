@@ -5,7 +5,8 @@ from __future__ import annotations
 from codemods.index.values import Object, Op, inputs, is_op, options, reached
 from codemods.model import tensor_ops as table
 from codemods.model.shares import SAME, ZERO, Fix, Kind, Problem, Share, operand_node, rows_like
-from codemods.model.transfer.operands import ARITHMETIC, Operands
+from codemods.model.transfer.lookups import Lookups
+from codemods.model.transfer.operands import ARITHMETIC, literal
 from codemods.model.transfer.stacks import is_rounded
 
 _PRODUCTS = {(Kind.MEAN, Kind.SIZE): Kind.SUM, (Kind.SIZE, Kind.MEAN): Kind.SUM}
@@ -13,7 +14,7 @@ _PRODUCTS = {(Kind.MEAN, Kind.SIZE): Kind.SUM, (Kind.SIZE, Kind.MEAN): Kind.SUM}
 _QUOTIENTS = {(Kind.SUM, Kind.SIZE): Kind.MEAN, (Kind.SIZE, Kind.SIZE): Kind.SAME}
 
 
-class Scalars(Operands):
+class Scalars(Lookups):
     def _factory(self) -> Share | None:
         """A new tensor has rows if its first dimension is a batch size."""
         op, name = self.op, self.name
@@ -52,11 +53,11 @@ class Scalars(Operands):
         if len(sizes) != 1 or dimensions[sizes[0]].kind not in (Kind.SIZE, Kind.SHAPE, Kind.SUM):
             return self.whole_batch()
         size = dimensions[sizes[0]]
-        return (
-            rows_like(size)
-            if size.kind is Kind.SHAPE
-            else Share(Kind.ROWS, axis=sizes[0], clean=not sizes[0], ragged=size.kind is Kind.SUM)
-        )
+        if size.kind is Kind.SHAPE:
+            return rows_like(size)
+        shape = given.items if isinstance(given, Object) else op.args[skip:]
+        is_column = [literal(each) == 1 for each in shape] == [False, True]
+        return Share(Kind.ROWS, axis=sizes[0], clean=not sizes[0], ragged=size.kind is Kind.SUM, column=is_column)
 
     def _scalars(self) -> Share:
         op, name = self.op, ARITHMETIC.get(self.name, self.name)
@@ -68,8 +69,8 @@ class Scalars(Operands):
             and len(local) == 1
         ):
             return Share(Kind.ROWS)
-        if name == "arange" and all(share.kind is Kind.SIZE for share in local):
-            return Share(Kind.ROWS, positions=True)
+        if name in ("arange", "range") and all(share.kind is Kind.SIZE for share in local):
+            return self._numbered() if op.name != "torch.range" else self.whole_batch()
         if name == "bool" or (name in ("int", "long", "//") and self._drops_a_remainder()):
             return self.reduce_scalar() or SAME
         is_linear = name in table.NEUTRAL or name in ("sum", "mean", "stack", "cat", "squeeze", "unsqueeze", "view")
