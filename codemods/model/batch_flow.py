@@ -337,7 +337,9 @@ class BatchFlow(FixedPoint[Share]):
             joined = joined if len({share.axis for share in rows}) == 1 else joined.but(axis=None)
         else:
             # A wrapper's output that stands beside its own mean is the single-GPU case.
-            scalars = {share.kind for share in shares if not share.direct}
+            scalars = {
+                Kind.MEAN if each.direct else each.kind for each in shares if type(at) is Object or not each.direct
+            }
             is_tuple = type(at) is Object and at.exact and Kind.SUM not in scalars
             if len(scalars) == 1 or scalars == {Kind.SAME, Kind.MEAN} or (is_tuple and len(scalars - {Kind.SAME}) == 1):
                 joined = Share((scalars - {Kind.SAME} or {Kind.MEAN}).pop())

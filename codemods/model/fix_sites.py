@@ -15,7 +15,7 @@ from codemods.model.noise import carries_gradient
 from codemods.model.read_back import may_be_read_back
 from codemods.model.shares import Fix, Kind, Problem, operand_node
 from codemods.model.sink import Sink
-from codemods.model.wholes import is_in_place
+from codemods.model.wholes import is_in_place, is_view
 
 # These leave a value that all ranks share as it is, so they are right in evaluation too.
 HARMLESS = (Fix.MEAN, Fix.SHARE, Fix.WEIGH_MEAN, Fix.WEIGH_LOSS, Fix.WEIGH_CLASSES)
@@ -47,7 +47,10 @@ class FixSites:
             is_changed = type(at) is Op and is_in_place(at.name) and operand in at.args[:1]
             is_read_back = is_op(at, "element") and self._is_read_back(fix, operand, problem.node, at)
             sites = [] if is_changed or is_read_back else [(problem.node, at.place)]  # a reduction gives a copy
-            if isinstance(operand, Op) and can_be_fixed_in_place(operand) and fix in (Fix.SUM, Fix.MEAN, Fix.SHARE):
+            is_own = (
+                isinstance(operand, Op) and can_be_fixed_in_place(operand) and not (is_changed and is_view(operand))
+            )
+            if isinstance(operand, Op) and is_own and fix in (Fix.SUM, Fix.MEAN, Fix.SHARE):
                 # Where it is made, one reduction serves every use. But not once for each step, or for each caller.
                 is_near = operand.place.frame is at.place.frame or not self.timeline.in_batch_loop(operand.place)
                 is_near = is_near and len(operand.place.loops) <= len(at.place.loops)

@@ -31,7 +31,7 @@ from codemods.model.mutations import changes_in_place
 from codemods.model.noise import outer_noise
 from codemods.model.own_gradients import weight_gradients
 from codemods.model.program import Program
-from codemods.model.shares import Kind, Problem, Share
+from codemods.model.shares import Kind, Problem, Share, operand_node
 from codemods.model.stores import STORING
 from codemods.model.tensor_ops import random_library
 from codemods.model.timeline import Timeline
@@ -120,6 +120,7 @@ class _Call(NamedTuple):
     args: Arguments
     kwargs: Keywords
     result: Value | None
+    op: Op | None = None
 
 
 def _call_of(program: Program, made: Frame | Op) -> _Call:
@@ -127,7 +128,7 @@ def _call_of(program: Program, made: Frame | Op) -> _Call:
         return _Call(made.start, made.end, made.call, made.caller, *made.given, made.result)
     later = program.trace.between(made.time, program.trace.end_of(made.place))
     end = max((op.time for op in later if made in module_calls(op.place)), default=made.time)
-    return _Call(made.time - 1, end, made.node, made.place, made.args, made.kwargs, made.result)
+    return _Call(made.time - 1, end, made.node, made.place, made.args, made.kwargs, made.result, made)
 
 
 def _at_calls(program: Program, flow: BatchFlow, problem: Problem) -> Iterator[Gathering]:
@@ -139,12 +140,13 @@ def _at_calls(program: Program, flow: BatchFlow, problem: Problem) -> Iterator[G
 
 
 def _at_call(program: Program, flow: BatchFlow, call: _Call) -> Gathering | None:
-    start, end, node, place, args, kwargs, result = call
+    start, end, node, place, args, kwargs, result, op = call
     if not isinstance(node, ast.Call) or place is None or has_unpacking(node) or len(args) < len(node.args):
         return None
-    written: list[ast.expr | None] = [*[None] * (len(args) - len(node.args)), *node.args]
-    if written and written[0] is None and isinstance(node.func, ast.Attribute):
-        written[0] = node.func.value
+    is_library = op is not None and op.result is None and op.name != "call"
+    written = (
+        [operand_node(op, at) for at in range(len(args))] if op and is_library else _with_receiver(node, len(args))
+    )
     keywords = {each.arg: each.value for each in node.keywords}
     given = [*zip(args, written, strict=True), *((value, keywords.get(name)) for name, value in kwargs.items())]
     user = Op("sink", (), {}, node, place, start + 1)
@@ -160,6 +162,14 @@ def _at_call(program: Program, flow: BatchFlow, call: _Call) -> Gathering | None
         return None
     arguments, stacks = tuple(each for _, each, _ in local if each), tuple(share.stacked for _, _, share in local)
     return Gathering(place, start, end, values, copies.escapes(result), node, arguments, stacks=stacks)
+
+
+def _with_receiver(call: ast.Call, count: int) -> list[ast.expr | None]:
+    """Where each of a function's `count` arguments is written. A method or a `partial` has more than its call."""
+    written: list[ast.expr | None] = [*[None] * (count - len(call.args)), *call.args]
+    if written and written[0] is None and isinstance(call.func, ast.Attribute):
+        written[0] = call.func.value
+    return written
 
 
 def _at_statements(program: Program, problem: Problem) -> Iterator[Gathering]:

@@ -32,6 +32,9 @@ APART = [
     "z = torch.fft.fft2(out.view(n, 2, 2)).real",
     "z = torch.diff(out)",
     "z = sum(out.t())",
+    "left, top, right, bottom = out.t(); z = (right - left) * (bottom - top)",
+    "z = out * out.sum(0).shape[0]",
+    "z = out / out.mean(0).size(0)",
     "z = sum(w * each.mean(1) for w, each in zip([1, 0.4], [out, x]))",
 ]
 TOGETHER = [
@@ -62,6 +65,13 @@ TOGETHER = [
     "z = torch.fft.fft(out, dim=0).abs()",
     "z = torch.fft.fft2(out.view(n, 4)).abs()",
     "z = torch.diff(out[:, 0])",
+    "left, top, right, bottom = out.t(); z = left.sum(0)",
+    "one, other = out.view(2, -1); z = one * other",
+    "z = out.t().sum(0, keepdim=True).softmax(1)",
+    "z = out.mean(1, keepdims=True) * x[:, 0]",
+    "z = out * torch.tensor(np.sort(x.numpy(), 1)[0])",
+    "z = out * torch.tensor(x.numpy().max(1)[0])",
+    "z = torch.cat([out[y > 0], x[y == 0]]).view(-1).chunk(2)[0]",
 ]
 
 
@@ -84,6 +94,19 @@ def test_only_what_brings_samples_together_is_changed(form):
     step = STEP.format(form)
     is_unchanged = {"DDP130", "DDP131", "DDP132"}.isdisjoint(migrate(script(setup=SETUP, loss=step)).codes)
     assert is_unchanged == halves_average_to_the_whole(step) == (form in APART)
+
+
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [
+        ("loss = torch.std(input=out, dim=0).mean()", ["torch.std(input=gather_equal(out)"]),
+        ("total = out.sum(0)\ntotal[0].zero_()\nloss = total.exp().mean()", ["!sum_over_ranks(total[0])"]),
+        ("loss = sum([out, x.sum()]).mean()", ["sum_over_ranks(x.sum())"]),
+        ("loss = (out.view(len(torch.cdist(x, x)), -1) * x).mean()", ["out, x = gather_equal(out, x)"]),
+    ],
+)
+def test_where_the_exchange_goes(loss, expected):
+    assert_rewritten({"loss": loss}, expected)
 
 
 def test_a_sum_of_losses_that_is_read_after_its_backward_pass_costs_nothing():

@@ -6,7 +6,7 @@ import ast
 from typing import Any
 
 from codemods.index.syntax import has_unpacking
-from codemods.index.values import Object, is_op, options
+from codemods.index.values import Object, Op, is_op, options
 from codemods.model import tensor_ops as table
 from codemods.model.shares import SAME, UNCOUNTED, Fix, Kind, Share, rows_like
 from codemods.model.transfer.operands import ARITHMETIC, UNKNOWN, Operands, literal
@@ -30,7 +30,7 @@ class Axes(Operands):
             return rows_like(first).but(axis=None, clean=False) if not size.is_local else None
         if size.global_size and size.global_size.fix is Fix.PER_RANK and lead is given:
             return self.needs(Fix.PER_RANK, 1)
-        is_gathered_size = size.global_size and size.global_size.fix is Fix.GATHER
+        is_gathered_size = any(each.global_size and each.global_size.fix is Fix.GATHER for each in (size, *self.all))
         if is_gathered_size or any(share.is_local for share in self.all[2:]):
             return None
         is_spread = size.kind is Kind.SHAPE or (isinstance(self.op.node, ast.Call) and has_unpacking(self.op.node))
@@ -95,25 +95,27 @@ class Axes(Operands):
         if self.op.name == "builtins.sum" and isinstance(self.op.args[0], Object):
             return rows_like(first).but(direct=first.direct)
         axes = (0,) if self.op.name == "builtins.sum" else self._axis_argument(table.REDUCING[name])
+        kept = literal(self.op.argument(table.REDUCING[name] + 1, "keepdim") or self.op.kwargs.get("keepdims"), False)
         if axes is not None and self.spares_samples(axes):
-            kept = literal(self.op.kwargs.get("keepdim") or self.op.argument(table.REDUCING[name] + 1), False)
             left = first.axes if kept is True else max(first.axes - len(axes), 0)
             is_flat = kept is not True and left < 2
-            field = int(name in ("max", "min", "median"))
+            field = int(name in ("max", "min", "median") and not self._is_numpy())
             return rows_like(first).but(field=field, flat=is_flat, column=kept is True, axes=left)
         if name not in ("sum", "mean") or (axes is not None and (UNKNOWN in axes or first.axis is None)):
             return None
         if axes is not None and first.axis not in axes:
-            return (
-                rows_like(first).but(axis=0, clean=True, flat=first.axes < 3)
-                if axes == (0,) and first.axis == 1
-                else None
-            )
+            is_over_stack = axes == (0,) and first.axis == 1 and kept is False
+            return rows_like(first).but(axis=0, clean=True, flat=first.axes < 3) if is_over_stack else None
         if name == "sum":
             return Share(Kind.SUM)
         if not first.ragged:
             return Share(Kind.MEAN)
         return self.needs(Fix.WEIGH_MEAN, 0) if axes is None and self.op.name in (".mean", "torch.mean") else None
+
+    def _is_numpy(self) -> bool:
+        """Its `max` and `sort` give one array, where torch's give values and indices."""
+        given = (each for each in options(self.op.args[0]) if type(each) is Op) if self.op.name[0] == "." else [self.op]
+        return any(each.name == ".numpy" or each.name.startswith("numpy.") for each in given)
 
     def _axes(self) -> Share | None:
         name, first = self.name, self.first
@@ -133,7 +135,7 @@ class Axes(Operands):
             default = self.softmax_axes() if "soft" in name else table.LAST_AXES.get(name, (0,))
             axes = self._axis_argument(table.ALONG_AXIS[name]) or default
             axes += tuple(map(literal, self.op.args[2:])) if self.op.name == ".flip" else ()
-            is_many = name in ("topk", "sort", "chunk", "split", "unbind")
+            is_many = name in ("topk", "chunk", "split", "unbind") or (name == "sort" and not self._is_numpy())
             is_fine = aligned and first.kind is Kind.ROWS and self.spares_samples(axes)
             is_flat = name == "unbind" or all(share.flat for share in rows)
             is_column = name in ("gather", "take_along_dim") and any(share.widened for share in rows)

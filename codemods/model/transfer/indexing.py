@@ -41,7 +41,7 @@ class Indexing(Lookups):
         if first.kind is not Kind.ROWS:
             return None if first.is_local else self._looked_up(keys_of(key))
         if "unpacked" in self.op.kwargs:
-            return first.but(field=0)  # nobody unpacks a batch into its samples
+            return self._unpacked()
         if first.field and self._is_walked_key(key):
             return first.but(field=1)
         if isinstance(known, str) or (
@@ -58,6 +58,13 @@ class Indexing(Lookups):
         if is_op(key, "slice") and first.field > 1 and not index.is_local:
             return first if not is_op(self.op.args[0], "each") or "unpacked" in self.op.kwargs else None
         return self._indexed(key)
+
+    def _unpacked(self) -> Share | None:
+        """Nobody unpacks a batch into its samples, but a tensor whose batch comes later does lose an axis."""
+        first = self.first
+        if first.field or first.axis == 0:
+            return first.but(field=0)
+        return first.but(axis=first.axis - 1, flat=first.axes < 3, axes=max(first.axes - 1, 0)) if first.axis else None
 
     def _is_walked_key(self, key: Value) -> bool:
         """A key from a walk over `keys()`, `items()` or the container itself. No list is indexed by its elements."""

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from codemods.index.values import Object, Op, inputs, is_op, options, reached
+from codemods.index.values import Object, Op, inputs, is_op, key_of, options, reached
 from codemods.model import tensor_ops as table
-from codemods.model.shares import SAME, ZERO, Fix, Kind, Problem, Share, operand_node, rows_like
+from codemods.model.shares import SAME, ZERO, Fix, Kind, Problem, Share, any_local, operand_node, rows_like
 from codemods.model.transfer.lookups import Lookups
 from codemods.model.transfer.operands import ARITHMETIC, literal
 from codemods.model.transfer.stacks import is_rounded
@@ -71,6 +71,8 @@ class Scalars(Lookups):
             return Share(Kind.ROWS)
         if name in ("arange", "range") and all(share.kind is Kind.SIZE for share in local):
             return self._numbered() if op.name != "torch.range" else self.whole_batch()
+        if self._measures_a_total():
+            return SAME
         if name == "bool" or (name in ("int", "long", "//") and self._drops_a_remainder()):
             return self.reduce_scalar() or SAME
         is_linear = name in table.NEUTRAL or name in ("sum", "mean", "stack", "cat", "squeeze", "unsqueeze", "view")
@@ -102,6 +104,11 @@ class Scalars(Lookups):
         if any(share.kind is Kind.SIZE for share in local) and not is_number:
             return self.whole_batch()
         return self.reduce_scalar() or SAME
+
+    def _measures_a_total(self) -> bool:
+        """A sum over the batch has one shape on all ranks, whatever it holds."""
+        is_measure = key_of(self.op) in ("shape", "size") if self.op.name == "attr" else self.name in ("size", "numel")
+        return is_measure and not any_local(self.all[1:])
 
     def _holds_more_than_sizes(self) -> bool:
         """A list such as `[len(x), 4]` counts as a size, for the sake of shapes. As an array it is none."""

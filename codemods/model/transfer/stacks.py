@@ -24,6 +24,8 @@ def sliced(rows: Share, cut: Op, of: Viewer) -> Share | None:
 
 
 def splits_into_its_batches(rows: Share, name: str, given: Value, of: Viewer) -> bool:
+    if rows.ragged:
+        return False
     if name == "chunk":
         return rows.stacked in (UNCOUNTED, literal(given))
     return name == "split" and _batches_in(given, of) in ((1, None) if rows.stacked == UNCOUNTED else (1,))
