@@ -20,11 +20,14 @@ from codemods.index.values import (
     options,
     origins,
 )
+from codemods.model.batch_flow import unchanged_flow
 from codemods.model.facts import is_statement
 from codemods.model.launch import is_rank
 from codemods.model.placement import Placement
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks, setting
+from codemods.model.tensor_ops import LIKE, NEUTRAL, short_name
+from codemods.model.transfer.lookups import keys_of
 
 _MEETINGS = ("torch.distributed.new_group", ".consolidate_state_dict")
 _WAITS = ("torch.cuda.synchronize", ".synchronize", "torch.distributed.monitored_barrier")
@@ -38,6 +41,7 @@ _ROOTS = {
     "torch.distributed.reduce": (1, "dst"),
     "torch.distributed.scatter": (2, "src"),
 }
+_PICKING = ("masked_select", "nonzero", "unique")
 _ARITHMETIC = ("+", "-", "*", "/")
 _COPIES = ("torch.tensor", "torch.clone", ".clone", ".sum", ".mean", "torch.stack", "torch.cat", *_ARITHMETIC)
 _NEED_A_NUMBER = (*_ARITHMETIC, ".item", ".cpu", ".mean", ".div", ".div_", "builtins.float")
@@ -62,6 +66,25 @@ def gathers_into_one_tensor(program: Program) -> Iterator[Op]:
         is_repeated = type(parts) is Object and isinstance(parts.node, ast.BinOp) and type(parts.node.op) is ast.Mult
         if is_repeated and parts not in program.trace.containers_changed(0, op.time):
             yield op
+
+
+def gathers_of_picked_rows(program: Program) -> Iterator[Op]:
+    """The data decide how long the tensor is, and each rank makes room for parts as long as its own."""
+    for op in program.trace.named("torch.distributed.all_gather"):
+        parts, sent = op.argument(0, "tensor_list"), op.argument(1, "tensor")
+        rooms = members(options(parts), depth=1)[1:]
+        is_like_own = all(type(each) is Op and short_name(each) in LIKE and each.argument(0) is sent for each in rooms)
+        if sent is not None and rooms and is_like_own and _is_picked(program, sent):
+            yield op
+
+
+def _is_picked(program: Program, tensor: Value) -> bool:
+    while type(tensor) is Op and tensor.name != "item" and short_name(tensor) in NEUTRAL and tensor.args:
+        tensor = tensor.args[0]
+    if type(tensor) is not Op or not (flow := program.derive(unchanged_flow)).of(tensor).may_differ:
+        return False
+    rows = keys_of(tensor.args[1])[:1] if tensor.name == "item" else []
+    return short_name(tensor) in _PICKING or any(flow.of(key).is_local and flow.fields.is_mask(key) for key in rows)
 
 
 def totals_reduced_again(program: Program) -> Iterator[Op]:

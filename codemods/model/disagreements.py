@@ -23,7 +23,7 @@ from codemods.model.data import Data
 from codemods.model.facts import Loader
 from codemods.model.launch import depends_on_rank
 from codemods.model.loader_changes import may_change_size
-from codemods.model.parameters import weights_of
+from codemods.model.parameters import parts_of, weights_of
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks, is_local_rank, is_world_size, setting
 from codemods.model.sharding import Sharding
@@ -141,6 +141,21 @@ def _has_own_way(program: Program, sent: Value, parts: Object) -> bool:
     """Whether the loss also takes the tensor itself, and not only its shape for the list."""
     losses = [each.loss for each in program.backwards]
     return sent in all_origins(losses, last=[parts, *parts.items])
+
+
+def copied_before_wrap(program: Program) -> Iterator[Op]:
+    """Copies of a model's own first weights, which go into the loss. DDP then gives the model alone rank 0's."""
+    trace, ranks = program.trace, program.derive(Ranks)
+    teachers = {op.args[0] for op in trace.named("call") if op in program.training_inputs}
+    copies = [op for op in trace.named("copy.deepcopy") if op in teachers]
+    if not copies or trace.named("torch.distributed.broadcast", ".load_state_dict", "helper.*"):
+        return
+    wrapped = {part for wrap in program.wraps for part in parts_of(wrap.module)}
+    for op in (each for each in copies if each not in wrapped):
+        models = [wrap.module for wrap in ranks.wraps if wrap.value.time > op.time and wrap.module is op.argument(0)]
+        is_drawn = any(type(each) is Op and each.name.startswith("torch.nn.") for m in models for each in weights_of(m))
+        if is_drawn and program.derive(Sharding).why_apart("torch", op.time):
+            yield op
 
 
 def drawn_after_wrap(program: Program) -> Iterator[Op]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterable, Iterator
 
+from codemods.index.memory import NONE
 from codemods.index.values import (
     Const,
     Object,
@@ -12,6 +14,7 @@ from codemods.index.values import (
     constant,
     inputs,
     is_op,
+    is_wrapper,
     may_be_on,
     options,
     origins,
@@ -72,10 +75,26 @@ class PrivateData:
 
     def own_shards(self) -> Iterator[Op]:
         """`samples[rank::world_size]`, where a sampler goes on to shard that."""
-        for op in self.trace.named("slice"):
-            is_stride = len(op.args) == 3 and is_world_size(op.args[2]) and depends_on_rank(op.args[0])
-            if is_stride and any(op in data for data in self._data_after(op)):
-                yield op
+        return (op for op in self._strides() if any(op in data for data in self._data_after(op)))
+
+    def uneven_shards(self) -> Iterator[Op]:
+        """The same with no sampler to pad it, where each rank walks its loader to the end."""
+        strides = [op for op in self._strides() if op.args[1] is NONE]
+        if not strides or self._joins():
+            return
+        left = {each.place.loops[-1] for each in self.trace.exits if type(each.node) is ast.Break and each.place.loops}
+        for walk in (each for each in self.program.training_passes if each not in self._walks):
+            if (loops := self.program.walks(walk)) and left.isdisjoint(loops):
+                yield from (op for op in strides if op in self._behind(walk))
+
+    def _joins(self) -> bool:
+        """DDP's `join` lets a rank finish early."""
+        joins = self.trace.named(".join", "torch.distributed.algorithms.*")
+        return any(op.name != ".join" or any(map(is_wrapper, options(op.args[0]))) for op in joins)
+
+    def _strides(self) -> list[Op]:
+        cuts = (op for op in self.trace.named("slice") if len(op.args) == 3)
+        return [op for op in cuts if is_world_size(op.args[2]) and depends_on_rank(op.args[0])]
 
     def _own_draws(self, *names: str) -> Iterator[tuple[Op, str]]:
         for op in self.trace.named(*names) if self._walks else ():

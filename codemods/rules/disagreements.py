@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from codemods.findings import Code
 from codemods.model.collective_calls import (
     gathers_into_one_tensor,
+    gathers_of_picked_rows,
     own_roots,
     results_lost,
     results_not_awaited,
@@ -14,6 +15,7 @@ from codemods.model.collective_calls import (
 )
 from codemods.model.disagreements import (
     averaged_twice,
+    copied_before_wrap,
     drawn_after_wrap,
     gathers_without_gradient,
     summed_after_averaging,
@@ -23,6 +25,7 @@ from codemods.model.long_epochs import long_epochs
 from codemods.model.private_data import PrivateData
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
+from codemods.model.saved_keys import mismatched_loads
 from codemods.model.unstable_names import UnstableNames
 from codemods.rules.base import Proposal, propose
 
@@ -114,18 +117,42 @@ LONG_EPOCH = Code(
     "batch. A schedule that counts so warms up N times too slowly, and never gets to its end.",
     "Use `len(loader)`.",
 )
+OTHER_KEYS = Code(
+    "DDP351",
+    "saved-with-other-keys",
+    "warning",
+    "The wrapper's state dict has `module.` before every key, and its model's has not. To load one into the other "
+    "raises, when a run is resumed. With `strict=False` it silently loads nothing.",
+    "Save and load the same one of the two. Old checkpoints have the keys that the DataParallel script saved.",
+)
+COPIED_BEFORE_WRAP = Code(
+    "DDP352",
+    "copied-before-wrap",
+    "warning",
+    "DDP gives all processes rank 0's weights as it wraps the model. An earlier copy, such as a teacher, keeps the "
+    "random weights of its own process, so each process trains towards other targets.",
+    "Make the copy after the wrap, from `model.module`.",
+)
+GATHER_OF_PICKED_ROWS = Code(
+    "DDP353",
+    "gather-of-other-lengths",
+    "warning",
+    "`all_gather` needs to know the length of every process's part. A mask leaves each another number of rows, and "
+    "NCCL then hangs, or fills the list with wrong values.",
+    "Gather the whole tensors and the mask, and pick the rows afterwards.",
+)
+UNEVEN_SHARDS = Code(
+    "DDP354",
+    "shards-of-other-lengths",
+    "note",
+    "Shards that are cut by hand may differ in length. A process with one batch more then waits for the others "
+    "until the job times out.",
+    "Cut the list to a multiple of the number of processes, use a `DistributedSampler`, or train under `model.join()`.",
+)
 CODES = (
-    *(OVERLAPPING_SHARDS, AVERAGED_TWICE, DRAWN_AFTER_WRAP),
-    *(
-        GATHER_WITHOUT_GRADIENT,
-        GATHER_INTO_ONE,
-        REDUCED_AGAIN,
-        NOT_AWAITED,
-        RESULT_LOST,
-        OWN_ROOT,
-        NAMED_APART,
-        LONG_EPOCH,
-    ),
+    *(OVERLAPPING_SHARDS, AVERAGED_TWICE, DRAWN_AFTER_WRAP, GATHER_WITHOUT_GRADIENT, GATHER_INTO_ONE, REDUCED_AGAIN),
+    *(NOT_AWAITED, RESULT_LOST, OWN_ROOT, NAMED_APART, LONG_EPOCH, OTHER_KEYS, COPIED_BEFORE_WRAP),
+    *(GATHER_OF_PICKED_ROWS, UNEVEN_SHARDS),
 )
 
 
@@ -139,6 +166,8 @@ def silent_mistakes(program: Program) -> Iterator[Proposal]:
         yield propose(OVERLAPPING_SHARDS, op, f"each process orders the samples its own way: {why}")
     for op in program.derive(PrivateData).own_shards():
         yield propose(OVERLAPPING_SHARDS, op, "this is one process's shard already, and the sampler takes a part of it")
+    for op in program.derive(PrivateData).uneven_shards():
+        yield propose(UNEVEN_SHARDS, op, "unless this list divides evenly, some processes may get one batch more")
     for op in averaged_twice(program):
         yield propose(AVERAGED_TWICE, op, "DDP divides the gradients by the number of processes once more")
     for op in summed_after_averaging(program):
@@ -147,6 +176,12 @@ def silent_mistakes(program: Program) -> Iterator[Proposal]:
         yield propose(LONG_EPOCH, op, "the schedule takes this for an epoch's steps, but the processes share those")
     for op in drawn_after_wrap(program):
         yield propose(DRAWN_AFTER_WRAP, op, "each process draws other values, after DDP has shared the weights")
+    for op in copied_before_wrap(program):
+        yield propose(COPIED_BEFORE_WRAP, op, "each process copies its own first weights, and the loss uses the copy")
+    for op, save in mismatched_loads(program):
+        yield propose(OTHER_KEYS, op, f"this and the checkpoint from {save.place} differ by the `module.` prefix")
+    for op in gathers_of_picked_rows(program):
+        yield propose(GATHER_OF_PICKED_ROWS, op, "each process makes room for parts that are as long as its own")
     for op in gathers_without_gradient(program):
         yield propose(GATHER_WITHOUT_GRADIENT, op, "the loss takes these results only as copies, with no gradient")
     for op in gathers_into_one_tensor(program):
