@@ -10,6 +10,7 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
+from textwrap import shorten
 
 from codemods.index.gradients import has_weights
 from codemods.index.values import Place
@@ -41,6 +42,7 @@ from codemods.model.unsplit_batches import trained_on_unsplit
 from codemods.model.wrap_tests import picked_wraps
 
 _MAX_CHANGES = 80
+_MAX_QUOTED = 70
 _WITHOUT_EXCHANGE = (Fix.SIZE, Fix.TIMES, Fix.PER_RANK)
 _FOR_SHARDS = (
     *("helper.shard", "helper.seed_ranks_apart", "helper.sum_over_ranks", "helper.mean_over_ranks"),
@@ -200,7 +202,12 @@ class Needs:
                 self.gatherings = cut
         self.sinks = given
         at = first.at if first else self.program.backwards[0].op
-        return WholeBatchReason(at.node, at.place, "this needs the whole batch")
+        code = (
+            f"`{shorten(ast.unparse(at.node), _MAX_QUOTED, placeholder=' ...')}`"
+            if isinstance(at.node, ast.expr)
+            else "this"
+        )
+        return WholeBatchReason(at.node, at.place, f"{code} needs the whole batch")
 
     def _condition_all(self, flow: BatchFlow, chosen: dict[ast.AST, Reduction]) -> Reduction | None:
         """Keep the reductions, each for the runs that need it. Gives one whose runs cannot be told apart."""

@@ -13,7 +13,6 @@ from codemods.model.program import Program
 from codemods.model.ranks import setting
 from codemods.model.shares import Kind
 from codemods.model.tensor_ops import short_name
-from codemods.model.timeline import Timeline
 from codemods.model.transfer.operands import literal
 
 _STATISTICS = ("mean", "sum", "std", "var", "max", "min", "amax", "amin", "median")
@@ -26,8 +25,8 @@ def compared_whole(program: Program) -> Iterator[Op]:
     for op in program.trace.named("torch.optim.swa_utils.update_bn"):
         if not wrappers.isdisjoint(origins(*options(op.argument(1, "model")), ends=("attr",))):
             yield op
-    timeline, training = program.derive(Timeline), set(program.training_forwards)
-    for op in (each for each in program.forwards if each not in training and timeline.is_training(each)):
+    training = set(program.training_forwards)
+    for op in (each for each in program.forwards if each not in training):
         shares = (program.derive(unchanged_flow).of(each) for each in op.args[1:])
         if _compares_samples(program, op) and not any(each.may_differ for each in shares):
             yield next(iter(module_calls(op.place)), op)

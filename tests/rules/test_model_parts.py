@@ -137,9 +137,11 @@ def test_the_wrapper_suits_the_weights_inside(slots, expected):
     assert_rewritten(slots, expected)
 
 
+WITH_NORM = "model = nn.DataParallel(nn.Sequential(Net(), nn.BatchNorm1d(4)).cuda())\nfixed = torch.ones(8, 4).cuda()"
+
+
 def sampled(name, code, *expected):
-    built = "model = nn.DataParallel(nn.Sequential(Net(), nn.BatchNorm1d(4)).cuda())\nfixed = torch.ones(8, 4).cuda()"
-    return case(name, *expected, model=built, after_epoch=code)
+    return case(name, *expected, model=WITH_NORM, after_epoch=code)
 
 
 @pytest.mark.parametrize(
@@ -150,6 +152,7 @@ def sampled(name, code, *expected):
         sampled("evaluation-mode", "model.eval()\nprint(model(fixed))\nmodel.train()", "!DDP129"),
         sampled("by-a-flag", "model.train(False)\nprint(model(fixed))\nmodel.train()", "!DDP129"),
         sampled("own-rows", "model(x)", "!DDP129"),
+        case("before-the-loop", "DDP129", model=WITH_NORM, setup="print(model(fixed).shape)"),
         case("no-batch-norm", "!DDP129", after_epoch="print(model(torch.ones(8, 4).cuda()))"),
     ],
 )

@@ -119,5 +119,10 @@ def test_a_part_of_the_gradient_of_the_samples_still_depends_on_their_number():
     assert_rewritten({"forward": forward}, ["DDP132"])
 
 
+def test_the_note_on_the_whole_batch_loop_quotes_its_cause():
+    findings = migrate(script(forward="out = model(x[torch.randperm(len(x))])")).findings
+    assert ["`torch.randperm(len(x))` needs" in each.message for each in findings if each.code == "DDP132"] == [True]
+
+
 def test_a_difference_along_the_last_axis_of_a_batch_s_tensor_is_noted():
     assert_rewritten({"loss": "loss = (torch.diff(y) * out[:, 1:]).mean()"}, ["DDP138"])
