@@ -15,10 +15,13 @@ String literals in `code` take the file's own quote style. Equal edits count onc
 from __future__ import annotations
 
 import ast
+import re
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from codemods.source import Source
+
+_HELPER = re.compile(r"@(\w+)\b(?!\.)")
 
 Parts: TypeAlias = tuple[tuple[str, ast.expr], ...]
 
@@ -151,3 +154,8 @@ Edit: TypeAlias = (
     | Comment
     | Respell
 )
+
+
+def helpers_in(edit: Edit) -> list[str]:
+    """The names of the helpers that its code calls for."""
+    return _HELPER.findall(edit.header if type(edit) is Enclose else getattr(edit, "code", ""))

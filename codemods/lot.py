@@ -25,6 +25,7 @@ from codemods.options import Options
 from codemods.plan import ProgramPlan, accepted, findings_of, settle_shared_code
 from codemods.rules import RULES
 from codemods.rules.base import Proposal
+from codemods.rules.called_aside import without_edits_aside
 from codemods.rules.helper_gpus import with_own_gpu
 from codemods.rules.hidden_arguments import without_hidden_arguments
 from codemods.rules.project import whole_program
@@ -118,7 +119,7 @@ def _proposals(program: Program) -> list[Proposal]:
     try:
         if not program.trace.gave_up:
             with limited_searches():
-                proposed = (each for rule in RULES for each in rule(program))
+                proposed = without_edits_aside(program, (each for rule in RULES for each in rule(program)))
                 return with_own_gpu(program, list(without_hidden_arguments(program, proposed)))
     except RecursionError:
         program.trace.gave_up = ("one of its values is computed in too many steps", program.trace.places[-1])

@@ -48,8 +48,15 @@ def closure(names: Iterable[str]) -> list[str]:
 
 def uses_current_gpu(name: str) -> bool:
     """NCCL puts a barrier and pickled objects there."""
-    codes = (catalogue()[each].code for each in closure([name]))
-    return any(re.search(r"current_device|dist\.(barrier|\w+_object)", code) for code in codes)
+    return _mentions(name, r"current_device|dist\.(barrier|\w+_object)")
+
+
+def uses_group(name: str) -> bool:
+    return _mentions(name, r"\bdist\.")
+
+
+def _mentions(name: str, pattern: str) -> bool:
+    return any(re.search(pattern, catalogue()[each].code) for each in closure([name]))
 
 
 def recognise(definition: ast.FunctionDef | ast.ClassDef) -> str | None:

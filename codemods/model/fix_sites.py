@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from codemods.index.syntax import argument_node, last_name
 from codemods.index.values import Made, Object, Op, Place, Value, is_op, members, options
 from codemods.model.batch_flow import BatchFlow, Reduction, can_be_fixed_in_place
+from codemods.model.called_aside import is_called_aside
 from codemods.model.data import Data
 from codemods.model.facts import wrapper_call
 from codemods.model.launch import rank_guards
@@ -58,6 +59,8 @@ class FixSites:
             sites += self._terms(operand) if fix in (Fix.SUM, Fix.MEAN) and (is_read_back or not problem.node) else []
         for node, place in sites:
             if fix not in HARMLESS and node is problem.node and self._has_other_callee(at):
+                continue
+            if node is None or is_called_aside(self.program, place.source, node):
                 continue
             if fix is not Fix.SHARE and _computes_by_recursion(place):
                 continue

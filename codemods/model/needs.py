@@ -15,6 +15,7 @@ from textwrap import shorten
 from codemods.index.gradients import has_weights
 from codemods.index.values import Place
 from codemods.model.batch_flow import BatchFlow, Gathering, Reduction, unchanged_flow
+from codemods.model.called_aside import is_called_aside
 from codemods.model.clashes import affected_by, clashes
 from codemods.model.conditions import WITH_GRAD, condition, when_training
 from codemods.model.data import Data
@@ -244,6 +245,7 @@ class Needs:
                 is_new
                 and only_if is not None
                 and not rank_guards(self.program, first.place)
+                and not is_called_aside(self.program, first.place.source, first.node)
                 and (found := in_every_run(self.program, flow, first, wanted))
             ):
                 self.gathered_if.update(dict.fromkeys(found, only_if))

@@ -7,6 +7,7 @@ from codemods.rules import (
     apex_native,
     batch_size,
     branch_data,
+    called_aside,
     data_parallel,
     devices,
     distributed,
@@ -85,7 +86,7 @@ RULES: tuple[Rule, ...] = (
 )
 
 _MODULES = (
-    *(distributed, hidden_arguments, loggers),
+    *(called_aside, distributed, hidden_arguments, loggers),
     *(project, limits, process_group, data_parallel, wrapper_tests, sampler, batch_size, whole_batch, gradients),
     *(randomness, devices, rank_zero, folders, rereads, pickles, skipped_wraps, branch_data, own_branch, apex_codes),
 )

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import re
-
-from codemods.edits import Edit, Insert, Replace, ReplaceStatement, SetArgument
+from codemods.edits import Edit, Insert, Replace, ReplaceStatement, SetArgument, helpers_in
 from codemods.helpers import uses_current_gpu
 from codemods.index.names import INIT_GROUP
 from codemods.index.syntax import statement_of
@@ -14,8 +12,6 @@ from codemods.model.program import Program
 from codemods.model.ranks import Ranks, setting
 from codemods.rules.base import Proposal, propose
 from codemods.rules.placement import GPU_ZERO, NO_SET_DEVICE, selection_before
-
-_HELPER = re.compile(r"@(\w+)\b(?!\.)")
 
 
 def with_own_gpu(program: Program, proposals: list[Proposal]) -> list[Proposal]:
@@ -41,4 +37,4 @@ def _is_early(program: Program, start: Op, edit: Edit) -> bool:
     runs = (run for run in trace.runs.get(statement_of(edit.source, edit.node), ()) if not run.dormant)
     times = (trace.end_of(run) if type(edit) is Insert and edit.after else run.time for run in runs)
     is_between = any(start.time <= time < chosen_at for time in times)
-    return is_between and any(map(uses_current_gpu, _HELPER.findall(edit.code)))
+    return is_between and any(map(uses_current_gpu, helpers_in(edit)))

@@ -1,0 +1,56 @@
+"""Functions that a library calls, unfollowed, for one rank alone: to load a sample, or in a step or a backward pass.
+
+The script may call them too, but nothing in them may wait for the other ranks, or ask which rank it is.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable
+
+from codemods.index.objects import is_module
+from codemods.index.syntax import enclosing
+from codemods.index.values import Bound, Class, Function, Object, Op, Value, inputs, is_op, options, reached
+from codemods.model.program import Program
+from codemods.model.unfollowed import classes_of, code_run, functions_from
+from codemods.source import Source
+
+_LOADING = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
+
+
+def is_called_aside(program: Program, source: Source, node: ast.AST) -> bool:
+    """In any program that runs on several ranks."""
+    around = [each for each in enclosing(source, node) if type(each) in (ast.FunctionDef, ast.Lambda)]
+    others = (each for each in program.programs if around and source.path in each.trace.modules)
+    return any(not each.derive(_functions).isdisjoint(around) for each in others if each.runs_on_ranks)
+
+
+def _functions(program: Program) -> set[ast.AST]:
+    applied = (op.args[0] for op in program.trace.named("autograd"))
+    stepping = classes_of(*(optimizer.value for optimizer in program.optimizers))
+    found = [each for cls in applied if type(cls) is Class for each in code_run(cls, "backward")]
+    found += [each for cls in stepping for each in code_run(cls, "step")]
+    return {each.node for each in (*found, *_loading(program))}
+
+
+def _loading(program: Program) -> list[Function]:
+    """With the transforms and readers that a dataset holds, and those methods of theirs that it names."""
+    given = (each.argument(name) for each in program.loaders for name in ("dataset", "sampler", "batch_sampler"))
+    held = reached(filter(None, given), _held_by)
+    classes = classes_of(*held)
+    found = [each for value in held if type(value) is Function for each in functions_from(value)]
+    found += [each for cls in classes for each in code_run(cls, *_LOADING)]
+    nodes = (node for function in found for node in ast.walk(function.node)) if len(classes) > 1 else ()
+    named = {node.attr for node in nodes if type(node) is ast.Attribute} - {"__init__"}
+    return found + [each for cls in classes for each in code_run(cls, *named)]
+
+
+def _held_by(value: Value) -> Iterable[Value]:
+    if type(value) is Object:
+        return [*value.contents(), *options(value.init)]
+    if type(value) is Bound:
+        return [value.callee]
+    is_result = is_op(value, "output", "each") or (
+        type(value) is Op and value.name == "call" and is_module(value.args[0])
+    )
+    return () if is_result else [*inputs(value), *(value.slots.values() if type(value) is Op else ())]

@@ -1,0 +1,65 @@
+"""A function that the loss calls, and that a library calls too, for each rank alone."""
+
+import pytest
+
+from tests.support import migrate
+from tests.verify.scripts import OLD, fill
+
+SHARED = "def scaled(v):\n    return v / v.abs().sum()\n"
+DATASET = """
+class Samples(Dataset):
+    def __init__(self, given=None):
+        self.given = given
+    def __len__(self):
+        return 24
+    def __getitem__(self, at):
+        return {}, Y[at]
+"""
+READER = "class Reader:\n    def read(self, at):\n        return scaled(X[at])\n"
+OPTIMIZER = """
+class Own(torch.optim.SGD):
+    def step(self):
+        for weight in self.param_groups[0]['params']:
+            weight.grad = scaled(weight.grad)
+        super().step()
+opt = Own(net.parameters(), lr=0.1)
+"""
+
+
+def program(sample="X[at]", made="Samples()", top=SHARED, **parts):
+    data = f"{top}{DATASET.format(sample)}train_set = {made}"
+    loss = "loss = F.cross_entropy(scaled(model(x)) * 9, y)"
+    return fill(OLD | {"start": "", "save": "", "data": data, "loss": loss} | parts)
+
+
+PROGRAMS = {
+    "by-name": program("scaled(X[at])"),
+    "as-a-transform-in-a-subset": program("self.given(X[at])", "Subset(Samples(scaled), range(24))"),
+    "through-a-reader": program("self.given.read(at)", "Samples(Reader())", SHARED + READER),
+    "in-a-step": program(optimizer=OPTIMIZER),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_exchange_goes_to_the_call(trees, name):
+    assert "return v / v.abs().sum()" in migrate(PROGRAMS[name]).code()
+    trees.expect_equivalent_rewrite(PROGRAMS[name])
+
+
+def test_a_function_of_the_loss_alone_keeps_the_smaller_exchange():
+    assert "return v / sum_over_ranks(v.abs().sum())" in migrate(program()).code()
+
+
+def test_another_script_s_dataset_counts_too():
+    scripts = {"train.py": program(top=""), "other.py": program("scaled(X[at])", top="", loss=OLD["loss"])}
+    outcome = migrate({"lib.py": SHARED} | {path: f"from lib import scaled\n{text}" for path, text in scripts.items()})
+    assert set(outcome.statuses.values()) == {"migrated"}
+    assert outcome.after["lib.py"] == outcome.before["lib.py"]
+
+
+def test_a_look_at_the_disk_that_workers_take_too_is_left_with_its_warning():
+    top = f"{SHARED}def exists(path):\n    return os.path.isfile(path)\n"
+    before = "if not exists('mean.pt'):\n    torch.save(X, 'mean.pt')"
+    outcome = migrate(program("X[at] * exists('a')", top=top, before=before))
+    assert "return os.path.isfile(path)" in outcome.code()
+    assert [each.fixed for each in outcome.findings if each.code == "DDP173"] == [False]
