@@ -8,14 +8,15 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable
 
-from codemods.index.objects import is_module
+from codemods.index.libraries import is_third_party
 from codemods.index.syntax import enclosing
-from codemods.index.values import Bound, Class, Function, Object, Op, Value, inputs, is_op, options, reached
+from codemods.index.values import Bound, Class, Function, Object, Op, Value, inputs, options, reached
 from codemods.model.program import Program
 from codemods.model.unfollowed import classes_of, code_run, functions_from
 from codemods.source import Source
 
 _LOADING = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
+_MAY_HOLD = ("torch.utils.data.", "torchvision.", "copy.", ".", "item", "+")
 
 
 def is_called_aside(program: Program, source: Source, node: ast.AST) -> bool:
@@ -50,7 +51,10 @@ def _held_by(value: Value) -> Iterable[Value]:
         return [*value.contents(), *options(value.init)]
     if type(value) is Bound:
         return [value.callee]
-    is_result = is_op(value, "output", "each") or (
-        type(value) is Op and value.name == "call" and is_module(value.args[0])
-    )
-    return () if is_result else [*inputs(value), *(value.slots.values() if type(value) is Op else ())]
+    if type(value) is Op:
+        return (
+            [*inputs(value), *value.slots.values()]
+            if value.name.startswith(_MAY_HOLD) or is_third_party(value.name)
+            else ()
+        )
+    return inputs(value)

@@ -13,7 +13,7 @@ from itertools import chain
 from textwrap import shorten
 
 from codemods.index.gradients import has_weights
-from codemods.index.values import Place
+from codemods.index.values import Made, Op, Place
 from codemods.model.batch_flow import BatchFlow, Gathering, Reduction, unchanged_flow
 from codemods.model.called_aside import is_called_aside
 from codemods.model.clashes import affected_by, clashes
@@ -203,12 +203,7 @@ class Needs:
                 self.gatherings = cut
         self.sinks = given
         at = first.at if first else self.program.backwards[0].op
-        code = (
-            f"`{shorten(ast.unparse(at.node), _MAX_QUOTED, placeholder=' ...')}`"
-            if isinstance(at.node, ast.expr)
-            else "this"
-        )
-        return WholeBatchReason(at.node, at.place, f"{code} needs the whole batch")
+        return WholeBatchReason(at.node, at.place, f"{_described(at)} needs the whole batch")
 
     def _condition_all(self, flow: BatchFlow, chosen: dict[ast.AST, Reduction]) -> Reduction | None:
         """Keep the reductions, each for the runs that need it. Gives one whose runs cannot be told apart."""
@@ -259,3 +254,10 @@ class Needs:
             if wrapper_call(op.place) is None
         ]
         return any(share.may_differ for share in shares)
+
+
+def _described(made: Made) -> str:
+    if type(made) is not Op or not isinstance(made.node, ast.expr):
+        return "this"
+    code = shorten(ast.unparse(made.node), _MAX_QUOTED, placeholder=" ...")
+    return f"the walk over `{code}`" if made.name == "each" else f"`{code}`"

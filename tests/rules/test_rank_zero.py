@@ -438,3 +438,9 @@ def test_the_final_checkpoint_may_be_loaded_under_any_spelling(path):
 @pytest.mark.parametrize("mode", ["('a' if epoch else 'w') + 'b'", "f'w{sys.argv[1]}'"])
 def test_a_mode_that_is_put_together_writes(mode):
     assert_rewritten({"after_epoch": f"log = open('log', {mode})"}, ["path_on_main('log')"])
+
+
+def test_a_clock_and_a_progress_bar_that_come_by_a_star():
+    top = "from time import *\nfrom tqdm import *\nfolder = strftime('%H%M%S')\nos.makedirs(folder)"
+    slots = {"top": top, "walk": "tqdm(loader)", "end": "torch.save(model.state_dict(), folder + '/last.pt')"}
+    assert_rewritten(slots, ["from_rank_zero(strftime(", "disable=not is_main_process()", "!DDP132"])

@@ -114,6 +114,12 @@ def test_a_sum_of_losses_that_is_read_after_its_backward_pass_costs_nothing():
     assert_rewritten({"loss": loss, "after_epoch": "print(loss.item())"}, ["!_over_ranks"])
 
 
+def test_the_losses_in_an_unseen_model_s_dict_need_no_gather():
+    model = "import zoo\nmodel = nn.DataParallel(zoo.Net().cuda())"
+    slots = {"forward": "out, parts = model(x)", "loss": "loss = sum(each.mean() for each in parts.values())"}
+    assert_rewritten({"model": model} | slots, ["!DDP131", "!DDP132"])
+
+
 def test_a_part_of_the_gradient_of_the_samples_still_depends_on_their_number():
     forward = "x.requires_grad_()\nF.cross_entropy(model(x), y).backward()\nout = model(x + x.grad[:, :1].detach())"
     assert_rewritten({"forward": forward}, ["DDP132"])

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.rules.test_distributed import SAMPLED, spawned
 from tests.support import migrate
 from tests.verify.scripts import OLD, fill
 
@@ -55,6 +56,11 @@ def test_another_script_s_dataset_counts_too():
     outcome = migrate({"lib.py": SHARED} | {path: f"from lib import scaled\n{text}" for path, text in scripts.items()})
     assert set(outcome.statuses.values()) == {"migrated"}
     assert outcome.after["lib.py"] == outcome.before["lib.py"]
+
+
+def test_the_function_that_a_launcher_starts_is_no_part_of_the_data():
+    source = spawned({"loader": f"data = Subset(data, [local])\n{SAMPLED}", "end": "torch.save(net, 'a.pt')"})
+    assert [each.fixed for each in migrate(source).findings if each.code == "DDP170"] == [True]
 
 
 def test_a_look_at_the_disk_that_workers_take_too_is_left_with_its_warning():

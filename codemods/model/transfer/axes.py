@@ -145,7 +145,7 @@ class Axes(Operands):
             return self._joined()
         if name == "masked_select":
             return rows_like(*rows).but(ragged=True, clean=False, flat=True)
-        if name in ("items", "values", "get", "tuple", "list") and first.field:
+        if self.op.name in (".items", ".values") or (name in ("get", "tuple", "list") and first.field):
             return first.but(field=2)
         return self._rearranged() if first.kind is Kind.ROWS and len(rows) == 1 else None
 
