@@ -35,6 +35,10 @@ GATHERED = {
     "a-count-of-names": program("more['name'].count('1')"),
     "an-array-from-a-table": program(BY_NAME.format("more"), "table[batch['at']]"),
     "a-user-dict": program(BY_NAME.format("more['name']"), kind="collections.UserDict"),
+    "tensors-in-a-user-dict": program("more['x'].std().cuda()", kind="collections.UserDict"),
+    "tensors-in-a-default-dict": program(
+        "more['x'].std().cuda()", kind="(lambda **fields: collections.defaultdict(list, fields))"
+    ),
     "more-rows": program(EXTRA, change="batch.update(extra=batch['x'] * 2)"),
 }
 WHOLE = {
