@@ -369,7 +369,8 @@ class Statements(Returns):
         for base in members(bases, depth=0):
             if type(base) is Class:
                 cls.lineage = [each for each in cls.lineage if each not in base.lineage] + base.lineage
-                cls.base, cls.fields, cls.meta = cls.base or base.base, cls.fields + base.fields, cls.meta or base.meta
+                cls.base = base.base if base.base in WRAPPERS else cls.base or base.base
+                cls.fields, cls.meta = cls.fields + base.fields, cls.meta or base.meta
                 cls.is_own_data |= base.is_own_data
             elif type(base) is Lib and base.name == "typing.NamedTuple":
                 cls.is_tuple = True
@@ -378,6 +379,12 @@ class Statements(Returns):
                 cls.base = (
                     base.name if base.name in WRAPPERS else cls.base or _CONTAINER_BASES.get(base.name, base.name)
                 )
+        named = (
+            written
+            for written, base in zip(node.bases, bases, strict=True)
+            if type(base) is Lib and base.name in WRAPPERS
+        )
+        cls.wrapper_base = next(named, None)
         for meta in (self.evaluate(each.value) for each in node.keywords if each.arg == "metaclass"):
             cls.meta = meta if type(meta) is Class else cls.meta
         cls.fields = list(dict.fromkeys([*cls.fields, *field_names(node)]))

@@ -238,12 +238,13 @@ class Bound(Value):
 class Class(Value):
     """`lineage` is the class and its project ancestors; `base` the nearest library ancestor, or ''."""
 
-    __slots__ = ("base", "fields", "is_own_data", "is_tuple", "lineage", "meta", "node", "source")
+    __slots__ = ("base", "fields", "is_own_data", "is_tuple", "lineage", "meta", "node", "source", "wrapper_base")
 
     def __init__(self, node: ast.ClassDef, source: Source) -> None:
         self.slots, self.node, self.source = {}, node, source
         self.lineage = [self]
         self.base = ""
+        self.wrapper_base: ast.expr | None = None  # where its own definition names a wrapper's class
         self.meta: Class | None = None  # a metaclass of the project's
         self.fields: list[str] = []
         self.is_tuple = False

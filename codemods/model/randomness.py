@@ -42,6 +42,7 @@ from codemods.model.tensor_ops import RANDOM_INITS, generator_of, makes_estimato
 from codemods.model.timeline import Timeline
 from codemods.model.unfollowed import calls_from
 from codemods.model.weight_changes import is_random, weight_changes
+from codemods.model.wholes import is_in_place, wholes_of
 
 ALL = frozenset({"torch", "numpy", "random"})
 _RESTORES = {"torch": "torch.set_rng_state", "numpy": "numpy.random.set_state", "random": "random.setstate"}
@@ -107,6 +108,17 @@ def is_own_number(seed: Value) -> bool:
     return depends_on_rank(seed) or any(drawn)
 
 
+def _first_values(weights: set[Value]) -> set[Value]:
+    """What is made only to fill a parameter. A split that a layer takes its size from serves the data too."""
+    found: set[Value] = set()
+    for weight in (each for each in weights if type(each) is Op and each.name == "torch.nn.Parameter"):
+        frame = weight.place.frame
+        start, kept = (frame.start, frame.receiver.slots.values()) if frame.receiver else (weight.place.time, ())
+        behind = origins(*weight.args, stop=lambda each, start=start: each.time < start)
+        found.update(each for each in behind if each.time >= start and each not in kept)
+    return found
+
+
 def _may_be_noise(value: Value) -> bool:
     if type(value) is not Op:
         return False
@@ -136,7 +148,7 @@ class Randomness:
         uncopied.update(weight for use in uses if use.may_be_bare for weight in use.weights)
         uncopied.update(self._with_own_buffers())
         wrapped = {weight for use in uses for weight in use.weights} - uncopied
-        initial = all_origins(argument for op in wrapped if type(op) is Op for argument in op.args)
+        initial = _first_values(wrapped)
         first_weight = min((weight.time for use in uses for weight in use.weights), default=0)
         last_wrap = max((wrap.value.time for wrap in self.program.wraps), default=0)
         found = []
@@ -148,11 +160,8 @@ class Randomness:
             is_weight = is_layer(op) or is_parameter(op) or (op in self.program.trained_weights and is_opaque(op))
             is_early_copy = op.name in _COPIES and first_weight < op.time < last_wrap
             library = "torch" if is_weight or is_early_copy else _drawn_from(op) or self._without_its_own(op)
-            fills_weight = (
-                op.name.startswith(".") and not wrapped.isdisjoint(origins(op.args[0], stop=wrapped.__contains__))
-                if library
-                else False
-            )
+            fills_weight = bool(library) and op.name[0] == "." and is_in_place(op.name)
+            fills_weight = fills_weight and not wrapped.isdisjoint(wholes_of(op.args[0]))
             fills_weight = fills_weight or (op.name in RANDOM_INITS and op.argument(0, "tensor") in initial)
             if library and (is_early_copy or not fills_weight) and wrapper_call(op.place) is None:
                 found.append((op, library))

@@ -19,7 +19,14 @@ from codemods.model.synchrony import Synchrony
 from codemods.model.timeline import exclusive
 from codemods.model.unreached import foreign_wraps
 from codemods.model.wrap_use import WrapUse
-from codemods.model.wrappers import asks_for_gpu, class_for, has_thread_batchnorm, is_moved_before, later_move
+from codemods.model.wrappers import (
+    asks_for_gpu,
+    class_for,
+    has_thread_batchnorm,
+    is_moved_before,
+    later_move,
+    takes_unmoved_batch,
+)
 from codemods.rules.base import PARALLEL, At, Proposal, propose
 from codemods.rules.skipped_wraps import unskipped
 
@@ -91,6 +98,8 @@ def _refusal(program: Program, wrap: Wrap) -> str | None:
             and any(o.all_wraps for o in program.others_at(cls.node) if not o.runs_on_ranks)
         ):
             return f"`{cls.node.name}` is also used by a script that stays in one process"
+    if cls is not None and not any(each.wrapper_base for each in cls.lineage):
+        return f"`{cls.node.name}` may derive from one of several classes"
     if len({each.value.cls for each in program.wraps if each.node is wrap.node}) > 1:
         return "this call may make one of several wrappers"
     if not isinstance(wrap.node, ast.Call) or argument_node(wrap.node, 0, "module") is None:
@@ -142,7 +151,9 @@ def _functional(program: Program, wrap: Wrap) -> Proposal:
         dim = argument_node(call, wrap.dim_position, "dim")
         named += parts(dim=dim) if dim else ()
         callee, becomes = f"@WholeBatchReplica($module{', $dim' * bool(dim)})", "a call that the processes share"
-    edit = Replace(wrap.place.source, call, f"{callee}({'*' * is_many}$given)", parts=named)
+    is_on_cpu = callee == "$module" and takes_unmoved_batch(program, wrap)
+    moved = "@map_tensors(lambda tensor: tensor.to(@local_device()), $given)" if is_on_cpu else "$given"
+    edit = Replace(wrap.place.source, call, f"{callee}({'*' * is_many}{moved})", parts=named)
     return propose(DATA_PARALLEL_USED, wrap, f"`data_parallel` becomes {becomes}", edit, group=PARALLEL, exclusive=True)
 
 
@@ -247,8 +258,7 @@ def _settings(program: Program, use: WrapUse) -> dict[str, str]:
 def _subclass(wrap: Wrap, base: str, settings: dict[str, str]) -> Iterator[Edit]:
     """A subclass that only forwards attributes gets the new wrapper as its base."""
     assert wrap.value.cls is not None
-    root = wrap.value.cls.lineage[-1]
-    yield Replace(root.source, root.node.bases[0], base)
+    yield from (Replace(each.source, each.wrapper_base, base) for each in wrap.value.cls.lineage if each.wrapper_base)
     call = wrap.init.node
     if wrap.value.cls.member("__init__") and isinstance(call, ast.Call):
         module = argument_node(call, 0, "module")

@@ -146,6 +146,15 @@ def test_left_alone(source):
             model="model = Net().cuda()",
             forward="out = nn.parallel.data_parallel(model, x)",
         ),
+        *(
+            case(
+                f"subclass-of-{bases}",
+                f"class Own({bases.replace('nn.DataParallel', 'DistributedDataParallel')})",
+                top=f"class Plain:\n    pass\nclass Block(nn.Module):\n    pass\nclass Own({bases}):\n    pass",
+                model="model = Own(Net().cuda())",
+            )
+            for bases in ("Plain, nn.DataParallel", "nn.DataParallel, Plain", "Block, nn.DataParallel")
+        ),
         case(
             "functional-with-a-seed",
             "seed_ranks_apart()\nfor epoch",
@@ -351,3 +360,11 @@ def test_an_early_backward_hook_that_clips_needs_a_person():
 def test_a_call_that_may_make_one_of_several_wrappers():
     model = "model = (Mine if len(sys.argv) > 1 else nn.DataParallel)(Net().cuda())"
     assert_refused({"top": "class Mine(nn.DataParallel):\n    pass", "model": model}, ["DDP103"])
+
+
+def test_the_functional_form_still_takes_a_batch_to_the_gpu():
+    source = script(model="model = Net().cuda()", forward="out = nn.parallel.data_parallel(model, (x,))")
+    assert "model(*(x,))" in migrate(source).code()
+    outcome = migrate(source.replace("x.cuda(), y.cuda()", "x, y.cuda()"))
+    assert "model(*map_tensors(lambda tensor: tensor.to(local_device()), (x,)))" in outcome.code()
+    assert_sound(outcome)

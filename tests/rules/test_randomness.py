@@ -6,6 +6,7 @@ from tests.support import migrate
 NOISY = "out = model(x + torch.randn_like(x))"
 LOADER = "\nloader = DataLoader(part, batch_size=8, shuffle=True)"
 TORCH_SPLIT = "part, rest = torch.utils.data.random_split(data, [24, 8])" + LOADER
+WRAPPED = "model = nn.DataParallel({}.cuda())"
 
 
 def subset(rows):
@@ -37,6 +38,32 @@ def subset(rows):
             forward=NOISY,
         ),
         case("unseeded-split", "share_random_state()", "seed_ranks_apart()", loader=TORCH_SPLIT, forward=NOISY),
+        *(
+            case(f"split-that-sizes-{name}", "share_random_state()", loader=TORCH_SPLIT, model=WRAPPED.format(built))
+            for name, built in {
+                "a-layer": "nn.Linear(part[0][0].numel(), len(part.dataset.classes))",
+                "a-parameter": "nn.ParameterList([nn.Parameter(torch.zeros(len(part)))])",
+            }.items()
+        ),
+        case("random-width", "share_random_state()", model=WRAPPED.format("nn.Linear(4, random.choice([4, 8]))")),
+        case(
+            "samples-drawn-by-the-weights",
+            "share_random_state()",
+            setup="rows = model.module.head.bias.exp().multinomial(2)\nloader = DataLoader(data, 8, sampler=rows)",
+        ),
+        case(
+            "noise-in-the-shape-of-a-weight",
+            "share_random_state()",
+            setup="noise = torch.zeros_like(model.module.head.bias).normal_()",
+            loss="loss = F.cross_entropy(out + noise, y)",
+        ),
+        model("first-values", "w = torch.randn(4)\nself.w = nn.Parameter(w)", "x = x * self.w", "!share_random_state"),
+        model(
+            "first-values-that-are-kept",
+            "self.start = torch.randn(4)\nself.w = nn.Parameter(self.start.clone())",
+            "x = x * (self.w - self.start)",
+            "share_random_state()",
+        ),
         case("python-shuffle", "share_random_state()", loader=subset("rows = list(range(32))\nrandom.shuffle(rows)")),
         case(
             "only-torch-is-seeded",
