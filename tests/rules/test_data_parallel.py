@@ -1,7 +1,7 @@
 import pytest
 
 from tests.rules.support import assert_left_alone, assert_refused, assert_rewritten, case, script
-from tests.support import migrate
+from tests.support import assert_sound, migrate
 
 FORWARDING = """\
 class Wrapper(nn.DataParallel):
