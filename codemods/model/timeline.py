@@ -8,7 +8,7 @@ from functools import cached_property
 from codemods.index.expectations import contradicts, implied
 from codemods.index.names import FUNCTIONAL_PARALLEL
 from codemods.index.syntax import enclosing
-from codemods.index.values import Loop, Op, Place, Value
+from codemods.index.values import Loop, Op, Place, Value, origins
 from codemods.model.facts import Wrap, module_calls
 from codemods.model.parameters import weights_of
 from codemods.model.program import Program
@@ -33,8 +33,23 @@ class Timeline:
 
     @cached_property
     def batch_loops(self) -> set[Loop]:
-        """The innermost loop around each training step."""
-        return {loop for step in self.program.steps for loop in step.op.place.loops[-1:]}
+        """Those that take batches for a backward pass, and the innermost around each step.
+
+        That is neither a walk over the optimizers, nor the epochs' loop if it steps on what a pass has left over.
+        """
+        program, taking = self.program, self._taking_batches()
+        own = {loop for each in program.backwards for loop in each.op.place.loops[-1:]}
+        outer = {each for loop in taking for each in loop.place.loops} - own
+        stepping = (step.op.place.loops for step in program.steps)
+        inner = ([each for each in loops if each in program.backward_loops][-1:] or loops[-1:] for loops in stepping)
+        return taking.union(*({*loops} - outer for loops in inner))
+
+    def _taking_batches(self) -> set[Loop]:
+        program, batches = self.program, {each.op for each in self.program.training_passes}
+        asking = (op for op in program.trace.named("builtins.next", ".__next__", ".next") if op.place.loops and op.args)
+        found = {op.place.loops[-1] for op in asking if not batches.isdisjoint(origins(op.args[0], ends=("each",)))}
+        found.update(loop for each in program.training_passes for loop in program.walks(each))
+        return found.intersection(program.backward_loops)
 
     def is_training(self, value: Value) -> bool:
         """Whether `value` is made once training has begun."""

@@ -27,7 +27,7 @@ from codemods.index.values import (
 )
 from codemods.model.facts import library_name
 from codemods.model.library_calls import calls_for_effect, is_applied, is_given, is_library, library_has, makers
-from codemods.model.parameters import is_opaque, parts_of
+from codemods.model.parameters import is_opaque, parts_of, weights_of
 from codemods.model.program import Program
 from codemods.model.synchrony import Synchrony
 from codemods.model.timeline import Timeline
@@ -120,6 +120,20 @@ def hidden_changes(program: Program) -> list[Op]:
     calls = [op for op in program.derive(calls_for_effect) if optimizers.isdisjoint(makers(op))]
     in_training = [op for op in calls if timeline.is_training(op) and library_has(op, models)]
     return in_training + [op for op in calls if is_given(op, loaders) and library_has(op, models | optimizers)]
+
+
+def unfollowed_outputs(program: Program) -> Iterator[Op]:
+    """Calls of a wrapper in a loop that steps its weights, though no backward pass that we see there reaches them."""
+    timeline = program.derive(Timeline)
+    for op in (each for each in program.forwards if each not in program.training_forwards):
+        loops = timeline.batch_loops.intersection(op.place.loops) if not without_grad(op.place) else set()
+        weights = weights_of(op.args[0]) if loops else frozenset()
+        stepped = [(step, each) for step in program.steps for each in step.optimizers if each.listed & weights]
+        is_here = any(not loops.isdisjoint(step.op.place.loops) for step, _ in stepped)
+        paths = (each.path for each in program.backwards if not loops.isdisjoint(each.op.place.loops))
+        is_lost_here = is_here and op not in program.training_inputs and all(map(weights.isdisjoint, paths))
+        if is_lost_here or any(not each.weights for _, each in stepped):
+            yield op
 
 
 def unclear_steps(program: Program) -> Iterator[Op]:

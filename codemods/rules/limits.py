@@ -10,7 +10,7 @@ from codemods.edits import Replace
 from codemods.findings import Code
 from codemods.index.names import INIT_GROUP
 from codemods.index.objects import is_module
-from codemods.index.values import Bound, Function, operands, origins, slot_name, without_grad
+from codemods.index.values import Bound, Function, operands, origins, slot_name
 from codemods.model.data import Data
 from codemods.model.exactness import Exactness
 from codemods.model.foreign_batches import foreign_batches, in_place_of_loaders
@@ -24,7 +24,7 @@ from codemods.model.forward_effects import (
 from codemods.model.hooks import nonlinear_functions, nonlinear_hooks, steering_hooks
 from codemods.model.late_values import late_wrappers
 from codemods.model.needs import Needs
-from codemods.model.parameters import parts_of, weights_of
+from codemods.model.parameters import parts_of
 from codemods.model.partings import catchers
 from codemods.model.program import Program
 from codemods.model.shares import operand_node
@@ -32,7 +32,7 @@ from codemods.model.switches import Switches
 from codemods.model.timeline import Timeline
 from codemods.model.unfollowed import calls_in, classes_of
 from codemods.model.unreached import unreached_wraps
-from codemods.model.unseen_training import UnseenTraining, hidden_changes, unclear_steps
+from codemods.model.unseen_training import UnseenTraining, hidden_changes, unclear_steps, unfollowed_outputs
 from codemods.rules.base import At, Proposal, propose
 from codemods.source import Source
 
@@ -167,12 +167,8 @@ def unfollowed(program: Program) -> Iterator[Proposal]:
 
 def lost_outputs(program: Program) -> Iterator[Proposal]:
     """A model that is run and stepped would get no averaging if we took it for one that is not trained."""
-    optimizers = [each for step in program.steps for each in step.optimizers] if program.leaves_data_parallel else []
-    lost = {weight for each in optimizers if not each.weights for weight in each.listed}
-    for op in program.forwards if lost else ():
-        is_in_step = program.derive(Timeline).in_batch_loop(op.place) and not without_grad(op.place)
-        if is_in_step and op not in program.training_forwards and not lost.isdisjoint(weights_of(op.args[0])):
-            yield propose(NO_TRAINING_LOOP, op, "we cannot follow this model's output to a loss")
+    for op in unfollowed_outputs(program) if program.leaves_data_parallel else ():
+        yield propose(NO_TRAINING_LOOP, op, "we cannot follow this model's output to a loss")
     for wrapper in late_wrappers(program) if program.leaves_data_parallel else ():
         yield propose(NO_TRAINING_LOOP, wrapper, "this replaces a model that the loop has begun to train")
 

@@ -179,7 +179,7 @@ def _parting(program: Program, randomness: Randomness) -> Iterator[Proposal]:
         around = [loop for loop in op.place.loops if loop in timeline.training_loops or loop in timeline.batch_loops]
         following = [loop for loop in timeline.batch_loops if around and around[-1] in loop.place.loops]
         if following:
-            sites += [(loop.place, False) for loop in following]
+            sites += [(loop.place, False) for loop in following if {*following}.isdisjoint(loop.place.loops)]
         elif around:
             sites.append((directly_in(program, around[-1], op.place), True))
     for place, after in sites:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from codemods.edits import DropArgument, Edit, Insert, Replace, SetArgument, parts
 from codemods.findings import Code
-from codemods.index.memory import NONE
 from codemods.index.objects import is_loader
 from codemods.index.syntax import enclosing, has_unpacking, is_repeatable
 from codemods.index.values import Op, all_origins, constant, options
@@ -20,7 +19,6 @@ from codemods.model.facts import Loader, Pass
 from codemods.model.loader_changes import gets_seeds_later, may_change_size, settings_read, uses_replaced_part
 from codemods.model.program import Program
 from codemods.model.redrawing import draws_step_by_step, order_change
-from codemods.model.synchrony import Synchrony
 from codemods.model.threads import is_walked_in_thread
 from codemods.model.timeline import Timeline, exclusive
 from codemods.rules.base import PARALLEL, Proposal, propose
@@ -167,14 +165,14 @@ def _possible_samplers(program: Program) -> dict[Loader, list[Edit]]:
 
 def _plain_sampler(program: Program, loader: Loader, passes: list[Pass]) -> list[Edit]:
     call, place, source = loader.init.node, loader.init.place, loader.init.place.source
-    dataset, shuffles = loader.written("dataset"), getattr(constant(loader.argument("shuffle") or NONE), "value", ...)
-    if not isinstance(call, ast.Call) or dataset is None or not _suits_plain_sampler(program, loader, passes, shuffles):
+    dataset = loader.written("dataset")
+    if not isinstance(call, ast.Call) or dataset is None or not _suits_plain_sampler(program, loader, passes):
         return []
-    edits = _set_epoch(program, loader, passes[0]) if shuffles else []
+    edits = _set_epoch(program, loader, passes[0])
     if edits is None:
         return []
     is_direct = all(isinstance(node, (ast.Call, ast.stmt, ast.Module)) for node in enclosing(source, call))
-    arguments, named = _sampler_settings(loader, shuffles)
+    arguments, named = _sampler_settings(loader)
     if is_repeatable(dataset):
         arguments, named = ["$dataset", *arguments], {"dataset": dataset, **named}
     elif is_direct and not any(program.is_within(op, loader.init) for op in program.derive(Effects).downloads):
@@ -198,13 +196,11 @@ def _plain_sampler(program: Program, loader: Loader, passes: list[Pass]) -> list
     ]
 
 
-def _suits_plain_sampler(program: Program, loader: Loader, passes: list[Pass], shuffles: object) -> bool:
-    """`shuffles` is `...` if only a run can tell."""
+def _suits_plain_sampler(program: Program, loader: Loader, passes: list[Pass]) -> bool:
     call = loader.init.node
     is_plain_call = isinstance(call, ast.Call) and not has_unpacking(call) and len(call.args) <= 2
-    # A DistributedSampler deals ordered samples out in turn, which would regroup them for BatchNorm or a gather.
-    has_buffers = any(use.has_buffers for use in program.derive(Synchrony).uses.values())
-    regroups = shuffles is not True and (has_buffers or bool(program.derive(Exactness).gatherings))
+    # A DistributedSampler deals ordered samples out in turn, which parts neighbours and regroups them for BatchNorm.
+    shuffles = getattr(constant(loader.argument("shuffle")), "value", None) is True
     return (
         is_plain_call
         and len(passes) == 1  # two passes with one epoch number would have one order
@@ -214,8 +210,8 @@ def _suits_plain_sampler(program: Program, loader: Loader, passes: list[Pass], s
         and not gets_seeds_later(program, loader)
         and not may_change_size(program, loader)
         and len(options(passes[0].op.args[0])) == 1
-        and not regroups
-        and not (shuffles and _would_repeat_an_order(program, loader, passes))
+        and shuffles
+        and not _would_repeat_an_order(program, loader, passes)
         and not program.derive(Timeline).in_training_loop(loader.init.place)
         and _is_for_training_alone(program, loader)
     )
@@ -233,19 +229,11 @@ def _set_epoch(program: Program, loader: Loader, walk: Pass) -> list[Edit] | Non
     return [Insert(site.place.source, site.place.statement, f"{site.loader}.sampler.set_epoch({site.counter})")]
 
 
-def _sampler_settings(loader: Loader, shuffles: object) -> tuple[list[str], dict[str, ast.expr]]:
-    arguments, named = [], {}
-    shuffle, drop_last = loader.written("shuffle"), loader.written("drop_last")
-    if shuffles is not True:
-        arguments.append("shuffle=$shuffle" if shuffle else "shuffle=False")
-    if shuffles:
-        arguments.append("seed=@shared_seed()")
+def _sampler_settings(loader: Loader) -> tuple[list[str], dict[str, ast.expr]]:
+    drop_last = loader.written("drop_last")
     if drop_last is not None and getattr(constant(loader.argument("drop_last")), "value", True):
-        arguments.append("drop_last=$drop_last")
-        named["drop_last"] = drop_last
-    if shuffle is not None:
-        named["shuffle"] = shuffle
-    return arguments, named
+        return ["seed=@shared_seed()", "drop_last=$drop_last"], {"drop_last": drop_last}
+    return ["seed=@shared_seed()"], {}
 
 
 def _would_repeat_an_order(program: Program, loader: Loader, passes: list[Pass]) -> bool:

@@ -378,7 +378,7 @@ def test_batches_of_a_library_may_differ_between_the_ranks(source, is_doubted):
     ],
 )
 def test_no_sampler_is_given_to_a_stream_of_a_library(dataset, expected):
-    slots = {"top": "import datasets, webdataset", "loader": f"loader = DataLoader({dataset}, batch_size=8)"}
+    slots = {"top": "import datasets, webdataset", "loader": f"loader = DataLoader({dataset}, 8, shuffle=True)"}
     assert_rewritten(slots, expected)
 
 

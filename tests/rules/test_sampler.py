@@ -51,7 +51,7 @@ def loader(arguments):
             "!shuffle=True",
             "DDP122",
         ),
-        case("in-order", "DistributedSampler(data, shuffle=False)", "!set_epoch", loader=loader("batch_size=8")),
+        case("in-order", "shard(DataLoader(", "!DistributedSampler", loader=loader("batch_size=8")),
         case(
             "in-order-with-batchnorm",
             "shard(",
@@ -66,7 +66,7 @@ def loader(arguments):
         ),
         case(
             "computed-shuffle",
-            "DistributedSampler(data, shuffle=sys.argv[1] == 'mix'",
+            "shard(DataLoader(data, batch_size=8, shuffle=sys.argv[1] == 'mix'))",
             loader=loader("batch_size=8, shuffle=sys.argv[1] == 'mix'"),
         ),
         case("workers", "num_workers=workers_per_rank(8)", loader=loader("batch_size=8, shuffle=True, num_workers=8")),
