@@ -136,7 +136,7 @@ def test_eval_of_a_name_in_a_package_reaches_what_that_has_imported(imports):
 def test_a_model_that_is_moved_through_a_computed_name_is_seen(name):
     top = "class Task:\n    def __init__(self, net):\n        self.net_a = net"
     outcome = migrate(script(top=top, after_epoch=f"getattr(Task(model), {name}).cpu().cuda()"))
-    assert "DDP107" in outcome.codes
+    assert "model = Replica(" in outcome.code()
 
 
 @pytest.mark.parametrize(("addition", "is_reported"), [("insert(0, 'v2')", True), ("append('v2')", False)])

@@ -59,12 +59,12 @@ def _means_current_gpu(value: Value | None) -> bool:
     if isinstance(value, Op) and value.name == "torch.device" and len(value.args) == 1 and not value.kwargs:
         value = value.args[0]
     if len(options(value)) > 1:
-        rest = [each for each in options(value) if not _is_cpu(each)]
+        rest = [each for each in options(value) if not is_cpu(each)]
         return bool(rest) and all(map(_means_current_gpu, rest))
     return str(getattr(constant(value), "value", None)) in ("cuda", "cuda:0", "0")
 
 
-def _is_cpu(value: Value) -> bool:
+def is_cpu(value: Value) -> bool:
     named = value.args[0] if isinstance(value, Op) and value.name == "torch.device" and value.args else value
     return getattr(constant(named), "value", None) == "cpu"
 

@@ -9,7 +9,8 @@ from codemods.index.gradients import is_parameter
 from codemods.index.memory import NONE
 from codemods.index.objects import is_module
 from codemods.index.values import Frame, Lib, Op, Value, Write, is_op, key_of, options
-from codemods.model.facts import Wrap, is_statement
+from codemods.model.cpu_moves import cpu_moves, is_only_saved, precedes_training
+from codemods.model.facts import Wrap
 from codemods.model.parameters import is_opaque, parts_of
 from codemods.model.program import Program
 from codemods.model.ranks import setting
@@ -28,7 +29,7 @@ _RESIZING = ("torch.cat", "torch.index_select", ".index_select")
 
 class Rebuilding:
     def __init__(self, program: Program, wrap: Wrap) -> None:
-        self.trace, self.wrapper = program.trace, wrap.value
+        self.program, self.trace, self.wrap, self.wrapper = program, program.trace, wrap, wrap.value
         self.parts = {wrap.value, *parts_of(wrap.module)}
 
     @cached_property
@@ -37,10 +38,10 @@ class Rebuilding:
         placed = (op for op in self._later(*_PLACING) if _holds_weights(op.args[-1]))
         if any(map(self._replaces, writes)) or any(placed) or self._assigning_loads():
             return "weights are replaced after the wrap"
-        # `torch.save(net.cpu())` is rewritten to move a copy, but a statement `net.cpu()` moves the model itself.
-        if any(is_statement(op) and self._is_whole_module(op.args[0]) for op in self._later(".cpu")):
+        if not all(is_only_saved(self.program, op) for op in cpu_moves(self.program, self.wrap)):
             return "the model is moved to the CPU and back"
-        if any(map(self._casts, self._later(*_CASTS))) or any(map(_changes_form, self._later(*_NEW_FORMS))):
+        casts = (op for op in self._later(*_CASTS) if precedes_training(self.program, op))
+        if any(map(self._casts, casts)) or any(map(_changes_form, self._later(*_NEW_FORMS))):
             return "its weights get a new type or form after the wrap"
         return None
 

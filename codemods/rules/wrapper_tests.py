@@ -10,9 +10,9 @@ from codemods.findings import Code
 from codemods.index.names import APEX_DDP, DATA_PARALLEL, DDP
 from codemods.index.syntax import last_name
 from codemods.index.values import Const, Lib, Object, Op, Value, all_origins, key_of, members, operands, options
+from codemods.model.cpu_moves import cpu_moves, is_only_saved
 from codemods.model.effects import Effects
 from codemods.model.forward_effects import holds_graph
-from codemods.model.parameters import parts_of
 from codemods.model.program import Program
 from codemods.model.shares import operand_node
 from codemods.model.synchrony import Synchrony
@@ -151,13 +151,8 @@ def _type_comparison(program: Program, op: Op) -> Proposal:
 
 def moves_to_cpu(program: Program) -> Iterator[Proposal]:
     for use in program.derive(Synchrony).reduced if program.leaves_data_parallel else ():
-        held = {use.wrap.value, *parts_of(use.wrap.module)}
-        for op in program.trace.named(".cpu"):
-            receiver = operand_node(op, 0)
-            is_model = any(
-                each in held and (isinstance(each, Object) or each is use.wrap.module) for each in options(op.args[0])
-            )
-            if receiver is not None and is_model and op.time > use.wrap.value.time:
+        for op in (each for each in cpu_moves(program, use.wrap) if is_only_saved(program, each)):
+            if (receiver := operand_node(op, 0)) is not None:
                 model = "@without_graphs($it)" if holds_graph(program, op.args[0]) else "$it"
                 edit = Replace(op.place.source, receiver, f"@copy.deepcopy({model})")
                 yield propose(MOVED_TO_CPU, op, "this moves the model that DDP trains", edit, group=PARALLEL)

@@ -16,7 +16,7 @@ PAIRS = {"loss": "out = model(x)\nloss = (out @ out.t()).logsumexp(1).mean()"}
 EACH_OPTIMIZER = {"step": "for each in [opt for _ in sys.argv[:1]]:\n    each.step()"}
 REPEATED = {"backward": "for _ in sys.argv[:1]:\n    loss.backward()\n    opt.step()", "step": ""}
 RESAMPLED = {
-    "new_epoch": "loader = DataLoader(Subset(train_set, np.random.permutation(24)[:12]), 6, shuffle=True)",
+    "new_epoch": "loader = DataLoader(Subset(train_set, np.random.permutation(24)[:12]), 4, shuffle=True)",
     "report": "opt.zero_grad()\nopt.step()",
 }
 
