@@ -162,8 +162,7 @@ class WrapUse:
             return TWO_GRADIENTS
         if any(setting(each, "sparse") for each in self.weights if type(each) is Op and "sparse" in each.kwargs):
             return "NCCL cannot average sparse gradients"
-        parts = parts_of(self.wrap.module)
-        if self.runs_twice and any(is_op(each, ".register_buffer") or self._has_own_buffers(each) for each in parts):
+        if self.runs_twice and self.has_buffers and self._registers_buffers:
             return "it runs twice before one backward pass, and has buffers to share"
         return None
 
@@ -235,10 +234,13 @@ class WrapUse:
         is_sure = any(set(place.guards) <= set(op.place.guards) for op in self.forwards)
         return is_sure and self.program.derive(Timeline).in_batch_loop(place)
 
-    def _has_own_buffers(self, part: Value) -> bool:
-        cls = part.cls if type(part) is Object else None
-        nodes = search(cls.source, cls.node, "register_buffer") if cls else ()
-        return any(getattr(node, "attr", "") == "register_buffer" for node in nodes)
+    @cached_property
+    def _registers_buffers(self) -> bool:
+        parts = parts_of(self.wrap.module)
+        classes = {each.cls for each in parts if type(each) is Object and each.cls}
+        nodes = (node for cls in classes for node in search(cls.source, cls.node, "register_buffer"))
+        is_written = any(getattr(node, "attr", "") == "register_buffer" for node in nodes)
+        return is_written or any(is_op(each, ".register_buffer") for each in parts)
 
     @cached_property
     def second_backward(self) -> Backward | None:
@@ -255,8 +257,8 @@ class WrapUse:
 
     @cached_property
     def runs_twice(self) -> bool:
-        """Before torch 2.12, sharing BatchNorm's buffers between two forward passes makes the backward pass raise."""
-        return self.has_buffers and self._has_two_forwards
+        """Before torch 2.12, sharing buffers between two forward passes makes the backward pass raise."""
+        return self._has_two_forwards and (self.has_buffers or self._registers_buffers)
 
     @property
     def keeps_buffers_apart(self) -> bool:

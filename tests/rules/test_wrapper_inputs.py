@@ -6,6 +6,8 @@ from tests.rules.support import assert_refused, assert_rewritten, case, model
 
 CENTRE = "self.register_buffer('centre', torch.zeros(4))", "self.centre.mul_(0.9).add_(x.mean(0))\nx = x - self.centre"
 COUNT = "self.register_buffer('count', torch.ones(1))", "self.count.add_(1)\nx = x / self.count"
+SCALE = "self.register_buffer('scale', torch.rand(4))", "x = self.body(x) * self.scale"
+TWICE = "out = model(x) - model(x * 2)"
 QUIET_FIRST = "with torch.no_grad():\n    model(x)\nout = model(x)"
 
 
@@ -49,6 +51,11 @@ def test_a_tensor_that_data_parallel_split_is_still_split(setup, given):
             forward="out = model(x) - model.module.centre",
         ),
         model("own-statistics-after-a-quiet-pass", *CENTRE, "with_shared_buffers(", forward=QUIET_FIRST),
+        model("a-constant-in-two-passes", *SCALE, "broadcast_buffers=False", "share_random_state()", forward=TWICE),
+        model("a-constant-in-one-pass", *SCALE, "!broadcast_buffers"),
+        model(
+            "own-statistics-in-two-passes", *CENTRE, "broadcast_buffers=False", "with_shared_buffers(", forward=TWICE
+        ),
         model("a-count-after-a-quiet-pass", *COUNT, "!with_shared_buffers", forward=QUIET_FIRST),
     ],
 )
