@@ -8,17 +8,29 @@ from itertools import chain
 
 from codemods.index.gradients import is_layer, is_parameter
 from codemods.index.names import SPAWNS
-from codemods.index.syntax import argument_node
 from codemods.index.values import Choice, Const, Made, Object, Op, Value, all_origins, is_op, options, origins
 from codemods.model.facts import module_calls
 from codemods.model.launch import all_ranks_meet
 from codemods.model.program import Program
+from codemods.model.shares import operand_node
 from codemods.model.timeline import Timeline
 from codemods.model.wholes import LISTINGS
 
 LISTS = ("builtins.list", "builtins.tuple")
 _ORDERLESS = ("builtins.any", "builtins.all")
-_COMBINING = ("-", "|", "&", "^", ".union", ".intersection", ".difference", ".symmetric_difference", ".copy")
+_JOINING = ("union", "intersection", "difference", "symmetric_difference", "copy")
+_COMBINING = (
+    *("-", "|", "&", "^", "copy.copy", "copy.deepcopy"),
+    *(f"{owner}.{name}" for owner in ("", "builtins.set") for name in _JOINING),
+)
+# The calls that walk a set with no `each`, and where they take it.
+_WALKED_AT = {
+    **dict.fromkeys((*LISTS, "builtins.dict.fromkeys", "numpy.fromiter", "pandas.Index"), (0,)),
+    **{f"collections.{name}": (0,) for name in ("Counter", "deque", "OrderedDict.fromkeys")},
+    **{f"itertools.{name}": (0,) for name in ("combinations", "permutations")},
+    **dict.fromkeys((".join", "builtins.filter"), (1,)),
+    "itertools.product": (0, 1, 2),
+}
 _HAND_ON = (*LISTS, *_COMBINING, "builtins.set", "builtins.frozenset", ".add", ".update", "each", "item", "+")
 # Numbers have one order everywhere.
 _GIVE_TEXTS = (
@@ -63,11 +75,12 @@ def weight_sets(program: Program) -> list[Made]:
 
 def _walks(program: Program) -> list[tuple[ast.expr, Op, list[Value]]]:
     found = []
-    for op in program.trace.named("each", ".join", *LISTS):
-        sets = [each for each in options(op.argument(int(op.name == ".join"))) if _is_set(each)]
-        node = op.node if op.name == "each" else argument_node(op.node, 0)
-        if sets and isinstance(node, ast.expr) and not module_calls(op.place) and not _ignores_order(program, op, node):
-            found.append((node, op, sets))
+    for op in (each for each in program.trace.named("each", *_WALKED_AT) if not module_calls(each.place)):
+        for at in _WALKED_AT.get(op.name, (0,)):
+            sets = [each for each in options(op.argument(at)) if _is_set(each)]
+            node = op.node if op.name == "each" else operand_node(op, at) if sets else None
+            if sets and isinstance(node, ast.expr) and not _ignores_order(program, op, node):
+                found.append((node, op, sets))
     return found
 
 

@@ -11,6 +11,7 @@ from codemods.findings import Code
 from codemods.index.syntax import block_of, end_of_run
 from codemods.index.values import Loop, Op, Place, all_origins
 from codemods.model.augmenters import augmenters_alike
+from codemods.model.called_aside import is_called_aside
 from codemods.model.dataset_state import carried_state, loading_code
 from codemods.model.exactness import Exactness
 from codemods.model.file_races import FileRaces
@@ -135,7 +136,8 @@ def _sharing(program: Program, randomness: Randomness, is_whole: bool) -> Iterat
         else:
             edit = Replace(op.place.source, node, "@from_rank_zero(list($it))")
         message = "each process would get this set in an order of its own"
-        yield propose(UNSHARED_DRAW, op, message, *[edit] * (op.time > started), group=PARALLEL)
+        can_ask = op.time > started and not is_called_aside(program, op.place.source, node)
+        yield propose(UNSHARED_DRAW, op, message, *[edit] * can_ask, group=PARALLEL)
     yield from _after_lone_draws(program, randomness, is_whole)
     if is_whole:
         return

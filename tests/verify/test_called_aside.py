@@ -63,6 +63,13 @@ def test_the_function_that_a_launcher_starts_is_no_part_of_the_data():
     assert [each.fixed for each in migrate(source).findings if each.code == "DDP170"] == [True]
 
 
+def test_a_walk_over_a_set_that_workers_make_too_is_left_with_its_warning():
+    top = f"{SHARED}def letters(text):\n    return list(set(text))\n"
+    outcome = migrate(program("X[at] * len(letters('ab'))", top=top, before="print(letters('ab'))"))
+    assert outcome.status == "migrated"
+    assert [each.fixed for each in outcome.findings if each.code == "DDP150"] == [False]
+
+
 def test_a_look_at_the_disk_that_workers_take_too_is_left_with_its_warning():
     top = f"{SHARED}def exists(path):\n    return os.path.isfile(path)\n"
     before = "if not exists('mean.pt'):\n    torch.save(X, 'mean.pt')"
