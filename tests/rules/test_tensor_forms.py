@@ -109,6 +109,11 @@ def test_where_the_exchange_goes(loss, expected):
     assert_rewritten({"loss": loss}, expected)
 
 
+def test_a_draw_for_each_of_a_range_of_samples_is_made_for_the_whole_batch():
+    weights = "weights = torch.tensor([random.random() for _ in range(len(x))]).cuda()"
+    assert_rewritten({"loss": f"{weights}\nloss = (out[:, 0] * weights).mean()"}, ["DDP132"])
+
+
 def test_a_sum_of_losses_that_is_read_after_its_backward_pass_costs_nothing():
     loss = "loss = sum([F.cross_entropy(out, y), out.mean()])"
     assert_rewritten({"loss": loss, "after_epoch": "print(loss.item())"}, ["!_over_ranks"])

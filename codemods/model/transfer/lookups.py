@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+
 from codemods.index.memory import NONE
 from codemods.index.values import Object, Op, Value, is_op, options
 from codemods.model.shares import Kind, Share, rows_like
@@ -55,6 +57,14 @@ class Lookups(Operands):
             if key not in wide
         )
         return len({share.axis for share in indices.values()}) > 1 or (bool(wide) and any(may_be_flat))
+
+
+def is_range_as_index(op: Op) -> bool:
+    """Any other `range` of the samples may count the rounds of a loop."""
+    if op.name != "builtins.range":
+        return False
+    parents = op.place.source.parents
+    return type(keys := parents.get(op.node)) is ast.Tuple and getattr(parents[keys], "slice", None) is keys
 
 
 def keys_of(key: Value) -> list[Value]:

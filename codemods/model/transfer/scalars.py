@@ -5,7 +5,7 @@ from __future__ import annotations
 from codemods.index.values import Object, Op, inputs, is_op, key_of, options, reached
 from codemods.model import tensor_ops as table
 from codemods.model.shares import SAME, ZERO, Fix, Kind, Problem, Share, any_local, operand_node, rows_like
-from codemods.model.transfer.lookups import Lookups
+from codemods.model.transfer.lookups import Lookups, is_range_as_index
 from codemods.model.transfer.operands import ARITHMETIC, literal
 from codemods.model.transfer.stacks import is_rounded
 
@@ -69,8 +69,8 @@ class Scalars(Lookups):
             and len(local) == 1
         ):
             return Share(Kind.ROWS)
-        if name in ("arange", "range") and all(share.kind is Kind.SIZE for share in local):
-            return self._numbered() if op.name != "torch.range" else self.whole_batch()
+        if (name == "arange" or is_range_as_index(op)) and all(share.kind is Kind.SIZE for share in local):
+            return self._numbered()
         if self._measures_a_total():
             return SAME
         if name == "bool" or (name in ("int", "long", "//") and self._drops_a_remainder()):
