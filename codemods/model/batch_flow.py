@@ -161,7 +161,7 @@ class BatchFlow(FixedPoint[Share]):
 
     def _fixed(self, share: Share, node: ast.AST, at: Made) -> Share:
         result = _apply(share, self.fixes[node])
-        if share.kind is Kind.SIZE and result.kind is Kind.SAME:
+        if (share.kind is Kind.SIZE or share.counts) and result.kind is Kind.SAME:
             result = result.but(global_size=Problem(at, Fix.GATHER))
         self.needed_at.setdefault(node, {})[at] = result != share
         return result

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from codemods.index.expectations import environment_variable
 from codemods.index.values import Op, Value, inputs
+from codemods.model.called_aside import is_called_aside
 from codemods.model.data import Data
 from codemods.model.program import Program
-from codemods.model.shaping import GIVES_SAMPLES, Shaping
+from codemods.model.shaping import Shaping
 from codemods.model.tensor_ops import CLOCKS
 from codemods.model.timeline import Timeline
-from codemods.model.unfollowed import classes_of, code_run
 
 _READINGS = (*CLOCKS, "torch.cuda.current_device")
 _OF_ONE_MACHINE = ("SLURM_PROCID", "SLURM_NODEID")
@@ -32,7 +32,6 @@ def own_readings(program: Program) -> list[Op]:
 
 def may_run_in_worker(program: Program, op: Op) -> bool:
     """A loader's worker has no process group. It may call any method of what a dataset holds."""
-    datasets = classes_of(*(each.argument("dataset") for each in program.loaders))
-    loading = {function for cls in datasets for function in code_run(cls, *GIVES_SAMPLES)}
     running = filter(None, (place.frame.function for place in op.place.stack()))
-    return any(each in loading or (each.owner and each is not each.owner.slots.get("__init__")) for each in running)
+    in_a_method = any(each.owner and each is not each.owner.slots.get("__init__") for each in running)
+    return in_a_method or any(is_called_aside(program, each.source, each.statement) for each in op.place.stack())

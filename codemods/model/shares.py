@@ -72,6 +72,8 @@ class Share(NamedTuple):
     widened: bool = False  # just given a new axis, as for comparing all pairs
     positions: bool = False  # `arange(len(rows))`
     scaled: bool = False  # an input's gradient, whose size depends on the number of ranks
+    # SUM
+    counts: bool = False  # the length of a tensor, which may go into a shape
 
     @property
     def is_local(self) -> bool:

@@ -101,6 +101,7 @@ def test_only_what_brings_samples_together_is_changed(form):
     [
         ("loss = torch.std(input=out, dim=0).mean()", ["torch.std(input=gather_equal(out)"]),
         ("total = out.sum(0)\ntotal[0].zero_()\nloss = total.exp().mean()", ["!sum_over_ranks(total[0])"]),
+        ("some = out[y > 0]\nloss = some.view((len(some), -1)).exp().sum()", ["!sum_over_ranks(len("]),
         ("loss = sum([out, x.sum()]).mean()", ["sum_over_ranks(x.sum())"]),
         ("loss = (out.view(len(torch.cdist(x, x)), -1) * x).mean()", ["out, x = gather_equal(out, x)"]),
     ],

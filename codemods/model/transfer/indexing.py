@@ -134,7 +134,8 @@ class Indexing(Lookups):
         return SAME
 
     def _count(self) -> Share:
-        return Share(Kind.SUM if self.first.ragged and (not self.first.clean or self.of.uneven) else Kind.SIZE)
+        varies = self.first.ragged and (not self.first.clean or self.of.uneven)
+        return Share(Kind.SUM, counts=True) if varies else Share(Kind.SIZE)
 
     def _length_of(self, axis: object) -> Share | None:
         if self.first.axis is None or axis is UNKNOWN:
@@ -155,7 +156,7 @@ class Indexing(Lookups):
             return self._length_of(axis)
         if self.name == "len":
             return self._count() if self.first.axis == 0 else None
-        return Share(Kind.SUM if self.first.ragged else Kind.SIZE)
+        return Share(Kind.SUM, counts=True) if self.first.ragged else Share(Kind.SIZE)
 
 
 def _comes_from_keys(key: Value) -> bool:
