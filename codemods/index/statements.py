@@ -379,12 +379,8 @@ class Statements(Returns):
                 cls.base = (
                     base.name if base.name in WRAPPERS else cls.base or _CONTAINER_BASES.get(base.name, base.name)
                 )
-        named = (
-            written
-            for written, base in zip(node.bases, bases, strict=True)
-            if type(base) is Lib and base.name in WRAPPERS
-        )
-        cls.wrapper_base = next(named, None)
+        wrappers = [at for at, base in enumerate(bases) if type(base) is Lib and base.name in WRAPPERS]
+        cls.wrapper_base = node.bases[wrappers[0]] if wrappers else None
         for meta in (self.evaluate(each.value) for each in node.keywords if each.arg == "metaclass"):
             cls.meta = meta if type(meta) is Class else cls.meta
         cls.fields = list(dict.fromkeys([*cls.fields, *field_names(node)]))

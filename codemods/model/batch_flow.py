@@ -336,10 +336,9 @@ class BatchFlow(FixedPoint[Share]):
             joined = rows_like(*rows).but(direct=all(s.direct for s in rows), field=min(s.field for s in rows), **flags)
             joined = joined if len({share.axis for share in rows}) == 1 else joined.but(axis=None)
         else:
-            # A wrapper's output that stands beside its own mean is the single-GPU case.
-            scalars = {
-                Kind.MEAN if each.direct else each.kind for each in shares if type(at) is Object or not each.direct
-            }
+            # A wrapper's output that stands beside its own mean is the single-GPU case. In a list, it is another loss.
+            counted = (each for each in shares if type(at) is Object or not each.direct)
+            scalars = {Kind.MEAN if each.direct else each.kind for each in counted}
             is_tuple = type(at) is Object and at.exact and Kind.SUM not in scalars
             if len(scalars) == 1 or scalars == {Kind.SAME, Kind.MEAN} or (is_tuple and len(scalars - {Kind.SAME}) == 1):
                 joined = Share((scalars - {Kind.SAME} or {Kind.MEAN}).pop())

@@ -31,7 +31,9 @@ def _functions(program: Program) -> set[ast.AST]:
     stepping = classes_of(*(optimizer.value for optimizer in program.optimizers))
     found = [each for cls in applied if type(cls) is Class for each in code_run(cls, "backward")]
     found += [each for cls in stepping for each in code_run(cls, "step")]
-    return {each.node for each in (*found, *_loading(program))}
+    # A dataset may hold its trainer, and have an attribute of the same name as the training method.
+    training = {place.frame.function for each in program.backwards for place in each.op.place.stack()}
+    return {each.node for each in (*found, *_loading(program)) if each not in training}
 
 
 def _loading(program: Program) -> list[Function]:
@@ -52,9 +54,6 @@ def _held_by(value: Value) -> Iterable[Value]:
     if type(value) is Bound:
         return [value.callee]
     if type(value) is Op:
-        return (
-            [*inputs(value), *value.slots.values()]
-            if value.name.startswith(_MAY_HOLD) or is_third_party(value.name)
-            else ()
-        )
+        may_hold = value.name.startswith(_MAY_HOLD) or is_third_party(value.name)
+        return [*inputs(value), *value.slots.values()] if may_hold else ()
     return inputs(value)

@@ -20,6 +20,7 @@ from codemods.model.wholes import is_in_place, is_view
 
 # These leave a value that all ranks share as it is, so they are right in evaluation too.
 HARMLESS = (Fix.MEAN, Fix.SHARE, Fix.WEIGH_MEAN, Fix.WEIGH_LOSS, Fix.WEIGH_CLASSES)
+_WHERE_MADE = (Fix.SUM, Fix.MEAN, Fix.SHARE)
 
 
 class FixSites:
@@ -48,10 +49,8 @@ class FixSites:
             is_changed = type(at) is Op and is_in_place(at.name) and operand in at.args[:1]
             is_read_back = is_op(at, "element") and self._is_read_back(fix, operand, problem.node, at)
             sites = [] if is_changed or is_read_back else [(problem.node, at.place)]  # a reduction gives a copy
-            is_own = (
-                isinstance(operand, Op) and can_be_fixed_in_place(operand) and not (is_changed and is_view(operand))
-            )
-            if isinstance(operand, Op) and is_own and fix in (Fix.SUM, Fix.MEAN, Fix.SHARE):
+            can_be_copied = type(operand) is Op and not (is_changed and is_view(operand))
+            if type(operand) is Op and can_be_copied and can_be_fixed_in_place(operand) and fix in _WHERE_MADE:
                 # Where it is made, one reduction serves every use. But not once for each step, or for each caller.
                 is_near = operand.place.frame is at.place.frame or not self.timeline.in_batch_loop(operand.place)
                 is_near = is_near and len(operand.place.loops) <= len(at.place.loops)

@@ -143,10 +143,9 @@ def _at_call(program: Program, flow: BatchFlow, call: _Call) -> Gathering | None
     start, end, node, place, args, kwargs, result, op = call
     if not isinstance(node, ast.Call) or place is None or has_unpacking(node) or len(args) < len(node.args):
         return None
-    is_library = op is not None and op.result is None and op.name != "call"
-    written = (
-        [operand_node(op, at) for at in range(len(args))] if op and is_library else _with_receiver(node, len(args))
-    )
+    written = _with_receiver(node, len(args))
+    if op is not None and op.result is None and op.name != "call":  # what it works on may be passed by name
+        written = [operand_node(op, at) for at in range(len(args))]
     keywords = {each.arg: each.value for each in node.keywords}
     given = [*zip(args, written, strict=True), *((value, keywords.get(name)) for name, value in kwargs.items())]
     user = Op("sink", (), {}, node, place, start + 1)

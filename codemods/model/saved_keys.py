@@ -53,10 +53,10 @@ def _read_from(given: Value | None) -> tuple[Op | None, Keys]:
 
 
 def _is_of(taken: Value, models: list[Value]) -> bool:
-    """A state dict that is taken in any way may have been given the other keys."""
-    return (
-        type(taken) is not Op or taken.name != ".state_dict" or any(each in models for each in options(taken.args[0]))
-    )
+    """Whether it may be the state of one of these. A dict that the script has built may."""
+    if type(taken) is not Op or taken.name != ".state_dict":
+        return True
+    return any(each in models for each in options(taken.args[0]))
 
 
 def _is_other_form(program: Program, taken: Value, load: Op, wrapper: Value) -> bool:

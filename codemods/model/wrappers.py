@@ -116,7 +116,6 @@ def later_move(program: Program, wrap: Wrap) -> Move | None:
 def takes_unmoved_batch(program: Program, wrap: Wrap) -> bool:
     """Whether `data_parallel` is given a part of a batch that only its own scatter puts on a GPU."""
     moved = {each for op in program.trace.named(".cuda", ".to") for each in options(op.args[0])}
-    behind = origins(
-        *options(wrap.init.argument(1, "inputs")), stop=moved.__contains__, ends=("each", "output", "call")
-    )
+    given = options(wrap.init.argument(1, "inputs"))
+    behind = origins(*given, stop=moved.__contains__, ends=("each", "output", "call"))
     return not {each.op for each in program.passes}.isdisjoint(set(behind) - moved)

@@ -70,6 +70,26 @@ def test_a_walk_over_a_set_that_workers_make_too_is_left_with_its_warning():
     assert [each.fixed for each in outcome.findings if each.code == "DDP150"] == [False]
 
 
+def test_a_dataset_that_holds_its_trainer_does_not_train():
+    source = """
+    import torch
+    class Samples(torch.utils.data.Dataset):
+        def __init__(self, owner):
+            self.owner, self.train = owner, True
+        def __getitem__(self, at):
+            return torch.ones(4) * self.train
+    class Trainer:
+        def train(self):
+            model = torch.nn.DataParallel(torch.nn.Linear(4, 1).cuda())
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            for x in torch.utils.data.DataLoader(Samples(self), batch_size=8):
+                model(x).mean().backward()
+                optimizer.step()
+    Trainer().train()
+    """
+    assert migrate(source).status == "migrated"
+
+
 def test_a_look_at_the_disk_that_workers_take_too_is_left_with_its_warning():
     top = f"{SHARED}def exists(path):\n    return os.path.isfile(path)\n"
     before = "if not exists('mean.pt'):\n    torch.save(X, 'mean.pt')"
