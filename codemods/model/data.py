@@ -47,6 +47,8 @@ _MAY_WALK = (
     *(f"builtins.{name}" for name in ("filter", "max", "min", "sum", "any", "all")),
 )
 _EVEN_BATCHES = ("torch.utils.data.BatchSampler",)
+# CIFAR-100 does not count, nor does an option that a loss is then given.
+_IGNORED_TARGET = re.compile(r"-(?<![A-Za-z]{4}-)\s?100\b(?!\.)|(\)|Smoother)\.ignore_index\b")
 
 
 def dataset_origins(datasets: list[Value], last: Container[Value] = ()) -> set[Value]:
@@ -135,11 +137,8 @@ class Data:
 
     @cached_property
     def ignores_targets(self) -> bool:
-        """Whether -100 is written anywhere, even in a dataset that we do not follow. CIFAR-100 does not count."""
-        return any(
-            re.search(r"-(?<![A-Za-z]{4}-)\s?100\b(?!\.)", frame.source.text)
-            for frame in self.program.trace.modules.values()
-        )
+        """Whether -100 is written anywhere, even in a dataset that we do not follow, or is asked of a loss."""
+        return any(_IGNORED_TARGET.search(frame.source.text) for frame in self.program.trace.modules.values())
 
     def collating(self, loader: Loader) -> Collating:
         if loader not in self._collating:

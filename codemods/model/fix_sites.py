@@ -33,14 +33,7 @@ class FixSites:
         fix, operand, at = problem.fix, problem.operand, problem.at
         sites: list[tuple[ast.AST | None, Place]] = []
         if fix in (Fix.WEIGH_MEAN, Fix.WEIGH_LOSS, Fix.WEIGH_CLASSES):
-            is_plain = isinstance(at.node, ast.Call) and (
-                fix is Fix.WEIGH_MEAN or argument_node(at.node, 1) is not None
-            )
-            sites = (
-                [(at.node, at.place)]
-                if is_plain and (fix is not Fix.WEIGH_CLASSES or argument_node(at.node, 3) is None)
-                else []
-            )
+            sites = [(at.node, at.place)] if _can_be_weighed(at, fix) else []
         elif fix in (Fix.SUM, Fix.MEAN) and any(type(each) is Object for each in options(operand)):
             held = (each for each in members(options(operand), depth=2) if type(each) is Op)
             made = [(op.node, op.place) for op in held if can_be_fixed_in_place(op)]  # a list cannot be added up
@@ -90,6 +83,15 @@ class FixSites:
         ops = (each for each in options(total) if isinstance(each, Op))
         additions = (op for op in ops if op.name == ".add_" or (op.name == "+" and isinstance(op.node, ast.AugAssign)))
         return [(operand_node(op, 1), op.place) for op in additions]
+
+
+def _can_be_weighed(made: Made, fix: Fix) -> bool:
+    """The helpers take the output and the target by position, and do not see what a `partial` holds."""
+    call = made.node
+    if not isinstance(call, ast.Call) or (fix is not Fix.WEIGH_MEAN and argument_node(call, 1) is None):
+        return False
+    is_written = type(made) is Op and made.kwargs.keys() <= {each.arg for each in call.keywords}
+    return fix is not Fix.WEIGH_CLASSES or (is_written and argument_node(call, 3) is None)
 
 
 def _computes_by_recursion(place: Place) -> bool:

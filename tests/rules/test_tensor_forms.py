@@ -110,6 +110,22 @@ def test_where_the_exchange_goes(loss, expected):
     assert_rewritten({"loss": loss}, expected)
 
 
+@pytest.mark.parametrize(
+    ("setup", "loss", "expected"),
+    [
+        ("PAD = nn.CrossEntropyLoss().ignore_index", "F.cross_entropy(out, y)", "whole_batch_class_loss("),
+        ("import functools\nscore = functools.partial(F.cross_entropy, ignore_index=1)", "score(out, y)", "DDP131"),
+        ("import functools\nscore = functools.partial(F.nll_loss, weight=torch.ones(4))", "score(out, y)", "DDP131"),
+        ("goal = torch.ones(4).cuda()", "F.l1_loss(goal, out[y > 0])", "DDP131"),
+        ("norm = nn.BatchNorm1d(4).cuda().eval()", "norm(out).exp().mean()", "!DDP131"),
+        ("norm = nn.BatchNorm1d(4, track_running_stats=False).cuda().eval()", "norm(out).exp().mean()", "DDP131"),
+        ("mix = nn.TransformerEncoderLayer(4, 1).cuda().eval()", "mix(out).exp().mean()", "DDP131"),
+    ],
+)
+def test_settings_that_are_made_elsewhere(setup, loss, expected):
+    assert_rewritten({"setup": setup, "loss": f"loss = {loss}"}, [expected])
+
+
 def test_a_draw_for_each_of_a_range_of_samples_is_made_for_the_whole_batch():
     weights = "weights = torch.tensor([random.random() for _ in range(len(x))]).cuda()"
     assert_rewritten({"loss": f"{weights}\nloss = (out[:, 0] * weights).mean()"}, ["DDP132"])

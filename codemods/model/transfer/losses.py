@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from codemods.index.values import Op, Value, is_op, is_wrapper, options
 from codemods.model import tensor_ops as table
 from codemods.model.parameters import weights_of
-from codemods.model.shares import Fix, Kind, Share, rows_like
+from codemods.model.shares import SAME, Fix, Kind, Share, rows_like
 from codemods.model.transfer.operands import UNKNOWN, Operands, literal
 
 _COUNTS_SAMPLES = ("track_running_stats", "scale_grad_by_freq", "max_norm")
@@ -22,6 +22,13 @@ _ALONG_DIM = {
 def _counts_samples(layer: Op) -> bool:
     is_by_position = layer.name.startswith(("torch.nn.InstanceNorm", "torch.nn.Embedding")) and len(layer.args) > 3
     return is_by_position or any(literal(layer.kwargs.get(key)) for key in _COUNTS_SAMPLES)
+
+
+def _rests_in_evaluation(name: str, layer: Value) -> bool:
+    """Of torch's layers that look across samples, only a BatchNorm with running statistics stops doing so."""
+    if type(layer) is Op and "BatchNorm" in name:
+        return literal(layer.argument(4, "track_running_stats"), True) is True
+    return not name.endswith("Loss") and not table.LOOKS_ACROSS_SAMPLES.match(name)
 
 
 def _keeps_samples_apart(model: Value) -> bool:
@@ -95,7 +102,8 @@ class Losses(Operands):
             if weighted or ragged or "ignore_index" in settings or self.ignores_targets:
                 return self.needs(Fix.WEIGH_CLASSES)
         elif ragged:
-            return self.needs(Fix.WEIGH_LOSS) if reduction == "mean" else None
+            counted = self.shares.get(int(self.op.name == "call"), SAME)  # the helper counts the output's elements
+            return self.needs(Fix.WEIGH_LOSS) if reduction == "mean" and counted.ragged else None
         return Share(Kind.MEAN)
 
     def _layer(self) -> Share | None:
@@ -118,7 +126,7 @@ class Losses(Operands):
         if (
             is_plain
             or (name.startswith("torchvision.models.vgg") and "_bn" not in name)
-            or (self.is_frozen(self.op) and not name.endswith("Loss"))
+            or (self.is_frozen(self.op) and _rests_in_evaluation(name, layer))
         ):
             return rows_like(*rows).but(field=int(not is_plain), flat=False)
         return None
