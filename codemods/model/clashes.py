@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import permutations
 
 from codemods.index.values import Op, Value, inputs, operands, origins
 from codemods.model.batch_flow import BatchFlow, Gathering
@@ -39,6 +40,7 @@ def clashes(flow: BatchFlow, affected: list[Op]) -> Iterator[Problem | None]:
             is_total = not shares[0].may_differ and shares[1].kind in (Kind.SIZE, Kind.SUM)
             yield flow.demand(op, op.args[1], operand_node(op, 1)) if is_total else None
     yield from _gathered_twice(flow)
+    yield from _nested(flow)
     yield from _given_to_wrappers(flow)
 
 
@@ -48,6 +50,14 @@ def _gathered_twice(flow: BatchFlow) -> Iterator[Problem]:
         before = Op("sink", (), {}, each.node, each.place, each.start)
         if any(flow.seen_from(before, value).kind is Kind.WHOLE for value in each.values):
             yield Problem(before, Fix.GATHER)
+
+
+def _nested(flow: BatchFlow) -> Iterator[Problem]:
+    """A call that gathers what a call around it has been given whole."""
+    for inner, outer in permutations((each for each in flow.gatherings if each.arguments), 2):
+        is_inside = inner.node is not outer.node and outer.start <= inner.start < inner.end <= outer.end
+        if is_inside and any(flow.of(each).is_local for each in inner.values & outer.values):
+            yield Problem(Op("sink", (), {}, inner.node, inner.place, inner.start), Fix.GATHER)
 
 
 def _given_to_wrappers(flow: BatchFlow) -> Iterator[Problem]:

@@ -88,3 +88,11 @@ def test_a_printed_count_of_the_whole_batch_is_divided_by_its_size():
 
 def test_what_the_step_only_measures_is_not_gathered():
     assert "o, y = gather_equal(o, y)\n" in migrate(program(STEP, "total += x.size(0)")).code()
+
+
+def test_what_a_call_is_given_whole_is_not_gathered_again_inside_it(trees):
+    lines = ("seen += torch.bincount(y, minlength=3).cpu()", "print((o.argmax(1) == y).float().mean())", "return seen")
+    before = "head, seen = nn.BatchNorm1d(3, affine=False).cuda(), torch.zeros(3)\n"
+    before += function("count(seen, o, y)", *lines)
+    loss = "o = head(model(x))\nloss = F.cross_entropy(o, y)"
+    trees.expect_equivalent_rewrite(program(loss, "seen = count(seen, o, y)", "seen[0].item()", before))

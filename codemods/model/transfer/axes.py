@@ -26,12 +26,13 @@ class Axes(Operands):
             is_cut = (size.kind is Kind.SIZE or self.name == "chunk") and (self._axis_argument(2) or (0,)) == (0,)
             is_undone = is_cut and splits_into_its_batches(first, self.name, lead, self.of)
             return rows_like(first).but(stacked=0, clean=True, field=2) if is_undone else self._axes()
+        if any(each.global_size and each.global_size.fix is Fix.GATHER for each in (size, *self.all)):
+            return None  # the size of a gathered tensor, for one rank's rows
         if first.axis != 0:
             return rows_like(first).but(axis=None, clean=False) if not size.is_local else None
         if size.global_size and size.global_size.fix is Fix.PER_RANK and lead is given:
             return self.needs(Fix.PER_RANK, 1)
-        is_gathered_size = any(each.global_size and each.global_size.fix is Fix.GATHER for each in (size, *self.all))
-        if is_gathered_size or any(share.is_local for share in self.all[2:]):
+        if any(share.is_local for share in self.all[2:]):
             return None
         is_spread = size.kind is Kind.SHAPE or (isinstance(self.op.node, ast.Call) and has_unpacking(self.op.node))
         count = len(self.op.args) - 1 if lead is given and not is_spread else 0
