@@ -26,7 +26,7 @@ from codemods.model.launch import is_rank
 from codemods.model.placement import Placement
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks, setting
-from codemods.model.tensor_ops import LIKE, NEUTRAL, short_name
+from codemods.model.tensor_ops import LIKE, is_cast, short_name
 from codemods.model.transfer.lookups import keys_of
 
 _MEETINGS = ("torch.distributed.new_group", ".consolidate_state_dict")
@@ -79,7 +79,7 @@ def gathers_of_picked_rows(program: Program) -> Iterator[Op]:
 
 
 def _is_picked(program: Program, tensor: Value) -> bool:
-    while type(tensor) is Op and tensor.name != "item" and short_name(tensor) in NEUTRAL and tensor.args:
+    while type(tensor) is Op and is_cast(tensor) and tensor.args:
         tensor = tensor.args[0]
     if type(tensor) is not Op or not (flow := program.derive(unchanged_flow)).of(tensor).may_differ:
         return False

@@ -57,7 +57,7 @@ class Fields:
         return not (is_lookup or _keeps_shape(value))
 
     def _cast_from(self, value: Value | None) -> set[Value]:
-        return set(origins(*options(value), stop=lambda each: type(each) is not Choice and not _is_cast(each)))
+        return set(origins(*options(value), stop=lambda each: type(each) is not Choice and not table.is_cast(each)))
 
     @cached_property
     def classes(self) -> set[Value]:
@@ -112,13 +112,9 @@ def loss_name(op: Op) -> str:
     return library_name(op.args[0] if op.name == "call" else op).rpartition(".")[2]
 
 
-def _is_cast(value: Value) -> bool:
-    return type(value) is Op and value.name != "item" and table.short_name(value) in table.NEUTRAL
-
-
 def _keeps_shape(op: Op) -> bool:
     name = table.short_name(op)
-    return _is_cast(op) or (name in table.ELEMENTWISE and not name.endswith("_as"))
+    return table.is_cast(op) or (name in table.ELEMENTWISE and not name.endswith("_as"))
 
 
 def adds_second_axis(op: Op) -> bool:

@@ -15,6 +15,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+LENGTHS = (".size", ".numel", ".nelement", "builtins.len", "item")  # whole names; `item` is `x.shape[0]`
 # The same numbers, so a mean stays a mean and a sum a sum.
 NEUTRAL = _names(
     "item detach clone numpy tolist float int long bool byte type type_as Variable tensor as_tensor from_numpy "
@@ -118,6 +119,11 @@ CLOCKS = (
 def short_name(op: Op) -> str:
     """`sum` for `torch.sum`, `x.sum` and `numpy.sum`; '' for a function of any other library."""
     return _short(op.name)
+
+
+def is_cast(value: Value) -> bool:
+    """Whether it has the numbers of its first operand. The op `item` is `x[i]`, which only shares `.item`'s name."""
+    return type(value) is Op and value.name != "item" and short_name(value) in NEUTRAL
 
 
 @cache

@@ -27,10 +27,12 @@ CODES = (CALLED_ASIDE,)
 def without_edits_aside(program: Program, proposals: Iterable[Proposal]) -> Iterator[Proposal]:
     """A finding that stands alone is left to a person. One that others depend on stops them all."""
     for proposal in proposals:
-        is_unfit = any(_is_aside(program, each) for each in proposal.edits)
+        if not any(_is_aside(program, each) for each in proposal.edits):
+            yield proposal
+            continue
         message = f"{proposal.message}, and a library also calls this function for each process alone"
-        yield replace(proposal, edits=(), message=message) if is_unfit else proposal
-        if is_unfit and proposal.group:
+        yield replace(proposal, edits=(), message=message)
+        if proposal.group:
             yield Proposal(CALLED_ASIDE, proposal.source, proposal.node, "a library also calls this function")
 
 

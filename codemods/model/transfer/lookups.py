@@ -7,9 +7,8 @@ import ast
 from codemods.index.memory import NONE
 from codemods.index.values import Object, Op, Value, is_op, options
 from codemods.model.shares import Kind, Share, rows_like
+from codemods.model.tensor_ops import LENGTHS
 from codemods.model.transfer.operands import Operands, Viewer, literal
-
-_LENGTHS = (".size", ".numel", ".nelement", "builtins.len", "item")
 
 
 class Lookups(Operands):
@@ -85,7 +84,7 @@ def _counted(size: Value, of: Viewer) -> Share | None:
 def _counted_by(size: Value, of: Viewer) -> Share | None:
     if type(size) is not Op or len(local := [each for each in size.args if of(each).is_local]) != 1:
         return None
-    if size.name in _LENGTHS:
+    if size.name in LENGTHS:
         rows = of(local[0])
         return Share(Kind.ROWS, clean=rows.clean or rows.axis != 0, stacked=rows.stacked)
     inner = _counted(local[0], of) if size.name in ("*", "builtins.int") and type(local[0]) is Op else None

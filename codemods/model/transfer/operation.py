@@ -42,7 +42,7 @@ class Operation(Scalars, Indexing, Axes, Losses, Products, Libraries):
             return Share(problem=sized.global_size) if sized.global_size else self.whole_batch()
         if not any(share.kind in (Kind.ROWS, Kind.SHAPE) for share in self.all):
             return self._scalars()
-        is_cast = name in table.NEUTRAL and op.name != "item"
+        is_cast = table.is_cast(op)
         if any(share.positions for share in self.all) and not is_cast:
             return self._with_row_numbers() or self.whole_batch()
         if any(share.scaled for share in self.all) and not is_cast and op.name != "attr":

@@ -7,6 +7,7 @@ from fractions import Fraction
 from codemods.index.memory import NONE
 from codemods.index.values import Op, Value, options
 from codemods.model.shares import UNCOUNTED, Share, rows_like
+from codemods.model.tensor_ops import LENGTHS
 from codemods.model.transfer.operands import Viewer, literal
 
 
@@ -45,7 +46,7 @@ def _batches_in(size: Value, of: Viewer, depth: int = 8) -> Fraction | None:
 def _of_one(size: Value, of: Viewer, depth: int) -> Fraction | None:
     if type(size) is not Op or not (counted := [each for each in size.args if of(each).is_local]):
         return Fraction(1)  # the batch size as a setting
-    if size.name in (".size", ".numel", ".nelement", "builtins.len", "item"):
+    if size.name in LENGTHS:
         stacked = of(counted[0]).stacked
         return None if stacked == UNCOUNTED else Fraction(stacked or 1)
     is_scaled = len(counted) == 1 and size.name in ("*", "/", "//", "builtins.int", "neg")
