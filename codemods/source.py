@@ -28,6 +28,20 @@ class _Children(dict[type[ast.AST], list[str]]):
 _CHILDREN = _Children()
 
 
+def _parents_below(root: ast.AST) -> dict[ast.AST, ast.AST]:
+    """In the order of `ast.walk`, which takes three times as long."""
+    found: dict[ast.AST, ast.AST] = {}
+    nodes = [root]
+    for node in nodes:
+        for name in _CHILDREN[type(node)]:
+            held = getattr(node, name)
+            for child in held if type(held) is list else (held,):
+                if isinstance(child, ast.AST):
+                    found[child] = node
+                    nodes.append(child)
+    return found
+
+
 class Source:
     """`text` has Unix line ends and no BOM. Positions in `tree` refer to it."""
 
@@ -35,6 +49,7 @@ class Source:
         """Raises SyntaxError, whatever the reason that the file cannot be read."""
         self.path, self.data = path, data
         self.async_lines: list[int] = []
+        self._nodes_in: dict[ast.AST, list[ast.AST]] = {}
         if len(data) > MAX_BYTES:
             raise SyntaxError(f"larger than {MAX_BYTES:,} bytes")
         try:
@@ -61,17 +76,13 @@ class Source:
 
     @cached_property
     def parents(self) -> dict[ast.AST, ast.AST]:
-        """In the order of `ast.walk`, which takes three times as long."""
-        found: dict[ast.AST, ast.AST] = {}
-        nodes: list[ast.AST] = [self.tree]
-        for node in nodes:
-            for name in _CHILDREN[type(node)]:
-                held = getattr(node, name)
-                for child in held if type(held) is list else (held,):
-                    if isinstance(child, ast.AST):
-                        found[child] = node
-                        nodes.append(child)
-        return found
+        return _parents_below(self.tree)
+
+    def nodes_in(self, root: ast.AST) -> list[ast.AST]:
+        """Many analyses read the same functions. The list is not the caller's to change."""
+        if root not in self._nodes_in:
+            self._nodes_in[root] = [root, *_parents_below(root)]
+        return self._nodes_in[root]
 
     @cached_property
     def imports(self) -> list[ast.Import | ast.ImportFrom]:

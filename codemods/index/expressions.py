@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -416,6 +416,7 @@ class Expressions(SpecialMethods):
             if keyword.arg is not None:
                 kwargs[keyword.arg] = value
                 continue
+            sure = self._sure_slots(value)
             for each in options(value):
                 if type(each) is not Object or each.kind != "dict":
                     kwargs["**"] = self.either([kwargs.get("**"), each])
@@ -423,17 +424,19 @@ class Expressions(SpecialMethods):
                 self.look_into(each)
                 for key, item in self.entries(each):
                     if isinstance(key, str):
-                        kwargs[key] = self.either([kwargs.get(key), item, self._default_of(value, key, item)])
+                        kwargs[key] = self.either([kwargs.get(key), item, self._default_of(key, item, sure)])
                 if each.items:
                     kwargs["**"] = self.either([kwargs.get("**"), each])
         return args, kwargs
 
-    def _default_of(self, keywords: Value, key: str, given: Value) -> Value | None:
+    def _sure_slots(self, keywords: Value) -> set[Hashable]:
+        held = [{slot for slot in each.slots if (each, slot) not in self.optional} for each in options(keywords)]
+        return set.intersection(*held) if held else set()
+
+    def _default_of(self, key: str, given: Value, sure: set[Hashable]) -> Value | None:
         """What the callee takes for a setting that `**keywords` may lack."""
-        slot = "[]", key
-        may_lack = any(slot not in each.slots or (each, slot) in self.optional for each in options(keywords))
-        is_setting = all(type(each) is Const for each in options(given))
-        return self.op("unknown", (), self.place.statement) if may_lack and is_setting else None
+        is_missed = ("[]", key) not in sure and all(type(each) is Const for each in options(given))
+        return self.op("unknown", (), self.place.statement) if is_missed else None
 
     def assign(self, target: ast.expr, value: Value) -> None:
         if type(target) is ast.Name:

@@ -190,12 +190,10 @@ class Project(Locator):
 
 
 def _reached(paths: Iterable[str], following: Callable[[str], Iterable[str]]) -> set[str]:
-    found = set(paths)
-    pending = list(found)
-    while pending:
-        fresh = set(following(pending.pop())) - found
+    found, fresh = set[str](), set(paths)
+    while fresh:
         found |= fresh
-        pending += fresh
+        fresh = set[str]().union(*map(following, fresh)) - found
     return found
 
 

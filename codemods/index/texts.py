@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from fnmatch import fnmatchcase
+from fnmatch import translate
+from functools import lru_cache
 from itertools import product
 
 from codemods.index.values import Choice, Const, Op, Value, is_unsettled, options
 
 ANYTHING = "*"
 _MAX_PATTERNS, _MAX_DEPTH = 20, 8
+_STARS = re.compile(r"\*\*+")
 _FIELDS = {"%": re.compile(r"%(\(\w+\))?[^a-zA-Z]*[a-zA-Z]"), ".format": re.compile(r"\{[^}]*\}")}
 
 
@@ -31,9 +33,15 @@ def patterns(text: Value, depth: int = 0) -> list[str]:
 
 
 def _few(found: Iterable[str]) -> list[str]:
-    distinct = list(dict.fromkeys(re.sub(r"\*+", ANYTHING, each) for each in found))
+    distinct = list(dict.fromkeys(_STARS.sub(ANYTHING, each) for each in found))
     return distinct if len(distinct) <= _MAX_PATTERNS and ANYTHING not in distinct else [ANYTHING]
 
 
 def matching(names: Iterable[object], spelled: Sequence[str]) -> list[str]:
-    return [name for name in names if isinstance(name, str) and any(fnmatchcase(name, each) for each in spelled)]
+    fits = _any_of(*spelled).match
+    return [name for name in names if isinstance(name, str) and fits(name)] if spelled else []
+
+
+@lru_cache(maxsize=4096)
+def _any_of(*spelled: str) -> re.Pattern[str]:
+    return re.compile("|".join(map(translate, spelled)))

@@ -223,6 +223,11 @@ class Function(Value):
         self.decorators: list[Value] = []
         self.helper: str | None = None
 
+    @property
+    def nodes(self) -> list[ast.AST]:
+        """All of its syntax, but for operators and contexts."""
+        return self.scope.source.nodes_in(self.node)
+
 
 @final
 class Bound(Value):

@@ -43,7 +43,7 @@ def _loading(program: Program) -> list[Function]:
     classes = classes_of(*held)
     found = [each for value in held if type(value) is Function for each in functions_from(value)]
     found += [each for cls in classes for each in code_run(cls, *_LOADING)]
-    nodes = (node for function in found for node in ast.walk(function.node)) if len(classes) > 1 else ()
+    nodes = (node for function in found for node in function.nodes) if len(classes) > 1 else ()
     named = {node.attr for node in nodes if type(node) is ast.Attribute} - {"__init__"}
     return found + [each for cls in classes for each in code_run(cls, *named)]
 

@@ -101,7 +101,7 @@ class Collating:
         if any(type(cls.member("__getitems__")) is Function for cls in classes_of(*datasets)):
             return True
         code = [each for cls in classes_of(self.loader.value) for each in code_run(cls, "__iter__")]
-        nodes = (node for each in code for node in ast.walk(each.node))
+        nodes = (node for each in code for node in each.nodes)
         sums = (node for node in nodes if isinstance(node, (ast.BinOp, ast.AugAssign)))
         is_measuring = any(_measures_or_picks(part) for each in sums for part in ast.walk(each))
         return is_measuring or any(_combines(each.name) or generator_of(each.name) for each in calls_of(code))

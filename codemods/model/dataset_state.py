@@ -27,7 +27,7 @@ def loading_code(program: Program) -> list[list[Function]]:
 def carried_state(program: Program) -> Iterator[tuple[Source, ast.AST]]:
     for code in program.derive(loading_code):
         methods = [each for each in code if each.owner and each.node.args.args]
-        nodes = [(each, node) for each in methods for node in ast.walk(each.node)]
+        nodes = [(each, node) for each in methods for node in each.nodes]
         fresh = {name for each, node in nodes if (name := _started_afresh(node, each))}
         for method, node in nodes:
             if (name := _advanced(node, method)) and name not in fresh:

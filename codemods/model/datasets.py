@@ -27,7 +27,7 @@ def paths_read(loader: Loader) -> list[Value]:
     for dataset in reached(options(loader.argument("dataset")), _datasets_in):
         for cls in filter(_reads_files, classes_of(dataset)):
             for function in code_run(cls, "__getitem__"):
-                for node in ast.walk(function.node):
+                for node in function.nodes:
                     found += options(_named(node, dataset, function))
     return list(dict.fromkeys(members(found, depth=2)))
 
@@ -69,7 +69,7 @@ def _ignores_index(cls: Class) -> bool:
 
 
 def _moves_on(cls: Class) -> bool:
-    nodes = (node for method in code_run(cls, "__getitem__") for node in ast.walk(method.node))
+    nodes = (node for method in code_run(cls, "__getitem__") for node in method.nodes)
     counts = any(type(node) is ast.AugAssign and type(node.target) is ast.Attribute for node in nodes)
     return counts or any(
         call.name in ("builtins.next", ".__next__", ".readline") for call in calls_in(cls, "__getitem__")

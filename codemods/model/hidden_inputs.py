@@ -124,7 +124,7 @@ def carried_by(callee: Value) -> list[Value]:
 
 
 def _closure(function: Function) -> list[Value]:
-    own = {each.arg for each in ast.walk(function.node) if type(each) is ast.arg}
+    own = {each.arg for each in function.nodes if type(each) is ast.arg}
     own |= set() if isinstance(function.node, ast.Lambda) else assigned_names(function.node.body)
     scopes = ((name, function.scope.scope_of(name)) for name in names_read(function.node) - own)
     return [scope.slots[name] for name, scope in scopes if scope]

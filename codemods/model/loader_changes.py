@@ -66,7 +66,7 @@ def _measured(loader: Loader) -> dict[Value, set[str] | None]:
 
 
 def _attributes_in(code: list[Function]) -> set[str]:
-    return {node.attr for each in code for node in ast.walk(each.node) if type(node) is ast.Attribute}
+    return {node.attr for each in code for node in each.nodes if type(node) is ast.Attribute}
 
 
 def _asks_base(method: Function) -> bool:
@@ -74,7 +74,7 @@ def _asks_base(method: Function) -> bool:
     name = getattr(method.node, "name", "")
     return any(
         type(node) is ast.Attribute and node.attr == name and type(node.value) is not ast.Attribute
-        for node in ast.walk(method.node)
+        for node in method.nodes
     )
 
 

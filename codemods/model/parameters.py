@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache
 
 from codemods.index.expectations import is_parsed_arguments
 from codemods.index.gradients import is_layer, is_parameter
@@ -67,7 +67,7 @@ def _has_opaque_receiver(call: Op) -> bool:
     return False
 
 
-@lru_cache(maxsize=256)
+@cache
 def parts_of(module: Value) -> tuple[Value, ...]:
     """The module and every module, parameter or unknown thing that is registered in it."""
     found: list[Value] = []
@@ -130,7 +130,7 @@ def _may_be_model(value: Value) -> bool:
     return type(value) is not Op or (value.is_called and not _is_plain(value))
 
 
-@lru_cache(maxsize=256)
+@cache
 def weights_of(module: Value) -> frozenset[Value]:
     """The layers and parameters of a module. Where we cannot see them, the unknown thing stands for them."""
     roots = options(module)

@@ -198,9 +198,7 @@ def _shuffles_by_epoch(init: Op) -> bool:
     shuffle = constant(init.argument(3, "shuffle"))
     own = init.result.cls.member("__iter__") if isinstance(init.result, Object) and init.result.cls else None
     if isinstance(own, Function):
-        uses = {
-            type(node.ctx) for node in ast.walk(own.node) if isinstance(node, ast.Attribute) and node.attr == "epoch"
-        }
+        uses = {type(node.ctx) for node in own.nodes if isinstance(node, ast.Attribute) and node.attr == "epoch"}
         if uses != {ast.Load}:
             return False
     return shuffle is None or bool(shuffle.value)

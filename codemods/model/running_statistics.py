@@ -148,8 +148,8 @@ def _takers(program: Program, wrap: Wrap) -> Iterator[Value]:
         if timeline.is_training(op) and not own.isdisjoint(members(op.args[1:], depth=0)):
             yield from map(root_of, options(op.args[0]))
     listings = set(filter(is_own, program.trace.named(*_LISTINGS)))
-    for change in program.derive(weight_changes) if listings else ():
-        behind = all_origins([change], ends=_LISTINGS)
-        if not listings.isdisjoint(behind):
-            others = (op.args[0] for op in behind if type(op) is Op and is_op(op, *_LISTINGS))
-            yield from (root_of(each) for value in (change.args[0], *others) for each in options(value))
+    changes = list(program.derive(weight_changes)) if listings else []
+    fed = fed_by(listings.__contains__, changes, lambda each: () if is_op(each, *_LISTINGS) else inputs(each))
+    taking = [change for change in changes if change in fed]
+    others = (op for op in all_origins(taking, ends=_LISTINGS) if type(op) is Op and op.name in _LISTINGS)
+    yield from (root_of(each) for op in (*taking, *others) for each in options(op.args[0]))

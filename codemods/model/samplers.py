@@ -45,7 +45,7 @@ class Drawing:
         if value.cls is None:
             return [each for each in members(value.contents(), depth=0) if type(each) is Object]
         for function in code_run(value.cls, *self._names):
-            self.code[function] = list(ast.walk(function.node))
+            self.code[function] = function.nodes
             self._names.update(node.attr for node in self.code[function] if type(node) is ast.Attribute)
         return members((held for name, held in value.slots.items() if name in self._names), depth=0)
 

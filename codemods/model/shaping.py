@@ -45,7 +45,7 @@ class Shaping:
 def read_for_samples(instance: Object) -> list[Value]:
     """Its attributes that may go into a sample. A library's base class may read any."""
     code = code_run(instance.cls, *GIVES_SAMPLES) if instance.cls else []
-    named = {node.attr for each in code for node in ast.walk(each.node) if type(node) is ast.Attribute}
+    named = {node.attr for each in code for node in each.nodes if type(node) is ast.Attribute}
     held = (value for name, value in instance.slots.items() if name in named or instance.kind not in _EMPTY_BASES)
     return members(held, depth=0)
 

@@ -14,6 +14,7 @@ from codemods.index.values import Const, Made, Op, Place, Value, inputs, is_op, 
 from codemods.model.facts import wrapper_call
 
 STORING = (".update", ".setdefault", ".append", ".extend", ".insert")
+_NESTING = 2
 
 
 @dataclass
@@ -34,7 +35,7 @@ class Store:
     def blind_uses(self, ops: Iterable[Value]) -> Iterator[Op]:
         for op in (each for each in ops if type(each) is Op and each.time > self.time):
             is_blind = self.call or not isinstance(key_of(op), str)
-            if is_blind and not self.holders.isdisjoint(operands(op, depth=2)):
+            if is_blind and not self.holders.isdisjoint(operands(op, _NESTING)):
                 yield op
 
 
@@ -50,9 +51,15 @@ def stores(trace: Trace) -> list[Store]:
 def with_stored(known: list[Store], start: list[Value], behind: Callable[[list[Value]], set[Value]]) -> set[Value]:
     """All that is `behind` some values, and behind what was stored into the containers among that."""
     found = behind(start)
-    for store in reversed(known):
-        if store.value not in found and not found.isdisjoint(store.holders) and any(store.blind_uses(found)):
-            found |= behind([store.value])
+    users: dict[Value, list[Op]] = {holder: [] for store in known for holder in store.holders}
+    unsearched = found.copy()
+    for store in (each for each in reversed(known) if each.value not in found and not found.isdisjoint(each.holders)):
+        for op in (each for each in unsearched if type(each) is Op):
+            for holder in users.keys() & operands(op, _NESTING):
+                users[holder].append(op)
+        is_used = any(store.blind_uses(op for holder in store.holders for op in users[holder]))
+        unsearched = behind([store.value]) - found if is_used else set()
+        found |= unsearched
     return found
 
 

@@ -11,6 +11,8 @@ from codemods.index.values import Class, Frame, Function, Lib, Object, Package, 
 from codemods.model import file_calls
 from codemods.source import Source
 
+_NAMING = frozenset({ast.Name, ast.Attribute, ast.Call})
+
 
 class WrittenCall(NamedTuple):
     """`name` is as an op's would be."""
@@ -32,7 +34,7 @@ def code_run(cls: Class, *first: str) -> list[Function]:
 
 def _named_from(found: list[Function], cls: Class | None) -> list[Function]:
     for function in found:
-        for node in ast.walk(function.node):
+        for node in (each for each in function.nodes if type(each) in _NAMING):
             if type(named := _named_by(node, function, cls)) is Function and named not in found:
                 found.append(named)
     return found
@@ -52,7 +54,7 @@ def calls_from(function: Function) -> Iterator[WrittenCall]:
 
 def calls_of(functions: list[Function]) -> Iterator[WrittenCall]:
     for function in functions:
-        for node in ast.walk(function.node):
+        for node in function.nodes:
             if type(node) is ast.Call:
                 name = _library_name(node.func, function.scope) or f".{getattr(node.func, 'attr', '')}"
                 yield WrittenCall(function.scope.source, node, name)
@@ -72,7 +74,7 @@ def names_read(node: ast.AST) -> set[str]:
 
 def values_read(function: Function) -> list[Value]:
     """Its defaults, and what its free names stand for, each with as many attributes as follow it."""
-    nodes = list(ast.walk(function.node))
+    nodes = function.nodes
     own = {each.arg for each in nodes if type(each) is ast.arg}
     own |= {each.id for each in nodes if type(each) is ast.Name and type(each.ctx) is ast.Store}
     owners = {each.value for each in nodes if type(each) is ast.Attribute}

@@ -25,7 +25,7 @@ def unfollowed_gpus(program: Program) -> Iterator[tuple[Source, ast.Constant]]:
     classes = [*classes_of(*trace.objects), *(each for each in applied if type(each) is Class)] if sources else []
     for method in dict.fromkeys(each for cls in classes for each in code_run(cls, *_CALLED_BY_LIBRARIES)):
         source = method.scope.source
-        for node in filter(None, map(_named_gpu, ast.walk(method.node) if source in sources else ())):
+        for node in filter(None, map(_named_gpu, method.nodes if source in sources else ())):
             if statement_of(source, node) not in program.runners and type(source.parents[node]) is not ast.Dict:
                 yield source, node
 

@@ -171,4 +171,4 @@ def _is_from_a_listing(tensor: Value) -> bool:
 
 
 def _has_a_backward_pass(function: Function) -> bool:
-    return any(type(node) is ast.Call and last_name(node.func) == "backward" for node in ast.walk(function.node))
+    return any(type(node) is ast.Call and last_name(node.func) == "backward" for node in function.nodes)

@@ -180,8 +180,9 @@ class WrapUse:
 
     def _is_apart(self, backward: Backward) -> bool:
         """Whether it goes through no wrapper that has these weights."""
-        wrappers = {each.value for each in self.program.wraps if not self.weights.isdisjoint(weights_of(each.module))}
-        return not any(type(op) is Op and op.args[0] in wrappers for op in backward.forwards)
+        called = {op.args[0] for op in backward.forwards if type(op) is Op}
+        models = (each.module for each in self.program.wraps if each.value in called)
+        return all(self.weights.isdisjoint(weights_of(each)) for each in models)
 
     @property
     def search_counts_twice(self) -> bool:
