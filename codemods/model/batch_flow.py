@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from codemods.index.gradients import is_layer
 from codemods.index.objects import is_loader
@@ -20,7 +21,6 @@ from codemods.index.values import (
     constant,
     inputs,
     is_op,
-    is_wrapper,
     members,
     operands,
     options,
@@ -29,19 +29,19 @@ from codemods.model import tensor_ops as table
 from codemods.model.custom_backward import is_nonlinear, learns
 from codemods.model.data import Data
 from codemods.model.escapes import Escapes
-from codemods.model.facts import is_statement, module_calls
+from codemods.model.facts import is_statement
 from codemods.model.fields import Fields
 from codemods.model.file_calls import PROBES
 from codemods.model.file_races import FileRaces
 from codemods.model.fixed_point import FixedPoint
 from codemods.model.hidden_inputs import hidden_inputs
 from codemods.model.known_tensors import is_known_tensor
+from codemods.model.modes import rests
 from codemods.model.mutations import mutations
 from codemods.model.named_fields import NamedFields
-from codemods.model.order import Order
-from codemods.model.outputs import is_column, is_flat, is_masked, is_reduced, is_tensor
+from codemods.model.outputs import ends_in_layer, is_column, is_flat, is_masked, is_reduced, is_tensor
 from codemods.model.own_gradients import weight_gradients
-from codemods.model.parameters import is_opaque, may_have_batchnorm, parts_of
+from codemods.model.parameters import may_have_batchnorm, parts_of
 from codemods.model.polling import polls
 from codemods.model.program import Program
 from codemods.model.shares import (
@@ -373,9 +373,8 @@ class BatchFlow(FixedPoint[Share]):
         if problem:
             return Share(problem=problem)
         is_ragged = (any(share.ragged for share in rows) and not is_reduced(inner)) or is_masked(inner)
-        return rows_like(*rows).but(
-            direct=True, ragged=is_ragged, field=int(not is_tensor(inner)), flat=is_flat(inner), column=is_column(inner)
-        )
+        share = rows_like(*rows).but(direct=not ends_in_layer(inner), ragged=is_ragged)
+        return share.but(field=int(not is_tensor(inner)), flat=is_flat(inner), column=is_column(inner))
 
     def _splits_differently(self, call: Op, shares: list[Share]) -> bool:
         """Whether a replica got other inputs under DataParallel than a rank gets now."""
@@ -424,7 +423,8 @@ class BatchFlow(FixedPoint[Share]):
             is_per_sample &= shares.get(2, shares.get("grad_outputs", SAME)).kind in (Kind.ROWS, Kind.SAME)
             return rows_like(by).but(field=1) if is_per_sample else Share(problem=Problem(op, Fix.GATHER))
         viewer, ignores_targets = _Viewer(self, op), self.data.ignores_targets
-        share = Operation(op, shares, viewer, ignores_targets, self._is_frozen, self.fields, self._named).result()
+        is_resting = partial(rests, self.program)
+        share = Operation(op, shares, viewer, ignores_targets, is_resting, self.fields, self._named).result()
         if op.name in table.CLOCKS or op.name in PROBES:
             return self._reading(op, share)
         if not self.timeline.is_training(op) or share.problem:
@@ -449,20 +449,6 @@ class BatchFlow(FixedPoint[Share]):
         walked += [loop.over for each in made for loop in each.place.loops if loop.start > container.time and loop.over]
         shares = map(self.of, walked)
         return any(each.problem or (each.kind is Kind.ROWS and each.field < 2) for each in shares)
-
-    def _is_frozen(self, call: Op) -> bool:
-        """Whether a layer is part of a model that has been put in evaluation mode by then, and never leaves it."""
-        roots = {call.args[0], *(outer.args[0] for outer in module_calls(call.place))}
-
-        def switches(method: str) -> list[Op]:
-            return [op for op in self.program.trace.named(method) if not roots.isdisjoint(parts_of(op.args[0]))]
-
-        is_model = is_layer(call.args[0]) or is_opaque(call.args[0]) or is_op(call.args[0], "attr")
-        if not is_model or is_wrapper(call.args[0]) or switches(".train"):
-            return False
-        earlier = [op.place for op in switches(".eval") if op.time < call.time]
-        made = [each.place for each in roots if isinstance(each, Op | Object)]
-        return self.program.derive(Order).surely(earlier, call.place, *made)
 
 
 def unchanged_flow(program: Program) -> BatchFlow:

@@ -55,7 +55,7 @@ def is_nonlinear(cls: Class) -> bool:
     given = {each.arg for each in ast.walk(method.args) if type(each) is ast.arg} - {
         each.arg for each in method.args.args[:1]
     }
-    if given.isdisjoint(names_read(method)):
+    if not _reads(method, given):
         results = (each.value for each in statements(method.body) if isinstance(each, ast.Return) and each.value)
         return any(names_read(each) and "zero" not in ast.unparse(method) for each in results)
     zeros: set[str] = set()
@@ -112,4 +112,6 @@ def _reads(node: ast.AST, gradients: set[str]) -> bool:
         return False
     if type(node) is ast.Name:
         return node.id in gradients
+    if type(node) is ast.Call and type(node.func) is ast.Attribute and node.func.attr.endswith(("_as", "_like")):
+        return _reads(node.func, gradients)
     return any(_reads(each, gradients) for each in ast.iter_child_nodes(node))

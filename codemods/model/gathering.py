@@ -70,12 +70,10 @@ def _gradients_of_samples(program: Program) -> set[Op]:
     return {*reads, *trace.named("torch.autograd.grad")}.difference(program.derive(weight_gradients))
 
 
-def _with_contents(value: Value) -> Iterator[Value]:
-    for each in {value, *options(value)}:
-        yield each
-        fields = [slot for slot in each.slots.values() if is_op(slot, "item", "attr")]
-        for inner in each.contents() if isinstance(each, Object) and each.cls is None else fields:
-            yield from _with_contents(inner)
+def _inside(value: Value) -> list[Value]:
+    if type(value) is Object and value.cls is None:
+        return value.contents()
+    return [*options(value), *(slot for slot in value.slots.values() if is_op(slot, "item", "attr"))]
 
 
 def _holds_more(program: Program, flow: BatchFlow, value: Value) -> bool:
@@ -155,7 +153,7 @@ def _at_call(program: Program, flow: BatchFlow, call: _Call) -> Gathering | None
     is_fit = all(node and _can_join(share) and not _holds_more(program, flow, value) for value, node, share in local)
     if not local or not is_fit or has_step or not _is_closed(program, start, end):
         return None
-    values = frozenset(each for value, _, _ in local for each in _with_contents(value))
+    values = frozenset(reached((value for value, _, _ in local), _inside))
     copies, in_place = Copies(program.trace, place.frame, values, start, end), program.derive(changes_in_place)
     if copies.lose_a_change(in_place, place.time) or copies.meet_originals([*args, *kwargs.values()]):
         return None
@@ -212,7 +210,7 @@ def _of_variables(
     is_fit = all(_can_join(flow.of(value)) and not _holds_more(program, flow, value) for value in rows.values())
     if not rows or not is_fit or not _is_closed(program, start, end):
         return None
-    values = frozenset(each for value in rows.values() for each in _with_contents(value))
+    values = frozenset(reached(rows.values(), _inside))
     copies = Copies(trace, place.frame, values, start, end)
     is_named_twice = len(set(rows.values())) < len(rows)
     if copies.lose_a_change(program.derive(changes_in_place), end if is_named_twice else place.frame.start):

@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
-from codemods.index.values import Op, constant
-from codemods.model.parameters import weights_of
+from codemods.index.gradients import is_layer
+from codemods.index.names import READS
+from codemods.index.values import Object, Op, Value, constant, is_op, is_wrapper, options, root_of
+from codemods.model.facts import module_calls
+from codemods.model.order import Order
+from codemods.model.parameters import is_opaque, parts_of, weights_of
 from codemods.model.program import Program
+from codemods.model.wholes import wholes_of
+
+# A BatchNorm with no running statistics takes the batch's in either mode.
+_WAKING = ("training", "running_mean", "running_var")
 
 
 def modes(program: Program, forward: Op) -> set[bool]:
@@ -16,6 +24,33 @@ def modes(program: Program, forward: Op) -> set[bool]:
     for loop in (each for each in forward.place.loops if not earlier or each.start > earlier[-1].time):
         found = found.union(*map(_sets, [op for op in switches if loop.start < op.time < loop.end][-1:]))
     return found
+
+
+def rests(program: Program, call: Op) -> bool:
+    """Whether a layer is part of a model that has been put in evaluation mode by then, and never leaves it."""
+    callee = call.args[0]
+    if not (is_layer(callee) or is_opaque(callee) or is_op(callee, "attr")) or is_wrapper(callee):
+        return False
+    roots = {callee, *(outer.args[0] for outer in module_calls(call.place))}
+    if not roots.isdisjoint(program.derive(_woken)):
+        return False
+    switches = (op for op in program.trace.named(".eval") if op.time < call.time)
+    earlier = [op.place for op in switches if not roots.isdisjoint(_wholly_in(op.args[0]))]
+    made = [each.place for each in roots if isinstance(each, Op | Object)]
+    return program.derive(Order).surely(earlier, call.place, *made)
+
+
+def _woken(program: Program) -> set[Value]:
+    """All modules of which some part may be in training mode, as after a walk that switches each BatchNorm."""
+    switched = [op.args[0] for op in program.trace.named(".train")]
+    switched += (write.owner for key in _WAKING for write in program.trace.writes_to(key) if write.node)
+    return {part for each in switched for whole in wholes_of(each) for part in parts_of(whole)}
+
+
+def _wholly_in(module: Value) -> set[Value]:
+    """Among its parts, a part of a library's model has that model, which stands for its weights."""
+    lenders = (whole for each in options(module) if is_op(each, *READS) for whole in options(root_of(each)))
+    return set(parts_of(module)).difference(lenders)
 
 
 def _sets(switch: Op) -> set[bool]:

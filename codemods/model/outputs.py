@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable
+
 from codemods.index.memory import NONE
 from codemods.index.shortcut import as_computed
-from codemods.index.values import (
-    Choice,
-    Object,
-    Op,
-    Value,
-    constant,
-    is_op,
-    origins,
-)
+from codemods.index.values import Choice, Object, Op, Value, constant, inputs, is_op, members, options, reached
 from codemods.model import tensor_ops as table
 
 _ACTIVATIONS = ("torch.nn.Sigmoid", "torch.nn.Tanh", "torch.nn.ReLU", "torch.nn.Softplus")
 _REDUCE = frozenset({"mean", *table.CLASS_LOSSES, *table.ELEMENT_LOSSES})
+_GIVES_FEATURES = re.compile(
+    r"torch\.nn\.(?!\w*Loss|Identity|Flatten)[A-Z]|.*\.((log_)?softmax|normalize|interpolate|linear|conv\dd|\w+_pool\dd)$"
+)
+_REARRANGING = {"view", "reshape", "@", "matmul", "squeeze", "unsqueeze", "flatten", "transpose", "cat", "stack"}
 _HOW_TO_REDUCE = ("reduction", "reduce", "size_average", "dim", "axis", "**")
 
 
@@ -46,17 +45,38 @@ def is_mean(value: Value) -> bool:
 
 
 def _reductions(value: Value) -> list[Op]:
-    def is_arithmetic(each: Value) -> bool:
-        return type(each) is Choice or is_op(each, "+", "-", "*", "/")
+    ops = (each for each in reached([value], _terms) if type(each) is Op)
+    named = (op for op in ops if _name(op).rpartition(".")[2] in _REDUCE)
+    return [op for op in named if len(op.args) == 1 or "mean" not in op.name]
 
-    found = []
-    for op in (each for each in origins(value, stop=lambda each: not is_arithmetic(each)) if type(each) is Op):
-        name = getattr(op.args[0], "name", "") if op.name == "call" else op.name
-        if name.rpartition(".")[2] in _REDUCE and (len(op.args) == 1 or "mean" not in op.name):
-            found.append(op)
-        elif op.name == "alike" and op.result:
-            found += _reductions(op.result)
-    return found
+
+def _name(op: Op) -> str:
+    """For the call of a layer, that of its class."""
+    return getattr(op.args[0], "name", "") if op.name == "call" else op.name
+
+
+def _terms(value: Value) -> Iterable[Value]:
+    if type(value) is Op and value.name == "alike":
+        return options(value.result)
+    return inputs(value) if type(value) is Choice or is_op(value, "+", "-", "*", "/") else ()
+
+
+def ends_in_layer(result: Value) -> bool:
+    """Whether it is made of layers' outputs, with a row for each sample still, and so is no loss."""
+    ops = reached(_shaping_ops(result), _rearranged)
+    last = [op for op in ops if type(op) is Op and not _rearranged(op)]
+    return bool(last) and all(_GIVES_FEATURES.match(_name(op)) for op in last)
+
+
+def _rearranged(value: Value) -> list[Op]:
+    """What an operation that keeps the rows takes them from."""
+    if type(value) is not Op:
+        return []
+    name, axis = table.short_name(value), getattr(constant(value.argument(1, "dim")), "value", 0)
+    is_within_rows = name in ("mean", "sum") and type(axis) is int and axis > 0
+    takes_columns = value.name == "item" and is_op(next(iter(inputs(value.args[1])), None), "slice")
+    given = members(value.args[:1], depth=1) if name in _REARRANGING or is_within_rows or takes_columns else []
+    return [op for each in given for op in _shaping_ops(each)]
 
 
 def is_masked(result: Value) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from codemods.index.objects import is_module
 from codemods.index.values import Object, Op, Place, Value, inputs, is_op, key_of, operands, options, origins
 from codemods.model.batch_flow import unchanged_flow
 from codemods.model.changed_batches import unseen_entries
@@ -14,6 +15,7 @@ from codemods.model.timeline import Timeline
 from codemods.model.unreached import is_left_to_library, left_to_libraries
 
 Door = tuple[ast.AST, Place, str]
+_READ_BY_THE_FLOW = ("dim", "start_dim", "track_running_stats", "scale_grad_by_freq", "max_norm", "forward")
 _ADVANCES = ("take", "builtins.next", "itertools.islice", ".pop", ".popleft", ".readline")
 
 
@@ -33,6 +35,7 @@ def side_doors(program: Program) -> Iterator[Door]:
     )
     yield from _rewirings(program)
     yield from _switched_losses(program)
+    yield from _reconfigured_layers(program)
     yield from _parts_by_gpu(program)
 
 
@@ -140,6 +143,20 @@ def _switched_losses(program: Program) -> Iterator[Door]:
             is_optional = any(guard.place.time > write.owner.time for guard in write.place.guards)
             if is_optional or not loops or write.time > loops[0].start:
                 yield write.node, write.place, "the criterion does not always reduce in one way"
+
+
+def _reconfigured_layers(program: Program) -> Iterator[Door]:
+    """For a layer or a criterion outside the wrapper, the flow reads what its constructor was given."""
+    trace, text = program.trace, "this changes what a layer or a criterion was made with"
+    calls = (op for op in trace.named("call") if wrapper_call(op.place) is None)
+    called = {each for op in calls for each in options(op.args[0]) if type(each) is Op and is_module(each)}
+    for write in (each for key in _READ_BY_THE_FLOW for each in trace.writes_to(key)):
+        if write.node and write.owner in called:
+            yield write.node, write.place, text
+    insides = (op for op in trace.named("attr") if key_of(op) in ("__dict__", "_buffers"))
+    for op in (*trace.named(".register_buffer", ".__setattr__", "builtins.vars"), *insides):
+        if not called.isdisjoint(options(op.argument(0))):
+            yield op.node, op.place, text
 
 
 def _parts_by_gpu(program: Program) -> Iterator[Door]:

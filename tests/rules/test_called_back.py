@@ -80,6 +80,7 @@ def test_steps(slots, expected):
         case("normalised", "DDP198", **function("grad / grad.norm()", inside=True)),
         case("penalised", "DDP198", **function("grad + ctx.saved_tensors[0].sign()", inside=True)),
         case("squared", "DDP198", **function("grad**2", inside=True)),
+        case("only-its-shape", "DDP198", **function("torch.ones_like(grad)", inside=True)),
         case("ignored", "DDP198", **function("ctx.saved_tensors[0] * 2", inside=True)),
     ],
 )
@@ -94,6 +95,7 @@ def test_what_changes_one_ranks_gradient_needs_a_person(slots, expected):
         case("ignored", "DDP131", **function("ctx.saved_tensors[0] * 2")),
         case("reversed", PLAIN, **function("-copied")),
         case("masked-inside", PLAIN, **function("grad * ctx.saved_tensors[0].sign() / grad.size(1)", inside=True)),
+        case("shaken-inside", PLAIN, **function("(1 - torch.rand(1).expand_as(grad)) * grad", inside=True)),
         case("centred-inside", PLAIN, **function("torch.zeros_like(grad) + copied - grad.mean()", inside=True)),
         case("hook-on-the-wrapper", WHOLE, setup="model.register_forward_hook(lambda m, x, out: out - out.mean(0))"),
         case("hook-inside", PLAIN, setup="model.module.body.register_forward_hook(lambda m, x, out: out * 2)"),

@@ -108,6 +108,24 @@ def noisy(result):
     )
 
 
+ADDING = """
+class Adding(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(6, 3)
+    def forward(self, x, total):
+        return total + self.layer(x)
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = Adding(), Adding()
+    def forward(self, x):
+        total = x[:, :3]
+        for _ in range(len(sys.argv)):
+            total = self.second(x, self.first(x, total))
+        return total
+net = Net()
+"""
 SCRIPTS = {
     "standard-output-is-wrapped-anew": {
         "before": "import io\nsys.stdout = io.TextIOWrapper(sys.stdout.buffer, 'utf8')"
@@ -124,6 +142,8 @@ SCRIPTS = {
     "batchnorm-outside-that-rests-after-training": {**HEAD, "after": "head.eval()"},
     "batchnorm-outside-that-rests-from-the-second-epoch": {**HEAD, "report": "head.eval()"},
     "batchnorm-outside-that-an-option-freezes": {**HEAD, "before": "if len(sys.argv) > 1:\n    head.eval()"},
+    "blocks-that-add-to-one-total-in-a-loop": {"net": ADDING},
+    "an-output-listed-with-its-mean": {"loss": "out = model(x)\nloss = sum([out, out.mean()]).pow(2).mean()"},
     "a-device-by-number-before-the-group": {"start": NUMBERED, "net": "net.to(device)", "loss": ON_THAT_DEVICE},
     "random-buffers-and-two-passes": {"net": NORMED, "loss": TWO_PASSES},
     "two-passes-through-other-layers": {"net": BRANCHED, "loss": ONE_ASIDE.format("True")},

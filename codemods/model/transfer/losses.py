@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from codemods.index.outline import assigned_slots
 from codemods.index.values import Op, Value, is_op, is_wrapper, options
 from codemods.model import tensor_ops as table
 from codemods.model.parameters import weights_of
@@ -98,13 +99,17 @@ class Losses(Operands):
             return Share(Kind.SUM)
         ragged = any(share.ragged for share in rows)
         if name in table.CLASS_LOSSES:
-            weighted = literal(settings.get("weight") or settings.get("#0")) is not None
+            weighted = literal(settings.get("weight") or settings.get("#0")) is not None or self._is_reweighed()
             if weighted or ragged or "ignore_index" in settings or self.ignores_targets:
                 return self.needs(Fix.WEIGH_CLASSES)
         elif ragged:
             counted = self.shares.get(int(self.op.name == "call"), SAME)  # the helper counts the output's elements
             return self.needs(Fix.WEIGH_LOSS) if reduction == "mean" and counted.ragged else None
         return Share(Kind.MEAN)
+
+    def _is_reweighed(self) -> bool:
+        """Its slot has only the last `weight` that a criterion is given, which may be `None`."""
+        return self.op.name == "call" and "weight" in assigned_slots(self.op.args[0], {})
 
     def _layer(self) -> Share | None:
         """A call of a module that we cannot look into, outside any wrapper."""
