@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from codemods.index.gradients import is_layer
 from codemods.index.names import READS
-from codemods.index.values import Object, Op, Value, constant, is_op, is_wrapper, options, root_of
+from codemods.index.values import Object, Op, Value, constant, is_op, is_wrapper, key_of, options, root_of
 from codemods.model.facts import module_calls
 from codemods.model.order import Order
 from codemods.model.parameters import is_opaque, parts_of, weights_of
 from codemods.model.program import Program
+from codemods.model.unfollowed import classes_of
 from codemods.model.wholes import wholes_of
 
 # A BatchNorm with no running statistics takes the batch's in either mode.
@@ -31,19 +32,27 @@ def rests(program: Program, call: Op) -> bool:
     callee = call.args[0]
     if not (is_layer(callee) or is_opaque(callee) or is_op(callee, "attr")) or is_wrapper(callee):
         return False
-    roots = {callee, *(outer.args[0] for outer in module_calls(call.place))}
-    if not roots.isdisjoint(program.derive(_woken)):
+    outer = [each.args[0] for each in module_calls(call.place)]
+    roots = {callee, *outer}
+    if not roots.isdisjoint(program.derive(_woken)) or any(map(_switches_in_its_own_way, outer)):
         return False
-    switches = (op for op in program.trace.named(".eval") if op.time < call.time)
-    earlier = [op.place for op in switches if not roots.isdisjoint(_wholly_in(op.args[0]))]
+    reaching = {callee} if is_layer(callee) else roots
+    switches = (op for op in program.trace.named(".eval") if min(each.time for each in reaching) < op.time < call.time)
+    earlier = [op.place for op in switches if not reaching.isdisjoint(_wholly_in(op.args[0]))]
     made = [each.place for each in roots if isinstance(each, Op | Object)]
     return program.derive(Order).surely(earlier, call.place, *made)
 
 
+def _switches_in_its_own_way(module: Value) -> bool:
+    return any(cls.member("train") or cls.member("eval") for cls in classes_of(module))
+
+
 def _woken(program: Program) -> set[Value]:
     """All modules of which some part may be in training mode, as after a walk that switches each BatchNorm."""
-    switched = [op.args[0] for op in program.trace.named(".train")]
-    switched += (write.owner for key in _WAKING for write in program.trace.writes_to(key) if write.node)
+    trace = program.trace
+    switched = [op.args[0] for op in trace.named(".train", "torch.nn.Module.train") if op.args]
+    switched += (op.args[0] for op in trace.named("attr") if key_of(op) == "train")
+    switched += (write.owner for key in _WAKING for write in trace.writes_to(key) if write.node)
     return {part for each in switched for whole in wholes_of(each) for part in parts_of(whole)}
 
 

@@ -39,7 +39,7 @@ from codemods.model.sinks import sinks_of
 from codemods.model.steering import ways_to
 from codemods.model.timeline import Timeline
 from codemods.model.unseen_calls import unseen_calls
-from codemods.model.unsplit_batches import trained_on_unsplit
+from codemods.model.unsplit_batches import comparing_copies, trained_on_unsplit
 from codemods.model.wrap_tests import picked_wraps
 
 _MAX_CHANGES = 80
@@ -143,6 +143,8 @@ class Needs:
             return WholeBatchReason(total.node, total.place, "this takes one loss for each GPU")
         for op in trained_on_unsplit(program) if not program.is_distributed else ():
             return WholeBatchReason(op.node, op.place, "training uses what the model makes of each GPU's part here")
+        for op in comparing_copies(program):
+            return WholeBatchReason(op.node, op.place, "this copy of a model may compare the samples")
         for door in side_doors(program):
             return WholeBatchReason(*door)
         if look := late_use_of_batch(program):

@@ -5,17 +5,16 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from codemods.index.objects import is_module
 from codemods.index.values import Object, Op, Place, Value, inputs, is_op, key_of, operands, options, origins
 from codemods.model.batch_flow import unchanged_flow
 from codemods.model.changed_batches import unseen_entries
 from codemods.model.facts import module_calls, wrapper_call
 from codemods.model.program import Program
+from codemods.model.reconfigured import reconfigurations, switched_reductions
 from codemods.model.timeline import Timeline
 from codemods.model.unreached import is_left_to_library, left_to_libraries
 
 Door = tuple[ast.AST, Place, str]
-_READ_BY_THE_FLOW = ("dim", "start_dim", "track_running_stats", "scale_grad_by_freq", "max_norm", "forward")
 _ADVANCES = ("take", "builtins.next", "itertools.islice", ".pop", ".popleft", ".readline")
 
 
@@ -34,8 +33,7 @@ def side_doors(program: Program) -> Iterator[Door]:
         (op.node, op.place, "the step has put more than rows into this batch") for op in unseen_entries(program)
     )
     yield from _rewirings(program)
-    yield from _switched_losses(program)
-    yield from _reconfigured_layers(program)
+    yield from _changed_layers(program)
     yield from _parts_by_gpu(program)
 
 
@@ -135,28 +133,11 @@ def _rewirings(program: Program) -> Iterator[Door]:
             yield write.node or write.place.statement, write.place, "several objects share these attributes"
 
 
-def _switched_losses(program: Program) -> Iterator[Door]:
-    """The flow knows only the last `reduction` that a criterion is given."""
-    loops = program.derive(Timeline).training_loops
-    for write in program.trace.writes_to("reduction"):
-        if write.node and type(write.owner) is Op and write.owner.name.startswith("torch.nn."):
-            is_optional = any(guard.place.time > write.owner.time for guard in write.place.guards)
-            if is_optional or not loops or write.time > loops[0].start:
-                yield write.node, write.place, "the criterion does not always reduce in one way"
-
-
-def _reconfigured_layers(program: Program) -> Iterator[Door]:
-    """For a layer or a criterion outside the wrapper, the flow reads what its constructor was given."""
-    trace, text = program.trace, "this changes what a layer or a criterion was made with"
-    calls = (op for op in trace.named("call") if wrapper_call(op.place) is None)
-    called = {each for op in calls for each in options(op.args[0]) if type(each) is Op and is_module(each)}
-    for write in (each for key in _READ_BY_THE_FLOW for each in trace.writes_to(key)):
-        if write.node and write.owner in called:
-            yield write.node, write.place, text
-    insides = (op for op in trace.named("attr") if key_of(op) in ("__dict__", "_buffers"))
-    for op in (*trace.named(".register_buffer", ".__setattr__", "builtins.vars"), *insides):
-        if not called.isdisjoint(options(op.argument(0))):
-            yield op.node, op.place, text
+def _changed_layers(program: Program) -> Iterator[Door]:
+    for write in switched_reductions(program):
+        yield write.node or write.place.statement, write.place, "the criterion does not always reduce in one way"
+    for each in reconfigurations(program):
+        yield each.node or each.place.statement, each.place, "this changes what a layer or a criterion does"
 
 
 def _parts_by_gpu(program: Program) -> Iterator[Door]:
