@@ -78,6 +78,7 @@ _SPELLINGS = [
         (r"^torch\.nn\.parallel\.distributed\.", "torch.nn.parallel."),
         (r"^torch\.nn\.modules(\.[a-z]\w*)?\.(?=[A-Z_])", "torch.nn."),
         (r"^torch\.nn\.parameter\.", "torch.nn."),
+        (r"^torch\.Tensor\.backward$", "torch.autograd.backward"),
         (r"^torch\.nn\.utils\.clip_grad\.", "torch.nn.utils."),
         (r"^torch\.utils\.data\.(dataloader|dataset|sampler|distributed)\.", "torch.utils.data."),
         (r"^torch\.optim\.(?!lr_scheduler|swa_utils)[a-z]\w*\.(?=[A-Z])", "torch.optim."),

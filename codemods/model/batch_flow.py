@@ -26,10 +26,10 @@ from codemods.index.values import (
     options,
 )
 from codemods.model import tensor_ops as table
-from codemods.model.custom_backward import is_nonlinear, learns
+from codemods.model.custom_backward import is_nonlinear, learns, measures
 from codemods.model.data import Data
 from codemods.model.escapes import Escapes
-from codemods.model.facts import is_statement
+from codemods.model.facts import has_own_backward, is_statement, wrapper_call
 from codemods.model.fields import Fields
 from codemods.model.file_calls import PROBES
 from codemods.model.file_races import FileRaces
@@ -425,6 +425,8 @@ class BatchFlow(FixedPoint[Share]):
         viewer, ignores_targets = _Viewer(self, op), self.data.ignores_targets
         is_resting = partial(rests, self.program)
         share = Operation(op, shares, viewer, ignores_targets, is_resting, self.fields, self._named).result()
+        if share.kind in (Kind.MEAN, Kind.SUM, Kind.SIZE) and has_own_backward(op.place) and not wrapper_call(op.place):
+            return Share(problem=Problem(op, Fix.GATHER))  # nothing says that its gradient is scaled to match
         if op.name in table.CLOCKS or op.name in PROBES:
             return self._reading(op, share)
         if not self.timeline.is_training(op) or share.problem:
@@ -480,7 +482,7 @@ class _Viewer:
 
 def _has_odd_backward(place: Place) -> bool:
     owner = place.frame.function.owner if place.frame.function else None
-    return owner is not None and (learns(owner) or is_nonlinear(owner))
+    return owner is not None and (learns(owner) or is_nonlinear(owner) or (measures(owner) and not wrapper_call(place)))
 
 
 def _draws_privately(op: Op) -> bool:

@@ -23,17 +23,21 @@ def is_called_aside(program: Program, source: Source, node: ast.AST) -> bool:
     """In any program that runs on several ranks."""
     around = [each for each in enclosing(source, node) if type(each) in (ast.FunctionDef, ast.Lambda)]
     others = (each for each in program.programs if around and source.path in each.trace.modules)
-    return any(not each.derive(_functions).isdisjoint(around) for each in others if each.runs_on_ranks)
+    return any(not each.derive(_nodes).isdisjoint(around) for each in others if each.runs_on_ranks)
 
 
-def _functions(program: Program) -> set[ast.AST]:
+def _nodes(program: Program) -> set[ast.AST]:
+    return {each.node for each in program.derive(functions_called_aside)}
+
+
+def functions_called_aside(program: Program) -> list[Function]:
     applied = (op.args[0] for op in program.trace.named("autograd"))
     stepping = classes_of(*(optimizer.value for optimizer in program.optimizers))
     found = [each for cls in applied if type(cls) is Class for each in code_run(cls, "backward")]
     found += [each for cls in stepping for each in code_run(cls, "step")]
     # A dataset may hold its trainer, and have an attribute of the same name as the training method.
     training = {place.frame.function for each in program.backwards for place in each.op.place.stack()}
-    return {each.node for each in (*found, *_loading(program)) if each not in training}
+    return [each for each in dict.fromkeys((*found, *_loading(program))) if each not in training]
 
 
 def _loading(program: Program) -> list[Function]:

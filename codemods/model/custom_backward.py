@@ -7,7 +7,7 @@ import builtins
 import re
 
 from codemods.blocks import blocks, statements
-from codemods.index.syntax import targets
+from codemods.index.syntax import last_name, targets
 from codemods.index.values import Class, Function
 from codemods.model.amp_operations import KEEPS_TYPE
 from codemods.model.unfollowed import names_read
@@ -17,6 +17,7 @@ _NONLINEAR = (
     *("clamp", "clamp_min", "clamp_max", "clip", "hardtanh", "tanh", "sign", "normalize"),
     *("sqrt", "square", "pow", "exp", "sigmoid", "round"),
 )
+_MEASURING = ("len", "size", "shape", "numel", "mean", "sum", "std", "var", "norm", "max", "min", "t", "T")
 _TAKES_ANY_TYPE = re.compile(
     r"size|numel|dim|contiguous|to$|type|float|(new_)?(zero|one|empty)|copy_|fill_|[lg][te]$|get_(rank|world)|all_reduce"
 )
@@ -28,6 +29,12 @@ def learns(cls: Class) -> bool:
     method = _backward(cls)
     assigned = (target for each in statements(method.body if method else []) for target in targets(each))
     return any(not isinstance(target, ast.Name) for target in assigned)
+
+
+def measures(cls: Class) -> bool:
+    """Whether it may count the samples, or take a statistic of them."""
+    method = _backward(cls)
+    return any(last_name(node) in _MEASURING for node in ast.walk(method)) if method else False
 
 
 def passes_of_two_types(cls: Class) -> list[tuple[Source, ast.FunctionDef]]:

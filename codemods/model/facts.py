@@ -117,6 +117,12 @@ def wrapper_call(place: Place) -> Op | None:
     return place.context.wrapper_call
 
 
+def has_own_backward(place: Place) -> bool:
+    """Whether it is in the `forward` of an autograd function."""
+    calls = (each for each in place.context.blocks if type(each.value) is Op and each.value.name == "autograd")
+    return any(each.place.frame is not place.frame for each in calls)
+
+
 def is_model_result(value: Value) -> bool:
     return type(value) is Op and (value.name == "output" or (value.name == "call" and is_module(value.args[0])))
 

@@ -2,25 +2,42 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from codemods.index.memory import NONE
-from codemods.index.values import Choice, Class, Op, Value, all_origins, inputs, is_op, key_of, options, reached
+from codemods.index.values import (
+    Choice,
+    Class,
+    Op,
+    Value,
+    all_origins,
+    inputs,
+    is_op,
+    key_of,
+    members,
+    options,
+    origins,
+    reached,
+)
 from codemods.model.batch_flow import unchanged_flow
 from codemods.model.custom_backward import is_nonlinear
 from codemods.model.facts import wrapper_call
 from codemods.model.hidden_inputs import hidden_inputs
 from codemods.model.parameters import parts_of
 from codemods.model.program import Program
+from codemods.model.read_aside import read_by_steps
 from codemods.model.sink import Sink
 from codemods.model.tensor_ops import is_structural, short_name
-from codemods.model.wholes import wholes_of
+from codemods.model.timeline import Timeline
+from codemods.model.wholes import wholes_of, written_by
 
 _PRODUCTS = ("*", "mul", "@", "matmul", "mm")  # linear in any one of their operands
 _LINEAR_IN_THE_FIRST = (
     *("/", "div", "neg", "clone", "detach", "item", "each", "view", "view_as", "reshape", "t"),
     *("zero", "setitem", "masked_fill", "index_fill", "zeros_like", "size", "tuple", "list"),
 )
+_AT_EACH_STEP = (".register_step_*", "torch.optim.optimizer.register_optimizer_step_*")
 _RETURN_NOTHING = ("builtins.print", "builtins.setattr", ".append", ".extend", ".update", ".__setitem__")
 
 
@@ -32,17 +49,45 @@ def nonlinear_hooks(program: Program) -> list[Op]:
 
 def steering_hooks(program: Program, sinks: list[Sink]) -> list[Op]:
     """Those that note something of a gradient, which a loss, a rate or a decision later takes."""
-    trace = program.trace
-    if not (hooks := trace.named("hook")):
-        return []
+    hooks = program.trace.named("hook")
+    used = _steering(program, sinks) if hooks else set()
+    return [hook for hook in hooks if hook.args[0] in used]
 
+
+def steering_forward_hooks(program: Program, sinks: list[Sink]) -> list[Op]:
+    """The same for a layer in a wrapper, which sees one rank's samples also in the whole-batch loop."""
+    hooks = [op for op in program.trace.named("hooked") if _runs_in_training(program, op)]
+    inner = {part for wrap in program.wraps for part in (wrap.value, *parts_of(wrap.module))} if hooks else set()
+    hooks = [op for op in hooks if not inner.isdisjoint(wholes_of(op.args[0]))]
+    used = _steering(program, sinks) if hooks else set()
+    return [op for op in hooks if not used.isdisjoint(_notes(program, op))]
+
+
+def _runs_in_training(program: Program, hooked: Op) -> bool:
+    """As opposed to one that is set for a look at the model, and removed again."""
+    removals = (op for op in program.trace.named(".remove") if op.time > hooked.time)
+    own = (op for op in removals if any(getattr(each, "node", None) is hooked.node for each in origins(op.args[0])))
+    end = next((op.time for op in own), math.inf)
+    stays = end == math.inf and program.derive(Timeline).in_training_loop(hooked.place)
+    return stays or any(hooked.time < op.time < end for op in program.training_forwards)
+
+
+def _notes(program: Program, hooked: Op) -> list[Value]:
+    """What a hook is given, and the older tensors that it adds that to."""
+    changes = (op for op in program.trace.between(hooked.time, program.trace.end_of(hooked.place)) if written_by(op))
+    noting = (op for op in changes if hooked in origins(op))
+    changed = members((each for op in noting for each in written_by(op)), depth=0)
+    return [hooked, *(each for each in changed if each.time < hooked.time)]
+
+
+def _steering(program: Program, sinks: list[Sink]) -> set[Value]:
     def behind(value: Value) -> list[Value]:
         if type(value) is Op:
-            return [] if is_structural(value) else [*inputs(value), *hidden_inputs(trace, value)]
+            return [] if is_structural(value) else [*inputs(value), *hidden_inputs(program.trace, value)]
         return [*inputs(value), *(value.conditions if type(value) is Choice else ())]
 
-    used = set(reached((each.value for each in sinks if each.role != "saved"), behind))
-    return [hook for hook in hooks if hook.args[0] in used]
+    deciding = [each.value for each in sinks if each.role != "saved"]
+    return set(reached([*deciding, *program.derive(read_by_steps)], behind))
 
 
 def nonlinear_functions(program: Program) -> list[Op]:
@@ -63,8 +108,10 @@ def outer_hooks(program: Program) -> Iterator[tuple[Op, str]]:
         share = program.derive(unchanged_flow).of(op.args[1])
         if share.may_differ:
             yield op, "this hook scales a gradient by a figure of the batch"
-    for op in program.trace.named(".register_step_pre_hook", ".register_step_post_hook"):
+    for op in program.trace.named(*_AT_EACH_STEP):
         yield op, "this hook runs at each step"
+    for op in program.trace.named("torch.nn.modules.module.register_module_forward_*"):
+        yield op, "this hook runs for every module"
 
 
 def _is_linear(program: Program, hook: Op) -> bool:

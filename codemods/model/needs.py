@@ -18,8 +18,9 @@ from codemods.model.batch_flow import BatchFlow, Gathering, Reduction, unchanged
 from codemods.model.called_aside import is_called_aside
 from codemods.model.clashes import affected_by, clashes
 from codemods.model.conditions import WITH_GRAD, condition, when_training
+from codemods.model.copied_models import comparing_copies
 from codemods.model.data import Data
-from codemods.model.facts import Loader, wrapper_call
+from codemods.model.facts import Loader, has_own_backward, wrapper_call
 from codemods.model.fix_sites import HARMLESS, FixSites
 from codemods.model.gathering import gatherings_for, in_every_run
 from codemods.model.hooks import outer_hooks
@@ -39,7 +40,7 @@ from codemods.model.sinks import sinks_of
 from codemods.model.steering import ways_to
 from codemods.model.timeline import Timeline
 from codemods.model.unseen_calls import unseen_calls
-from codemods.model.unsplit_batches import comparing_copies, trained_on_unsplit
+from codemods.model.unsplit_batches import trained_on_unsplit
 from codemods.model.wrap_tests import picked_wraps
 
 _MAX_CHANGES = 80
@@ -79,10 +80,13 @@ class Needs:
 
     def particular(self) -> dict[object, Place]:
         """The changes that would be wrong for a program that does not need them."""
-        found: dict[object, Place] = {
-            (each.node, each.fix, each.only_if): each.place for each in self.reductions if each.fix not in HARMLESS
-        }
+        own = (each for each in self.reductions if each.fix not in HARMLESS or self._upsets_others(each.place))
+        found: dict[object, Place] = {(each.node, each.fix, each.only_if): each.place for each in own}
         return found | {(each.place.statement, each.arguments, each.names): each.place for each in self.gatherings}
+
+    def _upsets_others(self, place: Place) -> bool:
+        others = self.program.others_at(place.statement)
+        return any(_stays_local(other, run) for other in others for run in other.trace.runs[place.statement])
 
     def touched(self) -> list[Place]:
         program = self.program
@@ -214,12 +218,12 @@ class Needs:
             source, runs = each.place.source, self.trace.runs[each.place.statement]
             users = [op for around in (node, source.parents[node]) for op in self.trace.by_node.get(around, ())]
             flow.settle(users)
-            uses = flow.needed_at.get(node, {})
+            uses = {use: needs and not wrapper_call(use.place) for use, needs in flow.needed_at.get(node, {}).items()}
             wanted = {use.place.time: use.place for use, is_needed in uses.items() if is_needed}
             others = [place for place in runs if place.time not in wanted and not place.dormant]
             # One run of a statement may call several functions here, and no test tells those apart.
             others += [use.place for use in uses if not uses[use] and use.place.time in wanted and use.node is node]
-            is_harmless = each.fix in HARMLESS and not any(rank_guards(self.program, other) for other in others)
+            is_harmless = each.fix in HARMLESS and not any(_stays_local(self.program, other) for other in others)
             only_if = "" if is_harmless or not wanted else condition(self.trace, list(wanted.values()), others)
             # One gather where training calls a shared loss reads better than a test around each of its sums.
             if only_if is None or only_if == WITH_GRAD:
@@ -242,6 +246,7 @@ class Needs:
                 is_new
                 and only_if is not None
                 and not rank_guards(self.program, first.place)
+                and not has_own_backward(first.place)
                 and not is_called_aside(self.program, first.place.source, first.node)
                 and (found := in_every_run(self.program, flow, first, wanted))
             ):
@@ -256,6 +261,11 @@ class Needs:
             if wrapper_call(op.place) is None
         ]
         return any(share.may_differ for share in shares)
+
+
+def _stays_local(program: Program, run: Place) -> bool:
+    """Only some ranks get there, or it is in a wrapper, where it saw one GPU's part and must go on doing so."""
+    return bool(wrapper_call(run) or rank_guards(program, run))
 
 
 def _described(made: Made) -> str:

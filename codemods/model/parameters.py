@@ -30,7 +30,7 @@ from codemods.index.values import (
 )
 from codemods.model.wholes import LISTINGS, taken_from, wholes_of
 
-_ADDING = (".add_param_group", ".add_module", ".append", ".extend", ".insert", ".update", ".add", "+")
+_ADDING = (".add_param_group", ".add_module", ".append", ".extend", ".insert", ".update", ".add", "+", ".__init__")
 _COPYING = ("copy.deepcopy", "torch.nn.TransformerEncoder", "torch.nn.TransformerDecoder")
 _BORROWING = ("each", "builtins.list", "builtins.tuple", "copy.deepcopy")
 _SEEN_THROUGH: set[Value] = set()  # calls with no opaque receiver: a buffer that is changed in place has thousands
@@ -200,7 +200,8 @@ def added_later(trace: Trace, optimizer: Value, listings: Sequence[Value]) -> li
     ops = [op for op in trace.named(*_ADDING) if op.name != "+" or type(op.node) is ast.AugAssign]
     parts = fed_by(lambda each: each is optimizer, (op.args[0] for op in ops), taken_from)
     added = [each for op in ops if op.args[0] in parts for each in (*op.args[1:], *op.kwargs.values())]
-    stores = (each for each in trace.writes_to(("[]", "params")) if each.node and type(each.owner) is Op)
+    writes = (*trace.writes_to(("[]", "params")), *trace.writes_to("param_groups"))
+    stores = (each for each in writes if each.node and type(each.owner) is Op)
     added += (each.new for each in stores if each.new and optimizer in reached([each.owner], taken_from))
     pending = [*listings, *added]
     while pending:

@@ -29,6 +29,7 @@ from codemods.model.library_calls import calls_for_effect, is_applied, library_h
 from codemods.model.own_gradients import weight_gradients
 from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
+from codemods.model.read_aside import figures_read_aside
 from codemods.model.shares import Kind, operand_node
 from codemods.model.sink import GIVEN_GRADIENTS, Sink, user_of
 from codemods.model.state_changes import new_data, state_changes
@@ -55,6 +56,7 @@ def sinks_of(program: Program) -> list[Sink]:
         *_imprints(program),
         *_running_statistics(program),
         *_read_by_models(program),
+        *(Sink("state", user_of(op.node, op.place, op), op, None) for op in figures_read_aside(program)),
         *_new_data(program),
         *_size_checks(program),
     ]

@@ -74,7 +74,8 @@ class State:
         holders = {each for each in origins(*given) if isinstance(each, (Object, Op)) and each.time < start}
         data = {each for each in holders if each in given or library_name(each).startswith(_DATA_PACKAGES)}
         models = {part for wrap in program.wraps for part in (wrap.value, *parts_of(wrap.module)) if is_module(part)}
-        self._lasting = data | models
+        copies = {op for op in self.trace.named("copy.deepcopy") if op.is_called}
+        self._lasting = data | models | copies
         held = [each for one in data for each in inputs(one)]
         held += [each for one in program.optimizers if type(one.value) is Op for each in one.value.kwargs.values()]
         held += [each for one in self._lasting for each in one.slots.values()]

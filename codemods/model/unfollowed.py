@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from codemods.index.names import canonical
-from codemods.index.values import Class, Frame, Function, Lib, Object, Package, Value, options
+from codemods.index.outline import assigned_slots
+from codemods.index.values import Choice, Class, Frame, Function, Lib, Object, Op, Package, Value, options
 from codemods.model import file_calls
 from codemods.source import Source
 
@@ -76,21 +77,23 @@ def values_read(function: Function) -> list[Value]:
     """Its defaults, and what its free names stand for, each with as many attributes as follow it."""
     nodes = function.nodes
     own = {each.arg for each in nodes if type(each) is ast.arg}
-    own |= {each.id for each in nodes if type(each) is ast.Name and type(each.ctx) is ast.Store}
+    own |= {each.id for each in nodes if type(each) is ast.Name and type(each.ctx) is not ast.Load}
     owners = {each.value for each in nodes if type(each) is ast.Attribute}
     outermost = (each for each in nodes if isinstance(each, (ast.Name, ast.Attribute)) and each not in owners)
-    found = (_value_of(each, function.scope) for each in outermost if own.isdisjoint(names_read(each)))
+    found = (_value_of(each, function.scope, own) for each in outermost)
     return [*function.defaults.values(), *filter(None, found)]
 
 
-def _value_of(node: ast.expr, scope: Frame) -> Value | None:
+def _value_of(node: ast.expr, scope: Frame, own: set[str]) -> Value | None:
     if type(node) is not ast.Attribute:
-        return _variable(node.id, scope) if type(node) is ast.Name and type(node.ctx) is ast.Load else None
-    owner = _value_of(node.value, scope)
+        return _variable(node.id, scope) if type(node) is ast.Name and node.id not in own else None
+    owner = _value_of(node.value, scope, own)
     if type(owner) is Lib:
         return Lib(canonical(f"{owner.name}.{node.attr}"))
     holder = owner.frame if type(owner) is Package else owner
-    return holder and holder.slots.get(node.attr)
+    if holder is None or node.attr in holder.slots:
+        return holder and holder.slots[node.attr]
+    return holder if type(holder) in (Op, Choice) and not assigned_slots(holder, {}) else None  # as for `loss.item`
 
 
 def _named_by(node: ast.AST, function: Function, cls: Class | None) -> Value | None:

@@ -21,7 +21,7 @@ from codemods.model.forward_effects import (
     side_results,
     weights_set_by_samples,
 )
-from codemods.model.hooks import nonlinear_functions, nonlinear_hooks, steering_hooks
+from codemods.model.hooks import nonlinear_functions, nonlinear_hooks, steering_forward_hooks, steering_hooks
 from codemods.model.late_values import late_wrappers
 from codemods.model.needs import Needs
 from codemods.model.parameters import parts_of
@@ -180,6 +180,9 @@ def gradient_hooks(program: Program) -> Iterator[Proposal]:
         yield propose(GRADIENT_HOOK, op, "this hook does more than scale or mask a gradient")
     for op in steering_hooks(program, program.derive(Needs).sinks):
         yield propose(GRADIENT_HOOK, op, "what this hook notes of a gradient steers the training")
+    for op in steering_forward_hooks(program, program.derive(Needs).sinks):
+        if op not in program.training_inputs:  # those have a finding of their own
+            yield propose(FORWARD_HOOK, op, "what this hook notes of the samples steers the training")
     for op in nonlinear_functions(program):
         yield propose(GRADIENT_HOOK, op, "this function's `backward` bounds, normalises or ignores its gradient")
 

@@ -44,7 +44,8 @@ def test_a_walk_over_the_optimizers_does_not_cost_the_whole_batch_loop():
 
 def test_a_backward_pass_that_we_see_does_not_excuse_one_that_we_miss():
     warm_up = "for x, y in loader:\n    model(x).mean().backward()\n    opt.step()"
-    assert migrate(program({"before": warm_up, "backward": "torch.Tensor.backward(loss)"})).blockers == {"DDP190"}
+    missed = "import operator\noperator.methodcaller('backward')(loss)"
+    assert migrate(program({"before": warm_up, "backward": missed})).blockers == {"DDP190"}
 
 
 def test_a_step_after_the_pass_leaves_the_new_subset_between_passes():

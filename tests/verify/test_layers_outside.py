@@ -56,6 +56,10 @@ MISSED_BY_EVAL = {
 COMPARING = {
     "a-mean": ("None", "h - h.mean(0)"),
     "all-pairs": ("None", "(h @ h.t()).softmax(1) @ h"),
+    "pairs-by-einsum": ("None", "torch.einsum('ic,jc->ij', h, h).softmax(1) @ h"),
+    "distances": ("None", "h * torch.cdist(h, h).mean(1, keepdim=True)"),
+    "neighbours": ("None", "h + h.roll(1, 0)"),
+    "a-norm-behind-a-batchnorm": ("nn.BatchNorm1d(3)", "self.norm(h) / self.norm(h).exp().norm()"),
     "a-softmax": ("None", "h.softmax(0)"),
     "a-softmax-layer": ("nn.Softmax(0)", "self.norm(h)"),
     "no-statistics": ("nn.BatchNorm1d(3, track_running_stats=False)", "self.norm(h)"),
@@ -100,8 +104,33 @@ def test_a_copy_of_a_model_that_is_never_called(trees):
     trees.expect_equivalent_rewrite(fill(OLD | {"before": f"{before}.cuda()", "loss": DISTILLED}))
 
 
-def test_a_copy_of_a_plain_model_keeps_ddp():
-    assert not {"DDP131", "DDP132"} & migrate(with_a_copy("nn.BatchNorm1d(3)", "self.norm(h).softmax(1)")).codes
+@pytest.mark.parametrize(
+    "result",
+    [
+        "self.norm(h).softmax(1)",
+        "x @ self.layer.weight.t() / self.layer.weight.std()",
+        "torch.stack([h, h.tanh()]).mean(0)",
+        "torch.einsum('bi,bj->bij', h, h).sum(2)",
+    ],
+)
+def test_a_copy_of_a_plain_model_keeps_ddp(result):
+    assert not {"DDP131", "DDP132"} & migrate(with_a_copy("nn.BatchNorm1d(3)", result)).codes
+
+
+def test_a_mean_that_the_wrapped_model_takes_too(trees):
+    net = OWN.format(norm="None", result="h - h.mean(0)", more="") + "net = Own()"
+    parts = {"net": net, "before": "teacher = Own().cuda()", "loss": DISTILLED, "evaluate": "val = loss * 0"}
+    trees.expect_equivalent_rewrite(fill(OLD | parts))
+
+
+def test_a_mean_that_another_scripts_model_takes_too():
+    inside = OWN.format(norm="None", result="centred(h)", more="") + "net = Own()"
+    scripts = {"a.py": {"loss": "loss = F.cross_entropy(centred(model(x)), y)"}, "b.py": {"net": inside}}
+    importing = OLD | {"start": "from common import centred", "save": ""}
+    files = {path: fill(importing | parts) for path, parts in scripts.items()}
+    outcome = migrate({**files, "common.py": "def centred(h):\n    return h - h.mean(0)\n"})
+    assert set(outcome.statuses.values()) == {"migrated"}
+    assert outcome.after["common.py"] == outcome.before["common.py"]
 
 
 def test_layers_that_are_patched_to_be_measured_keep_ddp():
