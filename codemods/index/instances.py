@@ -13,7 +13,7 @@ from codemods.index.libraries import gives_unseen
 from codemods.index.memory import NONE
 from codemods.index.names import MODULE, is_torch_module
 from codemods.index.objects import is_module
-from codemods.index.outline import Outline, assigned_slots
+from codemods.index.outline import Outline, assigned_slots, is_size
 from codemods.index.syntax import field_names, init_only_fields
 from codemods.index.values import (
     Arguments,
@@ -21,6 +21,7 @@ from codemods.index.values import (
     Const,
     Function,
     Keywords,
+    Lib,
     Made,
     Object,
     Op,
@@ -34,6 +35,13 @@ from codemods.index.values import (
 
 def _has_parts(given: Arguments) -> bool:
     return any(is_module(each) or type(each) is Object for value in given for each in options(value))
+
+
+def _switch(argument: Value) -> object:
+    """Sizes do not change what a block does, but flags, axes and functions may."""
+    if type(argument) is Const:
+        return ... if is_size(argument) else argument.value
+    return argument if type(argument) in (Lib, Class) else argument.node if type(argument) is Function else ...
 
 
 def _is_plain_module(value: Object | Op) -> bool:
@@ -70,12 +78,9 @@ class Instances(Binding):
     def construct(self, cls: Class, args: Arguments, kwargs: Keywords, node: ast.AST) -> Value:
         """Parts of one module that are built alike at one line are one part, as a loop's would be."""
         given = [*args, *kwargs.values()]
-        # Sizes do not change what a block does, but switches may.
-        switches = [
-            each.value if type(each) is Const and type(each.value) not in (int, float) else ... for each in given
-        ]
-        key, siblings = (cls, node, *kwargs, *switches), self._building
+        key, siblings = (cls, node, *kwargs, *map(_switch, given)), self._building
         if siblings and key in siblings and not _has_parts(given):
+            self.merged_parts.add(siblings[key])
             return siblings[key]
         self._building = {} if cls.base == MODULE else None
         build = partial(self._instantiate, cls, args, kwargs, node)

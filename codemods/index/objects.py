@@ -144,6 +144,7 @@ class Objects(Settings, ABC):
     scope: Frame
     option_defaults: dict[str, Value] = field(default_factory=dict)
     kept: dict[Value, list[Value]] = field(default_factory=dict)  # see kept.py
+    merged_parts: set[Value] = field(default_factory=set)  # each stands for several that were built alike
     _libraries: dict[str, Lib] = field(default_factory=dict)
 
     @abstractmethod
@@ -444,7 +445,7 @@ class Objects(Settings, ABC):
         """A constant that is stored into one of several objects leaves the others as they were."""
         if type(value) is not Const or type(one) is not Object:
             return value
-        stands_for_many = not set(one.place.loops) <= set(self.context.loops)
+        stands_for_many = one in self.merged_parts or not set(one.place.loops) <= set(self.context.loops)
         has_others = any(each is not one and type(each) is not Const for each in options(target))
         if stands_for_many or (has_others and set(one.place.guards) <= set(self.context.guards)):
             return self.either([value, one.slots.get(key)], getattr(target, "conditions", ()))

@@ -24,7 +24,7 @@ class Outline:
         values = self.values = list(roots)
         for value in values:
             looks: Hashable
-            if type(value) is Const and not (type(value.value) in _NUMBERS and value.value > 1):
+            if type(value) is Const and not is_size(value):
                 looks = repr(value.value)
             elif (looks := index.get(value)) is None:
                 index[value] = len(shape)
@@ -52,6 +52,10 @@ class Outline:
             values += (*value.args, *value.kwargs.values())
             return value.callee, len(value.args), *value.kwargs
         return value
+
+
+def is_size(known: Const) -> bool:
+    return type(known.value) in _NUMBERS and known.value > 1
 
 
 @cache

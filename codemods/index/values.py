@@ -327,7 +327,7 @@ class Context:
                 wrapper_call = wrapper_call or (call if is_wrapper(call.args[0]) else None)
             else:
                 blocks += (entry,)
-                without_grad = without_grad or _turns_gradients_off(entry.value)
+                without_grad = _is_without_grad(entry.value, without_grad)
         return Context(self.entries + entries, guards, loops, blocks, calls, wrapper_call, without_grad)
 
 
@@ -583,10 +583,14 @@ def is_wrapper(value: Value) -> bool:
     return type(value) is Object and (value.kind in WRAPPERS or value.kind == FUNCTIONAL_PARALLEL)
 
 
-def _turns_gradients_off(manager: Value | None) -> bool:
-    if type(manager) is Op and manager.name.endswith("set_grad_enabled"):
-        return not getattr(constant(manager.argument(0, "mode")), "value", True)
-    return isinstance(manager, (Op, Lib)) and manager.name in ("torch.no_grad", "torch.inference_mode")
+def _is_without_grad(manager: Value | None, was: bool) -> bool:
+    name = manager.name if isinstance(manager, (Op, Lib)) else ""
+    if type(manager) is Op and name.endswith("set_grad_enabled"):
+        return not may_be_on(manager.argument(0, "mode"))
+    if name == "torch.inference_mode":
+        mode = manager.argument(0, "mode") if type(manager) is Op else None
+        return mode is None or bool(getattr(constant(mode), "value", False))
+    return name == "torch.no_grad" or (was and name != "torch.enable_grad")
 
 
 def without_grad(place: Place) -> bool:

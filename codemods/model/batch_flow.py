@@ -47,6 +47,7 @@ from codemods.model.program import Program
 from codemods.model.shares import (
     ROUGH,
     SAME,
+    WEIGHING,
     ZERO,
     Fix,
     Kind,
@@ -121,6 +122,7 @@ class BatchFlow(FixedPoint[Share]):
         self.fixes: dict[ast.AST, Fix] = {each.node: each.fix for each in reductions}
         self._around_fixes = {node for each in reductions for node in enclosing(each.place.source, each.node)}
         self.needed_at: dict[ast.AST, dict[Made, bool]] = {}  # for each use of a fix, whether it does any work
+        self.spoilt: set[ast.AST] = set()  # the fixes that would also get a rank's own value, which must stay so
         self.data, self.timeline, self.fields = program.derive(Data), program.derive(Timeline), program.derive(Fields)
         self.uneven = self.data.is_uneven
         self._training = set(program.training_forwards)
@@ -137,7 +139,8 @@ class BatchFlow(FixedPoint[Share]):
         """The share of `value` where `user` reads it, at `node`."""
         share = self._gathered(user, value) if self.gatherings else self.of(value)
         if node is not None and node in self.fixes and getattr(value, "node", None) is not node:
-            return self._fixed(share, node, user)
+            # A helper that weighs cannot see into another callee.
+            return share if self.fixes[node] in WEIGHING else self._fixed(share, node, user)
         return share
 
     def _gathered(self, user: Made, value: Value) -> Share:
@@ -163,6 +166,8 @@ class BatchFlow(FixedPoint[Share]):
         result = _apply(share, self.fixes[node])
         if (share.kind is Kind.SIZE or share.counts) and result.kind is Kind.SAME:
             result = result.but(global_size=Problem(at, Fix.GATHER))
+        if result == share and share.is_local and (share.kind is not Kind.MEAN or self.fixes[node] is Fix.SHARE):
+            self.spoilt.add(node)
         self.needed_at.setdefault(node, {})[at] = result != share
         return result
 

@@ -14,12 +14,12 @@ from codemods.model.facts import wrapper_call
 from codemods.model.launch import rank_guards
 from codemods.model.noise import carries_gradient
 from codemods.model.read_back import may_be_read_back
-from codemods.model.shares import Fix, Kind, Problem, operand_node
+from codemods.model.shares import WEIGHING, Fix, Kind, Problem, operand_node
 from codemods.model.sink import Sink
 from codemods.model.wholes import is_in_place, is_view
 
 # These leave a value that all ranks share as it is, so they are right in evaluation too.
-HARMLESS = (Fix.MEAN, Fix.SHARE, Fix.WEIGH_MEAN, Fix.WEIGH_LOSS, Fix.WEIGH_CLASSES)
+HARMLESS = (Fix.MEAN, Fix.SHARE, *WEIGHING)
 _WHERE_MADE = (Fix.SUM, Fix.MEAN, Fix.SHARE)
 
 
@@ -32,8 +32,8 @@ class FixSites:
         """The places where a fix may go, best first."""
         fix, operand, at = problem.fix, problem.operand, problem.at
         sites: list[tuple[ast.AST | None, Place]] = []
-        if fix in (Fix.WEIGH_MEAN, Fix.WEIGH_LOSS, Fix.WEIGH_CLASSES):
-            sites = [(at.node, at.place)] if _can_be_weighed(at, fix) else []
+        if fix in WEIGHING:
+            sites = [(at.node, at.place)] if can_be_weighed(at, fix) else []
         elif fix in (Fix.SUM, Fix.MEAN) and any(type(each) is Object for each in options(operand)):
             held = (each for each in members(options(operand), depth=2) if type(each) is Op)
             made = [(op.node, op.place) for op in held if can_be_fixed_in_place(op)]  # a list cannot be added up
@@ -85,7 +85,7 @@ class FixSites:
         return [(operand_node(op, 1), op.place) for op in additions]
 
 
-def _can_be_weighed(made: Made, fix: Fix) -> bool:
+def can_be_weighed(made: Made, fix: Fix) -> bool:
     """The helpers take the output and the target by position, and do not see what a `partial` holds."""
     call = made.node
     if not isinstance(call, ast.Call) or (fix is not Fix.WEIGH_MEAN and argument_node(call, 1) is None):

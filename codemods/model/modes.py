@@ -2,13 +2,29 @@
 
 from __future__ import annotations
 
+import ast
+
 from codemods.index.gradients import is_layer
 from codemods.index.names import READS
-from codemods.index.values import Object, Op, Value, constant, is_op, is_wrapper, key_of, options, root_of
+from codemods.index.syntax import slot_of
+from codemods.index.values import (
+    Made,
+    Object,
+    Op,
+    Value,
+    constant,
+    is_op,
+    is_wrapper,
+    key_of,
+    options,
+    root_of,
+    slot_name,
+)
 from codemods.model.facts import module_calls
 from codemods.model.order import Order
 from codemods.model.parameters import is_opaque, parts_of, weights_of
 from codemods.model.program import Program
+from codemods.model.shares import operand_node
 from codemods.model.unfollowed import classes_of
 from codemods.model.wholes import wholes_of
 
@@ -38,7 +54,7 @@ def rests(program: Program, call: Op) -> bool:
         return False
     reaching = {callee} if is_layer(callee) else roots
     switches = (op for op in program.trace.named(".eval") if min(each.time for each in reaching) < op.time < call.time)
-    earlier = [op.place for op in switches if not reaching.isdisjoint(_wholly_in(op.args[0]))]
+    earlier = [op.place for op in switches if not reaching.isdisjoint(_surely_switched(program, op))]
     made = [each.place for each in roots if isinstance(each, Op | Object)]
     return program.derive(Order).surely(earlier, call.place, *made)
 
@@ -56,10 +72,19 @@ def _woken(program: Program) -> set[Value]:
     return {part for each in switched for whole in wholes_of(each) for part in parts_of(whole)}
 
 
-def _wholly_in(module: Value) -> set[Value]:
-    """Among its parts, a part of a library's model has that model, which stands for its weights."""
-    lenders = (whole for each in options(module) if is_op(each, *READS) for whole in options(root_of(each)))
-    return set(parts_of(module)).difference(lenders)
+def _surely_switched(program: Program, switch: Op) -> set[Value]:
+    """Not one of several that exist side by side, nor a library's model of which this has a part."""
+    written = operand_node(switch, 0)
+    if type(written) is ast.Subscript and slot_name(slot_of(written)) is None:
+        return set()  # those that one line has built are one value
+    runs = (op for op in program.trace.named(".eval") if op.node is switch.node)
+    twins = (op for op in runs if op.place.time == switch.place.time)
+    meant = {each for op in twins for each in options(op.args[0]) if isinstance(each, Made)}
+    beside = {each for each in meant if {*each.place.guards} <= {*switch.place.guards}}
+    many = {each for each in meant if len(each.place.loops) > len(switch.place.loops)}
+    sure = [each for each in options(switch.args[0]) if each not in many and (each not in beside or len(beside) == 1)]
+    lenders = (whole for each in sure if is_op(each, *READS) for whole in options(root_of(each)))
+    return {part for each in sure for part in parts_of(each)}.difference(lenders)
 
 
 def _sets(switch: Op) -> set[bool]:

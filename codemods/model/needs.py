@@ -28,12 +28,13 @@ from codemods.model.late_values import late_use_of_batch
 from codemods.model.launch import rank_guards
 from codemods.model.noise import noise_on_joined
 from codemods.model.one_stream import common_draws
+from codemods.model.other_callees import only_for_own_criteria, spoils_another
 from codemods.model.own_gradients import unmanaged_gradients
 from codemods.model.part_wraps import inserted_wraps
 from codemods.model.phases import forwards_without_backward
 from codemods.model.program import Program
 from codemods.model.replica_losses import counted_for_each_gpu
-from codemods.model.shares import Fix, Problem, earliest
+from codemods.model.shares import Fix, Kind, Problem, earliest
 from codemods.model.side_doors import side_doors
 from codemods.model.sink import Sink
 from codemods.model.sinks import sinks_of
@@ -80,13 +81,19 @@ class Needs:
 
     def particular(self) -> dict[object, Place]:
         """The changes that would be wrong for a program that does not need them."""
-        own = (each for each in self.reductions if each.fix not in HARMLESS or self._upsets_others(each.place))
+        own = (each for each in self.reductions if each.fix not in HARMLESS or self._upsets_others(each))
         found: dict[object, Place] = {(each.node, each.fix, each.only_if): each.place for each in own}
         return found | {(each.place.statement, each.arguments, each.names): each.place for each in self.gatherings}
 
-    def _upsets_others(self, place: Place) -> bool:
-        others = self.program.others_at(place.statement)
-        return any(_stays_local(other, run) for other in others for run in other.trace.runs[place.statement])
+    def _upsets_others(self, fix: Reduction) -> bool:
+        for other in self.program.others_at(fix.place.statement):
+            flow = other.derive(unchanged_flow) if other.leaves_data_parallel else None
+            kinds = {flow.of(op).kind for op in other.trace.by_node.get(fix.node, ())} if flow else set()
+            is_spoilt = bool(kinds & {Kind.ROWS, Kind.SUM}) or (flow is not None and spoils_another(flow, fix, ()))
+            runs = other.trace.runs[fix.place.statement]
+            if is_spoilt or fix.only_if or any(_stays_local(other, run) for run in runs):
+                return True
+        return False
 
     def touched(self) -> list[Place]:
         program = self.program
@@ -223,8 +230,11 @@ class Needs:
             others = [place for place in runs if place.time not in wanted and not place.dormant]
             # One run of a statement may call several functions here, and no test tells those apart.
             others += [use.place for use in uses if not uses[use] and use.place.time in wanted and use.node is node]
-            is_harmless = each.fix in HARMLESS and not any(_stays_local(self.program, other) for other in others)
+            stays_local = node in flow.spoilt or any(_stays_local(self.program, other) for other in others)
+            is_harmless = each.fix in HARMLESS and not stays_local
             only_if = "" if is_harmless or not wanted else condition(self.trace, list(wanted.values()), others)
+            if wanted and spoils_another(flow, each, wanted):
+                only_if = only_for_own_criteria(flow, each) if only_if == "" else None
             # One gather where training calls a shared loss reads better than a test around each of its sums.
             if only_if is None or only_if == WITH_GRAD:
                 return each

@@ -1,4 +1,4 @@
-"""What code reads that torch calls during training: a step, a dataset, a `backward`, or a hook that was set earlier.
+"""What code reads that runs aside in training: a step, a dataset, a `backward`, an earlier hook, or a generator.
 
 None of it is followed where it runs, so its names are looked up as the program leaves them.
 """
@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from codemods.index.values import (
     Bound,
     Choice,
+    Frame,
     Function,
     Object,
     Op,
@@ -32,6 +33,7 @@ def figures_read_aside(program: Program) -> list[Op]:
     """Those that the training loop leaves where such code finds them."""
     timeline, hooks = program.derive(Timeline), list(_early_hooks(program))
     read = [*program.derive(read_by_steps), *_read([each for hook in hooks for each in _code_of(hook)], hooks)]
+    read += (each for frame in program.trace.frames if frame.yields for each in _read_after_a_yield(program, frame))
     ops = (each for each in dict.fromkeys(read) if type(each) is Op and wrapper_call(each.place) is None)
     return [op for op in ops if timeline.in_training_loop(op.place)]
 
@@ -40,6 +42,16 @@ def read_by_steps(program: Program) -> list[Value]:
     """And by all else of it but hooks."""
     optimizers = [each.value for each in program.optimizers if type(each.value) is Object]
     return _read(program.derive(functions_called_aside), optimizers)
+
+
+def _read_after_a_yield(program: Program, frame: Frame) -> list[Value]:
+    """What a generator's user leaves for it. It is followed where it is made, before that."""
+    loops = program.derive(Timeline).batch_loops
+    if frame.function is None or not any(frame.end < loop.end for loop in loops):
+        return []
+    read = _read(functions_from(frame.function), frame.parameters.values())
+    made = (each for each in read if type(each) is Op and each.time > frame.end)
+    return [op for op in made if not op.place.frame.yields]
 
 
 def _early_hooks(program: Program) -> Iterator[Value]:

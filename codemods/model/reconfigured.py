@@ -21,10 +21,12 @@ _REMAKING = (".register_buffer", ".__init__", "builtins.vars")
 def switched_reductions(program: Program) -> Iterator[Write]:
     """The flow knows only the last one that a criterion is given."""
     loops = program.derive(Timeline).training_loops
-    for write in program.trace.writes_to("reduction"):
-        if write.node and type(write.owner) is Op and write.owner.name.startswith("torch.nn."):
+    writes = [each for each in program.trace.writes_to("reduction") if each.node]
+    for write in writes:
+        if type(write.owner) is Op and write.owner.name.startswith("torch.nn."):
             is_optional = any(guard.place.time > write.owner.time for guard in write.place.guards)
-            if is_optional or not loops or write.time > loops[0].start:
+            is_one_of_several = write.owner.place.loops or sum(each.place is write.place for each in writes) > 1
+            if is_optional or is_one_of_several or not loops or write.time > loops[0].start:
                 yield write
 
 

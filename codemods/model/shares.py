@@ -37,6 +37,9 @@ class Fix(Enum):
     GATHER = auto()  # the operation needs the whole batch
 
 
+WEIGHING = (Fix.WEIGH_MEAN, Fix.WEIGH_LOSS, Fix.WEIGH_CLASSES)
+
+
 @dataclass(frozen=True)
 class Problem:
     """`at` cannot give the old result until `fix` is applied to `operand`, which is written at `node`."""

@@ -136,6 +136,12 @@ def unfollowed_outputs(program: Program) -> Iterator[Op]:
             yield op
 
 
+def without_a_path(program: Program) -> list[Op]:
+    """Backward passes whose loss seems to have no gradient, in every run of their line."""
+    followed = {each.op.node for each in program.backwards if each.path}
+    return [each.op for each in program.backwards if each.op.node not in followed]
+
+
 def unclear_steps(program: Program) -> Iterator[Op]:
     """What may step an optimizer of which we see no step, where that matters."""
     synchrony = program.derive(Synchrony)

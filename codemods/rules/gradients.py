@@ -140,16 +140,16 @@ def _averaging(program: Program, step: Step, optimizers: list[Optimizer]) -> lis
         if each.op.time < step.op.time and not exclusive(each.op.place, step.op.place)
     ]
     feeding = [each for each in earlier if not weights.isdisjoint(each.path)] or earlier
-    readers = [
-        op
-        for op in (*program.trace.named(*_READERS), *_gradient_reads(program, weights))
-        if feeding and feeding[0].op.time < op.time < step.op.time
-    ]
+    spans = [(feeding[0].op.time, step.op.time - 1)] if feeding else []
+    if not feeding and (loop := next(reversed(step.op.place.loops), None)):  # it takes the last round's gradients
+        feeding = [each for each in program.backwards if loop in each.op.place.loops]
+        spans = [(loop.start, step.op.time - 1), (feeding[0].op.time, loop.end)] if feeding else []
+    reads = {*program.trace.named(*_READERS), *_gradient_reads(program, weights)}
     held = {each.value for each in program.optimizers}
-    between = program.trace.between(feeding[0].op.time, step.op.time - 1) if feeding else []
-    readers += (op for op in between if may_read_gradients(op, held))
+    between = (op for span in spans for op in program.trace.between(*span))
+    readers = [op for op in between if op in reads or may_read_gradients(op, held)]
     has_room = not is_in_inner_scope(step.op.place.source, step.op.node)
-    has_room = has_room and all(each.op.time < step.op.place.time for each in feeding)
+    has_room = has_room and not any(step.op.place.time < each.op.time < step.op.time for each in feeding)
     if has_room and not readers and step.receiver is not None and is_repeatable(step.receiver):
         code = f"@average_gradients($optimizer{_besides(program, step.op.place, optimizers)})"
         return [

@@ -32,7 +32,13 @@ from codemods.model.switches import Switches
 from codemods.model.timeline import Timeline
 from codemods.model.unfollowed import calls_in, classes_of
 from codemods.model.unreached import unreached_wraps
-from codemods.model.unseen_training import UnseenTraining, hidden_changes, unclear_steps, unfollowed_outputs
+from codemods.model.unseen_training import (
+    UnseenTraining,
+    hidden_changes,
+    unclear_steps,
+    unfollowed_outputs,
+    without_a_path,
+)
 from codemods.rules.base import At, Proposal, propose
 from codemods.source import Source
 
@@ -194,6 +200,8 @@ def unfollowed_steps(program: Program) -> Iterator[Proposal]:
         classes = classes_of(*(each.value for each in step.optimizers))
         if any(call.name == "torch.autograd.grad" for cls in classes for call in calls_in(cls, "step")):
             yield propose(NO_TRAINING_LOOP, step.op, "the optimizer takes gradients of its own, which nothing averages")
+    for op in without_a_path(program) if program.leaves_data_parallel else ():
+        yield propose(NO_TRAINING_LOOP, op, "we cannot see where this loss gets its gradient")
     for op in unclear_steps(program) if program.leaves_data_parallel else ():
         yield propose(NO_TRAINING_LOOP, op, "we cannot tell which optimizers this steps")
 
