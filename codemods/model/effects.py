@@ -29,6 +29,7 @@ from codemods.model.access import (
 )
 from codemods.model.facts import is_statement
 from codemods.model.launch import all_ranks_meet, depends_on_rank, rank_guards, trains_in
+from codemods.model.parameters import is_opaque
 from codemods.model.program import Program
 from codemods.model.ranks import Ranks
 
@@ -97,7 +98,7 @@ class Effects:
         streams = {each.op for each in self._library_streams}
         found = [each for each in found if streams.isdisjoint(options(each.path))]
         followed = {frame.call for frame in self.trace.frames}
-        found = [each for each in found if each.node not in followed]
+        found = [each for each in found if each.node not in followed or _is_of_a_library(each.op)]
         found = [each for each in found if each.op.name not in (".rename", ".replace") or _moves_a_file(each.op)]
         return found + [Access(op, None, None) for op in self.trace.named(*calls.LOGGING_CALLS, *calls.OPENS_LOGS)]
 
@@ -205,6 +206,11 @@ def _has_a_draft_of_its_own(access: Access) -> bool:
     """Ranks may all fill a cache, if each writes under a name of its own and then moves that file into place."""
     path = access.op.argument(0) if access.op.name in ("os.replace", "os.rename") else access.path
     return any(is_op(each, "uuid.uuid4", "os.getpid") for each in all_origins(options(path), ends=("call", "output")))
+
+
+def _is_of_a_library(call: Op) -> bool:
+    """An option may put it in the place of the project's own function. A mere name of a method says too little."""
+    return call.name[0] != "." or any(type(each) is Op and is_opaque(each) for each in options(call.args[0]))
 
 
 def _moves_a_file(op: Op) -> bool:

@@ -225,7 +225,8 @@ class Needs:
             source, runs = each.place.source, self.trace.runs[each.place.statement]
             users = [op for around in (node, source.parents[node]) for op in self.trace.by_node.get(around, ())]
             flow.settle(users)
-            uses = {use: needs and not wrapper_call(use.place) for use, needs in flow.needed_at.get(node, {}).items()}
+            needs = flow.needed_at.get(node, {})
+            uses = {use: needs[use] and not _stays_local(self.program, use.place) for use in needs}
             wanted = {use.place.time: use.place for use, is_needed in uses.items() if is_needed}
             others = [place for place in runs if place.time not in wanted and not place.dormant]
             # One run of a statement may call several functions here, and no test tells those apart.
@@ -247,7 +248,7 @@ class Needs:
         """Each candidate whose runs with sharded batches can be told from the others, for all of those runs."""
         for first in candidates:
             runs = [place for place in self.trace.runs[first.place.statement] if not place.dormant]
-            wanted = [place for place in runs if self._sees_shards(place)]
+            wanted = [place for place in runs if self._sees_shards(place) and not rank_guards(self.program, place)]
             only_if = (
                 condition(self.trace, wanted, [place for place in runs if place not in wanted]) if wanted else None
             )

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support import migrate
+from tests.two_branches import ON_FIRST, two_branches
 from tests.verify.scripts import OLD, fill
 
 WEIGHT = "torch.tensor([1.0, 5.0, 0.2]).cuda()"
@@ -73,6 +74,24 @@ def test_only_the_criterion_that_needs_it_is_weighed():
     code = migrate(chosen(*PAIRS["a-mean-that-has-weights"])).code()
     assert "if isinstance(criterion, nn.CrossEntropyLoss) else criterion(model(x), y)" in code
     assert "gather" not in code
+
+
+@pytest.mark.parametrize("test", ["<", ">"])
+def test_an_option_picks_what_saves(trees, test):
+    before = f"def own(state, path):\n    torch.save(state, path)\nsave = torch.save if len(sys.argv) {test} 9 else own"
+    trees.expect_equivalent_rewrite(fill(OLD | {"before": before, "save": "save(net.state_dict(), 'model.pt')"}))
+
+
+@pytest.mark.parametrize("figure", ["total / 2", "torch.cat(seen).max().item()"])
+def test_a_figure_that_rank_0_also_asks_for_alone(trees, figure):
+    old = two_branches(
+        before=f"def figure(total, seen):\n    return {figure}",
+        new_epoch="total, seen = 0, []",
+        loss="out = model(x)\nloss = F.cross_entropy(out, y)\ntotal += loss.item()\nseen.append(out.detach())",
+        report="opt.param_groups[0]['lr'] = 0.1 / figure(total, seen)",
+        save=f"{ON_FIRST}figure(total, seen)",
+    )
+    trees.expect_equivalent_rewrite(old)
 
 
 def test_a_mean_that_is_of_the_samples_only_once(trees):
