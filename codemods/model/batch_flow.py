@@ -67,7 +67,7 @@ from codemods.model.transfer.operation import Operation
 from codemods.model.waking import woken
 from codemods.model.wholes import is_in_place
 
-_IF_ANY = ("widened", "column", "positions", "scaled")
+_IF_ANY = ("widened", "column", "positions", "scaled", "optional")
 _BEFORE = {Fix.SUM: (Kind.SUM, Kind.SIZE), Fix.MEAN: (Kind.MEAN,), Fix.SIZE: (Kind.SIZE,), Fix.TIMES: (Kind.SUM,)}
 
 
@@ -299,6 +299,8 @@ class BatchFlow(FixedPoint[Share]):
         share = self._join(choice, [(each, self.seen_from(choice, each)) for each in choice.options])
         if share.positions and any(not (each.positions or each.zero) for each in map(self.of, choice.options)):
             return Share(problem=Problem(choice, Fix.GATHER))
+        if share.kind is Kind.ROWS and choice.test and any(map(self._is_common_tensor, choice.options)):
+            share = share.but(optional=True)
         counts = (each for each in choice.rounds if self.seen_from(choice, each).may_differ)
         for test in dict.fromkeys((*choice.conditions, *counts)):
             decided = self.seen_from(choice, test)
@@ -311,6 +313,10 @@ class BatchFlow(FixedPoint[Share]):
             rough = share.rough or decided.rough
             share = share.but(problem=earliest(share.problem, problem), rough=rough, zero=False, drawn=drawn)
         return share
+
+    def _is_common_tensor(self, value: Value) -> bool:
+        share = self.of(value)
+        return share.kind is Kind.SAME and not share.zero and is_known_tensor(self.program, value)
 
     def demand(self, user: Made, value: Value, node: ast.expr | None = None) -> Problem | None:
         """What it takes for `user` to get the old value."""
@@ -432,6 +438,8 @@ class BatchFlow(FixedPoint[Share]):
         share = Operation(op, shares, viewer, ignores_targets, is_resting, self.fields, self._named).result()
         if share.kind in (Kind.MEAN, Kind.SUM, Kind.SIZE) and has_own_backward(op.place) and not wrapper_call(op.place):
             return Share(problem=Problem(op, Fix.GATHER))  # nothing says that its gradient is scaled to match
+        if share.kind in (Kind.SUM, Kind.SIZE) and any(each.optional for each in shares.values()):
+            return Share(problem=Problem(op, Fix.GATHER))
         if op.name in table.CLOCKS or op.name in PROBES:
             return self._reading(op, share)
         if not self.timeline.is_training(op) or share.problem:

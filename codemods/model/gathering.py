@@ -52,7 +52,7 @@ def _can_join(share: Share) -> bool:
     return (
         share.kind is Kind.ROWS
         and (share.clean or (share.stacked > 0 and share.axis == 0 and not share.ragged))
-        and not (share.problem or share.positions or share.scaled)
+        and not (share.problem or share.positions or share.scaled or share.optional)
     )
 
 

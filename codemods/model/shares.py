@@ -75,6 +75,7 @@ class Share(NamedTuple):
     widened: bool = False  # just given a new axis, as for comparing all pairs
     positions: bool = False  # `arange(len(rows))`
     scaled: bool = False  # an input's gradient, whose size depends on the number of ranks
+    optional: bool = False  # a test may put a tensor in its place that all ranks have alike
     # SUM
     counts: bool = False  # the length of a tensor, which may go into a shape
 
@@ -149,6 +150,7 @@ def rows_like(*shares: Share) -> Share:
         ragged=any(share.ragged for share in rows),
         stacked=stacks.pop() if len(stacks) == 1 else UNCOUNTED,
         flat=all(share.flat for share in rows),
+        optional=all(share.optional for share in rows),
     )
 
 

@@ -94,6 +94,12 @@ def test_a_figure_that_rank_0_also_asks_for_alone(trees, figure):
     trees.expect_equivalent_rewrite(old)
 
 
+@pytest.mark.parametrize("loss", ["v.pow(2).sum() + out.mean()", "out.pow(2).mean() * len(v)", "v.pow(2).sum(0).max()"])
+def test_an_option_picks_the_samples_or_a_weight(trees, loss):
+    step = f"out = model(x)\nv = out if len(sys.argv) > 9 else net[3].weight\nloss = {loss} + 0 * out.mean()"
+    trees.expect_equivalent_rewrite(fill(OLD | {"loss": step}))
+
+
 def test_a_mean_that_is_of_the_samples_only_once(trees):
     loss = "loss = F.cross_entropy(centred(centred(model(x), 1).tanh(), 0), y)"
     trees.expect_equivalent_rewrite(fill(OLD | {"before": CENTRED, "loss": loss}))
