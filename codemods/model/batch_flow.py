@@ -24,6 +24,7 @@ from codemods.index.values import (
     members,
     operands,
     options,
+    root_of,
 )
 from codemods.model import tensor_ops as table
 from codemods.model.custom_backward import is_nonlinear, learns, measures
@@ -299,7 +300,7 @@ class BatchFlow(FixedPoint[Share]):
         share = self._join(choice, [(each, self.seen_from(choice, each)) for each in choice.options])
         if share.positions and any(not (each.positions or each.zero) for each in map(self.of, choice.options)):
             return Share(problem=Problem(choice, Fix.GATHER))
-        if share.kind is Kind.ROWS and choice.test and any(map(self._is_common_tensor, choice.options)):
+        if share.kind is Kind.ROWS and any(map(self._is_common, choice.options)):
             share = share.but(optional=True)
         counts = (each for each in choice.rounds if self.seen_from(choice, each).may_differ)
         for test in dict.fromkeys((*choice.conditions, *counts)):
@@ -314,9 +315,11 @@ class BatchFlow(FixedPoint[Share]):
             share = share.but(problem=earliest(share.problem, problem), rough=rough, zero=False, drawn=drawn)
         return share
 
-    def _is_common_tensor(self, value: Value) -> bool:
+    def _is_common(self, value: Value) -> bool:
+        """Batches that a library gives in a loader's place have a warning of their own."""
         share = self.of(value)
-        return share.kind is Kind.SAME and not share.zero and is_known_tensor(self.program, value)
+        is_computed = any(type(each) is Op and not is_op(root_of(each), "each") for each in options(value))
+        return share.kind is Kind.SAME and not share.zero and not share.problem and is_computed
 
     def demand(self, user: Made, value: Value, node: ast.expr | None = None) -> Problem | None:
         """What it takes for `user` to get the old value."""

@@ -75,7 +75,7 @@ class Share(NamedTuple):
     widened: bool = False  # just given a new axis, as for comparing all pairs
     positions: bool = False  # `arange(len(rows))`
     scaled: bool = False  # an input's gradient, whose size depends on the number of ranks
-    optional: bool = False  # a test may put a tensor in its place that all ranks have alike
+    optional: bool = False  # in some runs or rounds it is a tensor that all ranks have alike
     # SUM
     counts: bool = False  # the length of a tensor, which may go into a shape
 

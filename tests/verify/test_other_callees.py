@@ -100,6 +100,12 @@ def test_an_option_picks_the_samples_or_a_weight(trees, loss):
     trees.expect_equivalent_rewrite(fill(OLD | {"loss": step}))
 
 
+@pytest.mark.parametrize("other", ["net[3].weight", "out.sum(0)"])
+def test_a_penalty_on_a_list_of_samples_and_other_tensors(trees, other):
+    listed = f"out = model(x)\nterms = [out]\nif len(sys.argv) < 9:\n    terms.append({other})"
+    trees.expect_equivalent_rewrite(fill(OLD | {"loss": f"{listed}\nloss = sum(each.tanh().sum() for each in terms)"}))
+
+
 def test_a_mean_that_is_of_the_samples_only_once(trees):
     loss = "loss = F.cross_entropy(centred(centred(model(x), 1).tanh(), 0), y)"
     trees.expect_equivalent_rewrite(fill(OLD | {"before": CENTRED, "loss": loss}))
