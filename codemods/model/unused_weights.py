@@ -151,7 +151,7 @@ class UnusedWeights:
         for backward in self.use.backwards:
             taken = [op for op in outputs if op in backward.path and op.args[1] in self.use.forwards]
             forwards = {op.args[1] for op in taken if type(op.args[1]) is Op}
-            sure = {each for forward in forwards for each in sure_outputs(backward, forward)}
+            sure = {each for forward in forwards for each in sure_outputs(self.program, backward, forward)}
             if not sure.issuperset(taken):
                 reached = gradient_path(*sure)
                 yield from (w for w in self._known if w not in reached and not _is_built_on_a_condition(w))

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support import migrate
 from tests.verify.scripts import OLD, fill
 
 HEAD = "head = nn.Linear(3, 3).cuda() if on else nn.Identity()"
@@ -14,6 +15,23 @@ BAR = {
     "    def __iter__(self):\n        yield from self.rows",
     "new_epoch": "batches = Bar(loader) if on else loader",
     "batches": "batches",
+}
+TWO_HEADS = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main, self.extra = nn.Linear(6, 3), nn.Linear(6, 3)
+    def forward(self, x):
+        return self.main(x), self.extra(x)
+net = Net()
+"""
+EXTRA_TERMS = {
+    "or-zero": "loss = loss + (extra.pow(2).mean() if epoch else 0)",
+    "or-an-empty-tensor": "term = torch.zeros(())\nif epoch:\n    term = extra.pow(2).mean()\nloss = loss + term",
+    "or-detached": "loss = loss + (extra if epoch else extra.detach()).pow(2).mean()",
+    "in-a-list": "terms = [loss]\nif epoch:\n    terms.append(extra.pow(2).mean())\nloss = sum(terms)",
+    "in-a-dict": "terms = {'a': loss}\nif epoch:\n    terms['b'] = extra.pow(2).mean()\nloss = sum(terms.values())",
+    "filtered": "terms = {'a': loss, 'b': extra.mean()}\nloss = sum(terms[k] for k in terms if k in 'ab'[: epoch + 1])",
 }
 PARTS = {
     "an-optimizer-that-is-none": {
@@ -85,3 +103,26 @@ PARTS = {
 @pytest.mark.parametrize("name", PARTS)
 def test_the_rewrite_is_equivalent(trees, name, test):
     trees.expect_equivalent_rewrite(fill(OLD | {"data": f"on = {test}"} | PARTS[name]))
+
+
+def with_two_heads(term):
+    loss = f"scores, extra = model(x)\nloss = F.cross_entropy(scores, y)\n{term}"
+    return fill(OLD | {"net": TWO_HEADS, "loss": loss, "evaluate": "val = loss * 0"})
+
+
+def test_two_arms_that_each_take_both_outputs_need_no_search():
+    arm = "scores, extra = model(x)\n    loss = F.cross_entropy(scores + extra, y)"
+    parts = {"net": TWO_HEADS, "loss": f"if epoch:\n    {arm}\nelse:\n    {arm}", "evaluate": "val = loss * 0"}
+    assert "find_unused_parameters" not in migrate(fill(OLD | parts)).code()
+
+
+@pytest.mark.parametrize("name", EXTRA_TERMS)
+def test_a_term_for_a_second_output(trees, name):
+    trees.expect_equivalent_rewrite(with_two_heads(EXTRA_TERMS[name]))
+
+
+@pytest.mark.parametrize(
+    "term", ["loss = loss + (extra.mean() if epoch else extra.exp().mean())", "loss = sum([loss, extra.mean()])"]
+)
+def test_a_term_that_is_always_there_needs_no_search(term):
+    assert "find_unused_parameters" not in migrate(with_two_heads(term)).code()
