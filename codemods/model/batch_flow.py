@@ -349,8 +349,6 @@ class BatchFlow(FixedPoint[Share]):
             flags = {name: any(getattr(share, name) for share in rows) for name in _IF_ANY}
             joined = rows_like(*rows).but(direct=all(s.direct for s in rows), field=min(s.field for s in rows), **flags)
             joined = joined if len({share.axis for share in rows}) == 1 else joined.but(axis=None)
-        elif type(at) is Object and any(_is_no_loss(value) for value, share in telling if share.direct):
-            joined = Share(problem=Problem(at, Fix.GATHER))
         else:
             # A wrapper's output that stands beside its own mean is the single-GPU case. In a list, it is another loss.
             counted = (each for each in shares if type(at) is Object or not each.direct)
@@ -389,9 +387,13 @@ class BatchFlow(FixedPoint[Share]):
         if problem:
             return Share(problem=problem)
         is_ragged = (any(share.ragged for share in rows) and not is_reduced(inner)) or is_masked(inner)
-        return rows_like(*rows).but(
-            direct=True, ragged=is_ragged, field=int(not is_tensor(inner)), flat=is_flat(inner), column=is_column(inner)
-        )
+        share = rows_like(*rows).but(direct=self._may_give_a_loss(call), ragged=is_ragged)
+        return share.but(field=int(not is_tensor(inner)), flat=is_flat(inner), column=is_column(inner))
+
+    def _may_give_a_loss(self, call: Op) -> bool:
+        """Then any of its outputs may be taken for that, as `outputs[0]` is where labels may be missing."""
+        outputs = (op for op in self.program.trace.by_node[call.node] if op.name == "output" and op.args[1] is call)
+        return not all(ends_in_layer(op.args[0]) for op in outputs)
 
     def _splits_differently(self, call: Op, shares: list[Share]) -> bool:
         """Whether a replica got other inputs under DataParallel than a rank gets now."""
@@ -497,10 +499,6 @@ class _Viewer:
             None,
         )
         return self.flow.seen_from(self.user, value, written)
-
-
-def _is_no_loss(result: Value) -> bool:
-    return all(type(each) is Op and each.name == "output" and ends_in_layer(each.args[0]) for each in options(result))
 
 
 def _has_odd_backward(place: Place) -> bool:

@@ -57,8 +57,7 @@ def steering_hooks(program: Program, sinks: list[Sink]) -> list[Op]:
 def steering_forward_hooks(program: Program, sinks: list[Sink]) -> list[Op]:
     """The same for a layer in a wrapper, which sees one rank's samples also in the whole-batch loop."""
     hooks = [op for op in program.trace.named("hooked") if _runs_in_training(program, op)]
-    inner = {part for wrap in program.wraps for part in (wrap.value, *parts_of(wrap.module))} if hooks else set()
-    hooks = [op for op in hooks if not inner.isdisjoint(wholes_of(op.args[0]))]
+    hooks = [op for op in hooks if not program.wrapped_parts.isdisjoint(wholes_of(op.args[0]))]
     used = _steering(program, sinks) if hooks else set()
     return [op for op in hooks if not used.isdisjoint(_notes(program, op))]
 

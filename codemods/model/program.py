@@ -93,6 +93,11 @@ class Program:
         return [wrap for wrap in self.all_wraps if not wrap.place.dormant]
 
     @cached_property
+    def wrapped_parts(self) -> set[Value]:
+        """The wrappers, and all that they hold."""
+        return {part for wrap in self.wraps for part in (wrap.value, *parts_of(wrap.module))}
+
+    @cached_property
     def data_parallel_wraps(self) -> list[Wrap]:
         """Dormant ones too, but not those kept for no process group, one GPU, no wrapper or other options."""
         wraps = (wrap for wrap in self.all_wraps if wrap.is_data_parallel)
@@ -174,7 +179,7 @@ class Program:
 
     def _made_from_models(self, stepped: list[Op], has_others: bool) -> Iterator[Optimizer]:
         """As by timm's `create_optimizer(args, model)`. Beside another, a pruner or an average is no optimizer."""
-        models = {part for wrap in self.wraps for part in (wrap.value, *parts_of(wrap.module))} if stepped else set()
+        models = self.wrapped_parts if stepped else set()
         zeroed = {each for op in self.trace.named(".zero_grad") for each in options(op.args[0])}
         for op in sorted(stepped, key=lambda each: each.time):
             given = models.intersection(operands(op, depth=1)) if op not in models and not op.is_called else ()

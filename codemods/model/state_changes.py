@@ -28,7 +28,6 @@ from codemods.index.values import (
 from codemods.model.facts import library_name, wrapper_call
 from codemods.model.hidden_inputs import stored_items
 from codemods.model.mutations import changes_in_place
-from codemods.model.parameters import parts_of
 from codemods.model.program import Program
 from codemods.model.shares import operand_node
 from codemods.model.timeline import Timeline
@@ -73,7 +72,7 @@ class State:
         start = program.backwards[0].op.time
         holders = {each for each in origins(*given) if isinstance(each, (Object, Op)) and each.time < start}
         data = {each for each in holders if each in given or library_name(each).startswith(_DATA_PACKAGES)}
-        models = {part for wrap in program.wraps for part in (wrap.value, *parts_of(wrap.module)) if is_module(part)}
+        models = set(filter(is_module, program.wrapped_parts))
         copies = {op for op in self.trace.named("copy.deepcopy") if op.is_called}
         self._lasting = data | models | copies
         held = [each for one in data for each in inputs(one)]

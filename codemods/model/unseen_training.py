@@ -27,7 +27,7 @@ from codemods.index.values import (
 )
 from codemods.model.facts import library_name
 from codemods.model.library_calls import calls_for_effect, is_applied, is_given, is_library, library_has, makers
-from codemods.model.parameters import is_opaque, parts_of, weights_of
+from codemods.model.parameters import is_opaque, weights_of
 from codemods.model.program import Program
 from codemods.model.synchrony import Synchrony
 from codemods.model.timeline import Timeline
@@ -114,7 +114,7 @@ class UnseenTraining:
 
 def hidden_changes(program: Program) -> list[Op]:
     """Calls for no result of a library that has the model in training, or an optimizer and the training data."""
-    models = {part for wrap in program.wraps for part in (wrap.value, *parts_of(wrap.module)) if is_module(part)}
+    models = set(filter(is_module, program.wrapped_parts))
     optimizers = {each.value for each in program.optimizers}
     loaders, timeline = {each.loader.value for each in program.training_passes}, program.derive(Timeline)
     calls = [op for op in program.derive(calls_for_effect) if optimizers.isdisjoint(makers(op))]

@@ -39,6 +39,7 @@ RULES: tuple[Rule, ...] = (
     limits.unfollowed,
     limits.lost_outputs,
     limits.gradient_hooks,
+    limits.forward_hooks,
     limits.unfollowed_steps,
     limits.forward_effects,
     limits.assumptions,

@@ -24,7 +24,6 @@ from codemods.model.forward_effects import (
 from codemods.model.hooks import nonlinear_functions, nonlinear_hooks, steering_forward_hooks, steering_hooks
 from codemods.model.late_values import late_wrappers
 from codemods.model.needs import Needs
-from codemods.model.parameters import parts_of
 from codemods.model.partings import catchers
 from codemods.model.program import Program
 from codemods.model.shares import operand_node
@@ -186,11 +185,19 @@ def gradient_hooks(program: Program) -> Iterator[Proposal]:
         yield propose(GRADIENT_HOOK, op, "this hook does more than scale or mask a gradient")
     for op in steering_hooks(program, program.derive(Needs).sinks):
         yield propose(GRADIENT_HOOK, op, "what this hook notes of a gradient steers the training")
-    for op in steering_forward_hooks(program, program.derive(Needs).sinks):
-        if op not in program.training_inputs:  # those have a finding of their own
-            yield propose(FORWARD_HOOK, op, "what this hook notes of the samples steers the training")
     for op in nonlinear_functions(program):
         yield propose(GRADIENT_HOOK, op, "this function's `backward` bounds, normalises or ignores its gradient")
+
+
+def forward_hooks(program: Program) -> Iterator[Proposal]:
+    if not program.leaves_data_parallel:
+        return
+    steering = steering_forward_hooks(program, program.derive(Needs).sinks)
+    for op in program.trace.named("hooked"):
+        if op in program.training_inputs and not program.wrapped_parts.isdisjoint(origins(op.args[0])):
+            yield propose(FORWARD_HOOK, op, "the loss uses what this hook keeps")
+        elif op in steering:
+            yield propose(FORWARD_HOOK, op, "what this hook notes of the samples steers the training")
 
 
 def unfollowed_steps(program: Program) -> Iterator[Proposal]:
@@ -248,10 +255,6 @@ def assumptions(program: Program) -> Iterator[Proposal]:
         if "sync_on_compute" not in op.kwargs:
             remedy = ": pass `sync_on_compute=False`" * op.name.startswith("torchmetrics.")
             yield propose(UNSEEN_CODE, op, f"in evaluation this now counts each sample once for each process{remedy}")
-    for op in trace.named("hooked"):
-        wrapped = {part for wrap in program.wraps for part in (wrap.value, *parts_of(wrap.module))}
-        if op in program.training_inputs and not wrapped.isdisjoint(origins(op.args[0])):
-            yield propose(FORWARD_HOOK, op, "the loss uses what this hook keeps")
     unused = [wrap.init for wrap in program.all_wraps if not wrap.is_data_parallel]
     for op in (trace.named(INIT_GROUP, dormant=True) or unused) if not program.is_distributed else ():
         yield propose(OTHER_DDP_MODE, op, "this is not how the migrated script starts its processes")
